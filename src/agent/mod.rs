@@ -1,0 +1,1 @@
+//! Turns SubnetLeases into routes, rules and CNI files on one node.

@@ -1,0 +1,41 @@
+//! `moorline manifests`.
+
+use std::{fs, path::PathBuf, process::ExitCode};
+
+use clap::Args;
+
+use super::Error;
+use crate::install::manifests;
+
+#[derive(Args)]
+pub struct ManifestsArgs {
+    /// The folder that holds crds/ and config/
+    #[arg(long, value_name = "DIR", default_value = ".")]
+    dir: PathBuf,
+    /// Write nothing, and fail if a file is out of date
+    #[arg(long)]
+    check: bool,
+}
+
+pub fn run(args: &ManifestsArgs) -> Result<ExitCode, Error> {
+    let mut stale = Vec::new();
+    for (name, content) in manifests::files()? {
+        let path = args.dir.join(&name);
+        if fs::read_to_string(&path).is_ok_and(|present| present == content) {
+            continue;
+        }
+        if args.check {
+            stale.push(name);
+            continue;
+        }
+        path.parent()
+            .map_or(Ok(()), fs::create_dir_all)
+            .and_then(|()| fs::write(&path, content))
+            .map_err(|cause| format!("cannot write {} ({cause}); name a writable folder with --dir", path.display()))?;
+        eprintln!("wrote {}", path.display());
+    }
+    if !stale.is_empty() {
+        return Err(format!("out of date: {}; run `moorline manifests`", stale.join(", ")).into());
+    }
+    Ok(ExitCode::SUCCESS)
+}

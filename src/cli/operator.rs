@@ -1,0 +1,95 @@
+//! `moorline operator`.
+
+use std::process::ExitCode;
+
+use clap::{ArgAction, Args, ValueEnum};
+use tokio::task::JoinSet;
+
+use super::{
+    ClusterArgs, Error,
+    daemon::{Daemon, DaemonArgs},
+};
+use crate::{
+    dns, edge, install,
+    runtime::{
+        Operator,
+        cache::Watches,
+        election::Elector,
+        health::Health,
+        listen::ListenAddress,
+        settings::{LiveSettings, Settings},
+    },
+    subnet,
+};
+
+#[derive(Args)]
+pub struct OperatorArgs {
+    /// The parts to run
+    #[arg(long, value_enum, value_delimiter = ',', default_value = "subnet,dns,edge", ignore_case = true)]
+    controllers: Vec<Part>,
+    /// Where the built-in DNS server listens, on UDP and TCP
+    #[arg(long, value_name = "ADDR", default_value = ":10453")]
+    dns_listen: ListenAddress,
+    /// Where the hub listens for edge nodes
+    #[arg(long, value_name = "ADDR", default_value = ":10443")]
+    hub_listen: ListenAddress,
+    /// Write only while holding the leader's lease; turn it off only for a single replica
+    #[arg(long, value_name = "BOOL", default_value_t = true, num_args = 0..=1, default_missing_value = "true", action = ArgAction::Set)]
+    leader_elect: bool,
+    #[command(flatten)]
+    daemon: DaemonArgs,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    Subnet,
+    Dns,
+    Edge,
+}
+
+pub async fn run(args: OperatorArgs, cluster: &ClusterArgs) -> Result<ExitCode, Error> {
+    let flags = args.settings.checked()?;
+    let cluster = cluster.connect().await?;
+    let health = Health::default();
+    let configured = health.gate("MoorlineConfig");
+    let mut daemon = Daemon::start(&args.daemon, &health, Some(ListenAddress::Everywhere(10480)))?;
+    let metrics = daemon.metrics.clone();
+    let (mut elector, leadership) = Elector::new(&cluster, &metrics);
+    let runs = |part| args.controllers.contains(&part);
+    let dns_listeners = runs(Part::Dns).then(|| dns::Listeners::bind(args.dns_listen)).transpose()?;
+    let hub_listener = runs(Part::Edge).then(|| args.hub_listen.tcp("--hub-listen")).transpose()?;
+
+    let mut parts = JoinSet::new();
+    let work = async {
+        let watches = Watches::new(cluster.clone(), health.clone(), metrics.clone());
+        let live = LiveSettings::start(&watches, flags).await;
+        let settings = live.current.clone();
+        let operator = Operator { cluster, watches, leadership, settings, health: health.clone(), metrics };
+        parts.spawn(install::run(operator.clone(), live));
+        if runs(Part::Subnet) {
+            parts.spawn(subnet::run(operator.clone(), health.gate("subnet")));
+        }
+        if let Some(listeners) = dns_listeners {
+            parts.spawn(dns::run(operator.clone(), health.gate("dns"), listeners));
+        }
+        if let Some(listener) = hub_listener {
+            parts.spawn(edge::run(operator.clone(), health.gate("edge"), listener));
+        }
+        configured.open();
+        let lead =
+            async { if args.leader_elect { elector.run(&health).await } else { elector.lead_unopposed().await } };
+        tokio::select! {
+            () = lead => {}
+            _ = parts.join_next() => {}
+        }
+    };
+    let ended_by_itself = daemon.until_stopped(work).await.is_some();
+    parts.shutdown().await;
+    elector.resign().await;
+    if ended_by_itself {
+        return Err("a part of the operator has ended; restart it, and report this with the log above".into());
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,17 @@
+//! Moorline gives each node of a Kubernetes cluster a pod subnet, DNS names that follow its health,
+//! and a local copy of what it needs to run with its uplink down.
+//!
+//! The library offers the resource types, in [`api`]. All else belongs to the `moorline` binary.
+
+pub mod api;
+
+mod agent;
+mod cli;
+mod dns;
+mod edge;
+mod install;
+mod runtime;
+mod subnet;
+
+#[doc(hidden)]
+pub use cli::main;

@@ -1,0 +1,5 @@
+//! The `moorline` binary.
+
+fn main() -> std::process::ExitCode {
+    moorline::main()
+}

@@ -1,0 +1,150 @@
+//! Trimmed caches over shared watches.
+//!
+//! There is one watch per [`Scope`]. Each [`Cache`] on it decodes just the fields that it needs from
+//! the raw JSON, and tells its subscribers only when those differ. A relist is reported as ordinary
+//! changes, deletions included.
+
+mod feed;
+mod scope;
+mod store;
+
+use std::{
+    any::{Any, TypeId},
+    collections::HashMap,
+    sync::{Arc, Weak},
+};
+
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+
+use feed::Feed;
+pub use scope::Scope;
+use store::Store;
+pub use store::{Change, Subscription};
+
+use super::{cluster::Cluster, error::ApiError, health::Health, key::ObjectKey, kind::Kind, metrics::Metrics};
+
+/// What a cache keeps of an object. Fields that it leaves out cost no memory and wake no loop.
+pub trait View: PartialEq + Send + Sync + 'static {}
+impl<T: PartialEq + Send + Sync + 'static> View for T {}
+
+type AnyStore = Weak<dyn Any + Send + Sync>;
+
+/// Makes caches, and sees to it that those of one scope share a watch.
+#[derive(Clone)]
+pub struct Watches {
+    cluster: Cluster,
+    health: Health,
+    metrics: Metrics,
+    feeds: Arc<Mutex<HashMap<Scope, Weak<Feed>>>>,
+    stores: Arc<Mutex<HashMap<(Scope, TypeId), AnyStore>>>,
+}
+
+impl Watches {
+    pub fn new(cluster: Cluster, health: Health, metrics: Metrics) -> Self {
+        Self { cluster, health, metrics, feeds: Arc::default(), stores: Arc::default() }
+    }
+
+    /// A cache of every object in `scope`, shared with all who ask for the same view of it.
+    /// Watching starts now and ends when the last cache of the scope is dropped.
+    pub fn cache<T: View + DeserializeOwned>(&self, scope: Scope) -> Cache<T> {
+        let mut stores = self.stores.lock();
+        stores.retain(|_, store| store.strong_count() > 0);
+        let id = (scope.clone(), TypeId::of::<T>());
+        if let Some(store) = stores.get(&id).and_then(Weak::upgrade).and_then(|store| store.downcast().ok()) {
+            return Cache(store);
+        }
+        let cache = self.cache_with(scope, |_, json| serde_json::from_str(json).map(Some));
+        stores.insert(id, Arc::<Store<T>>::downgrade(&cache.0));
+        cache
+    }
+
+    /// A cache of its own, of the objects for which `decode` gives `Some`. The JSON of a listed
+    /// object lacks `apiVersion` and `kind`. `decode` must not touch this cache.
+    pub fn cache_with<T: View>(
+        &self,
+        scope: Scope,
+        decode: impl Fn(&ObjectKey, &str) -> serde_json::Result<Option<T>> + Send + Sync + 'static,
+    ) -> Cache<T> {
+        let mut feeds = self.feeds.lock();
+        feeds.retain(|_, feed| feed.strong_count() > 0);
+        let feed = feeds.get(&scope).and_then(Weak::upgrade).unwrap_or_else(|| {
+            Feed::start(scope.clone(), self.cluster.clone(), self.health.clone(), self.metrics.clone())
+        });
+        feeds.insert(scope, Arc::downgrade(&feed));
+        let store = Arc::new(Store::new(feed.clone(), Box::new(decode)));
+        feed.attach(Arc::<Store<T>>::downgrade(&store));
+        Cache(store)
+    }
+}
+
+pub struct Cache<T>(Arc<Store<T>>);
+
+impl<T> Clone for Cache<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<T: View> Cache<T> {
+    pub fn kind(&self) -> &Kind {
+        &self.0.feed.source.scope.kind
+    }
+
+    /// Waits for the first complete list. Until then, absence means nothing.
+    pub async fn synced(&self) {
+        let _ = self.0.synced.subscribe().wait_for(|synced| *synced).await;
+    }
+
+    pub fn is_synced(&self) -> bool {
+        *self.0.synced.borrow()
+    }
+
+    /// Why the watch is not being kept current; `None` while it is, or before its first attempt has ended.
+    pub fn trouble(&self) -> tokio::sync::watch::Receiver<Option<ApiError>> {
+        self.0.feed.source.trouble.subscribe()
+    }
+
+    pub fn get(&self, key: &ObjectKey) -> Option<Arc<T>> {
+        self.0.get(key)
+    }
+
+    /// Every object, in the order of their keys.
+    pub fn all(&self) -> Vec<Arc<T>> {
+        self.0.entries().into_iter().map(|(_, object)| object).collect()
+    }
+
+    /// Calls `on_change` for each object now, and for each change until the subscription is dropped.
+    ///
+    /// It runs on the watch's task, one change at a time. It may read any cache, but must not block,
+    /// subscribe or drop a subscription; nor may those be done under a lock that it takes.
+    #[must_use]
+    pub fn subscribe(&self, on_change: impl FnMut(Change<'_, T>) + Send + 'static) -> Subscription {
+        self.0.subscribe(Box::new(on_change))
+    }
+
+    /// Takes the API server's answer to a write, so that the next pass need not wait for the watch.
+    pub fn observe(&self, json: &str) {
+        self.0.observe(json);
+    }
+
+    /// Reads again the objects that match a field selector: for when `decode` would now keep
+    /// objects that it left out, or when a write has shown the watch to be behind.
+    pub async fn refetch(&self, field: &str, value: &str, namespace: Option<&str>) -> Result<(), ApiError> {
+        self.0.feed.source.fetch(field, value, namespace, |json| self.0.fetched(json)).await
+    }
+
+    pub async fn refetch_one(&self, key: &ObjectKey) -> Result<(), ApiError> {
+        self.refetch("metadata.name", &key.name, key.namespace()).await
+    }
+
+    /// Lists the whole scope again, for when `decode` has changed its mind about many objects.
+    pub fn relist(&self) {
+        self.0.feed.source.relist.notify_one();
+    }
+
+    /// Drops an object that `decode` would no longer keep. Subscribers see a deletion.
+    pub fn forget(&self, key: &ObjectKey) {
+        self.0.forget(key);
+    }
+}

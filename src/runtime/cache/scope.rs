@@ -1,0 +1,71 @@
+use crate::runtime::{
+    cluster::{Call, JSON},
+    key::ObjectKey,
+    kind::Kind,
+};
+
+const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
+const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
+
+/// The objects that one watch covers.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Scope {
+    pub(super) kind: Kind,
+    namespace: Option<String>,
+    labels: Option<String>,
+    fields: Vec<String>,
+    metadata_only: bool,
+    pub(super) optional: bool,
+}
+
+impl Scope {
+    pub fn all(kind: &Kind) -> Self {
+        let kind = kind.clone();
+        Self { kind, namespace: None, labels: None, fields: Vec::new(), metadata_only: false, optional: false }
+    }
+
+    pub fn one(kind: &Kind, key: &ObjectKey) -> Self {
+        Self::all(kind).in_namespace(key.namespace()).with_field("metadata.name", &key.name)
+    }
+
+    pub fn in_namespace(self, namespace: Option<&str>) -> Self {
+        Self { namespace: namespace.map(String::from).or(self.namespace), ..self }
+    }
+
+    pub fn with_labels(self, selector: &str) -> Self {
+        Self { labels: Some(selector.into()), ..self }
+    }
+
+    pub fn with_field(mut self, field: &str, value: &str) -> Self {
+        let value = value.replace('\\', r"\\").replace(',', r"\,").replace('=', r"\=");
+        self.fields.push(format!("{field}={value}"));
+        self
+    }
+
+    /// The API server then sends nothing but `metadata`.
+    pub fn metadata_only(self) -> Self {
+        Self { metadata_only: true, ..self }
+    }
+
+    /// A cluster that does not serve the kind then counts as having none.
+    pub fn optional(self) -> Self {
+        Self { optional: true, ..self }
+    }
+
+    pub(super) fn list(&self, query: &[(&str, &str)]) -> Call<'_> {
+        self.call(query, METADATA_LIST)
+    }
+
+    pub(super) fn watch(&self, query: &[(&str, &str)]) -> Call<'_> {
+        self.call(query, METADATA)
+    }
+
+    fn call(&self, query: &[(&str, &str)], metadata_type: &'static str) -> Call<'_> {
+        let fields = self.fields.join(",");
+        let selectors = [("labelSelector", self.labels.as_deref().unwrap_or_default()), ("fieldSelector", &fields)];
+        let pairs = query.iter().chain(&selectors).filter(|(_, value)| !value.is_empty());
+        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
+        let path = format!("{}?{query}", self.kind.collection_path(self.namespace.as_deref()));
+        Call { accept: if self.metadata_only { metadata_type } else { JSON }, ..Call::get(&self.kind, path) }
+    }
+}

@@ -1,0 +1,186 @@
+//! Calls to the API server, each with a deadline.
+
+use std::{path::Path, sync::Arc, time::Duration};
+
+use http::{Method, Request, Response, StatusCode, header};
+use http_body_util::BodyExt;
+use kube::{
+    client::Body,
+    config::{KubeConfigOptions, Kubeconfig},
+    core::Status,
+};
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{
+    error::{ApiError, root_cause},
+    key::ObjectKey,
+    kind::{self, Kind},
+};
+
+/// For the head of an answer, and then for each piece of its body.
+const DEADLINE: Duration = Duration::from_secs(15);
+const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
+pub const JSON: &str = "application/json";
+
+#[derive(Debug, thiserror::Error)]
+pub enum KubeconfigError {
+    #[error("cannot use the kubeconfig {path} ({cause}); mend it, or name another with --kubeconfig")]
+    Unusable { path: String, cause: String },
+    #[error("found no cluster ({0}); pass --kubeconfig, set KUBECONFIG, or run in a pod")]
+    Missing(String),
+}
+
+/// Finds the cluster: in `path`, else in `KUBECONFIG` or the usual file, else from inside a pod.
+pub async fn load_config(path: Option<&Path>) -> Result<kube::Config, KubeconfigError> {
+    let (named, kubeconfig) = match (path, std::env::var("KUBECONFIG")) {
+        (Some(path), _) => (path.display().to_string(), Kubeconfig::read_from(path)),
+        (None, Ok(paths)) if !paths.is_empty() => (paths, Kubeconfig::read()),
+        (None, _) => match Kubeconfig::read() {
+            Err(kube::config::KubeconfigError::ReadConfig(..) | kube::config::KubeconfigError::FindPath) => {
+                return kube::Config::incluster().map_err(|_| KubeconfigError::Missing("no ~/.kube/config".into()));
+            }
+            read => ("~/.kube/config".into(), read),
+        },
+    };
+    let unusable = |error: kube::config::KubeconfigError| {
+        let cause = match error {
+            // The parser's message quotes the lines around the fault, which may hold a key.
+            kube::config::KubeconfigError::Parse(_) => "it is not valid kubeconfig YAML".into(),
+            error => root_cause(&error),
+        };
+        KubeconfigError::Unusable { path: named.clone(), cause }
+    };
+    kube::Config::from_custom_kubeconfig(kubeconfig.map_err(unusable)?, &KubeConfigOptions::default())
+        .await
+        .map_err(unusable)
+}
+
+/// One request, about `kind`.
+pub struct Call<'a> {
+    pub kind: &'a Kind,
+    pub method: Method,
+    pub path: String,
+    pub accept: &'static str,
+    pub content_type: &'static str,
+    pub body: Vec<u8>,
+}
+
+impl<'a> Call<'a> {
+    pub fn get(kind: &'a Kind, path: String) -> Self {
+        Self { kind, method: Method::GET, path, accept: JSON, content_type: JSON, body: Vec::new() }
+    }
+
+    pub fn with_body(kind: &'a Kind, method: Method, path: String, body: &impl Serialize) -> Result<Self, ApiError> {
+        Ok(Self { method, body: serde_json::to_vec(body)?, ..Self::get(kind, path) })
+    }
+}
+
+#[derive(Clone)]
+pub struct Cluster {
+    client: kube::Client,
+    server: Arc<str>,
+    /// The operator's namespace.
+    pub namespace: Arc<str>,
+}
+
+impl Cluster {
+    pub fn new(mut config: kube::Config, namespace: &str) -> Result<Self, KubeconfigError> {
+        let server: Arc<str> = config.cluster_url.to_string().trim_end_matches('/').into();
+        // A retry inside the client could send a write long after the leader check.
+        config.default_retry = false;
+        config.connect_timeout = Some(CONNECT_DEADLINE);
+        let client = kube::Client::try_from(config)
+            .map_err(|error| KubeconfigError::Unusable { path: format!("for {server}"), cause: root_cause(&error) })?;
+        Ok(Self { client, server, namespace: namespace.into() })
+    }
+
+    /// The key of an object in the operator's namespace.
+    pub fn own_key(&self, name: &str) -> ObjectKey {
+        ObjectKey::new(self.namespace.clone(), name)
+    }
+
+    /// Reads an object from the API server itself, past every cache.
+    pub async fn get<T: DeserializeOwned>(&self, kind: &Kind, key: &ObjectKey) -> Result<Option<T>, ApiError> {
+        match self.call(Call::get(kind, kind.object_path(key))).await {
+            Ok(json) => Ok(Some(serde_json::from_str(&json)?)),
+            Err(ApiError::NotFound(_)) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Sends a request and returns the answer's body. In the operator, write through a `Writer`.
+    pub async fn call(&self, call: Call<'_>) -> Result<String, ApiError> {
+        let body = self.open(call).await?;
+        self.read_to_end(body).await
+    }
+
+    /// Sends a request and returns the body of a successful answer unread.
+    pub async fn open(&self, call: Call<'_>) -> Result<Body, ApiError> {
+        let request = Request::builder()
+            .method(call.method)
+            .uri(call.path)
+            .header(header::ACCEPT, call.accept)
+            .header(header::CONTENT_TYPE, call.content_type)
+            .header(header::USER_AGENT, concat!("moorline/", env!("CARGO_PKG_VERSION")))
+            .body(Body::from(call.body))
+            .map_err(|error| ApiError::Refused(error.to_string()))?;
+        let (head, body) = self.send(request).await?.into_parts();
+        if head.status.is_success() {
+            return Ok(body);
+        }
+        Err(refusal(call.kind, head.status, serde_json::from_str(&self.read_to_end(body).await?).ok()))
+    }
+
+    /// Sends any request under this credential, and returns whatever answer comes.
+    pub async fn send(&self, request: Request<Body>) -> Result<Response<Body>, ApiError> {
+        match tokio::time::timeout(DEADLINE, self.client.send(request)).await {
+            Ok(answer) => answer.map_err(|error| self.unreachable(root_cause(&error))),
+            Err(_) => Err(self.silent()),
+        }
+    }
+
+    async fn read_to_end(&self, mut body: Body) -> Result<String, ApiError> {
+        let mut bytes = Vec::new();
+        while let Some(frame) = tokio::time::timeout(DEADLINE, body.frame()).await.map_err(|_| self.silent())? {
+            if let Some(data) = frame.map_err(|error| self.unreachable(root_cause(&error)))?.data_ref() {
+                bytes.extend_from_slice(data);
+            }
+        }
+        String::from_utf8(bytes).map_err(|_| ApiError::Garbled("it is not text".into()))
+    }
+
+    fn silent(&self) -> ApiError {
+        self.unreachable("no answer in time".into())
+    }
+
+    pub fn unreachable(&self, cause: String) -> ApiError {
+        ApiError::Unreachable { server: self.server.to_string(), cause }
+    }
+}
+
+pub(super) fn refusal(kind: &Kind, code: StatusCode, status: Option<Status>) -> ApiError {
+    let (message, details) = match status {
+        Some(status) if !status.message.is_empty() => (status.message, status.details),
+        _ => (code.to_string(), None),
+    };
+    match code.as_u16() {
+        401 => ApiError::Unauthorized,
+        403 if message.contains(" cannot ") && message.contains("User \"") => {
+            ApiError::Forbidden(message.split_once("is forbidden: ").map_or(&*message, |(_, cause)| cause).into())
+        }
+        404 => match details.filter(|details| !details.name.is_empty()) {
+            Some(details) if details.kind == "namespaces" && *kind != kind::NAMESPACE => {
+                ApiError::NamespaceMissing(details.name)
+            }
+            Some(_) => ApiError::NotFound(message),
+            None if kind.group() == kind::GROUP => ApiError::CrdsMissing,
+            None => ApiError::KindMissing(kind.to_string()),
+        },
+        409 => ApiError::Conflict(message),
+        410 => ApiError::Gone,
+        // The server's history is behind ours, as after a restore of etcd.
+        504 if message.contains("Too large resource version") => ApiError::Gone,
+        408 | 429 | 500.. => ApiError::Unavailable(message),
+        _ => ApiError::Refused(message),
+    }
+}

@@ -1,0 +1,249 @@
+//! Leader election on a Lease, by compare-and-swap and the monotonic clock alone.
+//!
+//! A leader trusts its lease for [`TRUSTED`] from the moment that it *sent* a renewal. A standby
+//! waits for [`LEASE_DURATION`] from the moment that it *saw* one. So their clocks need not agree.
+//! A leader in doubt steps down but does not exit, since it still serves DNS and the hub.
+
+use std::{sync::Arc, time::Duration};
+
+use http::Method;
+use k8s_openapi::{
+    api::coordination::v1::{Lease, LeaseSpec},
+    apimachinery::pkg::apis::meta::v1::MicroTime,
+    jiff::Timestamp,
+};
+use prometheus_client::metrics::gauge::Gauge;
+use tokio::{sync::watch, time::Instant};
+
+use super::{
+    cluster::{Call, Cluster},
+    error::ApiError,
+    health::Health,
+    key::ObjectKey,
+    kind::LEASE,
+    metrics::Metrics,
+    owner,
+    writer::Writer,
+};
+
+pub const LEASE_NAME: &str = "moorline-operator";
+const LEASE_DURATION: Duration = Duration::from_secs(15);
+const TRUSTED: Duration = Duration::from_secs(10);
+const RENEW_EVERY: Duration = Duration::from_secs(2);
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+const CALL_DEADLINE: Duration = Duration::from_secs(4);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+struct Standing {
+    /// Counts this replica's terms, so that work begun in one cannot write in the next.
+    term: u64,
+    trusted_until: Option<Instant>,
+}
+
+impl Standing {
+    fn leads(&self) -> bool {
+        self.trusted_until.is_some_and(|until| Instant::now() < until)
+    }
+}
+
+/// One unbroken stretch as leader.
+#[derive(Clone)]
+pub struct Term {
+    number: u64,
+    standing: watch::Receiver<Standing>,
+    replica: Arc<str>,
+}
+
+impl Term {
+    pub fn is_certain(&self) -> bool {
+        let standing = self.standing.borrow();
+        standing.term == self.number && standing.leads()
+    }
+
+    pub fn replica(&self) -> &str {
+        &self.replica
+    }
+
+    async fn over(mut self) {
+        while self.is_certain() {
+            let until = self.standing.borrow_and_update().trusted_until.unwrap_or_else(Instant::now);
+            if let Ok(Err(_)) = tokio::time::timeout_at(until, self.standing.changed()).await {
+                return;
+            }
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Leadership {
+    cluster: Cluster,
+    metrics: Metrics,
+    standing: watch::Receiver<Standing>,
+    /// This process's name, unique among replicas and across restarts.
+    pub replica: Arc<str>,
+}
+
+impl Leadership {
+    /// Runs `work` from the start of each term, and drops it the moment that the lease is in doubt.
+    pub async fn each_term<F: Future<Output = ()>>(&self, mut work: impl FnMut(Writer) -> F) {
+        let mut standing = self.standing.clone();
+        while let Ok(number) = standing.wait_for(Standing::leads).await.map(|standing| standing.term) {
+            let term = Term { number, standing: standing.clone(), replica: self.replica.clone() };
+            let writer = Writer::new(self.cluster.clone(), term.clone(), self.metrics.clone());
+            let work = async {
+                work(writer).await;
+                std::future::pending().await
+            };
+            tokio::select! {
+                biased;
+                () = term.over() => {}
+                () = work => {}
+            }
+        }
+    }
+}
+
+pub struct Elector {
+    cluster: Cluster,
+    key: ObjectKey,
+    replica: Arc<str>,
+    standing: watch::Sender<Standing>,
+    is_leader: Gauge,
+    /// The lease as last read or written, and when its holder was first seen to renew it so.
+    seen: Option<(Lease, Instant)>,
+}
+
+impl Elector {
+    pub fn new(cluster: &Cluster, metrics: &Metrics) -> (Self, Leadership) {
+        let host = std::env::var("POD_NAME").or_else(|_| std::env::var("HOSTNAME"));
+        let replica: Arc<str> = format!("{}_{:08x}", host.as_deref().unwrap_or("moorline"), fastrand::u32(..)).into();
+        let (sender, standing) = watch::channel(Standing::default());
+        let elector = Self {
+            cluster: cluster.clone(),
+            key: cluster.own_key(LEASE_NAME),
+            replica: replica.clone(),
+            standing: sender,
+            is_leader: metrics.register("leader", "Whether this replica leads", Gauge::default()),
+            seen: None,
+        };
+        (elector, Leadership { cluster: cluster.clone(), metrics: metrics.clone(), standing, replica })
+    }
+
+    /// Leads for ever with no lease, for an operator that runs alone.
+    pub async fn lead_unopposed(&mut self) {
+        self.trust(Instant::now() + Duration::from_secs(u32::MAX.into()));
+        std::future::pending().await
+    }
+
+    pub async fn run(&mut self, health: &Health) {
+        let mut problem = health.problem();
+        loop {
+            let started = Instant::now();
+            match tokio::time::timeout(CALL_DEADLINE, self.acquire_or_renew()).await {
+                Ok(Ok(true)) => {
+                    problem.set(None);
+                    self.trust(started + TRUSTED);
+                    tokio::time::sleep_until(started + RENEW_EVERY).await;
+                    continue;
+                }
+                Ok(Ok(false)) => {
+                    problem.set(None);
+                    self.step_down("another replica holds the lease");
+                }
+                Ok(Err(ApiError::Conflict(_))) => {}
+                Ok(Err(error)) => problem.set(Some(error.to_string())),
+                Err(_) => tracing::debug!("a call about the leader's lease took too long"),
+            }
+            if !self.standing.borrow().leads() {
+                self.step_down("the lease could not be renewed in time");
+            }
+            tokio::time::sleep_until(started + LOOK_EVERY).await;
+        }
+    }
+
+    /// Frees the lease, so that a standby need not wait for it to lapse.
+    pub async fn resign(mut self) {
+        self.step_down("stopping");
+        let release = async {
+            if self.seen.as_ref().is_some_and(|(lease, _)| self.is_ours(lease))
+                && let Some(mut lease) = self.cluster.get::<Lease>(&LEASE, &self.key).await?
+                && self.is_ours(&lease)
+            {
+                lease.spec.get_or_insert_default().holder_identity = None;
+                self.store(lease).await?;
+            }
+            Ok::<_, ApiError>(())
+        };
+        if !matches!(tokio::time::timeout(CALL_DEADLINE, release).await, Ok(Ok(()))) {
+            tracing::warn!("could not free the leader's lease; a standby takes over when it lapses");
+        }
+    }
+
+    fn is_ours(&self, lease: &Lease) -> bool {
+        holder(lease) == Some(&self.replica)
+    }
+
+    /// Returns whether the lease is now ours.
+    async fn acquire_or_renew(&mut self) -> Result<bool, ApiError> {
+        let found: Option<Lease> = self.cluster.get(&LEASE, &self.key).await?;
+        if let Some(found) = &found
+            && self.seen.as_ref().is_none_or(|(seen, _)| seen.spec != found.spec)
+        {
+            self.seen = Some((found.clone(), Instant::now()));
+        }
+        // A lease that was deleted is waited out too: its holder may still trust it.
+        if let Some((lease, since)) = &self.seen
+            && holder(lease).is_some_and(|holder| holder != &*self.replica)
+            && since.elapsed() < LEASE_DURATION
+        {
+            return Ok(false);
+        }
+        let mut lease = found.unwrap_or_else(|| Lease { metadata: owner::labelled(&self.key), spec: None });
+        let now = Some(MicroTime(Timestamp::now()));
+        let is_renewal = self.is_ours(&lease);
+        let old = lease.spec.take().unwrap_or_default();
+        lease.spec = Some(LeaseSpec {
+            holder_identity: Some(self.replica.to_string()),
+            lease_duration_seconds: LEASE_DURATION.as_secs().try_into().ok(),
+            acquire_time: if is_renewal { old.acquire_time } else { now.clone() },
+            renew_time: now,
+            lease_transitions: Some(
+                old.lease_transitions.map_or(0, |count| count.saturating_add((!is_renewal).into())),
+            ),
+            ..LeaseSpec::default()
+        });
+        self.store(lease).await.map(|()| true)
+    }
+
+    async fn store(&mut self, lease: Lease) -> Result<(), ApiError> {
+        let (method, path) = match lease.metadata.resource_version {
+            Some(_) => (Method::PUT, LEASE.object_path(&self.key)),
+            None => (Method::POST, LEASE.collection_path(self.key.namespace())),
+        };
+        let json = self.cluster.call(Call::with_body(&LEASE, method, path, &lease)?).await?;
+        self.seen = Some((serde_json::from_str(&json)?, Instant::now()));
+        Ok(())
+    }
+
+    fn trust(&self, until: Instant) {
+        self.standing.send_modify(|standing| {
+            if !standing.leads() {
+                standing.term += 1;
+                tracing::info!(replica = &*self.replica, "leading");
+            }
+            standing.trusted_until = Some(until);
+        });
+        self.is_leader.set(1);
+    }
+
+    fn step_down(&self, why: &str) {
+        if self.standing.send_if_modified(|standing| standing.trusted_until.take().is_some()) {
+            tracing::info!("no longer leading: {why}");
+        }
+        self.is_leader.set(0);
+    }
+}
+
+fn holder(lease: &Lease) -> Option<&str> {
+    lease.spec.as_ref()?.holder_identity.as_deref().filter(|holder| !holder.is_empty())
+}

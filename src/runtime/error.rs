@@ -1,0 +1,101 @@
+//! Failures, sorted by what to do about them.
+
+use std::error::Error;
+
+/// Decides how soon an object is tried again, and labels the metrics.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    /// The cache was behind. The next attempt will see more.
+    Conflict,
+    /// A server is down or busy.
+    Transient,
+    /// Someone has to change something.
+    Permanent,
+}
+
+impl Class {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Conflict => "conflict",
+            Self::Transient => "transient",
+            Self::Permanent => "permanent",
+        }
+    }
+}
+
+/// Why one reconcile did not finish.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    pub class: Class,
+    pub message: String,
+}
+
+/// A call to the API server that failed. Each message is one sentence with the cure,
+/// and none quotes the body of an answer, which may be a Secret.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ApiError {
+    #[error("cannot reach the cluster at {server} ({cause}); check that it is up and that the kubeconfig names it")]
+    Unreachable { server: String, cause: String },
+    #[error("the cluster does not accept this credential; renew it, or name another kubeconfig with --kubeconfig")]
+    Unauthorized,
+    #[error("permission is missing: {0}; grant it with `kubectl apply -k config/default`, or to this user by hand")]
+    Forbidden(String),
+    #[error("Moorline's CRDs are not installed; run `kubectl apply -f crds/`")]
+    CrdsMissing,
+    #[error("the cluster does not serve {0}; install its CRD or upgrade the cluster")]
+    KindMissing(String),
+    #[error("the namespace {0} does not exist; create it, or name another with --namespace")]
+    NamespaceMissing(String),
+    #[error("{0}")]
+    NotFound(String),
+    #[error("{0}")]
+    Conflict(String),
+    #[error("the cluster no longer has the changes that this watch missed")]
+    Gone,
+    #[error("the cluster refused the request: {0}")]
+    Refused(String),
+    #[error("the cluster cannot answer now: {0}")]
+    Unavailable(String),
+    #[error("the cluster's answer cannot be read ({0}); check that the kubeconfig names a Kubernetes API server")]
+    Garbled(String),
+    #[error("this replica is no longer sure that it leads")]
+    NotLeader,
+}
+
+impl ApiError {
+    pub fn class(&self) -> Class {
+        match self {
+            Self::Conflict(_) | Self::NotFound(_) | Self::Gone => Class::Conflict,
+            Self::Unreachable { .. } | Self::Unavailable(_) | Self::Garbled(_) | Self::NotLeader => Class::Transient,
+            Self::Unauthorized
+            | Self::Forbidden(_)
+            | Self::CrdsMissing
+            | Self::KindMissing(_)
+            | Self::NamespaceMissing(_)
+            | Self::Refused(_) => Class::Permanent,
+        }
+    }
+}
+
+impl From<serde_json::Error> for ApiError {
+    fn from(error: serde_json::Error) -> Self {
+        Self::Garbled(place_of(&error))
+    }
+}
+
+impl From<ApiError> for Failure {
+    fn from(error: ApiError) -> Self {
+        Self { class: error.class(), message: error.to_string() }
+    }
+}
+
+/// Describes a decoding error without the value, which serde's own message quotes.
+pub fn place_of(error: &serde_json::Error) -> String {
+    format!("{:?} error at byte {}", error.classify(), error.column()).to_lowercase()
+}
+
+/// The innermost cause, which is the one that people can act on.
+pub fn root_cause(error: &(dyn Error + 'static)) -> String {
+    std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
+}

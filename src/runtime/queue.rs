@@ -1,0 +1,261 @@
+//! The keys that wait for a pass, and the loop that works through them.
+
+use std::{
+    collections::{BTreeSet, HashMap, HashSet, VecDeque},
+    fmt::Display,
+    hash::Hash,
+    sync::Arc,
+    time::Duration,
+};
+
+use futures::{StreamExt, stream::FuturesUnordered};
+use parking_lot::Mutex;
+use prometheus_client::metrics::gauge::Gauge;
+use tokio::{sync::Notify, time::Instant};
+use tracing::Instrument;
+
+use super::{
+    error::{Class, Failure},
+    metrics::Metrics,
+};
+
+/// A pass that succeeds may ask for another after some time.
+pub type Outcome = Result<Option<Duration>, Failure>;
+
+/// A key is queued at most once, and never worked on twice at the same time.
+pub struct Queue<K>(Arc<Shared<K>>);
+
+impl<K> Clone for Queue<K> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+struct Shared<K> {
+    name: &'static str,
+    metrics: Metrics,
+    depth: Gauge,
+    state: Mutex<State<K>>,
+    wake: Notify,
+}
+
+struct State<K> {
+    order: VecDeque<K>,
+    /// The keys in `order`, and the running ones that have changed since their pass began.
+    dirty: HashSet<K>,
+    running: HashSet<K>,
+    timers: BTreeSet<(Instant, K)>,
+    timer_of: HashMap<K, Instant>,
+    failures: HashMap<K, (u32, String)>,
+}
+
+impl<K: Clone + Ord + Hash> State<K> {
+    fn add(&mut self, key: K) {
+        if self.dirty.insert(key.clone()) && !self.running.contains(&key) {
+            self.order.push_back(key);
+        }
+    }
+
+    fn add_at(&mut self, key: K, when: Instant) {
+        if self.timer_of.get(&key).is_none_or(|set| when < *set) {
+            self.cancel_timer(&key);
+            self.timer_of.insert(key.clone(), when);
+            self.timers.insert((when, key));
+        }
+    }
+
+    fn cancel_timer(&mut self, key: &K) {
+        if let Some(when) = self.timer_of.remove(key) {
+            self.timers.remove(&(when, key.clone()));
+        }
+    }
+
+    /// Queues the keys whose time has come, and returns when the next one's will.
+    fn fire_timers(&mut self) -> Option<Instant> {
+        loop {
+            let (when, key) = self.timers.first().cloned()?;
+            if when > Instant::now() {
+                return Some(when);
+            }
+            self.cancel_timer(&key);
+            self.add(key);
+        }
+    }
+
+    fn start_next(&mut self) -> Option<K> {
+        let key = self.order.pop_front()?;
+        self.dirty.remove(&key);
+        self.cancel_timer(&key);
+        self.running.insert(key.clone());
+        Some(key)
+    }
+}
+
+impl<K: Clone + Ord + Hash + Display> Queue<K> {
+    /// `name` labels the loop's metrics and log lines.
+    pub fn new(name: &'static str, metrics: &Metrics) -> Self {
+        let state = Mutex::new(State {
+            order: VecDeque::new(),
+            dirty: HashSet::new(),
+            running: HashSet::new(),
+            timers: BTreeSet::new(),
+            timer_of: HashMap::new(),
+            failures: HashMap::new(),
+        });
+        let depth = metrics.queue_depth(name);
+        Self(Arc::new(Shared { name, metrics: metrics.clone(), depth, state, wake: Notify::new() }))
+    }
+
+    pub fn add(&self, key: K) {
+        self.0.state.lock().add(key);
+        self.0.wake.notify_one();
+    }
+
+    /// Asks for a pass within `delay`. A burst of calls gives one pass.
+    pub fn add_after(&self, key: K, delay: Duration) {
+        self.0.state.lock().add_at(key, Instant::now() + delay);
+        self.0.wake.notify_one();
+    }
+
+    /// Runs up to `concurrency` passes at a time, for ever. Dropping the future cancels them.
+    pub async fn run<F: Future<Output = Outcome>>(&self, concurrency: usize, reconcile: impl Fn(K) -> F) {
+        let mut passes = FuturesUnordered::new();
+        loop {
+            let next_timer = self.0.state.lock().fire_timers();
+            while passes.len() < concurrency
+                && let Some(key) = self.start_next()
+            {
+                let span = tracing::info_span!("reconcile", "loop" = self.0.name, object = %key);
+                let pass = reconcile(key.clone());
+                passes.push(
+                    async move {
+                        let started = Instant::now();
+                        self.finish(key, pass.await, started);
+                    }
+                    .instrument(span),
+                );
+            }
+            tokio::select! {
+                Some(()) = passes.next() => tokio::task::coop::consume_budget().await,
+                () = self.0.wake.notified() => {}
+                () = tokio::time::sleep_until(next_timer.unwrap_or_else(Instant::now)), if next_timer.is_some() => {}
+            }
+        }
+    }
+
+    fn start_next(&self) -> Option<K> {
+        let mut state = self.0.state.lock();
+        let key = state.start_next();
+        self.0.depth.set(state.order.len().try_into().unwrap_or(i64::MAX));
+        key
+    }
+
+    fn finish(&self, key: K, outcome: Outcome, started: Instant) {
+        let result = outcome.as_ref().map_or_else(|failure| failure.class.label(), |_| "ok");
+        self.0.metrics.count_reconcile(self.0.name, result, started.elapsed());
+        let mut state = self.0.state.lock();
+        let (failures, last_message) = state.failures.remove(&key).unwrap_or_default();
+        let again = outcome.unwrap_or_else(|Failure { class, message }| {
+            if class == Class::Conflict || message == last_message {
+                tracing::debug!("{message}");
+            } else {
+                tracing::warn!("{message}");
+            }
+            state.failures.insert(key.clone(), (failures.saturating_add(1), message));
+            Some(jittered(backoff(class, failures)))
+        });
+        state.running.remove(&key);
+        if state.dirty.contains(&key) {
+            state.order.push_back(key);
+        } else if let Some(delay) = again {
+            state.add_at(key, Instant::now() + delay);
+        }
+    }
+}
+
+impl<K> Drop for Shared<K> {
+    fn drop(&mut self) {
+        self.depth.set(0);
+    }
+}
+
+/// How long to wait after a failure that had `earlier` others straight before it.
+pub fn backoff(class: Class, earlier: u32) -> Duration {
+    let (first, longest) = match class {
+        Class::Conflict => (Duration::from_millis(20), Duration::from_secs(5)),
+        Class::Transient => (Duration::from_millis(200), Duration::from_secs(15)),
+        Class::Permanent => (Duration::from_secs(2), Duration::from_secs(120)),
+    };
+    first.saturating_mul(2_u32.saturating_pow(earlier)).min(longest)
+}
+
+/// Up to a quarter less, so that those who failed together do not retry together.
+pub fn jittered(delay: Duration) -> Duration {
+    delay.mul_f64(1.0 - fastrand::f64() / 4.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Runs the queue for `seconds` of paused time, and returns each pass with its second.
+    async fn passes(
+        queue: &Queue<&'static str>,
+        seconds: u64,
+        pass: impl AsyncFn(&'static str, usize) -> Outcome,
+    ) -> Vec<(&'static str, u64)> {
+        let (log, start) = (Mutex::new(Vec::new()), Instant::now());
+        let work = queue.run(4, |key| {
+            let mut log = log.lock();
+            log.push((key, start.elapsed().as_secs()));
+            pass(key, log.len())
+        });
+        let _ = tokio::time::timeout(Duration::from_secs(seconds), work).await;
+        log.into_inner()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn changes_during_a_pass_give_one_more_pass_after_it() {
+        let queue = Queue::new("test", &Metrics::default());
+        queue.add("a");
+        queue.add("a");
+        let log = passes(&queue, 60, async |key, count| {
+            if count == 1 {
+                queue.add(key);
+                queue.add(key);
+            }
+            tokio::time::sleep(Duration::from_secs(5)).await;
+            Ok(None)
+        });
+        assert_eq!(log.await, [("a", 0), ("a", 5)]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_earliest_of_several_timers_wins() {
+        let queue = Queue::new("test", &Metrics::default());
+        for seconds in [9, 3, 6] {
+            queue.add_after("a", Duration::from_secs(seconds));
+        }
+        assert_eq!(passes(&queue, 60, async |_, _| Ok(None)).await, [("a", 3)]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn each_object_backs_off_by_the_class_of_its_own_failure() {
+        let queue = Queue::new("test", &Metrics::default());
+        ["down", "forbidden", "fine"].into_iter().for_each(|key| queue.add(key));
+        let log = passes(&queue, 10, async |key, _| match key {
+            "down" => Err(Failure { class: Class::Transient, message: key.into() }),
+            "forbidden" => Err(Failure { class: Class::Permanent, message: key.into() }),
+            _ => Ok(None),
+        })
+        .await;
+        let count = |wanted| log.iter().filter(|(key, _)| *key == wanted).count();
+        assert_eq!((count("fine"), count("forbidden")), (1, 3));
+        assert!((6..=7).contains(&count("down")), "{log:?}");
+    }
+
+    #[test]
+    fn backoff_has_a_ceiling() {
+        assert_eq!(backoff(Class::Transient, u32::MAX), Duration::from_secs(15));
+    }
+}

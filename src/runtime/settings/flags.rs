@@ -1,0 +1,123 @@
+//! Every setting, with its flag and its default.
+
+use clap::{ArgAction, Args};
+use k8s_openapi::{
+    api::core::v1::{ResourceRequirements, Toleration},
+    apimachinery::pkg::apis::meta::v1::LabelSelector,
+};
+use serde::de::DeserializeOwned;
+
+use crate::api::{AnnotationStyle, Backend, Cidr, Duration, ServiceType};
+
+/// Keeps clap from reading the whole list as one flag given many times.
+type Tolerations = Vec<Toleration>;
+
+#[derive(Args, Clone, Debug, PartialEq)]
+pub struct Settings {
+    #[command(flatten, next_help_heading = "Pod network (MoorlineConfig spec.network overrides these)")]
+    pub network: NetworkSettings,
+    #[command(flatten, next_help_heading = "DNS (MoorlineConfig spec.dns overrides these)")]
+    pub dns: DnsSettings,
+    #[command(flatten, next_help_heading = "Edge (MoorlineConfig spec.edge overrides these)")]
+    pub edge: EdgeSettings,
+}
+
+#[derive(Args, Clone, Debug, PartialEq)]
+pub struct NetworkSettings {
+    #[command(flatten)]
+    pub agent: AgentSettings,
+    /// How pod traffic travels: vxlan or host-gw
+    #[arg(long, default_value = "vxlan", value_parser = yaml::<Backend>)]
+    pub backend: Backend,
+    /// The VXLAN network identifier
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=16_777_215))]
+    pub vni: u32,
+    /// The VXLAN UDP port
+    #[arg(long, default_value_t = 8472, value_parser = clap::value_parser!(u16).range(1..))]
+    pub port: u16,
+    /// Route without the tunnel to nodes on the same link
+    #[arg(long, value_name = "BOOL", default_value_t = false, num_args = 0..=1, default_missing_value = "true", action = ArgAction::Set)]
+    pub direct_routing: bool,
+    /// The MTU between the nodes [default: that of each node's interface]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(576..))]
+    pub mtu: Option<u16>,
+    /// Give traffic that leaves the pod network the node's address
+    #[arg(long, value_name = "BOOL", default_value_t = true, num_args = 0..=1, default_missing_value = "true", action = ArgAction::Set)]
+    pub masquerade: bool,
+    /// Pod ranges besides the pools'
+    #[arg(long, value_name = "CIDRS", value_delimiter = ',')]
+    pub cluster_cidrs: Vec<Cidr>,
+    /// Destinations that see the pods' own addresses
+    #[arg(long, value_name = "CIDRS", value_delimiter = ',')]
+    pub non_masquerade_cidrs: Vec<Cidr>,
+    /// How long after its last renewal a claim counts as expired
+    #[arg(long, value_name = "DURATION", default_value = "24h")]
+    pub lease_duration: Duration,
+}
+
+#[derive(Args, Clone, Debug, PartialEq)]
+pub struct AgentSettings {
+    /// Run the agent on the nodes
+    #[arg(long = "agent-enabled", value_name = "BOOL", default_value_t = false, num_args = 0..=1, default_missing_value = "true", action = ArgAction::Set)]
+    pub enabled: bool,
+    /// The nodes that run the agent, as YAML
+    #[arg(long = "agent-node-selector", value_name = "YAML", default_value = "{}", value_parser = yaml::<LabelSelector>)]
+    pub node_selector: LabelSelector,
+    /// The agents' interface to other nodes
+    #[arg(long = "agent-iface", value_name = "NAME", default_value = "", hide_default_value = true)]
+    pub iface: String,
+    /// The nodes' folder for CNI configuration
+    #[arg(long = "agent-cni-conf-dir", value_name = "DIR", default_value = "/etc/cni/net.d")]
+    pub cni_conf_dir: String,
+    /// The nodes' folder for CNI plugins
+    #[arg(long = "agent-cni-bin-dir", value_name = "DIR", default_value = "/opt/cni/bin")]
+    pub cni_bin_dir: String,
+    /// The taints that the agent tolerates, as YAML
+    #[arg(long = "agent-tolerations", value_name = "YAML", default_value = "[{operator: Exists}]", value_parser = yaml::<Tolerations>)]
+    pub tolerations: Tolerations,
+    /// The agent's requests and limits, as YAML
+    #[arg(long = "agent-resources", value_name = "YAML", default_value = "{requests: {cpu: 10m, memory: 32Mi}}", value_parser = yaml::<ResourceRequirements>)]
+    pub resources: ResourceRequirements,
+    /// Secrets for pulling the agent's image
+    #[arg(long = "agent-image-pull-secrets", value_name = "NAMES", value_delimiter = ',')]
+    pub image_pull_secrets: Vec<String>,
+}
+
+#[derive(Args, Clone, Debug, PartialEq)]
+pub struct DnsSettings {
+    /// The zone that the built-in server answers for with no DnsProvider
+    #[arg(long = "dns-zone", default_value = "moorline.internal")]
+    pub zone: String,
+    /// Marks this cluster's records at the providers [default: the UID of kube-system]
+    #[arg(long = "dns-owner-id", value_name = "ID", default_value = "", hide_default_value = true)]
+    pub owner_id: String,
+    /// Make DnsBindings from these tools' annotations: kops, external-dns
+    #[arg(long = "dns-annotations", value_name = "TOOLS", value_delimiter = ',', value_parser = yaml::<AnnotationStyle>)]
+    pub annotations: Vec<AnnotationStyle>,
+    /// The type of the Service moorline-dns
+    #[arg(id = "dns-service-type", long, value_name = "TYPE", default_value = "ClusterIP", value_parser = yaml::<ServiceType>)]
+    pub service_type: ServiceType,
+}
+
+#[derive(Args, Clone, Debug, PartialEq)]
+pub struct EdgeSettings {
+    /// Where edge nodes reach the hub
+    #[arg(long, value_name = "URLS", value_delimiter = ',')]
+    pub hub_urls: Vec<String>,
+    /// The type of the Service moorline-hub
+    #[arg(id = "hub-service-type", long, value_name = "TYPE", default_value = "ClusterIP", value_parser = yaml::<ServiceType>)]
+    pub service_type: ServiceType,
+}
+
+/// Reads a flag as the same field of the MoorlineConfig is read.
+fn yaml<T: DeserializeOwned>(text: &str) -> Result<T, serde_yaml::Error> {
+    serde_yaml::from_str(text)
+}
+
+impl Default for Settings {
+    #[expect(clippy::expect_used, reason = "the defaults are constants, and a test parses them")]
+    fn default() -> Self {
+        let matches = Self::augment_args(clap::Command::new("moorline")).get_matches_from(["moorline"]);
+        clap::FromArgMatches::from_arg_matches(&matches).expect("every setting has a default")
+    }
+}

@@ -1,0 +1,72 @@
+//! The operator's flags, with the MoorlineConfig laid over them.
+
+mod flags;
+mod hub_url;
+mod overlay;
+mod resolve;
+
+use std::sync::Arc;
+
+use tokio::sync::watch;
+
+pub use flags::Settings;
+pub use hub_url::HubUrl;
+use resolve::resolve;
+
+use super::{
+    cache::{Cache, Scope, Subscription, Watches},
+    conditions::Verdict,
+    key::ObjectKey,
+    kind, view,
+};
+
+pub fn config_key() -> ObjectKey {
+    ObjectKey::global("default")
+}
+
+/// The settings in force, kept current for as long as this lives.
+pub struct LiveSettings {
+    pub configs: Cache<view::MoorlineConfig>,
+    pub current: watch::Receiver<Arc<Settings>>,
+    flags: Settings,
+    _subscription: Subscription,
+}
+
+impl LiveSettings {
+    /// Returns once the MoorlineConfig has been read, or is known not to exist.
+    pub async fn start(watches: &Watches, mut flags: Settings) -> Self {
+        let configs = watches.cache::<view::MoorlineConfig>(Scope::one(&kind::MOORLINE_CONFIG, &config_key()));
+        configs.synced().await;
+        if flags.dns.owner_id.is_empty() {
+            flags.dns.owner_id = cluster_uid(watches).await;
+        }
+        let (sender, current) = watch::channel(Arc::new(flags.clone()));
+        let subscription = configs.subscribe({
+            let flags = flags.clone();
+            move |change| {
+                sender.send_if_modified(|settings| {
+                    let (resolved, _) = resolve(&flags, settings, change.new.map(|config| &**config));
+                    std::mem::replace(settings, Arc::new(resolved)) != *settings
+                });
+            }
+        });
+        Self { configs, current, flags, _subscription: subscription }
+    }
+
+    /// The settings that follow from `config`, and its `Ready` condition.
+    pub fn judge(&self, config: &view::MoorlineConfig) -> (Settings, Verdict) {
+        resolve(&self.flags, &self.current.borrow(), Some(config))
+    }
+}
+
+/// The UID of kube-system, which lasts as long as the cluster.
+async fn cluster_uid(watches: &Watches) -> String {
+    let namespaces = watches.cache::<view::Bare>(Scope::one(&kind::NAMESPACE, &ObjectKey::global("kube-system")));
+    let (sender, mut uids) = tokio::sync::mpsc::unbounded_channel();
+    let _subscription = namespaces.subscribe(move |change| {
+        if let Some(namespace) = change.new {
+            let _ = sender.send(namespace.metadata.uid.clone());
+        }
+    });
+    uids.recv().await.unwrap_or_default()
+}
