@@ -1,0 +1,25 @@
+.PHONY: help demo dev test lint manifests
+
+help: ## List these targets
+	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
+
+demo: ## Show Moorline at work on a throw-away control plane
+	@scripts/setup/core.sh
+	@cargo build --locked --bins --example demo
+	@cargo run --locked --quiet --example demo -- $(DEMO_FLAGS)
+
+dev: ## Run the demo's cluster until Ctrl-C, and print its KUBECONFIG
+	@$(MAKE) --no-print-directory demo DEMO_FLAGS=--keep-running
+
+test: ## Get the programs that the tests need, and run every test
+	@set -e; for script in scripts/setup/*.sh; do $$script; done
+	cargo test --locked --no-fail-fast
+
+lint: ## Check formatting, lints and generated files
+	cargo fmt --check
+	cargo clippy --locked --all-targets -- -D warnings
+	shellcheck --external-sources .ci/run $$(find scripts -name '*.sh')
+	cargo run --locked --quiet -- manifests --check
+
+manifests: ## Regenerate crds/ and the derived files in config/
+	cargo run --locked --quiet -- manifests

@@ -1,0 +1,42 @@
+# shellcheck shell=bash
+# Shared by the scripts that fetch programs. Everything goes into .cache/ but Debian's packages.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+cache=$root/.cache
+
+say() { printf '%s\n' "$*" >&2; }
+
+have() { PATH=$PATH:/usr/sbin:/sbin command -v "$1" >/dev/null; }
+
+# conda_env NAME PACKAGE...: installs conda-forge packages into .cache/NAME, once.
+conda_env() {
+  local prefix=$cache/$1 tool
+  shift
+  [ "$(cat "$prefix/.packages" 2>/dev/null)" = "$*" ] && return
+  for tool in micromamba mamba conda; do
+    have "$tool" || continue
+    say "Getting $* from conda-forge with $tool"
+    rm -rf "$prefix"
+    if "$tool" create --yes --prefix "$prefix" --override-channels --channel conda-forge "$@" >&2; then
+      printf '%s\n' "$*" >"$prefix/.packages"
+      return
+    fi
+  done
+  return 1
+}
+
+# debian_packages PROGRAM=PACKAGE...: installs the packages of missing programs. Outside CI it only names them.
+debian_packages() {
+  local pair missing=() as_root=()
+  for pair in "$@"; do
+    have "${pair%%=*}" || missing+=("${pair#*=}")
+  done
+  [ ${#missing[@]} -eq 0 ] && return
+  if [ "${CI:-}" != true ]; then
+    say "Some checks will be skipped until you run: sudo apt-get install ${missing[*]}"
+    return
+  fi
+  [ "$(id -u)" -eq 0 ] || as_root=(sudo)
+  "${as_root[@]}" apt-get update -qq >&2
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}

@@ -1,0 +1,1 @@
+//! DnsBinding and DnsProvider.

@@ -1,0 +1,1 @@
+//! EdgeSync, the hub and `moorline edge`.

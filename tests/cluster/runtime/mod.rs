@@ -1,0 +1,3 @@
+//! What holds for every loop.
+
+mod settings;

@@ -1,0 +1,1 @@
+//! SubnetLease and SubnetPool.

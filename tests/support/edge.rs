@@ -1,0 +1,1 @@
+//! `moorline edge` as a process.

@@ -1,0 +1,24 @@
+//! A real control plane on loopback, and the processes around it. The tests and the demo share it.
+#![allow(dead_code, reason = "each binary that includes this module uses only a part of it")]
+
+pub mod authority;
+pub mod cluster;
+pub mod control_plane;
+pub mod dns;
+pub mod edge;
+pub mod link;
+pub mod operator;
+pub mod ports;
+pub mod process;
+pub mod programs;
+pub mod wait;
+
+use std::{path::PathBuf, sync::LazyLock};
+
+/// Runs the few asynchronous parts, so that tests can be plain sequences of steps.
+pub static TOKIO: LazyLock<tokio::runtime::Runtime> =
+    LazyLock::new(|| tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap());
+
+pub fn project_path(relative: &str) -> PathBuf {
+    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join(relative)
+}

@@ -1,0 +1,1 @@
+//! An edge node with its uplink down.

@@ -1,0 +1,1 @@
+//! Moorline installed as pods.

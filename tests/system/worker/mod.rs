@@ -1,0 +1,1 @@
+//! A real worker node: containerd and a kubelet.
