@@ -1,8 +1,157 @@
 //! Gives each node its pod subnets.
+//!
+//! ```text
+//! Nodes, SubnetLeases, claims, ──▶ Ledger ──▶ plan ──▶ one write ─┐
+//! SubnetPools, ServiceCIDRs          ▲                            │
+//!                                    └────────────────────────────┘
+//! ```
+//!
+//! A pass makes one write, whose answer wakes the next: lease, claims, Node, status. So a crash
+//! between any two leaves a state from which the same plan goes on.
 
-use crate::runtime::{Operator, health::Gate};
+mod announcement;
+mod entry;
+mod lease_loop;
+mod lease_status;
+mod ledger;
+mod plan;
+mod pool;
+mod pool_loop;
+mod ranges;
+mod refusal;
+#[cfg(test)]
+mod tests;
+mod views;
 
-pub async fn run(_operator: Operator, ready: Gate) {
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use prometheus_client::metrics::{family::Family, gauge::Gauge};
+
+use crate::runtime::{
+    Operator,
+    cache::{Cache, Change, Scope, Subscription, View},
+    claim,
+    health::Gate,
+    kind,
+    metrics::Labels,
+    queue::Queue,
+    view::{Node, SubnetLease, SubnetPool},
+    writer::Writer,
+};
+use ledger::{Ledger, Woken};
+use views::{Claim, ServiceRange};
+
+/// The name of a node and of its lease, or of a pool.
+type Name = Arc<str>;
+
+const CONCURRENT_WRITES: usize = 24;
+/// Keeps a burst of joining nodes from rewriting their pool's status once each.
+const POOL_STATUS_DELAY: Duration = Duration::from_millis(250);
+
+struct Caches {
+    nodes: Cache<Node>,
+    leases: Cache<SubnetLease>,
+    claims: Cache<Claim>,
+    pools: Cache<SubnetPool>,
+    service_ranges: Cache<ServiceRange>,
+}
+
+struct Gauges {
+    pool_subnets: Family<Labels<3, String>, Gauge>,
+    leases: Family<Labels<1>, Gauge>,
+}
+
+/// What the two loops have during one term as leader.
+struct Context<'a> {
+    operator: &'a Operator,
+    caches: &'a Caches,
+    gauges: &'a Gauges,
+    writer: Writer,
+    books: Books,
+}
+
+/// The ledger, with the queues that its changes wake.
+#[derive(Clone)]
+struct Books {
+    ledger: Arc<Mutex<Ledger>>,
+    leases: Queue<Name>,
+    pools: Queue<Name>,
+}
+
+impl Books {
+    fn record(&self, change: impl FnOnce(&mut Ledger) -> Woken) {
+        let woken = change(&mut self.ledger.lock());
+        woken.leases.into_iter().for_each(|name| self.leases.add(name));
+        woken.pools.into_iter().for_each(|name| self.pools.add_after(name, POOL_STATUS_DELAY));
+    }
+
+    fn follow<T: View>(&self, cache: &Cache<T>, record: fn(&mut Ledger, Change<T>) -> Woken) -> Subscription {
+        let books = self.clone();
+        cache.subscribe(move |change| books.record(|ledger| record(ledger, change)))
+    }
+}
+
+pub async fn run(operator: Operator, ready: Gate) {
+    let Operator { watches, cluster, metrics, .. } = &operator;
+    let own_leases = Scope::all(&kind::LEASE).in_namespace(Some(&cluster.namespace));
+    let caches = Caches {
+        nodes: watches.cache(Scope::all(&kind::NODE)),
+        leases: watches.cache(Scope::all(&kind::SUBNET_LEASE)),
+        claims: watches.cache_with(own_leases, |key, json| {
+            claim::subnet(&key.name).map(|subnet| Claim::decode(subnet, json)).transpose()
+        }),
+        pools: watches.cache(Scope::all(&kind::SUBNET_POOL)),
+        service_ranges: watches.cache(Scope::all(&kind::SERVICE_CIDR).optional()),
+    };
+    let gauges = Gauges {
+        pool_subnets: metrics.register("pool_subnets", "A pool's node subnets, by family and state", Family::default()),
+        leases: metrics.register(
+            "subnet_leases",
+            "SubnetLeases that are ready, not ready, or expired",
+            Family::default(),
+        ),
+    };
+    let Caches { nodes, leases, claims, pools, service_ranges } = &caches;
+    tokio::join!(nodes.synced(), leases.synced(), claims.synced(), pools.synced(), service_ranges.synced());
     ready.open();
-    std::future::pending().await
+    operator.leadership.each_term(|writer| lead(&operator, &caches, &gauges, writer)).await;
+}
+
+async fn lead(operator: &Operator, caches: &Caches, gauges: &Gauges, writer: Writer) {
+    let books = Books {
+        ledger: Arc::default(),
+        leases: Queue::new("subnet_lease", &operator.metrics),
+        pools: Queue::new("subnet_pool", &operator.metrics),
+    };
+    let _subscriptions = [
+        books.follow(&caches.service_ranges, |ledger, change| {
+            ledger.set_service_range(&change.key.name, change.old, change.new)
+        }),
+        books.follow(&caches.nodes, |ledger, change| ledger.set_node(&change.key.name, change.new)),
+        books.follow(&caches.leases, |ledger, change| ledger.set_lease(&change.key.name, change.new)),
+        books.follow(&caches.claims, |ledger, change| ledger.set_claim(change.old, change.new)),
+        books.follow(&caches.pools, |ledger, change| ledger.set_pool(&change.key.name, change.new)),
+        lease_loop::count(&caches.leases, gauges),
+    ];
+    let context = Context { operator, caches, gauges, writer, books };
+    let mut settings = operator.settings.clone();
+    let follow_settings = async {
+        while settings.changed().await.is_ok() {
+            context.books.record(|ledger| ledger.everything());
+        }
+    };
+    tokio::join!(
+        context.books.leases.run(CONCURRENT_WRITES, |name| lease_loop::reconcile(&context, name)),
+        context.books.pools.run(2, |name| pool_loop::reconcile(&context, name)),
+        follow_settings,
+    );
+}
+
+/// Only the leader reports these, so that sums over replicas are right.
+impl Drop for Context<'_> {
+    fn drop(&mut self) {
+        self.gauges.pool_subnets.clear();
+        self.gauges.leases.clear();
+    }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-pub use flags::Settings;
+pub use flags::{NetworkSettings, Settings};
 pub use hub_url::HubUrl;
 use resolve::resolve;
 

@@ -1,0 +1,192 @@
+//! Carries out the plan for one node's name.
+
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use k8s_openapi::{
+    api::{
+        coordination::v1::{Lease, LeaseSpec},
+        core::v1::{Node as NodePatch, NodeSpec},
+    },
+    apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta},
+    jiff::Timestamp,
+};
+
+use super::{
+    Context, Gauges, Name,
+    entry::Entry,
+    lease_status::{self, EXPIRED},
+    plan::{Planner, RELEASE_AFTER, Step},
+};
+use crate::{
+    api,
+    runtime::{
+        cache::{Cache, Subscription},
+        claim,
+        conditions::{self, READY, Verdict},
+        error::{ApiError, Class},
+        key::ObjectKey,
+        kind,
+        queue::Outcome,
+        view::{Bare, Node, SubnetLease},
+        writer::{MetadataPatch, PatchType},
+    },
+};
+
+const WRITE_FAILED: &str = "WriteFailed";
+
+pub async fn reconcile(context: &Context<'_>, name: Name) -> Outcome {
+    let settings = context.operator.settings.borrow().clone();
+    let (settings, now) = (&settings.network, Timestamp::now());
+    let (entry, step) = {
+        let mut ledger = context.books.ledger.lock();
+        ledger.reserve(&name, &[]);
+        let Some(entry) = ledger.entry(&name).cloned() else { return Ok(None) };
+        let step = Planner { ledger: &ledger, name: &name, entry: &entry, settings, now }.next_step();
+        if let Step::CreateClaims(_, subnets) = &step {
+            // Under the same lock as the choice, so that no other pass makes it too.
+            ledger.reserve(&name, subnets);
+        }
+        (entry, step)
+    };
+    let again = if let Step::Report(report) = &step { report.again } else { None };
+    let is_allocation = matches!(step, Step::CreateClaims(..) | Step::Assign(..)) && entry.pod_cidrs().is_empty();
+    let Err(error) = apply(context, &name, &entry, step).await else { return Ok(again) };
+
+    // Once only, since each status write wakes another pass and the message may differ each time.
+    if is_allocation && error.class() != Class::Conflict && entry.ready_reason() != WRITE_FAILED {
+        let failed = Verdict::no(WRITE_FAILED, format!("Claiming a subnet or writing it to the Node failed: {error}."));
+        let report = {
+            let ledger = context.books.ledger.lock();
+            let planner = Planner { ledger: &ledger, name: &name, entry: &entry, settings, now };
+            entry.lease.as_ref().map(|lease| lease_status::report(&planner, lease, failed))
+        };
+        if let Some(report) = report.filter(|_| !entry.lease_outlived_node()) {
+            let _ = context.writer.set_status(&context.caches.leases, &report.lease, report.status).await;
+        }
+    }
+    Err(error.into())
+}
+
+async fn apply(context: &Context<'_>, name: &Name, entry: &Entry, step: Step) -> Result<(), ApiError> {
+    let Context { writer, caches, .. } = context;
+    let key = ObjectKey::global(name.clone());
+    match step {
+        Step::Nothing => Ok(()),
+        Step::CreateLease(node) => {
+            let lease =
+                api::SubnetLease { metadata: node.identity().child(&key), spec: Default::default(), status: None };
+            writer.create(&caches.leases, &key, &lease).await
+        }
+        Step::RestoreLease(lease, node) => {
+            let resource_version = Some(lease.meta.resource_version.clone());
+            let metadata = ObjectMeta { resource_version, ..node.identity().child(&key) };
+            writer.patch(&caches.leases, &key, PatchType::Merge, &MetadataPatch { metadata }).await
+        }
+        Step::SetFinalizer(lease, wanted) => {
+            if lease.meta.deleting {
+                confirm(context, &key, entry).await?;
+            }
+            writer.set_finalizer(&caches.leases, &lease.meta, RELEASE_AFTER, wanted).await
+        }
+        Step::DeleteLease(lease) => {
+            confirm(context, &key, entry).await?;
+            if entry.node.is_some() {
+                writer.warn_of_orphan(&kind::SUBNET_LEASE, &lease.meta).await;
+            }
+            writer.delete(&kind::SUBNET_LEASE, &lease.meta).await
+        }
+        Step::CreateClaims(lease, subnets) => {
+            for subnet in subnets {
+                let (key, mut claim) = claim_for(context, &lease, subnet);
+                claim.spec.get_or_insert_default().acquire_time = Some(MicroTime(Timestamp::now()));
+                writer.create(&caches.claims, &key, &claim).await?;
+            }
+            Ok(())
+        }
+        Step::RestoreClaim(lease, damaged) => {
+            let (key, mut claim) = claim_for(context, &lease, damaged.subnet);
+            claim.metadata.resource_version = Some(damaged.meta.resource_version.clone());
+            writer.patch(&caches.claims, &key, PatchType::Merge, &claim).await
+        }
+        Step::DeleteClaim(claim) => {
+            confirm(context, &key, entry).await?;
+            if entry.lease.is_some() && !entry.owns(&claim) {
+                writer.warn_of_orphan(&kind::LEASE, &claim.meta).await;
+            }
+            tracing::info!(subnet = %claim.subnet, "removing a claim");
+            writer.delete(&kind::LEASE, &claim.meta).await
+        }
+        Step::Assign(node, subnets) => assign(context, &key, &node, &subnets).await,
+        Step::Report(report) => {
+            let lapsed =
+                conditions::find(&report.status.conditions, EXPIRED).filter(|expired| expired.status == "True");
+            if let Some(lapsed) = lapsed.filter(|_| !conditions::holds(&report.lease.status.conditions, EXPIRED)) {
+                writer.warn(report.lease.meta.identity(&kind::SUBNET_LEASE), EXPIRED, &lapsed.message).await;
+            }
+            writer.set_status(&caches.leases, &report.lease, report.status).await
+        }
+    }
+}
+
+fn claim_for(context: &Context, lease: &SubnetLease, subnet: IpNet) -> (ObjectKey, Lease) {
+    let key = context.operator.cluster.own_key(&claim::name(subnet));
+    let spec = LeaseSpec { holder_identity: Some(lease.meta.key.name.to_string()), ..LeaseSpec::default() };
+    let claim = Lease { metadata: lease.meta.identity(&kind::SUBNET_LEASE).child(&key), spec: Some(spec) };
+    (key, claim)
+}
+
+async fn assign(context: &Context<'_>, key: &ObjectKey, node: &Node, subnets: &[IpNet]) -> Result<(), ApiError> {
+    let cidrs: Vec<_> = subnets.iter().map(IpNet::to_string).collect();
+    let patch = NodePatch {
+        // The UID makes it fail on a later Node of this name.
+        metadata: ObjectMeta { uid: Some(node.uid.clone()), ..ObjectMeta::default() },
+        spec: Some(NodeSpec {
+            pod_cidr: cidrs.first().cloned(),
+            pod_cidrs: Some(cidrs.clone()),
+            ..NodeSpec::default()
+        }),
+        status: None,
+    };
+    let nodes = &context.caches.nodes;
+    let outcome = context.writer.patch(nodes, key, PatchType::Merge, &patch).await;
+    if let Err(ApiError::Refused(refusal)) = &outcome {
+        nodes.refetch_one(key).await?;
+        // Another allocator was quicker, or the Node was made again.
+        if nodes.get(key).is_none_or(|now| *now != *node) {
+            return Err(ApiError::Conflict(refusal.clone()));
+        }
+    }
+    outcome.inspect(|()| tracing::info!(subnets = cidrs.join(","), "gave the node its subnets"))
+}
+
+/// Each kind has a watch of its own, and one may lag. So before anything is freed, the API server
+/// itself must agree about the Node and the lease.
+async fn confirm(context: &Context<'_>, key: &ObjectKey, entry: &Entry) -> Result<(), ApiError> {
+    if key.name.is_empty() {
+        return Ok(());
+    }
+    let cluster = &context.operator.cluster;
+    let (node, lease) =
+        tokio::try_join!(cluster.get::<Node>(&kind::NODE, key), cluster.get::<Bare>(&kind::SUBNET_LEASE, key))?;
+    let essence = |node: &Node| (node.uid.clone(), node.pod_cidrs.clone());
+    let agrees = node.as_ref().map(essence) == entry.node.as_deref().map(essence)
+        && lease.as_ref().map(|lease| &lease.metadata.uid) == entry.lease.as_ref().map(|lease| &lease.meta.uid);
+    if agrees { Ok(()) } else { Err(ApiError::Conflict("the caches are behind the API server".into())) }
+}
+
+/// Keeps the gauge of leases by state.
+pub fn count(leases: &Cache<SubnetLease>, gauges: &Gauges) -> Subscription {
+    let [ready, not_ready, expired] =
+        ["ready", "not_ready", "expired"].map(|state| gauges.leases.get_or_create(&[("state", state)]).clone());
+    let add = move |lease: Option<&Arc<SubnetLease>>, step: i64| {
+        if let Some(conditions) = lease.map(|lease| &lease.status.conditions) {
+            if conditions::holds(conditions, READY) { &ready } else { &not_ready }.inc_by(step);
+            expired.inc_by(if conditions::holds(conditions, EXPIRED) { step } else { 0 });
+        }
+    };
+    leases.subscribe(move |change| {
+        add(change.old, -1);
+        add(change.new, 1);
+    })
+}

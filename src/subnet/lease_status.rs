@@ -1,0 +1,95 @@
+//! What a SubnetLease's status says.
+
+use std::{sync::Arc, time::Duration};
+
+use k8s_openapi::jiff::Timestamp;
+
+use super::{announcement::Announcement, plan::Planner};
+use crate::{
+    api::SubnetLeaseStatus,
+    runtime::{
+        conditions::{self, READY, Verdict},
+        view::SubnetLease,
+    },
+};
+
+pub const EXPIRED: &str = "Expired";
+const ANNOUNCED: &str = "Announced";
+
+#[derive(Debug, PartialEq)]
+pub struct Report {
+    pub lease: Arc<SubnetLease>,
+    pub status: SubnetLeaseStatus,
+    /// When time alone will change it.
+    pub again: Option<Duration>,
+}
+
+/// `Ready`, for a lease with nothing left to allocate.
+pub fn readiness(planner: &Planner, lease: &SubnetLease) -> Verdict {
+    let Planner { entry, name, .. } = planner;
+    if let Err(unreadable) = &lease.spec {
+        return Verdict::no("Invalid", unreadable);
+    }
+    if let Some(refusal) = planner.judge().refuse_subnets(name, &entry.settled()) {
+        return refusal;
+    }
+    let Some(node) = entry.node.as_ref().filter(|node| !node.pod_cidrs.is_empty()) else {
+        let message = "No Node of this name has joined, or it is being deleted. Join one, or delete this lease.";
+        return Verdict::no("NodeMissing", message);
+    };
+    if let Some(pinned) = entry.pin().iter().find(|pinned| !node.pod_cidrs.contains(pinned)) {
+        let message = format!(
+            "The pin is {pinned}, but the Node already has other podCIDRs, which cannot change. \
+             Delete this lease to accept them, or delete the Node and let it join again."
+        );
+        return Verdict::no("PinMismatch", message);
+    }
+    let announcement = Announcement::of(Some(node));
+    if announcement.public_ip.is_none() && announcement.public_ipv6.is_none() {
+        return Verdict::no(
+            "NoAddress",
+            "The Node has no InternalIP and has announced none. Set its kubelet's --node-ip.",
+        );
+    }
+    planner.judge().refuse_tunnels(name).unwrap_or_else(|| Verdict::yes("Held", "The subnets are this node's alone."))
+}
+
+pub fn report(planner: &Planner, lease: &Arc<SubnetLease>, ready: Verdict) -> Report {
+    let Planner { entry, now, .. } = planner;
+    let mut subnets = entry.settled();
+    // A Node's podCIDRs are a fact. A pin is shown only once it is granted.
+    subnets.retain(|subnet| entry.pod_cidrs().contains(subnet) || entry.claims.contains_key(subnet));
+    let pool = subnets.iter().find_map(|subnet| planner.ledger.pool_of(*subnet)).map(|pool| pool.name().to_string());
+    let Announcement { public_ip, public_ipv6, backend, announced } = Announcement::of(entry.node.as_deref());
+    let renewed = entry.own_claims().filter_map(|claim| claim.renewed).max();
+    let (expired, again) = expiry(renewed, planner.settings.lease_duration.into(), *now);
+    let verdicts = [(READY, ready), (ANNOUNCED, announced), (EXPIRED, expired)];
+    let status = SubnetLeaseStatus {
+        observed_generation: Some(lease.meta.generation),
+        subnets: subnets.into_iter().map(Into::into).collect(),
+        pool,
+        public_ip,
+        public_ipv6,
+        backend,
+        node_missing_since: None,
+        conditions: conditions::build(&lease.status.conditions, lease.meta.generation, *now, verdicts),
+    };
+    Report { lease: lease.clone(), status, again }
+}
+
+fn expiry(renewed: Option<Timestamp>, duration: Duration, now: Timestamp) -> (Verdict, Option<Duration>) {
+    let Some(renewed) = renewed else {
+        return (Verdict::no("NeverRenewed", "No agent renews this node's claim."), None);
+    };
+    let left = renewed.checked_add(duration).unwrap_or(Timestamp::MAX).duration_since(now);
+    if left.is_positive() {
+        return (
+            Verdict::no("Renewed", "The agent renews this node's claim."),
+            Some(left.unsigned_abs().min(duration)),
+        );
+    }
+    let message = format!(
+        "The agent last renewed its claim at {renewed:.0}. Check the node and its agent; it keeps its subnets."
+    );
+    (Verdict::yes("NotRenewed", message), None)
+}

@@ -1,0 +1,191 @@
+use std::{sync::Arc, time::Duration};
+
+use super::world::{World, nets};
+use crate::{
+    api::PoolUsage,
+    runtime::{conditions, flannel},
+    subnet::views::{Claim, ServiceRange, ServiceRangeSpec},
+};
+
+fn with_pool(spec: &str) -> World {
+    let mut world = World::default();
+    world.add_pool("pool", spec);
+    world
+}
+
+fn announce(world: &mut World, name: &str, pairs: &[(&str, &str)]) {
+    let base = [(flannel::SUBNET_MANAGER, "true"), (flannel::BACKEND_TYPE, "vxlan")];
+    let pairs = base.iter().chain(pairs).map(|(key, value)| ((*key).into(), (*value).into()));
+    world.edit_node(name, |node| node.annotations = pairs.collect());
+    world.settle();
+}
+
+#[test]
+fn the_highest_priority_with_room_wins_then_the_first_name() {
+    let mut world = World::default();
+    world.add_pool("c", "{cidrs: [10.3.0.0/24], priority: 1}");
+    world.add_pool("b", "{cidrs: [10.2.0.0/24]}");
+    world.add_pool("a", "{cidrs: [10.1.0.0/24]}");
+    world.add_pool("off", "{cidrs: [10.4.0.0/24], priority: 9, disabled: true}");
+    world.add_pool("other", "{cidrs: [10.5.0.0/24], priority: 9, nodeSelector: {matchLabels: {a: b}}}");
+    world.add_pool("overlapping", "{cidrs: [10.1.0.0/16], priority: 9}");
+    let leases = ["1", "2", "3", "4"].map(|name| {
+        world.join(name, "");
+        world.lease(name)
+    });
+    assert_eq!(leases, ["Held 10.3.0.0/24", "Held 10.1.0.0/24", "Held 10.2.0.0/24", "PoolExhausted"]);
+}
+
+#[test]
+fn a_dual_stack_node_gets_both_families_or_neither() {
+    let mut world = with_pool("cidrs: ['fd00::/64', 10.0.0.0/16]");
+    world.join("a", "");
+    assert_eq!(world.lease("a"), "Held 10.0.0.0/24 fd00::/64");
+    world.join("b", "");
+    assert_eq!((world.lease("b").as_str(), world.claims.len()), ("PoolExhausted", 2));
+}
+
+#[test]
+fn excluded_ranges_service_ranges_and_node_addresses_are_not_capacity() {
+    let mut world = with_pool("{cidrs: [10.0.0.0/21, 10.0.4.0/22], exclude: [10.0.0.128/25]}");
+    let services = Arc::new(ServiceRange { spec: ServiceRangeSpec { cidrs: vec!["10.0.2.0/23".parse().unwrap()] } });
+    world.ledger.set_service_range(&"kubernetes".into(), None, Some(&services));
+    world.join("a", "");
+    world.edit_node("a", |node| node.external_ips = vec![[10, 0, 1, 7].into()]);
+    assert_eq!(world.lease("a"), "Held 10.0.4.0/24");
+    assert_eq!(world.pool("pool").ipv4, Some(PoolUsage { capacity: 4, allocated: 1 }));
+}
+
+#[test]
+fn a_huge_pool_is_counted_without_being_listed() {
+    for (mask, capacity) in [(64, 1 << 32), (126, 1 << 53)] {
+        let mut world = with_pool(&format!("{{cidrs: ['fd00::/32'], nodeMaskSize: {{ipv6: {mask}}}}}"));
+        world.join("a", "");
+        assert_eq!(world.pool("pool").ipv6, Some(PoolUsage { capacity, allocated: 1 }));
+    }
+}
+
+#[test]
+fn the_present_holder_beats_an_older_node_even_when_its_lease_and_claim_are_deleted() {
+    let mut world = World::default();
+    world.join("older", "");
+    world.join("holder", "10.0.0.0/24");
+    world.settle();
+    world.edit_node("older", |node| node.pod_cidrs = nets("10.0.0.0/24"));
+    assert_eq!(world.lease("older"), "Conflict 10.0.0.0/24");
+    world.set_lease("holder", None);
+    world.set_claim(nets("10.0.0.0/24")[0], None);
+    assert_eq!([world.lease("holder"), world.lease("older")], ["Held 10.0.0.0/24", "Conflict 10.0.0.0/24"]);
+    world.set_node("holder", None);
+    assert_eq!(world.lease("older"), "Held 10.0.0.0/24");
+}
+
+#[test]
+fn a_node_that_takes_a_whole_pool_by_hand_hurts_only_itself() {
+    let mut world = with_pool("cidrs: [10.0.0.0/16]");
+    world.join("first", "");
+    world.settle();
+    world.join("greedy", "10.0.0.0/8");
+    world.join("by-hand", "10.9.0.0/24");
+    world.join("later", "");
+    let leases = ["greedy", "by-hand", "later"].map(|name| world.lease(name));
+    assert_eq!(leases, ["Conflict 10.0.0.0/8", "Held 10.9.0.0/24", "Held 10.0.1.0/24"]);
+}
+
+#[test]
+fn a_claimed_subnet_that_another_allocator_gave_away_is_not_assigned() {
+    let mut world = with_pool("cidrs: [10.0.0.0/16]");
+    world.join("ours", "");
+    world.work(2);
+    assert_eq!(world.claims.keys().copied().collect::<Vec<_>>(), nets("10.0.0.0/24"));
+    world.join("theirs", "10.0.0.0/24");
+    assert_eq!([world.lease("ours"), world.lease("theirs")], ["Held 10.0.1.0/24", "Held 10.0.0.0/24"]);
+}
+
+#[test]
+fn subnets_that_would_draw_other_traffic_are_out_of_range() {
+    for (subnet, cluster_cidrs, reason) in [
+        ("192.0.2.0/24", "", "OutOfRange"),
+        ("0.0.0.0/0", "", "OutOfRange"),
+        ("ff02::/64", "", "OutOfRange"),
+        ("198.51.100.0/24", "", "Held"),
+        ("198.51.100.0/24", "172.16.0.0/12", "OutOfRange"),
+        ("172.16.1.0/24", "172.16.0.0/12", "Held"),
+        ("10.0.1.0/24", "172.16.0.0/12", "Held"),
+    ] {
+        let mut world = with_pool("cidrs: [10.0.0.0/16]");
+        world.settings.network.cluster_cidrs = nets(cluster_cidrs).into_iter().map(Into::into).collect();
+        world.join("a", subnet);
+        assert_eq!(world.lease("a"), format!("{reason} {subnet}"));
+        assert_eq!(world.claims.len(), usize::from(reason == "Held"));
+    }
+}
+
+#[test]
+fn a_deleted_node_s_subnet_is_kept_for_release_after_and_no_longer() {
+    let mut world = with_pool("{cidrs: [10.0.0.0/23], releaseAfter: 1h}");
+    for name in ["returns", "stays-away"] {
+        world.join(name, "");
+        world.settle();
+        world.set_node(name, None);
+        // As the garbage collector does.
+        world.edit_lease(name, |lease| lease.meta.deleting = true);
+    }
+    world.join("new", "");
+    assert_eq!([world.lease("stays-away"), world.lease("new")], ["NodeMissing 10.0.1.0/24", "PoolExhausted"]);
+
+    world.now += Duration::from_secs(3599);
+    world.restart();
+    world.join("returns", "");
+    assert_eq!([world.lease("returns"), world.lease("new")], ["Held 10.0.0.0/24", "PoolExhausted"]);
+    world.now += Duration::from_secs(2);
+    world.wake_all();
+    assert_eq!([world.lease("stays-away"), world.lease("new")], ["gone", "Held 10.0.1.0/24"]);
+}
+
+#[test]
+fn a_copied_tunnel_mac_is_a_conflict_for_the_copier() {
+    let mut world = World::default();
+    world.join("older", "10.0.0.0/24");
+    world.join("holder", "10.0.1.0/24");
+    announce(&mut world, "holder", &[(flannel::BACKEND_DATA, r#"{"VNI":1,"VtepMAC":"02:00:00:00:00:aa"}"#)]);
+    announce(&mut world, "older", &[(flannel::BACKEND_DATA, r#"{"VtepMAC":"02:00:00:00:00:AA"}"#)]);
+    assert_eq!([world.lease("holder"), world.lease("older")], ["Held 10.0.1.0/24", "Conflict 10.0.0.0/24"]);
+    announce(&mut world, "holder", &[(flannel::BACKEND_DATA, r#"{"VtepMAC":"02:00:00:00:00:bb"}"#)]);
+    assert_eq!(world.lease("older"), "Held 10.0.0.0/24");
+}
+
+#[test]
+fn announcements_are_folded_in_or_reported() {
+    let good = (flannel::BACKEND_DATA, r#"{"VtepMAC":"02:00:00:00:00:aa"}"#);
+    let (host_gw, long) = ((flannel::BACKEND_TYPE, "host-gw"), "x".repeat(1025));
+    for (pairs, reason, public_ip) in [
+        (vec![good, (flannel::PUBLIC_IP, " 203.0.113.9\n")], "Announced", "203.0.113.9"),
+        (vec![host_gw, (flannel::BACKEND_DATA, "null"), (flannel::PUBLIC_IP, "0.0.0.0")], "Announced", "192.0.2.1"),
+        (vec![good, (flannel::SUBNET_MANAGER, "false")], "NoAgent", "192.0.2.1"),
+        (vec![good, (flannel::PUBLIC_IP, "2001:db8::1")], "BadAnnouncement", "192.0.2.1"),
+        (vec![(flannel::BACKEND_DATA, "{")], "BadAnnouncement", "192.0.2.1"),
+        (vec![host_gw, (flannel::BACKEND_DATA, &long)], "BadAnnouncement", "192.0.2.1"),
+        (vec![], "BadAnnouncement", "192.0.2.1"),
+    ] {
+        let mut world = World::default();
+        world.join("a", "10.0.0.0/24");
+        announce(&mut world, "a", &pairs);
+        let status = &world.leases["a"].status;
+        assert_eq!(conditions::find(&status.conditions, "Announced").unwrap().reason, reason, "{pairs:?}");
+        assert_eq!(status.public_ip, public_ip.parse().ok());
+    }
+}
+
+#[test]
+fn a_stranger_s_lease_with_a_claim_s_name_blocks_its_subnet_and_is_left_alone() {
+    let mut world = with_pool("cidrs: [10.0.0.0/16]");
+    let subnet = nets("10.0.0.0/24")[0];
+    let stranger = Claim { subnet, meta: Default::default(), holder: "a".into(), renewed: None };
+    world.set_claim(subnet, Some(stranger.clone()));
+    world.join("a", "");
+    assert_eq!(world.lease("a"), "Held 10.0.1.0/24");
+    world.set_node("a", None);
+    world.settle();
+    assert_eq!(world.claims.values().map(|claim| &**claim).collect::<Vec<_>>(), [&stranger]);
+}

@@ -1,0 +1,61 @@
+//! What the subnet loops read of Leases and ServiceCIDRs.
+
+use ipnet::IpNet;
+use k8s_openapi::{api::coordination::v1::LeaseSpec, jiff::Timestamp};
+use serde::Deserialize;
+
+use super::Name;
+use crate::{
+    api::Cidr,
+    runtime::{kind, owner, view::Meta},
+};
+
+/// The Lease that stands for one held subnet.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Claim {
+    pub subnet: IpNet,
+    pub meta: Meta,
+    pub holder: String,
+    /// Only the agent sets it.
+    pub renewed: Option<Timestamp>,
+}
+
+impl Claim {
+    pub fn decode(subnet: IpNet, json: &str) -> serde_json::Result<Self> {
+        #[derive(Deserialize)]
+        struct Lease {
+            metadata: Meta,
+            #[serde(default)]
+            spec: LeaseSpec,
+        }
+        let Lease { metadata, spec } = serde_json::from_str(json)?;
+        let (holder, renewed) = (spec.holder_identity.unwrap_or_default(), spec.renew_time.map(|time| time.0));
+        Ok(Self { subnet, meta: metadata, holder, renewed })
+    }
+
+    fn controlling_lease(&self) -> Option<&str> {
+        self.meta.controller.as_ref()?.name_if(&kind::SUBNET_LEASE)
+    }
+
+    /// The node that it is for. Editing the holder does not hand a claim over.
+    pub fn node(&self) -> Name {
+        self.controlling_lease().unwrap_or(&self.holder).into()
+    }
+
+    /// A Lease that someone else gave a claim's name blocks its subnet, and is never deleted.
+    pub fn is_ours(&self) -> bool {
+        self.controlling_lease().is_some() || owner::has_our_label(&self.meta.labels)
+    }
+}
+
+#[derive(Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct ServiceRange {
+    pub spec: ServiceRangeSpec,
+}
+
+#[derive(Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct ServiceRangeSpec {
+    pub cidrs: Vec<Cidr>,
+}
