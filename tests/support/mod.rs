@@ -1,6 +1,7 @@
 //! A real control plane on loopback, and the processes around it. The tests and the demo share it.
 #![allow(dead_code, reason = "each binary that includes this module uses only a part of it")]
 
+pub mod api_proxy;
 pub mod authority;
 pub mod cluster;
 pub mod control_plane;

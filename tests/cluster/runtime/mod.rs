@@ -1,3 +1,5 @@
 //! What holds for every loop.
 
+mod schemas;
 mod settings;
+mod startup;

@@ -1,0 +1,98 @@
+use std::{fs, net::TcpListener};
+
+use serde_json::{Value, json};
+
+use crate::support::{
+    cluster::{API, Cluster},
+    control_plane::{Login, Options},
+    operator::{Operator, http_get},
+    programs, wait,
+};
+
+fn errors(operator: &Operator) -> Vec<String> {
+    let log = operator.process.log();
+    let lines = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    lines.filter(|line| line["level"] == "ERROR").map(|line| line["message"].as_str().unwrap().into()).collect()
+}
+
+#[track_caller]
+fn wait_until_it_says(operator: &Operator, cure: &str) {
+    wait::until_ok(cure, || match http_get(operator.metrics, "/readyz") {
+        Some((503, why)) if why.contains(cure) => Ok(()),
+        other => Err(other),
+    });
+    assert_eq!(http_get(operator.metrics, "/healthz"), Some((200, "ok\n".into())));
+}
+
+#[test]
+fn what_is_missing_gives_one_sentence_with_the_cure_and_the_operator_goes_on_once_it_is_there() {
+    let mut cluster = Cluster::bare(&Options::default());
+    let operator = Operator::launch(&cluster, &cluster.admin_kubeconfig, &["--log-format=json"]);
+    wait_until_it_says(&operator, "run `kubectl apply -f crds/`");
+    wait::until("several attempts", || operator.metric("api_lists_total") >= 3.0);
+    assert_eq!(errors(&operator), ["Moorline's CRDs are not installed; run `kubectl apply -f crds/`"]);
+    cluster.kubectl("apply -f crds/");
+    operator.process.wait_for_log("the namespace moorline-system does not exist; create it");
+    cluster.install();
+    cluster.wait_for_condition(&format!("{API}/moorlineconfigs/default"), "Ready", "True");
+    drop(operator);
+
+    cluster.kubectl("delete clusterrolebinding moorline-subnet");
+    let kubeconfig = cluster.account_kubeconfig("moorline-operator");
+    let mut operator = Operator::launch(&cluster, &kubeconfig, &["--log-format=json", "--leader-elect=false"]);
+    wait_until_it_says(&operator, "cannot list resource \"subnetpools\"");
+    wait_until_it_says(&operator, "grant it with `kubectl apply -k config/default`");
+    cluster.install();
+    operator.wait_until_ready();
+
+    let stranger = cluster.plane.kubeconfig(&cluster.plane.url(), Login::Token("not-a-known-token"));
+    let refused = Operator::launch(&cluster, &stranger, &[]);
+    wait_until_it_says(&refused, "does not accept this credential");
+    assert!(!refused.process.log().contains("not-a-known-token"));
+
+    cluster.add_node("a", "192.0.2.1", &json!({"spec": {"podCIDR": "10.80.0.0/24"}}));
+    let lease = cluster.wait_for_condition(&format!("{API}/subnetleases/a"), "Ready", "True");
+    cluster.plane.kill_api_server();
+    operator.relaunch();
+    wait_until_it_says(&operator, "check that it is up");
+    let said = errors(&operator);
+    assert!(
+        matches!(&said[..], [one] if one.starts_with(&format!("cannot reach the cluster at {}", cluster.plane.url()))),
+        "{said:?}"
+    );
+    cluster.restart_api_server();
+    operator.wait_until_ready();
+    wait::until("a pass over the lease", || operator.metric(r#"reconciles_total{loop="subnet_lease""#) > 0.0);
+    assert_eq!(cluster.get(&format!("{API}/subnetleases/a")), lease);
+    assert!(operator.process.stop().success());
+}
+
+#[test]
+fn bad_arguments_end_it_at_once_with_the_cause_and_the_cure() {
+    let folder = tempfile::tempdir().unwrap();
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = taken.local_addr().unwrap();
+    let valid = format!(
+        "{{current-context: a, contexts: [{{name: a, context: {{cluster: a}}}}], clusters: [{{name: a, cluster: {{server: 'http://{address}'}}}}]}}"
+    );
+    fs::write(folder.path().join("valid"), valid).unwrap();
+    fs::write(folder.path().join("garbled"), "users: [{name: a, user: {token: hunter2\n").unwrap();
+    for (arguments, expected) in [
+        (String::new(), "found no cluster (no ~/.kube/config); pass --kubeconfig"),
+        ("--kubeconfig=absent".into(), "cannot use the kubeconfig absent (No such file"),
+        ("--kubeconfig=garbled".into(), "it is not valid kubeconfig YAML"),
+        ("--dns-zone=a..b".into(), "write it like moorline.internal"),
+        ("--backend=udp".into(), "expected `vxlan` or `host-gw`"),
+        ("--cluster-cidrs=10.0.0.0".into(), "write it like 10.80.0.0/16"),
+        (format!("--kubeconfig=valid --metrics-listen={address}"), "choose another with --metrics-listen"),
+    ] {
+        let mut command = programs::moorline();
+        command.current_dir(&folder).env("HOME", folder.path()).env_remove("KUBERNETES_SERVICE_HOST");
+        let output = command.arg("operator").args(arguments.split_whitespace()).output().unwrap();
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(
+            !output.status.success() && said.contains(expected) && !said.contains("hunter2"),
+            "{arguments}: {said}"
+        );
+    }
+}

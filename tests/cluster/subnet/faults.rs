@@ -1,0 +1,145 @@
+use serde_json::{Value, json};
+
+use super::{add_pool, claims, join, join_with, lease, node, pin, wait_for_exact_books, wait_until_holds};
+use crate::support::{
+    api_proxy::ApiProxy,
+    cluster::{API, Cluster},
+    operator::Operator,
+    process::Signal,
+    wait,
+};
+
+fn join_many(cluster: &Cluster, numbers: std::ops::Range<usize>) {
+    numbers.for_each(|number| drop(join(cluster, &format!("node-{number}"))));
+}
+
+#[test]
+fn killing_the_operator_and_failing_node_patches_leaves_no_overlap_and_no_leak() {
+    let cluster = Cluster::start();
+    let proxy = ApiProxy::start(&cluster);
+    add_pool(&cluster, "all", "cidrs: [10.80.0.0/16]");
+    proxy.fail(|request| request.starts_with("PATCH /api/v1/nodes/").then_some(500));
+    let mut operator = Operator::launch(&cluster, &proxy.kubeconfig, &["--leader-elect=false"]);
+    join_many(&cluster, 0..40);
+    cluster.wait_for_condition(&lease("node-0"), "Ready", "False/WriteFailed");
+    // These have a claim, and never get to use it.
+    (0..5).for_each(|number| cluster.delete(&node(&format!("node-{number}"))));
+    proxy.fail(|_| None);
+
+    for round in 0..11 {
+        operator.process.kill();
+        join_many(&cluster, 40 + round * 15..55 + round * 15);
+        operator.relaunch();
+        operator.wait_until_ready();
+        wait::until("the operator to be in mid-work", || operator.metric("api_writes_total") > (round * 4) as f64);
+    }
+    wait_for_exact_books(&cluster, "all", 200);
+}
+
+#[test]
+fn late_watch_events_and_a_restart_give_one_lease_and_one_claim_each() {
+    let cluster = Cluster::start();
+    let proxy = ApiProxy::start(&cluster);
+    add_pool(&cluster, "all", "cidrs: [10.80.0.0/16]");
+    let mut operator = Operator::launch(&cluster, &proxy.kubeconfig, &[]);
+    operator.wait_until_ready();
+    proxy.hold_watches("leases?");
+    join_many(&cluster, 0..30);
+    wait::until("half of the claims", || claims(&cluster).len() >= 15);
+    operator.relaunch();
+    join_many(&cluster, 30..60);
+    wait_for_exact_books(&cluster, "all", 60);
+    proxy.release_watches();
+    cluster.settled_writes();
+    wait_for_exact_books(&cluster, "all", 60);
+    let writes = cluster.operator_writes();
+    assert_eq!(writes.iter().filter(|write| write.starts_with("delete")).collect::<Vec<_>>(), Vec::<&String>::new());
+
+    // A lease whose Node the operator has yet to hear of is not taken for a leftover.
+    proxy.hold_watches("/nodes?");
+    let unseen = join_with(&cluster, "unseen", "10.80.200.0/24");
+    let owner = json!({"apiVersion": "v1", "kind": "Node", "name": "unseen", "uid": unseen["metadata"]["uid"], "controller": true});
+    let metadata = json!({"name": "unseen", "ownerReferences": [owner]});
+    let refusals = || operator.metric(r#"reconciles_total{loop="subnet_lease",result="conflict"}"#);
+    let before = refusals();
+    let made = cluster.create(
+        &format!("{API}/subnetleases"),
+        &json!({"apiVersion": "moorline.dev/v1alpha1", "kind": "SubnetLease", "metadata": metadata}),
+    );
+    wait::until("the operator to doubt its cache", || refusals() > before);
+    proxy.release_watches();
+    assert_eq!(wait_until_holds(&cluster, "unseen", &["10.80.200.0/24"])["metadata"]["uid"], made["metadata"]["uid"]);
+}
+
+#[test]
+fn a_frozen_leader_that_wakes_up_writes_nothing() {
+    let cluster = Cluster::start();
+    add_pool(&cluster, "all", "cidrs: [10.80.0.0/16]");
+    let mut first = Operator::start(&cluster, &[]);
+    wait::until_eq("the first to lead", || first.metric("leader"), 1.0);
+    let mut second = Operator::start(&cluster, &[]);
+    join_many(&cluster, 0..10);
+    wait_for_exact_books(&cluster, "all", 10);
+    cluster.settled_writes();
+    assert_eq!((second.metric("leader"), second.metric("api_writes_total")), (0.0, 0.0));
+    let (written, heard) = (first.metric("api_writes_total"), first.metric(r#"watch_events_total{kind="Node"}"#));
+
+    first.process.signal(Signal::STOP);
+    join_many(&cluster, 10..20);
+    wait_for_exact_books(&cluster, "all", 20);
+    first.process.signal(Signal::CONT);
+    join_many(&cluster, 20..30);
+    wait_for_exact_books(&cluster, "all", 30);
+    wait::until("the first to catch up", || first.metric(r#"watch_events_total{kind="Node"}"#) >= heard + 40.0);
+    wait::until_eq("the first to step down", || first.metric("leader"), 0.0);
+    assert_eq!(first.metric("api_writes_total"), written);
+
+    // A clean stop frees the lease, and the former leader takes up the work again.
+    let leader = format!("{}/moorline-operator", super::CLAIMS);
+    let stopping = cluster.get(&leader)["spec"]["holderIdentity"].take();
+    assert!(second.process.stop().success());
+    assert_ne!(cluster.get(&leader)["spec"]["holderIdentity"], stopping);
+    join_many(&cluster, 30..31);
+    wait_for_exact_books(&cluster, "all", 31);
+}
+
+#[test]
+fn two_leaders_at_once_give_no_subnet_twice() {
+    let cluster = Cluster::start();
+    add_pool(&cluster, "all", "cidrs: [10.80.0.0/16]");
+    let operators = [(); 2].map(|()| Operator::start(&cluster, &["--leader-elect=false", "--controllers=subnet"]));
+    join_many(&cluster, 0..60);
+    wait_for_exact_books(&cluster, "all", 60);
+    assert!(operators.iter().all(|operator| operator.metric("api_writes_total") > 0.0));
+}
+
+#[test]
+fn an_object_that_no_longer_decodes_hurts_only_itself_and_keeps_its_subnet() {
+    let cluster = Cluster::start();
+    let mut operator = Operator::start(&cluster, &[]);
+    add_pool(&cluster, "all", "cidrs: [10.80.0.0/16]");
+    pin(&cluster, "broken", "10.80.0.0/24");
+    cluster.wait_for_condition(&lease("broken"), "Ready", "False/NodeMissing");
+
+    // As a later release might have stored them.
+    for plural in ["subnetleases", "subnetpools"] {
+        let path = format!("/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{plural}.moorline.dev");
+        let mut definition = cluster.get(&path);
+        let anything = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
+        definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"] = anything;
+        cluster.request("PUT", &path, &definition).unwrap();
+    }
+    let store = |method, path: &str, object: Value| {
+        wait::until_ok("the looser schema", || cluster.request(method, path, &object))
+    };
+    store("PATCH", &lease("broken"), json!({"spec": {"subnets": {"v4": 7}}}));
+    let pool = json!({"apiVersion": "moorline.dev/v1alpha1", "kind": "SubnetPool", "metadata": {"name": "broken"}, "spec": {"cidrs": 7}});
+    store("POST", &format!("{API}/subnetpools"), pool);
+    operator.relaunch();
+
+    join(&cluster, "sound");
+    wait_until_holds(&cluster, "sound", &["10.80.1.0/24"]);
+    cluster.wait_for_condition(&lease("broken"), "Ready", "False/Invalid");
+    cluster.wait_for_condition(&super::pool("broken"), "Ready", "False/Invalid");
+    assert_eq!(claims(&cluster)["subnet-10-80-0-0-24"], "broken");
+}
