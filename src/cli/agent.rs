@@ -1,14 +1,102 @@
 //! `moorline agent`.
+#![cfg_attr(not(target_os = "linux"), allow(dead_code, unused_imports, reason = "only its flags exist elsewhere"))]
 
-use std::process::ExitCode;
+use std::{path::PathBuf, process::ExitCode};
 
 use clap::Args;
 
-use super::{ClusterArgs, Error};
+use super::{
+    ClusterArgs, Error,
+    daemon::{Daemon, DaemonArgs},
+};
+#[cfg(target_os = "linux")]
+use crate::agent::{self, Extent};
+use crate::runtime::health::Health;
 
 #[derive(Args)]
-pub struct AgentArgs {}
+pub struct AgentArgs {
+    /// The name of this machine's Node
+    #[arg(long, env = "NODE_NAME", value_name = "NAME", required_unless_present = "cleanup")]
+    node_name: Option<String>,
+    /// The interface to other nodes, by name or address [default: network.agent.iface of the MoorlineConfig, else
+    /// the one with the Node's address, else the default route's]
+    #[arg(long, value_name = "NAME")]
+    iface: Option<String>,
+    /// Where to keep the last peers and settings, for a start with no API server
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/moorline/agent")]
+    state_dir: PathBuf,
+    /// Where to write 05-moorline.conflist
+    #[arg(long, value_name = "DIR", default_value = "/etc/cni/net.d")]
+    cni_conf_dir: PathBuf,
+    /// Where the container runtime looks for CNI plugins
+    #[arg(long, value_name = "DIR", default_value = "/opt/cni/bin")]
+    cni_bin_dir: PathBuf,
+    /// Where to copy missing CNI plugins from
+    #[arg(long, value_name = "DIR", default_value = "/usr/lib/moorline/cni")]
+    cni_plugin_source: PathBuf,
+    /// Where to write flannel's subnet.env
+    #[arg(long, value_name = "FILE", default_value = "/run/flannel/subnet.env")]
+    subnet_file: PathBuf,
+    /// A writable mount of /proc/sys/net, for turning forwarding on from a container
+    #[arg(long, value_name = "DIR", default_value = "/proc/sys/net")]
+    sysctl_dir: PathBuf,
+    /// Take back all that the agent added to this machine and its Node, and end
+    #[arg(long)]
+    cleanup: bool,
+    /// With --cleanup, leave the tunnel, routes, plugins and annotations for flannel to take over
+    #[arg(long, requires = "cleanup")]
+    for_flannel: bool,
+    #[command(flatten)]
+    daemon: DaemonArgs,
+}
 
-pub async fn run(_args: AgentArgs, _cluster: &ClusterArgs) -> Result<ExitCode, Error> {
-    Err("this command is not built yet".into())
+#[cfg(not(target_os = "linux"))]
+pub async fn run(_: AgentArgs, _: &ClusterArgs) -> Result<ExitCode, Error> {
+    Err("the agent runs on Linux only".into())
+}
+
+#[cfg(target_os = "linux")]
+pub async fn run(args: AgentArgs, cluster: &ClusterArgs) -> Result<ExitCode, Error> {
+    let AgentArgs { state_dir, cni_conf_dir, cni_bin_dir, cni_plugin_source, subnet_file, sysctl_dir, .. } = args;
+    let paths = agent::Paths { state_dir, cni_conf_dir, cni_bin_dir, cni_plugin_source, subnet_file, sysctl_dir };
+    let given = |text: Option<String>| text.map(|text| text.trim().to_owned()).filter(|text| !text.is_empty());
+    // As the kubelet does with the machine's name.
+    let node = given(args.node_name).map(|name| name.to_lowercase());
+    if args.cleanup {
+        let extent = if args.for_flannel { Extent::ForFlannel } else { Extent::Everything };
+        return clean_up(&paths, extent, node, cluster).await;
+    }
+
+    let node = node.ok_or("the node's name is empty; pass --node-name or set NODE_NAME")?.into();
+    let options = agent::Options { node, iface: given(args.iface), paths };
+    let cluster = cluster.connect().await?;
+    let health = Health::default();
+    let ready = health.gate("pod network");
+    let mut daemon = Daemon::start(&args.daemon, &health, None)?;
+    let work = agent::run(options, cluster, health, ready, daemon.metrics.clone());
+    daemon.until_stopped(work).await.map_or(Ok(ExitCode::SUCCESS), |fault| Err(fault.into()))
+}
+
+#[cfg(target_os = "linux")]
+async fn clean_up(
+    paths: &agent::Paths,
+    extent: Extent,
+    node: Option<String>,
+    cluster: &ClusterArgs,
+) -> Result<ExitCode, Error> {
+    agent::clean_machine(paths, extent)?;
+    match (extent, node) {
+        (Extent::ForFlannel, _) => println!("Removed the agent's rules, CNI list and state. Start flannel here now."),
+        (Extent::Everything, None) => {
+            println!("This machine is clean. To remove its Node's annotations too, run this again with --node-name.");
+        }
+        (Extent::Everything, Some(node)) => {
+            let retract = async { Ok::<_, Error>(agent::retract(&cluster.connect().await?, &node).await?) };
+            retract
+                .await
+                .map_err(|error| format!("this machine is clean, but its Node is still annotated: {error}"))?;
+            println!("This machine and the Node {node} are clean.");
+        }
+    }
+    Ok(ExitCode::SUCCESS)
 }

@@ -1,1 +1,13 @@
-//! The pod network.
+//! The pod network: real agents on lab machines, with pods that the real CNI plugins plug in.
+
+pub mod agent;
+mod faults;
+mod flannel;
+mod healing;
+mod migration;
+mod offline;
+mod peers;
+pub mod pod;
+mod rules;
+mod site;
+mod traffic;

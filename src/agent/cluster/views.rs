@@ -1,0 +1,182 @@
+//! The few fields that the agent reads of each kind.
+
+use std::{
+    borrow::Cow,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+};
+
+use ipnet::IpNet;
+use serde::Deserialize;
+
+use crate::{
+    agent::wanted::{End, Family, Grant, Peer},
+    api::{AnnouncedBackend, Cidr, MoorlineConfigSpec},
+    runtime::{conditions::READY, flannel, settings::Settings},
+};
+
+const ANNOUNCED: &str = "Announced";
+pub const NETWORK_UNAVAILABLE: &str = "NetworkUnavailable";
+
+#[derive(Deserialize)]
+struct Object<Status> {
+    #[serde(default)]
+    status: Status,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Condition<'a> {
+    #[serde(borrow)]
+    r#type: Cow<'a, str>,
+    #[serde(borrow)]
+    status: Cow<'a, str>,
+    #[serde(borrow)]
+    reason: Cow<'a, str>,
+    #[serde(borrow)]
+    message: Cow<'a, str>,
+}
+
+/// Of a SubnetLease. Its conditions are also all that is read of a Node's.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Status<'a> {
+    subnets: Vec<Cidr>,
+    #[serde(rename = "publicIP")]
+    public_ip: Option<Ipv4Addr>,
+    #[serde(rename = "publicIPv6")]
+    public_ipv6: Option<Ipv6Addr>,
+    backend: Option<AnnouncedBackend>,
+    #[serde(borrow)]
+    conditions: Vec<Condition<'a>>,
+}
+
+impl<'a> Status<'a> {
+    fn of(json: &'a str) -> serde_json::Result<Self> {
+        serde_json::from_str::<Object<Self>>(json).map(|object| object.status)
+    }
+
+    fn condition(&self, type_: &str) -> Option<&Condition<'a>> {
+        self.conditions.iter().find(|condition| condition.r#type == type_)
+    }
+
+    fn verdict(&self, type_: &str) -> Grant {
+        match self.condition(type_) {
+            Some(found) if found.status == "True" => Grant::Granted,
+            Some(found) => Grant::Refused(format!("{} ({})", found.reason, found.message.trim_end_matches('.'))),
+            None => Grant::Pending,
+        }
+    }
+}
+
+pub fn peer(json: &str) -> serde_json::Result<Peer> {
+    let status = Status::of(json)?;
+    if status.condition(ANNOUNCED).is_some_and(|announced| announced.reason == "NoAgent") {
+        return Ok(Peer::Silent);
+    }
+    for type_ in [READY, ANNOUNCED] {
+        match status.verdict(type_) {
+            Grant::Granted => {}
+            Grant::Pending => return Ok(Peer::Silent),
+            Grant::Refused(why) => return Ok(Peer::Refused(format!("its SubnetLease is not {type_}: {why}").into())),
+        }
+    }
+    let Some(backend) = &status.backend else { return Ok(Peer::Silent) };
+    let ends = status.subnets.iter().map(|subnet| {
+        let (subnet, family) = (subnet.net(), Family::of(subnet.net().addr()));
+        let address = family.pick(status.public_ip.map(IpAddr::from), status.public_ipv6.map(IpAddr::from));
+        End {
+            subnet,
+            address,
+            mac: family.pick(&backend.data, &backend.data_v6).as_deref().and_then(flannel::vtep_mac),
+        }
+    });
+    Ok(Peer::Announced { backend: backend.type_.as_str().into(), ends: ends.collect() })
+}
+
+#[derive(PartialEq)]
+pub struct OwnLease {
+    pub subnets: Vec<IpNet>,
+    pub grant: Grant,
+}
+
+pub fn own_lease(json: &str) -> serde_json::Result<OwnLease> {
+    let status = Status::of(json)?;
+    Ok(OwnLease { subnets: status.subnets.iter().map(|subnet| subnet.net()).collect(), grant: status.verdict(READY) })
+}
+
+/// A Node's `NetworkUnavailable`.
+#[derive(Debug, PartialEq)]
+pub struct NetworkCondition {
+    pub unavailable: bool,
+    pub reason: String,
+    pub message: String,
+}
+
+pub fn network_condition(json: &str) -> serde_json::Result<Option<NetworkCondition>> {
+    Ok(Status::of(json)?.condition(NETWORK_UNAVAILABLE).map(|found| NetworkCondition {
+        unavailable: found.status != "False",
+        reason: found.reason.to_string(),
+        message: found.message.to_string(),
+    }))
+}
+
+/// A pool's ranges, less those that it excludes: they often hold machines, which must not be taken for pods.
+pub fn pool_ranges(json: &str) -> serde_json::Result<Option<Vec<IpNet>>> {
+    #[derive(Deserialize)]
+    struct Pool {
+        spec: Spec,
+    }
+    #[derive(Deserialize)]
+    struct Spec {
+        cidrs: Vec<Cidr>,
+        #[serde(default)]
+        exclude: Vec<Cidr>,
+    }
+    let Spec { cidrs, exclude } = serde_json::from_str::<Pool>(json)?.spec;
+    let (mut open, mut kept): (Vec<_>, _) = (cidrs.into_iter().map(Cidr::net).collect(), Vec::new());
+    while let Some(range) = open.pop() {
+        if exclude.iter().any(|excluded| excluded.net().contains(&range)) {
+            continue;
+        }
+        if exclude.iter().any(|excluded| range.contains(&excluded.net())) {
+            open.extend(range.subnets(range.prefix_len() + 1).into_iter().flatten());
+        } else {
+            kept.push(range);
+        }
+    }
+    Ok(Some(IpNet::aggregate(&kept)))
+}
+
+/// `None` until the operator has said which settings are in force.
+pub fn settings(json: &str) -> serde_json::Result<Option<Settings>> {
+    #[derive(Default, Deserialize)]
+    struct Status {
+        effective: Option<MoorlineConfigSpec>,
+    }
+    let effective = serde_json::from_str::<Object<Status>>(json)?.status.effective;
+    Ok(effective.map(|spec| Settings::default().overlaid(&MoorlineConfigSpec { dns: None, edge: None, ..spec })))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_a_pool_excludes_is_no_pod_range() {
+        let pool = r#"{"spec": {"cidrs": ["10.80.0.0/16", "fd00::/48"], "exclude": ["10.80.0.0/18", "fd00::/40"]}}"#;
+        let expected = ["10.80.64.0/18", "10.80.128.0/17"].map(|range| range.parse::<IpNet>().unwrap());
+        assert_eq!(pool_ranges(pool).unwrap().unwrap(), expected);
+    }
+
+    #[test]
+    fn only_a_lease_that_is_ready_and_announced_is_a_peer() {
+        let lease = |ready, announced| {
+            let conditions =
+                format!(r#"{{"type":"Ready","status":"{ready}"}},{{"type":"Announced","status":"{announced}"}}"#);
+            peer(&format!(r#"{{"status":{{"backend":{{"type":"vxlan"}},"conditions":[{conditions}]}}}}"#)).unwrap()
+        };
+        assert!(matches!(lease("True", "True"), Peer::Announced { .. }));
+        assert!(matches!((lease("False", "True"), lease("True", "False")), (Peer::Refused(_), Peer::Refused(_))));
+        assert_eq!(peer("{}").unwrap(), Peer::Silent);
+    }
+}

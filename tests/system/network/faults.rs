@@ -1,0 +1,92 @@
+use std::{
+    fs::{self, Permissions},
+    os::unix::fs::PermissionsExt,
+};
+
+use serde_json::json;
+
+use super::{
+    agent::{self, Agent, CAPABILITIES, Disk},
+    site::{self, device, ipv4},
+};
+use crate::{
+    lab::{self, output_of},
+    support::wait,
+};
+
+#[test]
+fn network_unavailable_turns_false_only_when_pods_can_start() {
+    site::run(&[], |site| {
+        let machine = site.machine("a", &[]);
+        let disk = Disk::of(&site.cluster, &machine);
+        for folder in [&disk.cni_conf_dir, &disk.cni_bin_dir] {
+            fs::create_dir(folder).unwrap();
+        }
+        fs::write(disk.cni_bin_dir.join("loopback"), "the machine's own").unwrap();
+        let set_mode = |path, mode| fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
+        let own_plugin = disk.cni_bin_dir.join("loopback");
+        for path in [&own_plugin, &disk.cni_conf_dir, &disk.cni_bin_dir] {
+            set_mode(path, 0o555);
+        }
+        let agent = site.launch_agent(&machine);
+        site.wait_for_unavailable("a", "True/MoorlineNoSubnet");
+
+        site.cluster.patch("/api/v1/nodes/a", &json!({"spec": {"podCIDR": ipv4(1)[0], "podCIDRs": ipv4(1)}}));
+        for (folder, file) in [(&disk.cni_bin_dir, "bridge"), (&disk.cni_conf_dir, "05-moorline.conflist")] {
+            wait::until(file, || site.wait_for_unavailable("a", "True/MoorlineFileError").contains(file));
+            assert!(agent.readiness().is_some_and(|(status, why)| status == 503 && why.contains(file)));
+            set_mode(folder, 0o755);
+        }
+        site.wait_for_unavailable("a", "False/MoorlineIsUp");
+        site.pod(&agent).assert_reaches(&site.pod(&agent));
+        assert_eq!(fs::read_to_string(&own_plugin).unwrap(), "the machine's own");
+
+        site.configure(&json!({"agent": {"iface": "eth9"}}));
+        assert!(site.wait_for_unavailable("a", "True/MoorlineNoUplink").contains("no interface \"eth9\""));
+        site.configure(&json!({"agent": {"iface": null}}));
+        site.wait_for_unavailable("a", "False/MoorlineIsUp");
+
+        // As in a container, whose /proc/sys is read-only.
+        let (machine, sysctls) = (site.machine("b", &ipv4(2)), disk.root.join("sysctls"));
+        let forwarding = sysctls.join("ipv4/ip_forward");
+        fs::create_dir_all(sysctls.join("ipv4")).unwrap();
+        fs::write(&forwarding, "0\n").unwrap();
+        set_mode(&forwarding, 0o444);
+        let flag = format!("--sysctl-dir={}", sysctls.display());
+        let _agent = Agent::launch(&machine, Disk::of(&site.cluster, &machine), &agent.kubeconfig, &[&flag]);
+        assert!(site.wait_for_unavailable("b", "True/MoorlineSysctlError").contains("--sysctl-dir"));
+        fs::write(&forwarding, "1\n").unwrap();
+        site.wait_for_unavailable("b", "False/MoorlineIsUp");
+    });
+}
+
+#[test]
+fn an_agent_that_cannot_work_ends_with_one_error_and_changes_nothing() {
+    lab::run(|lab| {
+        if !agent::can_run() {
+            return;
+        }
+        let (machine, folder) = (lab.machine("a"), tempfile::tempdir().unwrap());
+        let (disk, kubeconfig) = (Disk::at(folder.path()), folder.path().join("kubeconfig"));
+        let nobody_listens = json!({
+            "current-context": "lab",
+            "contexts": [{"name": "lab", "context": {"cluster": "lab"}}],
+            "clusters": [{"name": "lab", "cluster": {"server": format!("http://{}:6443", lab::IPV4)}}],
+        });
+        fs::write(&kubeconfig, nobody_listens.to_string()).unwrap();
+        let assert_refuses = |capabilities, flag, expected: &str| {
+            let said = output_of(agent::command(&machine, &disk, &kubeconfig, capabilities).arg(flag)).unwrap_err();
+            let lines: Vec<_> = said.lines().filter(|line| !line.contains("starting")).collect();
+            assert!(matches!(lines[..], [line] if line.starts_with("error: ") && line.contains(expected)), "{said}");
+        };
+        assert_refuses(CAPABILITIES, "--iface=eth9", "there is no interface \"eth9\"; name one of this machine's");
+        assert_refuses("--bounding-set=-all", "--iface=eth0", "lacks the capability NET_ADMIN");
+        assert_refuses(CAPABILITIES, "--node-name= ", "the node's name is empty");
+        assert!(!disk.state_dir.exists());
+
+        let running = Agent::launch(&machine, disk.clone(), &kubeconfig, &[]);
+        running.process.wait_for_log("cannot reach the cluster");
+        assert_refuses(CAPABILITIES, "--cleanup", "another agent is running");
+        assert!(device(&machine, "flannel.1").is_null() && machine.run("nft list ruleset").is_empty());
+    });
+}

@@ -1,0 +1,143 @@
+use std::{io::Write, path::PathBuf};
+
+use super::{
+    agent::{self, Agent, CAPABILITIES},
+    flannel::FlannelNode,
+    pod::Connection,
+    site::{self, Site, device, dual_stack, ipv4},
+};
+use crate::{
+    lab::{Machine, output_of},
+    support::{cluster::condition, process::Process},
+};
+
+fn clean_up(agent: &mut Agent, flags: &[&str]) {
+    agent.process.stop();
+    let mut command = agent::command(&agent.machine, &agent.disk, &agent.kubeconfig, CAPABILITIES);
+    output_of(command.arg("--cleanup").args(flags)).unwrap();
+}
+
+/// Moves a node from flannel to Moorline and back, beside one of each, while its pod talks to theirs.
+/// `start_flannel` gives flanneld's process, if it has one.
+fn there_and_back(
+    site: &Site,
+    subnets: fn(u8) -> Vec<String>,
+    start_flannel: impl Fn(&FlannelNode) -> Option<Process>,
+) {
+    let moorline = site.node("moorline", &subnets(1));
+    let [staying, moving] = [("staying", 2), ("moving", 3)].map(|(name, n)| FlannelNode::new(site, name, &subnets(n)));
+    let (_flanneld, mut flanneld) = (start_flannel(&staying), start_flannel(&moving));
+    let is_by_hand = flanneld.is_none();
+    let route_by_hand = || {
+        let routes = [(&staying, "moorline"), (&staying, "moving"), (&moving, "moorline"), (&moving, "staying")];
+        routes.into_iter().filter(|_| is_by_hand).for_each(|(node, peer)| node.route_by_hand(peer));
+    };
+    route_by_hand();
+    let (others, pod) = ([site.pod(&moorline), staying.pod()], moving.pod());
+    for other in &others {
+        pod.assert_reaches(other);
+        other.assert_reaches(&pod);
+    }
+    let mut connection = Connection::open(&pod, &others[1], others[1].addresses[0]);
+    let streams = others.each_ref().map(|other| [pod.stream_to(other), other.stream_to(&pod)]);
+    let identity = || ["ifindex", "address"].map(|field| device(&moving.machine, "flannel.1")[field].take());
+    let before = identity();
+
+    flanneld.as_mut().map(Process::stop);
+    let mut agent = Agent::start(&site.cluster, &moving.machine, &[]);
+    site.wait_for_unavailable("moving", "False/MoorlineIsUp");
+    agent.wait_for_peers(2, 0);
+    assert_eq!(identity(), before);
+    let newer = site.pod(&agent);
+    assert!(newer.addresses.iter().all(|address| !pod.addresses.contains(address)), "an address was given twice");
+    for other in [&pod, &others[0], &others[1]] {
+        newer.assert_reaches(other);
+    }
+
+    clean_up(&mut agent, &["--for-flannel"]);
+    assert!(!agent.disk.cni_list().exists() && !moving.machine.run("nft list tables").contains("moorline"));
+    flanneld = start_flannel(&moving);
+    route_by_hand();
+    assert_eq!(identity(), before);
+    moving.pod().assert_reaches(&others[0]);
+    connection.assert_carries_bulk();
+    for stream in streams.into_iter().flatten() {
+        stream.assert_nothing_was_lost();
+    }
+
+    // The long way back leaves flannel nothing to take over, and costs a pause.
+    flanneld.as_mut().map(Process::stop);
+    agent.relaunch();
+    site.wait_for_unavailable("moving", "False/MoorlineIsUp");
+    clean_up(&mut agent, &[]);
+    assert!(device(&moving.machine, "flannel.1").is_null());
+    let _flanneld = start_flannel(&moving);
+    route_by_hand();
+    for other in &others {
+        pod.assert_reaches(other);
+    }
+    connection.assert_carries_bulk();
+}
+
+#[test]
+fn a_node_set_up_as_flannel_does_it_is_taken_over_in_place_and_handed_back() {
+    site::run(&[], |site| {
+        there_and_back(&site, dual_stack, |node| {
+            node.start_by_hand();
+            None
+        });
+    });
+}
+
+#[test]
+fn a_real_flanneld_s_node_is_taken_over_in_place_and_handed_back() {
+    let Some(flanneld) = std::env::var_os("FLANNELD").filter(|path| !path.is_empty()).map(PathBuf::from) else {
+        // Past the test runner's capture. No registry has flanneld, so CI does without.
+        return writeln!(std::io::stderr(), "\n*** NOT RUN: set FLANNELD to test against a real flanneld").unwrap();
+    };
+    site::run(&[], |site| there_and_back(&site, ipv4, |node| Some(node.start_real(&flanneld))));
+}
+
+fn everything_on(machine: &Machine) -> Vec<String> {
+    let lines = [
+        "ip -brief link",
+        "ip -4 route",
+        "ip -6 route",
+        "ip neighbour show nud permanent",
+        "iptables -S",
+        "ip6tables -S",
+    ];
+    lines.map(|line| machine.run(line)).into()
+}
+
+#[test]
+fn cleanup_takes_back_all_that_the_agent_added() {
+    site::run(&["--direct-routing"], |site| {
+        let _peer = site.node("peer", &dual_stack(1));
+        let node = FlannelNode::new(&site, "a", &dual_stack(2));
+        node.machine.run("ip route add 172.30.0.0/16 via 192.0.2.1");
+        node.machine.run("iptables -A FORWARD -s 172.30.0.0/16 -j ACCEPT");
+        let files = || {
+            let listed = [&node.disk.cni_conf_dir, &node.disk.cni_bin_dir].map(|folder| folder.read_dir().unwrap());
+            listed.into_iter().flatten().map(|file| file.unwrap().path()).collect::<std::collections::BTreeSet<_>>()
+        };
+        let before = (everything_on(&node.machine), files());
+
+        let mut agent = Agent::start(&site.cluster, &node.machine, &[]);
+        agent.wait_for_peers(1, 0);
+        site.wait_for_unavailable("a", "False/MoorlineIsUp");
+        assert!(everything_on(&node.machine) != before.0 && files() != before.1);
+        for _ in 0..2 {
+            clean_up(&mut agent, &[]);
+            assert_eq!((everything_on(&node.machine), files()), before);
+        }
+        assert!(!node.machine.run("nft list tables").contains("moorline"));
+        assert!(!node.disk.subnet_file.exists() && node.disk.state_dir.read_dir().unwrap().count() == 0);
+        let node = site.cluster.get("/api/v1/nodes/a");
+        assert!(
+            node["metadata"]["annotations"].is_null() && condition(&node, "NetworkUnavailable").is_null(),
+            "{node}"
+        );
+        assert_eq!(condition(&node, "Ready")["status"], "True");
+    });
+}

@@ -1,0 +1,132 @@
+//! A cluster in a lab, with its operator, to which tests add nodes.
+
+use serde_json::{Value, json};
+
+use super::{
+    agent::{self, Agent, Disk},
+    pod::Pod,
+};
+use crate::{
+    lab::{self, Lab, Machine},
+    support::{
+        cluster::{API, Cluster, condition, text},
+        operator::Operator,
+        wait,
+    },
+};
+
+pub const FLANNEL: &str = "flannel.alpha.coreos.com";
+
+pub struct Site<'a> {
+    pub lab: &'a Lab,
+    pub operator: Operator,
+    pub cluster: Cluster,
+}
+
+#[track_caller]
+pub fn run(operator_flags: &[&str], test: impl FnOnce(Site)) {
+    lab::run(|lab| {
+        if agent::can_run() {
+            let cluster = lab.cluster();
+            let operator = Operator::start(&cluster, &[&["--controllers=subnet"], operator_flags].concat());
+            test(Site { lab, operator, cluster });
+        }
+    });
+}
+
+pub fn ipv4(number: u8) -> Vec<String> {
+    vec![format!("10.244.{number}.0/24")]
+}
+
+pub fn ipv6(number: u8) -> Vec<String> {
+    vec![format!("fd00:244:0:{number}::/64")]
+}
+
+pub fn dual_stack(number: u8) -> Vec<String> {
+    [ipv4(number), ipv6(number)].concat()
+}
+
+impl Site<'_> {
+    /// A machine with a Node, and no agent yet.
+    pub fn machine(&self, name: &str, subnets: &[String]) -> Machine {
+        let machine = self.lab.machine(name);
+        self.cluster.add_node(name, &machine.ipv4.to_string(), &json!({"spec": {"podCIDRs": subnets}}));
+        machine
+    }
+
+    #[track_caller]
+    pub fn node(&self, name: &str, subnets: &[String]) -> Agent {
+        Agent::start(&self.cluster, &self.machine(name, subnets), &[])
+    }
+
+    /// Does not wait.
+    pub fn launch_agent(&self, machine: &Machine) -> Agent {
+        let kubeconfig = self.cluster.account_kubeconfig("moorline-agent");
+        Agent::launch(machine, Disk::of(&self.cluster, machine), &kubeconfig, &[])
+    }
+
+    #[track_caller]
+    pub fn pod(&self, agent: &Agent) -> Pod {
+        Pod::plug_in(self.lab, &agent.machine, &agent.disk)
+    }
+
+    /// A Node with an IPv4 subnet and no machine, announced as flannel would.
+    pub fn phantom(&self, name: &str, subnet: &str, number: u8) {
+        let address = format!("192.0.2.{number}");
+        self.cluster.add_node(name, &address, &json!({"spec": {"podCIDRs": [subnet]}}));
+        let data = backend_data(&format!("02:aa:00:00:00:{number:02x}"));
+        let annotations =
+            json!({"kube-subnet-manager": "true", "backend-type": "vxlan", "public-ip": address, "backend-data": data});
+        self.annotate(name, &annotations);
+    }
+
+    /// Sets or removes flannel annotations, which are named without their prefix.
+    pub fn annotate(&self, node: &str, annotations: &Value) {
+        let prefixed =
+            annotations.as_object().unwrap().iter().map(|(key, value)| (format!("{FLANNEL}/{key}"), value.clone()));
+        let patch = json!({"metadata": {"annotations": Value::Object(prefixed.collect())}});
+        self.cluster.patch(&format!("/api/v1/nodes/{node}"), &patch);
+    }
+
+    /// Empty if there is none.
+    pub fn annotation(&self, node: &str, key: &str) -> String {
+        text(&self.cluster.get(&format!("/api/v1/nodes/{node}"))["metadata"]["annotations"][format!("{FLANNEL}/{key}")])
+            .into()
+    }
+
+    pub fn configure(&self, network: &Value) {
+        let metadata = json!({"annotations": {"moorline.dev/allow-disruption": "true"}});
+        let patch = json!({"metadata": metadata, "spec": {"network": network}});
+        wait::until_ok("the config", || {
+            self.cluster.request("PATCH", &format!("{API}/moorlineconfigs/default"), &patch)
+        });
+    }
+
+    /// Waits until `NetworkUnavailable` reads as `expected`, such as `False/MoorlineIsUp`. Returns its message.
+    #[track_caller]
+    pub fn wait_for_unavailable(&self, node: &str, expected: &str) -> String {
+        wait::until_ok(&format!("NetworkUnavailable={expected} on {node}"), || {
+            let node = self.cluster.get(&format!("/api/v1/nodes/{node}"));
+            let found = condition(&node, "NetworkUnavailable");
+            let holds = format!("{}/{}", text(&found["status"]), text(&found["reason"])) == expected;
+            if holds { Ok(text(&found["message"]).to_owned()) } else { Err(found.clone()) }
+        })
+    }
+}
+
+pub fn backend_data(mac: &str) -> String {
+    format!(r#"{{"VNI":1,"VtepMAC":"{mac}"}}"#)
+}
+
+/// `Null` if there is no such device.
+pub fn device(machine: &Machine, name: &str) -> Value {
+    let shown = machine.try_run(&format!("ip -json -details link show {name}"));
+    shown.map_or(Value::Null, |json| serde_json::from_str::<Value>(&json).unwrap()[0].take())
+}
+
+/// The interface of the route to exactly this subnet, or nothing.
+pub fn route_device(machine: &Machine, subnet: &str) -> String {
+    let family = if subnet.contains(':') { 6 } else { 4 };
+    let routes: Value = serde_json::from_str(&machine.run(&format!("ip -{family} -json route show {subnet}"))).unwrap();
+    text(&routes[0]["dev"]).into()
+}
