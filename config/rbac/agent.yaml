@@ -14,7 +14,6 @@ rules:
   - subnetpools
   - moorlineconfigs
   verbs:
-  - get
   - list
   - watch
 - apiGroups:

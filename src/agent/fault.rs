@@ -78,3 +78,16 @@ impl Faults {
         self.standing.iter().filter(|(part, _)| part.stops_pods()).find_map(|(_, (_, fault))| fault.as_ref())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_kernel_with_no_vxlan_is_told_from_missing_privileges() {
+        use rustix::io::Errno;
+        for (errno, cure) in [(Errno::OPNOTSUPP, "load the kernel module vxlan"), (Errno::PERM, "NET_ADMIN")] {
+            assert!(Fault::kernel("make a device", &errno.into()).message.contains(cure));
+        }
+    }
+}

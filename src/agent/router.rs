@@ -62,14 +62,20 @@ impl Router {
         {
             tunnel::remove(&mut self.netlink, stale)?;
         }
-        let mut paths = Vec::new();
+        let (mut paths, mut pathless) = (Vec::new(), Vec::new());
         for subnet in &local.subnets {
             match self.path(&survey, local, *subnet, macs) {
                 Ok((path, changed)) => {
                     paths.push(path);
                     *findings.changes.entry("device").or_default() += usize::from(changed);
                 }
-                Err(fault) => findings.tunnels = findings.tunnels.and(Err(fault)),
+                Err(fault) => {
+                    findings.tunnels = findings.tunnels.and(Err(fault));
+                    match self.last_good_path(&survey, local, *subnet) {
+                        Some(path) => paths.push(path),
+                        None => pathless.push(Family::of(subnet.addr())),
+                    }
+                }
             }
         }
         self.is_searching = findings.tunnels.is_err();
@@ -82,7 +88,11 @@ impl Router {
         self.replan();
 
         let (table, tunnels) = (&self.table, self.layout.tunnels());
-        let matters = |entry: Entry| entry.is_ours(&tunnels) || table.wanted(entry).is_some();
+        let matters = |entry: Entry| match entry {
+            // They may well work, and there is nothing to put in their place.
+            Entry::Route { subnet, .. } if pathless.contains(&Family::of(subnet.addr())) => false,
+            _ => entry.is_ours(&tunnels) || table.wanted(entry).is_some(),
+        };
         let steps = table.mend(entries::read(&mut self.netlink, &tunnels, matters)?, &tunnels);
         for step in &steps {
             *findings.changes.entry(step.entry().kind()).or_default() += 1;
@@ -107,6 +117,16 @@ impl Router {
         }
         let on_link = survey.connected.iter().filter(|(_, link)| *link == uplink.index).map(|(range, _)| *range);
         Ok((Path { subnet, on_link: on_link.collect(), uplink, tunnel }, changed))
+    }
+
+    /// A setting that cannot be used, such as a mistyped interface, must not cut off the pods that run.
+    fn last_good_path(&self, survey: &Survey, local: &Local, subnet: IpNet) -> Option<Path> {
+        let path = self.layout.paths.iter().find(|path| path.subnet == subnet)?;
+        let tunnel = path.tunnel.and_then(|tunnel| survey.link(tunnel.index)).filter(|link| link.up);
+        let is_usable = self.layout.backend == local.backend
+            && survey.link(path.uplink.index).is_some()
+            && tunnel.map(|link| link.name.clone()) == local.tunnel_name(Family::of(subnet.addr()));
+        is_usable.then(|| path.clone())
     }
 
     /// With no path of its own, this node is at fault and not its peers.

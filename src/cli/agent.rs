@@ -86,7 +86,7 @@ async fn clean_up(
 ) -> Result<ExitCode, Error> {
     agent::clean_machine(paths, extent)?;
     match (extent, node) {
-        (Extent::ForFlannel, _) => println!("Removed the agent's rules, CNI list and state. Start flannel here now."),
+        (Extent::ForFlannel, _) => println!("Removed the agent's rules, CNI list and state. The rest is flannel's."),
         (Extent::Everything, None) => {
             println!("This machine is clean. To remove its Node's annotations too, run this again with --node-name.");
         }

@@ -99,7 +99,11 @@ impl Device {
         if link.up && is_ours(link) && !link.enslaved && link.mtu == self.mtu && link.mac == Some(self.mac) {
             return Ok(false);
         }
-        let mut change = LinkUnspec::new_with_index(link.index).up().alias(ALIAS).mtu(self.mtu).nocontroller();
+        let mut change = LinkUnspec::new_with_index(link.index).up().mtu(self.mtu).nocontroller();
+        // Setting an alias is an event, which would start the next attempt at once if this one fails.
+        if !is_ours(link) {
+            change = change.alias(ALIAS);
+        }
         // Setting a MAC empties the neighbour table, even if it is the same one.
         if link.mac != Some(self.mac) {
             change = change.address(self.mac.into());

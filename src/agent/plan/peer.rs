@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// This node's side of the network, as it has been set up.
-#[derive(Default, PartialEq)]
+#[derive(Default)]
 pub struct Layout {
     pub backend: Backend,
     pub direct_routing: bool,
@@ -25,7 +25,7 @@ pub struct Layout {
     pub attached: BTreeSet<IpNet>,
 }
 
-#[derive(PartialEq)]
+#[derive(Clone)]
 pub struct Path {
     pub subnet: IpNet,
     pub uplink: Uplink,
@@ -34,7 +34,7 @@ pub struct Path {
     pub tunnel: Option<Tunnel>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub struct Tunnel {
     pub index: u32,
     pub mac: Mac,

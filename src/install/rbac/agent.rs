@@ -6,7 +6,7 @@ pub fn grants() -> Vec<Grant> {
         name: "moorline-agent",
         to: Grantee::Agent,
         cluster_wide: vec![
-            rule(GROUP, &["subnetleases", "subnetpools", "moorlineconfigs"], READ),
+            rule(GROUP, &["subnetleases", "subnetpools", "moorlineconfigs"], &["list", "watch"]),
             rule("", &["nodes"], READ),
             rule("", &["nodes/status"], &["patch"]),
         ],

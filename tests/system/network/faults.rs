@@ -1,5 +1,6 @@
 use std::{
     fs::{self, Permissions},
+    net::{Ipv4Addr, UdpSocket},
     os::unix::fs::PermissionsExt,
 };
 
@@ -41,10 +42,12 @@ fn network_unavailable_turns_false_only_when_pods_can_start() {
         site.pod(&agent).assert_reaches(&site.pod(&agent));
         assert_eq!(fs::read_to_string(&own_plugin).unwrap(), "the machine's own");
 
-        site.configure(&json!({"agent": {"iface": "eth9"}}));
-        assert!(site.wait_for_unavailable("a", "True/MoorlineNoUplink").contains("no interface \"eth9\""));
-        site.configure(&json!({"agent": {"iface": null}}));
-        site.wait_for_unavailable("a", "False/MoorlineIsUp");
+        let machine = site.machine("c", &ipv4(3));
+        let squatter = machine.enter(|| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 8472))).unwrap();
+        let _agent = site.launch_agent(&machine);
+        assert!(site.wait_for_unavailable("c", "True/MoorlineKernelError").contains("uses this VNI and port"));
+        drop(squatter);
+        site.wait_for_unavailable("c", "False/MoorlineIsUp");
 
         // As in a container, whose /proc/sys is read-only.
         let (machine, sysctls) = (site.machine("b", &ipv4(2)), disk.root.join("sysctls"));
@@ -61,19 +64,34 @@ fn network_unavailable_turns_false_only_when_pods_can_start() {
 }
 
 #[test]
+fn a_mistyped_interface_in_the_config_is_reported_and_cuts_off_no_pod() {
+    site::run(&[], |site| {
+        let (mut a, b) = (site.node("a", &ipv4(1)), site.node("b", &ipv4(2)));
+        let (here, there) = (site.pod(&a), site.pod(&b));
+        here.assert_reaches(&there);
+        let stream = here.stream_to(&there);
+
+        site.configure(&json!({"agent": {"iface": "eth9"}}));
+        assert!(site.wait_for_unavailable("a", "True/MoorlineNoUplink").contains("no interface \"eth9\""));
+        site.phantom("joining", &ipv4(3)[0], 103);
+        a.wait_for_peers(2, 0);
+        a.relaunch();
+        a.process.wait_for_log("no interface \"eth9\"");
+
+        site.configure(&json!({"agent": {"iface": null}}));
+        site.wait_for_unavailable("a", "False/MoorlineIsUp");
+        stream.assert_nothing_was_lost();
+    });
+}
+
+#[test]
 fn an_agent_that_cannot_work_ends_with_one_error_and_changes_nothing() {
     lab::run(|lab| {
         if !agent::can_run() {
             return;
         }
         let (machine, folder) = (lab.machine("a"), tempfile::tempdir().unwrap());
-        let (disk, kubeconfig) = (Disk::at(folder.path()), folder.path().join("kubeconfig"));
-        let nobody_listens = json!({
-            "current-context": "lab",
-            "contexts": [{"name": "lab", "context": {"cluster": "lab"}}],
-            "clusters": [{"name": "lab", "cluster": {"server": format!("http://{}:6443", lab::IPV4)}}],
-        });
-        fs::write(&kubeconfig, nobody_listens.to_string()).unwrap();
+        let (disk, kubeconfig) = (Disk::at(folder.path()), site::kubeconfig_of_no_cluster(folder.path()));
         let assert_refuses = |capabilities, flag, expected: &str| {
             let said = output_of(agent::command(&machine, &disk, &kubeconfig, capabilities).arg(flag)).unwrap_err();
             let lines: Vec<_> = said.lines().filter(|line| !line.contains("starting")).collect();

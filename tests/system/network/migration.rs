@@ -54,10 +54,11 @@ fn there_and_back(
         newer.assert_reaches(other);
     }
 
-    clean_up(&mut agent, &["--for-flannel"]);
-    assert!(!agent.disk.cni_list().exists() && !moving.machine.run("nft list tables").contains("moorline"));
+    agent.process.stop();
     flanneld = start_flannel(&moving);
     route_by_hand();
+    clean_up(&mut agent, &["--for-flannel"]);
+    assert!(!agent.disk.cni_list().exists() && !moving.machine.run("nft list tables").contains("moorline"));
     assert_eq!(identity(), before);
     moving.pod().assert_reaches(&others[0]);
     connection.assert_carries_bulk();

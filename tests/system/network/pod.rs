@@ -13,7 +13,7 @@ use std::{
 };
 
 use ipnet::IpNet;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::agent::Disk;
 use crate::{
@@ -40,6 +40,12 @@ impl Pod {
     /// By the first CNI list on the disk, as a container runtime would.
     #[track_caller]
     pub fn plug_in(lab: &Lab, machine: &Machine, disk: &Disk) -> Self {
+        Self::plug_in_with(lab, machine, disk, &json!({}))
+    }
+
+    /// `capabilities` are what a runtime passes to the plugins that ask, such as `portMappings`.
+    #[track_caller]
+    pub fn plug_in_with(lab: &Lab, machine: &Machine, disk: &Disk, capabilities: &Value) -> Self {
         static PLUGGED: AtomicU32 = AtomicU32::new(0);
         let namespace = lab.namespace(&format!("pod{}-{}", PLUGGED.fetch_add(1, Ordering::Relaxed), machine.name));
         // The plugins keep their leases in /var/lib, which must be this machine's own.
@@ -49,6 +55,7 @@ impl Pod {
         command.args(["--mount", "sh", "-c", r#"mount --bind "$0" /var/lib && exec "$@""#]).arg(var_lib);
         command.arg(programs::find("cnitool").unwrap()).args(["add", "cbr0"]).arg(namespace.path());
         command.env("NETCONFPATH", &disk.cni_conf_dir).env("CNI_PATH", &disk.cni_bin_dir);
+        command.env("CAP_ARGS", capabilities.to_string());
         let result: Value = serde_json::from_str(&output_of(&mut command).unwrap()).unwrap();
         let addresses = result["ips"].as_array().unwrap().iter();
         Self {

@@ -1,4 +1,7 @@
-use std::net::IpAddr;
+use std::{
+    net::{IpAddr, TcpListener, TcpStream},
+    time::Duration,
+};
 
 use serde_json::json;
 
@@ -75,6 +78,12 @@ fn pod_traffic_passes_a_forward_policy_of_drop() {
         for pod in [&here, &there] {
             Connection::open(pod, &outside, outside.ipv4.into()).assert_carries_bulk();
         }
+        let ports = json!({"portMappings": [{"hostPort": 8080, "containerPort": 80, "protocol": "tcp"}]});
+        let server = Pod::plug_in_with(site.lab, &a.machine, &a.disk, &ports);
+        let _listener = server.enter(|| TcpListener::bind((server.addresses[0], 80))).unwrap();
+        let host_port = (a.machine.ipv4, 8080).into();
+        outside.enter(|| TcpStream::connect_timeout(&host_port, Duration::from_secs(20))).unwrap();
+
         assert!(a.machine.run("iptables-nft -S FORWARD").starts_with("-P FORWARD DROP"));
         let accept_ra = a.machine.sysctl(&format!("ipv6/conf/{UPLINK}/accept_ra"));
         assert_eq!(accept_ra, "2", "forwarding must not cost the machine an advertised default route");

@@ -1,5 +1,7 @@
 //! A cluster in a lab, with its operator, to which tests add nodes.
 
+use std::path::{Path, PathBuf};
+
 use serde_json::{Value, json};
 
 use super::{
@@ -112,6 +114,18 @@ impl Site<'_> {
             if holds { Ok(text(&found["message"]).to_owned()) } else { Err(found.clone()) }
         })
     }
+}
+
+/// It names a port on the lab's bridge where nothing listens.
+pub fn kubeconfig_of_no_cluster(folder: &Path) -> PathBuf {
+    let kubeconfig = json!({
+        "current-context": "lab",
+        "contexts": [{"name": "lab", "context": {"cluster": "lab"}}],
+        "clusters": [{"name": "lab", "cluster": {"server": format!("http://{}:6443", lab::IPV4)}}],
+    });
+    let path = folder.join("kubeconfig");
+    std::fs::write(&path, kubeconfig.to_string()).unwrap();
+    path
 }
 
 pub fn backend_data(mac: &str) -> String {
