@@ -8,13 +8,84 @@ metadata:
   name: moorline-edge
 rules:
 - apiGroups:
-  - ''
+  - moorline.dev
   resources:
-  - nodes
+  - edgesyncs
   verbs:
   - get
   - list
   - watch
+  - patch
+- apiGroups:
+  - moorline.dev
+  resources:
+  - edgesyncs/status
+  verbs:
+  - update
+- apiGroups:
+  - ''
+  resources:
+  - configmaps
+  - namespaces
+  - nodes
+  - persistentvolumeclaims
+  - persistentvolumes
+  - pods
+  - secrets
+  - serviceaccounts
+  - services
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - ''
+  resources:
+  - pods
+  verbs:
+  - patch
+- apiGroups:
+  - discovery.k8s.io
+  resources:
+  - endpointslices
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - networking.k8s.io
+  resources:
+  - servicecidrs
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - node.k8s.io
+  resources:
+  - runtimeclasses
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - resource.k8s.io
+  resources:
+  - resourceclaims
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - storage.k8s.io
+  resources:
+  - csidrivers
+  - csinodes
+  - volumeattachments
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - authentication.k8s.io
+  resources:
+  - tokenreviews
+  verbs:
+  - create
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -30,3 +101,87 @@ subjects:
 - kind: ServiceAccount
   name: moorline-operator
   namespace: moorline-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  labels:
+    app.kubernetes.io/name: moorline
+  name: moorline-edge
+  namespace: moorline-system
+rules:
+- apiGroups:
+  - ''
+  resources:
+  - configmaps
+  - secrets
+  verbs:
+  - create
+- apiGroups:
+  - ''
+  resourceNames:
+  - moorline-hub
+  resources:
+  - configmaps
+  verbs:
+  - update
+- apiGroups:
+  - ''
+  resourceNames:
+  - moorline-hub-ca
+  resources:
+  - secrets
+  verbs:
+  - get
+  - patch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/name: moorline
+  name: moorline-edge
+  namespace: moorline-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: moorline-edge
+subjects:
+- kind: ServiceAccount
+  name: moorline-operator
+  namespace: moorline-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  labels:
+    app.kubernetes.io/name: moorline
+  name: moorline-edge-node
+  namespace: moorline-system
+rules:
+- apiGroups:
+  - ''
+  resourceNames:
+  - moorline-hub
+  resources:
+  - configmaps
+  verbs:
+  - get
+  - list
+  - watch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/name: moorline
+  name: moorline-edge-node
+  namespace: moorline-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: moorline-edge-node
+subjects:
+- apiGroup: rbac.authorization.k8s.io
+  kind: Group
+  name: system:nodes

@@ -1,14 +1,49 @@
 //! `moorline edge`.
 
-use std::process::ExitCode;
+use std::{path::PathBuf, process::ExitCode};
 
 use clap::Args;
 
-use super::{ClusterArgs, Error};
+use super::{
+    ClusterArgs, Error,
+    daemon::{Daemon, DaemonArgs},
+};
+use crate::{
+    edge::node::{self, Options},
+    runtime::{health::Health, listen::ListenAddress, settings::HubUrl},
+};
 
 #[derive(Args)]
-pub struct EdgeArgs {}
+pub struct EdgeArgs {
+    /// This node's name [default: the one in the kubeconfig's certificate]
+    #[arg(long, value_name = "NAME", env = "NODE_NAME")]
+    node_name: Option<String>,
+    /// Where the hub is; may be repeated [default: hubURLs in the MoorlineConfig]
+    #[arg(long, value_name = "URL", value_delimiter = ',')]
+    hub: Vec<HubUrl>,
+    /// The folder for the copy and the two kubeconfigs
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/moorline/edge")]
+    state_dir: PathBuf,
+    /// Where the local API listens; may be repeated, and the kubeconfigs name the first
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:10461")]
+    listen: Vec<ListenAddress>,
+    #[command(flatten)]
+    daemon: DaemonArgs,
+}
 
-pub async fn run(_args: EdgeArgs, _cluster: &ClusterArgs) -> Result<ExitCode, Error> {
-    Err("this command is not built yet".into())
+pub async fn run(args: EdgeArgs, cluster: &ClusterArgs) -> Result<ExitCode, Error> {
+    let health = Health::default();
+    let ready = health.gate("the node's copy");
+    let mut daemon = Daemon::start(&args.daemon, &health, None)?;
+    let options = Options {
+        kubeconfig: cluster.kubeconfig.clone(),
+        namespace: cluster.namespace.clone(),
+        node_name: args.node_name,
+        hubs: args.hub,
+        state_dir: args.state_dir,
+        listen: args.listen,
+    };
+    let metrics = daemon.metrics.clone();
+    daemon.until_stopped(node::run(options, health, metrics, ready)).await.transpose()?;
+    Ok(ExitCode::SUCCESS)
 }

@@ -1,10 +1,65 @@
 //! Keeps on each edge node a copy of what it needs.
+//!
+//! ```text
+//! API server ──▶ hub (every replica) ══ protocol ══▶ node (`moorline edge`) ──▶ kubelet, kube-proxy, CoreDNS
+//!      ▲           │ sessions
+//!      └──────── leader: status, tolerations, the hub's CA
+//! ```
 
-use tokio::net::TcpListener;
+mod hub;
+mod item;
+mod leader;
+pub mod node;
+mod object;
+mod protocol;
+mod references;
+mod resource;
+mod tls;
 
-use crate::runtime::{Operator, health::Gate};
+use std::sync::Arc;
 
-pub async fn run(_operator: Operator, ready: Gate, _listener: TcpListener) {
-    ready.open();
-    std::future::pending().await
+use tokio::{net::TcpListener, sync::watch};
+
+use crate::runtime::{
+    Operator,
+    cache::{Cache, Scope},
+    health::Gate,
+    kind, view,
+};
+use hub::{Engine, Hub};
+
+pub async fn run(operator: Operator, ready: Gate, listener: TcpListener) {
+    let syncs = operator.watches.cache::<view::EdgeSync>(Scope::all(&kind::EDGE_SYNC));
+    syncs.synced().await;
+    let hub = Arc::new(Hub::new(operator, &listener));
+    tokio::select! {
+        () = hub.clone().serve(listener) => {}
+        () = leader::keep_trust(&hub) => {}
+        () = work_while_asked(&hub, syncs, ready) => {}
+    }
+}
+
+/// Watches the cluster only for as long as an EdgeSync exists.
+async fn work_while_asked(hub: &Arc<Hub>, syncs: Cache<view::EdgeSync>, ready: Gate) {
+    let (sender, mut changes) = watch::channel(());
+    let _subscription = syncs.subscribe(move |_| sender.send_replace(()));
+    let mut ready = Some(ready);
+    let mut open_gate = || ready.take().into_iter().for_each(Gate::open);
+    let gauges = leader::NodeGauges::register(&hub.operator.metrics);
+    loop {
+        if syncs.all().is_empty() {
+            hub.graph.lock().clear();
+            open_gate();
+            let _ = changes.wait_for(|()| !syncs.all().is_empty()).await;
+        }
+        hub.needed.send_replace(true);
+        let engine = Engine::start(hub.clone(), syncs.clone()).await;
+        let caches = engine.caches.clone();
+        tokio::select! {
+            () = engine.run(&mut open_gate) => {}
+            () = leader::keep_edge_syncs(hub, &caches, &gauges) => {}
+            () = hub.report_to_leader() => {}
+            _ = changes.wait_for(|()| syncs.all().is_empty()) => {}
+        }
+    }
 }

@@ -1,10 +1,45 @@
-use super::{Grant, Grantee, READ, rule};
+use super::{Grant, Grantee, READ, named_rule, rule};
+use crate::runtime::kind::GROUP;
 
 pub fn grants() -> Vec<Grant> {
-    vec![Grant {
-        name: "moorline-edge",
-        to: Grantee::Operator,
-        cluster_wide: vec![rule("", &["nodes"], READ)],
-        in_own_namespace: vec![],
-    }]
+    let copied = [
+        "configmaps",
+        "namespaces",
+        "nodes",
+        "persistentvolumeclaims",
+        "persistentvolumes",
+        "pods",
+        "secrets",
+        "serviceaccounts",
+        "services",
+    ];
+    vec![
+        Grant {
+            name: "moorline-edge",
+            to: Grantee::Operator,
+            cluster_wide: vec![
+                rule(GROUP, &["edgesyncs"], &["get", "list", "watch", "patch"]),
+                rule(GROUP, &["edgesyncs/status"], &["update"]),
+                rule("", &copied, &["list", "watch"]),
+                rule("", &["pods"], &["patch"]),
+                rule("discovery.k8s.io", &["endpointslices"], &["list", "watch"]),
+                rule("networking.k8s.io", &["servicecidrs"], &["list", "watch"]),
+                rule("node.k8s.io", &["runtimeclasses"], &["list", "watch"]),
+                rule("resource.k8s.io", &["resourceclaims"], &["list", "watch"]),
+                rule("storage.k8s.io", &["csidrivers", "csinodes", "volumeattachments"], &["list", "watch"]),
+                rule("authentication.k8s.io", &["tokenreviews"], &["create"]),
+            ],
+            in_own_namespace: vec![
+                rule("", &["configmaps", "secrets"], &["create"]),
+                named_rule("", "configmaps", &["moorline-hub"], &["update"]),
+                named_rule("", "secrets", &["moorline-hub-ca"], &["get", "patch"]),
+            ],
+        },
+        Grant {
+            name: "moorline-edge-node",
+            to: Grantee::Nodes,
+            cluster_wide: vec![],
+            in_own_namespace: vec![named_rule("", "configmaps", &["moorline-hub"], READ)],
+        },
+    ]
 }

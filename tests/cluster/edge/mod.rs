@@ -1,1 +1,5 @@
-//! EdgeSync, the hub and `moorline edge`.
+#![allow(dead_code, reason = "helpers of which each test takes a few")]
+
+mod client;
+mod copy;
+mod site;

@@ -1,0 +1,21 @@
+# For a thin uplink: only some Services, one more ConfigMap, and a week of autonomy.
+apiVersion: moorline.dev/v1alpha1
+kind: EdgeSync
+metadata:
+  name: ships
+spec:
+  nodeSelector:
+    matchLabels:
+      # A kubelet cannot give itself a label with this prefix.
+      node-restriction.kubernetes.io/site-kind: ship
+  services:
+    namespaceSelector:
+      matchLabels:
+        example.com/on-board: "true"
+  extra:
+    - apiVersion: v1
+      kind: ConfigMap
+      namespace: default
+      name: timetable
+  autonomy:
+    tolerationSeconds: 604800

@@ -1,0 +1,197 @@
+//! Every object that the hub holds, and the rule for which of them all nodes of an EdgeSync share.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
+
+use serde_json::Value;
+
+use super::Name;
+use crate::{
+    edge::{
+        item::{Item, Items},
+        object::{Id, elements, text, within},
+        references::named,
+        resource::{CSI_DRIVER, DESCRIPTION, RUNTIME_CLASS, Resource},
+    },
+    runtime::{
+        kind::{ENDPOINT_SLICE, NAMESPACE, POD, SERVICE, SERVICE_CIDR},
+        multimap::MultiMap,
+        selector::Selector,
+    },
+};
+
+/// Where an object came from. One object may be in several tables, in different forms.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Table {
+    Main,
+    /// Pods, cut down.
+    Backends,
+    Extra(u64),
+}
+
+/// What one EdgeSync sends to all of its nodes.
+#[derive(Clone, Default, PartialEq)]
+pub struct Rules {
+    pub namespaces: Selector,
+    pub services: Selector,
+    pub backend_pods: bool,
+    pub extras: Vec<Table>,
+}
+
+pub struct Catalog {
+    tables: HashMap<Table, Items>,
+    by_node: MultiMap<Name, Id>,
+    slices_of_service: MultiMap<Id, Id>,
+    /// Filled only while the table of backends is open.
+    slices_of_pod: MultiMap<Id, Id>,
+}
+
+impl Default for Catalog {
+    fn default() -> Self {
+        let descriptions = Resource::built_in().filter_map(|resource| resource.description());
+        let main = descriptions.map(|(id, object)| (id, Arc::new(object.into()))).collect();
+        Self {
+            tables: [(Table::Main, main)].into(),
+            by_node: MultiMap::default(),
+            slices_of_service: MultiMap::default(),
+            slices_of_pod: MultiMap::default(),
+        }
+    }
+}
+
+fn backends(slice: &Item) -> Vec<Id> {
+    let slice: Value = slice.object.read();
+    let targets = elements(&slice["endpoints"]).map(|endpoint| &endpoint["targetRef"]);
+    let pods = targets.filter(|target| target["kind"] == "Pod");
+    pods.filter_map(|pod| named(&POD, text(&slice["metadata"]["namespace"]), text(&pod["name"]))).collect()
+}
+
+impl Catalog {
+    pub fn get(&self, table: Table, id: &Id) -> Option<&Arc<Item>> {
+        self.tables.get(&table)?.get(id)
+    }
+
+    /// A node's pods and VolumeAttachments.
+    pub fn on_node(&self, node: &str) -> impl Iterator<Item = &Id> {
+        self.by_node.get(node)
+    }
+
+    pub fn open(&mut self, table: Table) {
+        if table == Table::Backends {
+            for (id, slice) in
+                self.tables.get(&Table::Main).into_iter().flat_map(|main| within(main, &ENDPOINT_SLICE, None))
+            {
+                backends(slice).into_iter().for_each(|pod| self.slices_of_pod.insert(pod, id.clone()));
+            }
+        }
+        self.tables.insert(table, Items::new());
+    }
+
+    pub fn close(&mut self, table: Table) {
+        if table == Table::Backends {
+            self.slices_of_pod = MultiMap::default();
+        }
+        self.tables.remove(&table);
+    }
+
+    /// Returns the objects for which [`Self::shared`] may now answer differently.
+    pub fn put(&mut self, table: Table, id: &Id, new: Option<Arc<Item>>) -> BTreeSet<Id> {
+        let Some(items) = self.tables.get_mut(&table) else { return BTreeSet::new() };
+        let old = match &new {
+            Some(new) => items.insert(id.clone(), new.clone()),
+            None => items.remove(id),
+        };
+        let mut affected = BTreeSet::from([id.clone()]);
+        if table != Table::Main {
+            return affected;
+        }
+        for (item, edit) in [(&old, Edit::Remove), (&new, Edit::Insert)] {
+            let Some(item) = item else { continue };
+            if let Some(node) = &item.node {
+                edit.apply(&mut self.by_node, node, id);
+            }
+            if let Some(service) = item.parent.as_ref().filter(|_| id.is(&ENDPOINT_SLICE)) {
+                edit.apply(&mut self.slices_of_service, service, id);
+                for pod in self.backends_if_asked(item) {
+                    edit.apply(&mut self.slices_of_pod, &pod, id);
+                    affected.insert(pod);
+                }
+            }
+        }
+        if id.is(&NAMESPACE) {
+            let services = self.tables.get(&table).into_iter().flat_map(|main| within(main, &SERVICE, Some(id.name())));
+            services.for_each(|(service, _)| self.add_service(service, &mut affected));
+        } else if id.is(&SERVICE) {
+            self.add_service(id, &mut affected);
+        }
+        affected
+    }
+
+    fn backends_if_asked(&self, slice: &Item) -> Vec<Id> {
+        if self.tables.contains_key(&Table::Backends) { backends(slice) } else { Vec::new() }
+    }
+
+    fn add_service(&self, service: &Id, affected: &mut BTreeSet<Id>) {
+        affected.insert(service.clone());
+        for slice in self.slices_of_service.get(service) {
+            affected.insert(slice.clone());
+            affected.extend(self.get(Table::Main, slice).into_iter().flat_map(|slice| self.backends_if_asked(slice)));
+        }
+    }
+
+    pub fn all_shared(&self, rules: &Rules) -> Items {
+        let ids = self.tables.values().flat_map(Items::keys);
+        ids.filter_map(|id| Some((id.clone(), self.shared(rules, id)?.clone()))).collect()
+    }
+
+    /// The form in which `rules` send an object, if they do.
+    pub fn shared(&self, rules: &Rules, id: &Id) -> Option<&Arc<Item>> {
+        if let Some(extra) = rules.extras.iter().find_map(|table| self.get(*table, id)) {
+            return Some(extra);
+        }
+        if id.is(&POD) {
+            let is_backend = rules.backend_pods && self.slices_of_pod.get(id).any(|slice| self.in_scope(rules, slice));
+            return self.get(Table::Backends, id).filter(|_| is_backend);
+        }
+        self.get(Table::Main, id).filter(|_| self.in_scope(rules, id))
+    }
+
+    fn in_scope(&self, rules: &Rules, id: &Id) -> bool {
+        let Some(item) = self.get(Table::Main, id) else { return false };
+        let namespace_matches = |name| {
+            let namespace = self.get(Table::Main, &Id::new(&NAMESPACE, "", name));
+            rules.namespaces.matches(&namespace.map(|namespace| namespace.object.labels()).unwrap_or_default())
+        };
+        if id.is(&ENDPOINT_SLICE) {
+            item.parent.as_ref().is_some_and(|service| self.in_scope(rules, service))
+        } else if id.is(&SERVICE) {
+            let labels = item.object.labels();
+            let is_dns = ["kube-dns", "coredns"].contains(&id.name())
+                || labels.get("k8s-app").is_some_and(|app| app == "kube-dns");
+            (id.namespace(), id.name()) == ("default", "kubernetes")
+                || (id.namespace() == "kube-system" && is_dns)
+                || (rules.services.matches(&labels) && namespace_matches(id.namespace()))
+        } else if id.is(&NAMESPACE) {
+            ["default", "kube-system"].contains(&id.name()) || namespace_matches(id.name())
+        } else {
+            [&DESCRIPTION, &SERVICE_CIDR, &CSI_DRIVER, &RUNTIME_CLASS].iter().any(|kind| id.is(kind))
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Edit {
+    Insert,
+    Remove,
+}
+
+impl Edit {
+    fn apply<K: Ord + Clone>(self, index: &mut MultiMap<K, Id>, key: &K, id: &Id) {
+        match self {
+            Self::Insert => index.insert(key.clone(), id.clone()),
+            Self::Remove => index.remove(key, id),
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! The objects that one entry of `spec.extra` names.
+
+use std::{sync::Arc, time::Duration};
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    Hub,
+    catalog::Table,
+    sources::{Source, scope_of},
+};
+use crate::{
+    api::ExtraObjects,
+    edge::{
+        item::Item,
+        resource::{self, Resource},
+    },
+    runtime::{
+        cache::Scope,
+        cluster::{Call, Cluster},
+        conditions::Verdict,
+        error::ApiError,
+        kind::{self, Kind},
+        selector::Selector,
+    },
+};
+
+const DISCOVERY_PAUSE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, PartialEq)]
+pub enum State {
+    /// Not known yet, which is not the same as empty.
+    Pending,
+    Served,
+    Failed(Verdict),
+}
+
+pub struct Extra {
+    pub rule: ExtraObjects,
+    pub table: Table,
+    pub state: watch::Receiver<State>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Extra {
+    pub fn start(hub: Arc<Hub>, rule: ExtraObjects, table: Table) -> Self {
+        hub.graph.lock().catalog.open(table);
+        let (sender, state) = watch::channel(State::Pending);
+        let task = AbortOnDropHandle::new(tokio::spawn(follow(hub, rule.clone(), table, sender)));
+        Self { rule, table, state, _task: task }
+    }
+}
+
+async fn follow(hub: Arc<Hub>, rule: ExtraObjects, table: Table, state: watch::Sender<State>) {
+    let set = |new: State| {
+        state.send_replace(new);
+        hub.work.notify_one();
+    };
+    let (resource, selector) = loop {
+        match resolve(&hub.operator.cluster, &rule).await {
+            Ok(resolved) => break resolved,
+            Err(Some(verdict)) => set(State::Failed(verdict)),
+            Err(None) => {}
+        }
+        tokio::time::sleep(DISCOVERY_PAUSE).await;
+    };
+    let kind = resource.kind();
+    let namespace = rule.namespace.filter(|_| resource.namespaced);
+    // A built-in kind shares the watch that there is. For another, a Role in the one namespace is enough.
+    let is_built_in = resource::built_in_kind(&resource.name()).is_some();
+    let scope = if is_built_in { scope_of(&kind) } else { Scope::all(&kind).in_namespace(namespace.as_deref()) };
+    let source = Source::start(&hub, table, scope, {
+        let kind = kind.clone();
+        move |key, json| {
+            let is_named = namespace.as_deref().is_none_or(|namespace| *namespace == *key.namespace)
+                && rule.name.as_deref().is_none_or(|name| *name == *key.name);
+            let item = is_named.then(|| Item::decode(&kind, json)).transpose()?;
+            Ok(item.filter(|item| selector.matches(&item.object.labels())))
+        }
+    });
+    let mut trouble = source.cache.trouble();
+    loop {
+        let is_synced = source.cache.is_synced();
+        if let Some((id, description)) = resource.description().filter(|_| is_synced && !is_built_in) {
+            hub.graph.lock().put(table, &id, Some(Arc::new(description.into())));
+        }
+        match trouble.borrow_and_update().clone() {
+            Some(ApiError::Forbidden(_)) => set(State::Failed(forbidden(&kind))),
+            Some(ApiError::KindMissing(_)) => set(State::Failed(unknown(&kind.api_version, &kind.name))),
+            _ if is_synced => set(State::Served),
+            _ => {}
+        }
+        tokio::select! {
+            _ = trouble.changed() => {}
+            () = source.cache.synced(), if !is_synced => {}
+        }
+    }
+}
+
+/// The error is `None` if the API server could not tell.
+async fn resolve(cluster: &Cluster, rule: &ExtraObjects) -> Result<(Resource, Selector), Option<Verdict>> {
+    let selector = Selector::new(rule.selector.as_ref()).map_err(|why| Verdict::no("Invalid", why))?;
+    let api_version = rule.api_version.trim().to_lowercase();
+    let missing = || Some(unknown(&rule.api_version, &rule.kind));
+    let is_word = |part: &str| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || ".-".contains(c))
+    };
+    let path = match api_version.split_once('/') {
+        None if is_word(&api_version) => format!("/api/{api_version}"),
+        Some((group, version)) if is_word(group) && is_word(version) => format!("/apis/{api_version}"),
+        _ => return Err(missing()),
+    };
+    let listed: APIResourceList = match cluster.call(Call::get(&kind::CONFIG_MAP, path)).await {
+        Ok(json) => serde_json::from_str(&json).map_err(|_| missing())?,
+        Err(ApiError::KindMissing(_) | ApiError::NotFound(_)) => return Err(missing()),
+        Err(_) => return Err(None),
+    };
+    let found = listed.resources.into_iter().find(|resource| {
+        [&resource.kind, &resource.name].iter().any(|name| name.eq_ignore_ascii_case(rule.kind.trim()))
+            && !resource.name.contains('/')
+            && resource.verbs.iter().any(|verb| verb == "watch")
+    });
+    let found = found.ok_or_else(missing)?;
+    // The schema refuses the plain spellings. This check is on what would really be read.
+    if kind::group_of(&api_version).is_empty() && found.name == kind::SECRET.plural {
+        let why = "spec.extra names Secrets, but a node gets only those that its pods refer to. Mount them in a pod.";
+        return Err(Some(Verdict::no("ExtraRefused", why)));
+    }
+    let resource = Resource {
+        group_version: api_version,
+        object_kind: found.kind,
+        plural: found.name,
+        namespaced: found.namespaced,
+        short_names: found.short_names.unwrap_or_default(),
+    };
+    Ok((resource, selector))
+}
+
+fn unknown(api_version: &str, kind: &str) -> Verdict {
+    let why = format!("The cluster has no kind {kind} in {api_version} to watch. Install its CRD, or mend spec.extra.");
+    Verdict::no("ExtraUnknown", why)
+}
+
+fn forbidden(kind: &Kind) -> Verdict {
+    let role = format!("moorline-extra-{}", kind.plural);
+    let why = format!(
+        "The operator may not read {kind}, which spec.extra names. Run `kubectl create clusterrole {role} \
+         --verb=get,list,watch --resource={kind}`, and bind that role to the service account moorline-operator."
+    );
+    Verdict::no("ExtraForbidden", why)
+}

@@ -1,0 +1,107 @@
+//! The hub's certificate and the clients that it accepts, kept current as either CA changes.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use rustls::server::WebPkiClientVerifier;
+use tokio::sync::Notify;
+use tokio_rustls::TlsAcceptor;
+
+use super::Hub;
+use crate::{
+    edge::{
+        protocol::{HUB_NAME, Trust},
+        tls::{self, Authority},
+    },
+    runtime::{
+        cache::Scope,
+        key::ObjectKey,
+        kind,
+        settings::{HubUrl, Settings},
+    },
+};
+
+pub const CA_SECRET: &str = "moorline-hub-ca";
+/// On that Secret: where the other replicas report their sessions.
+pub const LEADER_ADDRESS: &str = "moorline.dev/leader-address";
+
+pub struct Identity {
+    pub acceptor: TlsAcceptor,
+    pub trust: Trust,
+    /// Known only to those who can read the CA's key.
+    pub replica_key: Vec<u8>,
+    pub leader: Option<HubUrl>,
+}
+
+fn field(secret: &Secret, name: &str) -> String {
+    let value = secret.data.as_ref().and_then(|data| data.get(name));
+    value.map(|value| String::from_utf8_lossy(&value.0).trim().to_owned() + "\n").unwrap_or_default()
+}
+
+/// The CA that signs, and those in `ca.crt`, which nodes are to trust before or after their turn.
+pub fn trust(secret: &Secret, settings: &Settings) -> Trust {
+    let urls = settings.edge.hub_urls.iter().filter_map(|url| url.parse::<HubUrl>().ok());
+    Trust {
+        authorities: field(secret, "tls.crt") + field(secret, "ca.crt").trim_start(),
+        urls: urls.map(|url| url.to_string()).collect(),
+    }
+}
+
+pub fn leader_address(secret: &Secret) -> Option<&String> {
+    secret.metadata.annotations.as_ref()?.get(LEADER_ADDRESS)
+}
+
+impl Identity {
+    fn new(secret: &Secret, client_authorities: &str, settings: &Settings) -> Result<Self, tls::Error> {
+        let roots = tls::roots(client_authorities);
+        let clients = if roots.is_empty() {
+            WebPkiClientVerifier::no_client_auth()
+        } else {
+            WebPkiClientVerifier::builder_with_provider(roots.into(), tls::provider())
+                .allow_unauthenticated()
+                .build()?
+        };
+        let authority = Authority { certificate: field(secret, "tls.crt"), key: field(secret, "tls.key") };
+        let key = ring::hmac::Key::new(ring::hmac::HMAC_SHA256, authority.key.as_bytes());
+        Ok(Self {
+            acceptor: Arc::new(authority.server(vec![HUB_NAME.into()], clients)?).into(),
+            trust: trust(secret, settings),
+            replica_key: ring::hmac::sign(&key, b"replica").as_ref().into(),
+            leader: leader_address(secret).and_then(|address| address.parse().ok()),
+        })
+    }
+}
+
+pub async fn follow(hub: &Hub) {
+    let _ = hub.needed.subscribe().wait_for(|needed| *needed).await;
+    let operator = &hub.operator;
+    let secret_key = operator.cluster.own_key(CA_SECRET);
+    let clients_key = ObjectKey::new("kube-system", "extension-apiserver-authentication");
+    let secrets = operator.watches.cache::<Secret>(Scope::one(&kind::SECRET, &secret_key));
+    let clients = operator.watches.cache::<ConfigMap>(Scope::one(&kind::CONFIG_MAP, &clients_key));
+    let changed = Arc::new(Notify::new());
+    let (for_secrets, for_clients) = (changed.clone(), changed.clone());
+    let _subscriptions =
+        [secrets.subscribe(move |_| for_secrets.notify_one()), clients.subscribe(move |_| for_clients.notify_one())];
+    tokio::join!(secrets.synced(), clients.synced());
+    let (mut settings, mut problem) = (operator.settings.clone(), operator.health.problem());
+    loop {
+        let data: BTreeMap<_, _> = clients.get(&clients_key).and_then(|map| map.data.clone()).unwrap_or_default();
+        let client_authorities = data.get("client-ca-file").map_or("", String::as_str);
+        let built = secrets
+            .get(&secret_key)
+            .map(|secret| Identity::new(&secret, client_authorities, &settings.borrow_and_update()));
+        problem.set(built.as_ref().and_then(|built| built.as_ref().err()).map(|error| {
+            format!(
+                "the Secret {secret_key} holds no usable CA ({error}); put a certificate in tls.crt and its PKCS #8 key \
+                 in tls.key, or delete the Secret to have a new one made"
+            )
+        }));
+        // The last good identity stays in use, and the leader is woken to mend a missing Secret.
+        hub.identity.send_modify(|identity| *identity = built.and_then(Result::ok).map(Arc::new).or(identity.take()));
+        tokio::select! {
+            () = changed.notified() => {}
+            Ok(()) = settings.changed() => {}
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! The little that is read from request bodies, in JSON or in Kubernetes' protobuf.
+
+use bytes::Bytes;
+use k8s_openapi::api::authentication::v1::{BoundObjectReference, TokenRequest, TokenRequestSpec};
+use prost::Message;
+use serde_json::Value;
+
+const MAGIC: &[u8] = b"k8s\0";
+/// Where a JSON body can name the version that it expects.
+const VERSION_FIELDS: [&str; 2] = ["/metadata/resourceVersion", "/preconditions/resourceVersion"];
+
+#[derive(Message)]
+struct Envelope {
+    #[prost(bytes = "vec", tag = "1")]
+    type_meta: Vec<u8>,
+    #[prost(bytes = "vec", tag = "2")]
+    object: Vec<u8>,
+}
+
+#[derive(Message)]
+struct Versioned {
+    #[prost(message, optional, tag = "1")]
+    metadata: Option<Metadata>,
+}
+
+#[derive(Message)]
+struct Metadata {
+    #[prost(string, tag = "6")]
+    resource_version: String,
+}
+
+#[derive(Message)]
+struct ProtoTokenRequest {
+    #[prost(message, optional, tag = "2")]
+    spec: Option<ProtoTokenSpec>,
+}
+
+#[derive(Message)]
+struct ProtoTokenSpec {
+    #[prost(string, repeated, tag = "1")]
+    audiences: Vec<String>,
+    #[prost(message, optional, tag = "3")]
+    bound_to: Option<ProtoBoundObject>,
+    #[prost(int64, optional, tag = "4")]
+    seconds: Option<i64>,
+}
+
+#[derive(Message)]
+struct ProtoBoundObject {
+    #[prost(string, optional, tag = "1")]
+    kind: Option<String>,
+    #[prost(string, optional, tag = "2")]
+    api_version: Option<String>,
+    #[prost(string, optional, tag = "3")]
+    name: Option<String>,
+    #[prost(string, optional, tag = "4")]
+    uid: Option<String>,
+}
+
+fn envelope(body: &[u8]) -> Option<Envelope> {
+    Envelope::decode(body.strip_prefix(MAGIC)?).ok()
+}
+
+pub fn token_spec(body: &[u8]) -> Option<TokenRequestSpec> {
+    let Some(envelope) = envelope(body) else {
+        return serde_json::from_slice::<TokenRequest>(body).ok().map(|request| request.spec);
+    };
+    let ProtoTokenSpec { audiences, bound_to, seconds } = ProtoTokenRequest::decode(&*envelope.object).ok()?.spec?;
+    let bound =
+        |ProtoBoundObject { kind, api_version, name, uid }| BoundObjectReference { api_version, kind, name, uid };
+    Some(TokenRequestSpec { audiences, bound_object_ref: bound_to.map(bound), expiration_seconds: seconds })
+}
+
+/// The version of the object on which a write is conditional.
+pub fn expected_version(body: &[u8]) -> Option<String> {
+    if let Some(envelope) = envelope(body) {
+        return Some(Versioned::decode(&*envelope.object).ok()?.metadata?.resource_version);
+    }
+    let json: Value = serde_json::from_slice(body).ok()?;
+    VERSION_FIELDS.iter().find_map(|field| json.pointer(field)?.as_str()).map(Into::into)
+}
+
+pub fn with_expected_version(body: &[u8], version: &str) -> Option<Bytes> {
+    if let Some(mut envelope) = envelope(body) {
+        // Protobuf merges a field that comes twice, so no other field has to be understood.
+        let metadata = Some(Metadata { resource_version: version.into() });
+        envelope.object.extend(Versioned { metadata }.encode_to_vec());
+        return Some([MAGIC, &envelope.encode_to_vec()].concat().into());
+    }
+    let mut json: Value = serde_json::from_slice(body).ok()?;
+    for field in VERSION_FIELDS {
+        json.pointer_mut(field).into_iter().for_each(|expected| *expected = version.into());
+    }
+    Some(json.to_string().into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A TokenRequest with a version in its metadata, as client-go lays it out.
+    const TOKEN_REQUEST: &[u8] =
+        b"k8s\0\x0a\x00\x12\x20\x0a\x03\x32\x017\x12\x19\x0a\x03api\x1a\x0f\x0a\x03Pod\x1a\x03web\x22\x03u-1\x20\x97\x1c";
+
+    #[test]
+    fn a_new_version_leaves_the_rest_of_a_protobuf_body_as_it_was() {
+        let rewritten = with_expected_version(TOKEN_REQUEST, "42").unwrap();
+        assert_eq!([TOKEN_REQUEST, &rewritten].map(|body| expected_version(body).unwrap()), ["7", "42"]);
+        let spec = token_spec(&rewritten).unwrap();
+        assert_eq!((spec.expiration_seconds, spec.bound_object_ref.unwrap().uid.as_deref()), (Some(3607), Some("u-1")));
+    }
+
+    #[test]
+    fn no_damage_to_a_body_panics_or_loses_a_version_that_was_set() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..20_000 {
+            let mut body = TOKEN_REQUEST
+                [..random.usize(1..=TOKEN_REQUEST.len()).max(random.usize(1..=TOKEN_REQUEST.len()))]
+                .to_vec();
+            let place = random.usize(..body.len());
+            body[place] = random.u8(..);
+            let _ = token_spec(&body);
+            if expected_version(&body).is_some() {
+                assert_eq!(expected_version(&with_expected_version(&body, "9").unwrap()).as_deref(), Some("9"));
+            }
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! The local Kubernetes API.
+
+mod body;
+mod discovery;
+mod forward;
+mod offline;
+mod read;
+mod render;
+mod reply;
+mod request;
+mod select;
+mod server;
+mod table;
+mod watch;
+
+use std::sync::Arc;
+
+use http::Method;
+
+use super::{Node, credential::Caller};
+use crate::{
+    edge::resource,
+    runtime::kind::{ENDPOINT_SLICE, NAMESPACE, NODE, SERVICE, SERVICE_CIDR},
+};
+use reply::{Answer, Refused};
+use request::{Call, Target};
+use select::Filter;
+pub use server::{AnyCertificate, serve};
+
+async fn route(node: &Arc<Node>, caller: Caller, call: &Call) -> Answer {
+    let Some(target) = Target::parse(call.uri.path()) else {
+        return discovery::answer(node, caller, call).await;
+    };
+    let is_read = call.method == Method::GET && target.subresource.as_deref().is_none_or(|sub| sub == "status");
+    if caller == Caller::Reader && !(is_read && is_for_readers(node, &target)) {
+        return Err(Refused::forbidden());
+    }
+    let copied = node.store.view().resources().get(&target.resource()).filter(|_| is_read).cloned();
+    let Some(resource) = copied else {
+        return match caller {
+            Caller::Kubelet => offline::pass_or_answer(node, call, &target).await,
+            // It must not be given what only the node's credential may see.
+            Caller::Reader => Err(Refused::unavailable()),
+        };
+    };
+    let mut filter = Filter::new(&resource, &target, &call.query)?;
+    if caller == Caller::Reader && target.is(&NODE) {
+        filter.only_named(&node.name);
+    }
+    if call.query.watch {
+        return watch::answer(node.clone(), resource, filter, call);
+    }
+    match &target.name {
+        None => read::list(node, &resource, &filter, call),
+        // `extra` copies some objects of a kind, and the node may have rights to others.
+        Some(name) => match read::get(node, &resource, &target, name, call) {
+            Err(missing) if resource::built_in_kind(&target.resource()).is_none() => {
+                let elsewhere = offline::pass_or_answer(node, call, &target).await;
+                elsewhere.ok().filter(|reply| reply.status().is_success()).ok_or(missing)
+            }
+            answer => answer,
+        },
+    }
+}
+
+fn is_for_readers(node: &Node, target: &Target) -> bool {
+    [&SERVICE, &ENDPOINT_SLICE, &NAMESPACE, &SERVICE_CIDR].iter().any(|kind| target.is(kind))
+        || (target.is(&NODE) && target.name.as_ref().is_none_or(|name| *name == node.name))
+}

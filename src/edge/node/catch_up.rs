@@ -1,0 +1,62 @@
+//! Lays the overlay down when a link goes, and lifts it as the cluster catches up.
+
+use std::time::Duration;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde::Serialize;
+use serde_json::Value;
+use tokio::time::Instant;
+
+use super::{Node, overlay::Pin, upstream::Reach};
+use crate::{
+    edge::object::Id,
+    runtime::{error::ApiError, kind::POD, writer::PatchType},
+};
+
+const CHECK_EVERY: Duration = Duration::from_secs(1);
+
+pub async fn keep(node: &Node) {
+    loop {
+        node.upstream.until(|reach| reach == Reach::Up).await;
+        tokio::select! {
+            () = lift(node) => {}
+            () = node.upstream.until(|reach| reach == Reach::Down) => {}
+        }
+        node.store.edit_overlay(|overlay, objects| overlay.hold(objects, &node.name));
+    }
+}
+
+async fn lift(node: &Node) {
+    let (mut in_sync, mut changes) = (node.in_sync.subscribe(), node.store.changes());
+    let mut calm_since = Instant::now();
+    loop {
+        if in_sync.has_changed().unwrap_or(false) | !*in_sync.borrow_and_update() {
+            calm_since = Instant::now();
+        }
+        let (finished, is_lifted) = node.store.edit_overlay(|overlay, objects| {
+            let finished = overlay.hand_back(objects);
+            overlay.release(objects, &node.name, calm_since.elapsed());
+            (finished, overlay.is_empty())
+        });
+        for (id, pin) in finished {
+            if let Err(error) = report_finished(node, &id, pin).await {
+                tracing::debug!("cannot report that {id} has finished: {error}");
+            }
+        }
+        tokio::time::sleep(CHECK_EVERY).await;
+        if is_lifted {
+            let _ = changes.changed().await;
+        }
+    }
+}
+
+/// The kubelet will not, since the local API already shows it this status.
+async fn report_finished(node: &Node, id: &Id, pin: Pin) -> Result<String, ApiError> {
+    #[derive(Serialize)]
+    struct Patch {
+        metadata: ObjectMeta,
+        status: Option<Value>,
+    }
+    let patch = Patch { metadata: ObjectMeta { uid: Some(pin.uid), ..ObjectMeta::default() }, status: pin.status };
+    node.upstream.cluster().call(PatchType::Merge.call(&POD, POD.object_path(&id.key()) + "/status", &patch)?).await
+}

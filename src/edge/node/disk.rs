@@ -1,0 +1,215 @@
+//! The store's files. docs/edge-formats.md describes them.
+//!
+//! A database reuses the pages of what it deletes only in time. So each Secret and ConfigMap is a file of
+//! its own, written before the transaction that names it, and removed after the one that drops it.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use redb::{Database, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition, backends::InMemoryBackend};
+
+use super::files::{self, StateFolder};
+use crate::{
+    edge::{
+        object::{Id, Object},
+        tls::Error,
+    },
+    runtime::kind::{CONFIG_MAP, SECRET},
+};
+
+const FORMAT: &str = "1";
+/// The hash and the JSON, which is empty if it is in a file.
+const OBJECTS: TableDefinition<&str, (u64, &[u8])> = TableDefinition::new("objects");
+const NOTES: TableDefinition<&str, &str> = TableDefinition::new("notes");
+const INDEX: &str = "index.redb";
+const CACHE_BYTES: usize = 512 << 10;
+
+pub type Objects = BTreeMap<Id, Object>;
+pub type Changes = BTreeMap<Id, Option<Object>>;
+pub type Notes = BTreeMap<String, String>;
+
+pub struct Disk {
+    folder: PathBuf,
+    node: String,
+    /// `None` after a failed write, which may or may not have reached the disk.
+    database: Option<Database>,
+}
+
+enum Fault {
+    /// Nothing is wrong with the files.
+    Unavailable(String),
+    Damaged(String),
+}
+
+impl<E: Into<redb::Error>> From<E> for Fault {
+    fn from(error: E) -> Self {
+        use io::ErrorKind::{InvalidData, NotFound, UnexpectedEof};
+        match error.into() {
+            redb::Error::DatabaseAlreadyOpen => Self::Unavailable("another `moorline edge` is using it".into()),
+            redb::Error::Io(error) if !matches!(error.kind(), InvalidData | NotFound | UnexpectedEof) => {
+                Self::Unavailable(error.to_string())
+            }
+            error => Self::Damaged(error.to_string()),
+        }
+    }
+}
+
+fn builder() -> redb::Builder {
+    let mut builder = Database::builder();
+    builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true);
+    builder
+}
+
+fn is_in_file(id: &Id) -> bool {
+    id.is(&SECRET) || id.is(&CONFIG_MAP)
+}
+
+impl Disk {
+    pub fn open(state: &StateFolder, node: &str) -> Result<(Self, Objects, Notes), Error> {
+        let mut disk = Self { folder: state.path("store"), node: node.into(), database: None };
+        let loaded = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| disk.load()));
+        let (objects, notes) = match loaded.unwrap_or_else(|_| Err(Fault::Damaged("its index is unreadable".into()))) {
+            Ok(contents) => contents,
+            Err(Fault::Unavailable(why)) => {
+                return Err(format!("cannot open the store in {} ({why}); mend that", disk.folder.display()).into());
+            }
+            Err(Fault::Damaged(why)) => {
+                let aside = state.path("damaged.redb");
+                tracing::error!(
+                    "the store cannot be used ({why}); it is set aside as {}, and the hub will fill a new one",
+                    aside.display()
+                );
+                disk.database = None;
+                fs::rename(disk.folder.join(INDEX), aside)?;
+                Default::default()
+            }
+        };
+        disk.sweep(objects.iter());
+        Ok((disk, objects, notes))
+    }
+
+    fn connect(&self) -> Result<Database, redb::Error> {
+        files::make_folder(&self.folder)?;
+        let path = self.folder.join(INDEX);
+        // Made here, so that it is private from its first byte.
+        files::private_file().open(&path)?;
+        Ok(builder().create(path)?)
+    }
+
+    fn load(&mut self) -> Result<(Objects, Notes), Fault> {
+        match self.connect() {
+            Ok(database) => {
+                let contents = self.read(&database)?;
+                self.database = Some(database);
+                Ok(contents)
+            }
+            // Opening writes, which a full disk must not make a reason to start no pod.
+            Err(redb::Error::Io(error)) if error.kind() == io::ErrorKind::StorageFull => {
+                let (bytes, memory) = (fs::read(self.folder.join(INDEX))?, InMemoryBackend::new());
+                memory.set_len(bytes.len() as u64).and_then(|()| memory.write(0, &bytes)).map_err(|_| error)?;
+                self.read(&builder().create_with_backend(memory)?)
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn read(&self, database: &Database) -> Result<(Objects, Notes), Fault> {
+        let transaction = database.begin_read()?;
+        let (mut objects, mut notes) = (Objects::new(), Notes::new());
+        if transaction.list_tables()?.next().is_none() {
+            return Ok((objects, notes));
+        }
+        for entry in transaction.open_table(NOTES)?.iter()? {
+            let (name, note) = entry?;
+            notes.insert(name.value().into(), note.value().into());
+        }
+        for (name, expected) in [("format", FORMAT), ("node", &self.node)] {
+            let found = notes.remove(name).unwrap_or_default();
+            if found != expected {
+                return Err(Fault::Damaged(format!("its {name} is {found}, not {expected}")));
+            }
+        }
+        for entry in transaction.open_table(OBJECTS)?.iter()? {
+            let (id, value) = entry?;
+            let (id, (hash, json)) = (Id::from(id.value()), value.value());
+            let json = if json.is_empty() { fs::read(self.file_of(hash))? } else { json.into() };
+            let object = Object::from_json(json).filter(|object| object.hash == hash);
+            objects.insert(id.clone(), object.ok_or_else(|| Fault::Damaged(format!("{id} is not as it was written")))?);
+        }
+        Ok((objects, notes))
+    }
+
+    fn file_of(&self, hash: u64) -> PathBuf {
+        self.folder.join(format!("{hash:016x}.json"))
+    }
+
+    /// Removes every file that holds none of these objects.
+    fn sweep<'a>(&self, objects: impl Iterator<Item = (&'a Id, &'a Object)>) {
+        let kept: HashSet<_> =
+            objects.filter(|(id, _)| is_in_file(id)).map(|(_, kept)| self.file_of(kept.hash)).collect();
+        let is_stray = |path: &Path| !path.ends_with(INDEX) && !kept.contains(path);
+        for entry in fs::read_dir(&self.folder).into_iter().flatten().flatten().filter(|entry| is_stray(&entry.path()))
+        {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+
+    /// Stores `changes` to `present`, and the notes that `is_new` picks, all or nothing.
+    pub fn write(
+        &mut self,
+        present: &Objects,
+        changes: &Changes,
+        notes: &Notes,
+        is_new: impl Fn(&str) -> bool,
+    ) -> Result<(), redb::Error> {
+        // A store that was deleted under this process is written anew too.
+        let open = self.database.take().filter(|_| self.folder.join(INDEX).exists());
+        let is_anew = open.is_none();
+        let database = open.map_or_else(|| self.connect(), Ok)?;
+        let unchanged = || present.iter().filter(|(id, _)| !changes.contains_key(*id));
+        let changed = || changes.iter().filter_map(|(id, object)| Some((id, object.as_ref()?)));
+        let has_files = is_anew || changes.keys().any(is_in_file);
+
+        let transaction = database.begin_write()?;
+        {
+            let mut table = transaction.open_table(OBJECTS)?;
+            if is_anew {
+                table.retain(|_, _| false)?;
+            }
+            for (id, _) in changes.iter().filter(|(_, object)| object.is_none()) {
+                table.remove(id.as_str())?;
+            }
+            for (id, object) in unchanged().take_while(|_| is_anew).chain(changed()) {
+                let file = is_in_file(id).then(|| self.file_of(object.hash));
+                if let Some(file) = file.as_ref().filter(|file| !file.exists()) {
+                    files::replace(file, object.json())?;
+                }
+                table.insert(id.as_str(), (object.hash, if file.is_some() { &[][..] } else { object.json() }))?;
+            }
+            let mut table = transaction.open_table(NOTES)?;
+            let notes = notes.iter().map(|(name, note)| (&**name, &**note)).filter(|(name, _)| is_anew || is_new(name));
+            for (name, note) in notes.chain([("format", FORMAT), ("node", &self.node)]) {
+                table.insert(name, note)?;
+            }
+        }
+        if has_files {
+            files::sync_folder(&self.folder)?;
+        }
+        transaction.commit()?;
+        self.database = Some(database);
+        if has_files {
+            self.sweep(unchanged().chain(changed()));
+        }
+        Ok(())
+    }
+
+    /// Removes the files themselves, so that no page of them stays.
+    pub fn erase(&mut self) -> io::Result<()> {
+        self.database = None;
+        let _ = fs::remove_file(self.folder.join(INDEX));
+        fs::remove_dir_all(&self.folder)
+    }
+}

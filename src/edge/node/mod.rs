@@ -1,0 +1,98 @@
+//! `moorline edge`: keeps one node's copy, and serves it as a Kubernetes API.
+//!
+//! ```text
+//! hub ──▶ uplink ─┐                 ┌─ overlay ◀── what the kubelet reports
+//!                 ├─▶ store (disk) ─┴─▶ view ──▶ api ──▶ kubelet, kube-proxy, CoreDNS
+//! API ──▶ direct ─┘                               │
+//!  ▲      (while the hub is down)                 │ all that is not a read of the copy
+//!  └───────────────── upstream ◀──────────────────┘
+//! ```
+
+mod api;
+mod catch_up;
+mod credential;
+mod direct;
+mod disk;
+mod endpoints;
+mod files;
+mod merge;
+mod overlay;
+mod store;
+mod tokens;
+mod uplink;
+mod upstream;
+mod view;
+
+use std::{path::PathBuf, sync::Arc};
+
+use tokio::sync::watch;
+
+use super::tls::Error;
+use crate::runtime::{
+    health::{Gate, Health},
+    listen::ListenAddress,
+    metrics::Metrics,
+    settings::HubUrl,
+};
+use credential::{Credential, Keyring};
+use files::StateFolder;
+use store::Store;
+use tokens::Tokens;
+use upstream::Upstream;
+
+pub struct Options {
+    pub kubeconfig: Option<PathBuf>,
+    pub namespace: String,
+    pub node_name: Option<String>,
+    pub hubs: Vec<HubUrl>,
+    pub state_dir: PathBuf,
+    pub listen: Vec<ListenAddress>,
+}
+
+/// What the parts of the process share.
+struct Node {
+    name: String,
+    folder: StateFolder,
+    keyring: Arc<Keyring>,
+    upstream: Upstream,
+    store: Store,
+    tokens: Tokens,
+    /// Whether a session with the hub has brought the copy up to date, and still lasts.
+    in_sync: watch::Sender<bool>,
+    health: Health,
+}
+
+pub async fn run(options: Options, health: Health, metrics: Metrics, ready: Gate) -> Result<(), Error> {
+    let credential = Credential::load(options.kubeconfig.as_deref()).await?;
+    let name = credential.node_name(options.node_name.as_deref())?;
+    let folder = StateFolder::open(&options.state_dir)?;
+    let store = Store::open(&folder, &name)?;
+    let listeners = options.listen.iter().map(|address| address.tcp("--listen")).collect::<Result<Vec<_>, _>>()?;
+    let addresses = listeners.iter().map(|listener| listener.local_addr()).collect::<Result<Vec<_>, _>>()?;
+    let keyring = Arc::new(Keyring::open(&folder, options.kubeconfig, credential, &addresses)?);
+    let acceptor = keyring.acceptor(&addresses)?;
+    let node = Arc::new(Node {
+        upstream: Upstream::new(keyring.clone(), &options.namespace, &metrics)?,
+        tokens: Tokens::load(&store),
+        in_sync: watch::Sender::new(false),
+        name,
+        folder,
+        keyring,
+        store,
+        health,
+    });
+    tracing::info!("serving the local API of {} at {}", node.name, node.keyring.local_url);
+    let become_ready = async {
+        let _ = node.store.changes().wait_for(|()| node.store.view().is_whole()).await;
+        ready.open();
+    };
+    tokio::join!(
+        api::serve(node.clone(), listeners, acceptor),
+        uplink::keep(&node, &options.hubs, &metrics),
+        upstream::keep_probing(&node),
+        tokens::keep(&node),
+        catch_up::keep(&node),
+        become_ready,
+    );
+    Ok(())
+}

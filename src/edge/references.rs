@@ -1,0 +1,102 @@
+//! What a pod needs, directly and through its volumes. It follows Kubernetes' node authorizer,
+//! so that a node is given no Secret which the API server would deny it.
+
+use serde_json::Value;
+
+use super::{
+    object::{Id, elements, text},
+    resource::{RESOURCE_CLAIM, SERVICE_ACCOUNT, VOLUME, VOLUME_CLAIM},
+};
+use crate::runtime::kind::{CONFIG_MAP, Kind, SECRET};
+
+const DRIVERS_WITH_SECRET_REF: [&str; 7] = ["cephfs", "cinder", "flexVolume", "iscsi", "rbd", "scaleIO", "storageos"];
+
+/// Some of these fields take any text, and a slash must not lead into another namespace.
+pub fn named(kind: &Kind, namespace: &str, name: &str) -> Option<Id> {
+    let is_segment = |part: &str| !part.is_empty() && !part.contains('/');
+    (is_segment(name) && (is_segment(namespace) || *kind == VOLUME)).then(|| Id::new(kind, namespace, name))
+}
+
+pub fn is_mirror(pod: &Value) -> bool {
+    !pod["metadata"]["annotations"]["kubernetes.io/config.mirror"].is_null()
+}
+
+pub fn of_pod(pod: &Value) -> Vec<Id> {
+    // A node can make these itself, so they grant nothing.
+    if is_mirror(pod) {
+        return Vec::new();
+    }
+    let (metadata, spec) = (&pod["metadata"], &pod["spec"]);
+    let mut found = Vec::new();
+    let mut add = |kind: &Kind, name: &Value| found.extend(named(kind, text(&metadata["namespace"]), text(name)));
+    add(&SERVICE_ACCOUNT, &spec["serviceAccountName"]);
+    elements(&spec["imagePullSecrets"]).for_each(|secret| add(&SECRET, &secret["name"]));
+    for claim in elements(&spec["resourceClaims"]).chain(elements(&pod["status"]["resourceClaimStatuses"])) {
+        add(&RESOURCE_CLAIM, &claim["resourceClaimName"]);
+    }
+    for container in
+        ["containers", "initContainers", "ephemeralContainers"].iter().flat_map(|list| elements(&spec[list]))
+    {
+        for source in elements(&container["envFrom"]) {
+            add(&CONFIG_MAP, &source["configMapRef"]["name"]);
+            add(&SECRET, &source["secretRef"]["name"]);
+        }
+        for variable in elements(&container["env"]) {
+            add(&CONFIG_MAP, &variable["valueFrom"]["configMapKeyRef"]["name"]);
+            add(&SECRET, &variable["valueFrom"]["secretKeyRef"]["name"]);
+        }
+    }
+    for volume in elements(&spec["volumes"]) {
+        add(&CONFIG_MAP, &volume["configMap"]["name"]);
+        add(&SECRET, &volume["secret"]["secretName"]);
+        add(&SECRET, &volume["azureFile"]["secretName"]);
+        add(&SECRET, &volume["csi"]["nodePublishSecretRef"]["name"]);
+        DRIVERS_WITH_SECRET_REF.iter().for_each(|driver| add(&SECRET, &volume[driver]["secretRef"]["name"]));
+        for source in elements(&volume["projected"]["sources"]) {
+            add(&CONFIG_MAP, &source["configMap"]["name"]);
+            add(&SECRET, &source["secret"]["name"]);
+        }
+        add(&VOLUME_CLAIM, &volume["persistentVolumeClaim"]["claimName"]);
+        if volume["ephemeral"].is_object() {
+            add(&VOLUME_CLAIM, &format!("{}-{}", text(&metadata["name"]), text(&volume["name"])).into());
+        }
+    }
+    found.sort();
+    found.dedup();
+    found
+}
+
+/// The Secrets that mounting a PersistentVolume takes. Those for a CSI controller are not among them.
+pub fn of_volume(volume: &Value) -> Vec<Id> {
+    let spec = &volume["spec"];
+    let secret = |namespace: &Value, name: &Value| {
+        let namespace = Some(text(namespace)).filter(|namespace| !namespace.is_empty());
+        named(&SECRET, namespace.unwrap_or(text(&spec["claimRef"]["namespace"])), text(name))
+    };
+    let of_csi = ["nodePublishSecretRef", "nodeStageSecretRef", "nodeExpandSecretRef"].map(|field| &spec["csi"][field]);
+    let of_drivers = DRIVERS_WITH_SECRET_REF.map(|driver| &spec[driver]["secretRef"]);
+    (of_csi.iter().chain(&of_drivers))
+        .filter_map(|reference| secret(&reference["namespace"], &reference["name"]))
+        .chain(secret(&spec["azureFile"]["secretNamespace"], &spec["azureFile"]["secretName"]))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_name_with_a_slash_refers_to_nothing() {
+        let volumes = json!([{"secret": {"secretName": "../bank/key"}}, {"secret": {"secretName": "mine"}}]);
+        let pod = json!({"metadata": {"namespace": "shop"}, "spec": {"volumes": volumes}});
+        assert_eq!(of_pod(&pod), [Id::new(&SECRET, "shop", "mine")]);
+    }
+
+    #[test]
+    fn a_volume_with_no_namespace_for_its_secret_uses_that_of_its_claim() {
+        let volume = json!({"spec": {"claimRef": {"namespace": "shop"}, "rbd": {"secretRef": {"name": "ceph"}}}});
+        assert_eq!(of_volume(&volume), [Id::new(&SECRET, "shop", "ceph")]);
+    }
+}

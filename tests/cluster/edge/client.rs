@@ -1,0 +1,111 @@
+//! A client of the local API that shows exactly what was answered.
+
+use std::{
+    path::Path,
+    sync::{Arc, Mutex},
+};
+
+use futures::{AsyncBufReadExt, StreamExt, TryStreamExt};
+use http::Request;
+use http_body_util::BodyExt;
+use serde_json::Value;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::support::{
+    TOKIO,
+    cluster::{client_for, text},
+    wait,
+};
+
+pub const STRATEGIC: &str = "application/strategic-merge-patch+json";
+
+pub struct Client(kube::Client);
+
+impl Client {
+    pub fn new(kubeconfig: &Path) -> Self {
+        Self(client_for(kubeconfig))
+    }
+
+    /// The status code, or 0 for no answer, and the body.
+    pub fn send(&self, method: &str, path: &str, content_type: &str, body: Vec<u8>) -> (u16, Value) {
+        let request = Request::builder().method(method).uri(path).header("content-type", content_type);
+        TOKIO.block_on(async {
+            let Ok(answer) = self.0.send(request.body(body.into()).unwrap()).await else { return (0, Value::Null) };
+            let code = answer.status().as_u16();
+            let bytes = answer.into_body().collect_bytes().await.unwrap_or_default();
+            (code, serde_json::from_slice(&bytes).unwrap_or_default())
+        })
+    }
+
+    /// A PATCH is a strategic merge patch, as the kubelet's are.
+    pub fn write(&self, method: &str, path: &str, body: &Value) -> (u16, Value) {
+        self.send(method, path, if method == "PATCH" { STRATEGIC } else { "application/json" }, body.to_string().into())
+    }
+
+    pub fn code(&self, path: &str) -> u16 {
+        self.send("GET", path, "", Vec::new()).0
+    }
+
+    /// A refusal is given as its Status.
+    pub fn get(&self, path: &str) -> Value {
+        self.send("GET", path, "", Vec::new()).1
+    }
+
+    /// The names in a list, sorted; or the refusal's code as the only name.
+    pub fn names(&self, path: &str) -> Vec<String> {
+        let (code, list) = self.send("GET", path, "", Vec::new());
+        let Some(items) = list["items"].as_array() else { return vec![code.to_string()] };
+        let mut names: Vec<_> = items.iter().map(|item| text(&item["metadata"]["name"]).to_owned()).collect();
+        names.sort();
+        names
+    }
+
+    #[track_caller]
+    pub fn wait_for_names(&self, path: &str, expected: &[&str]) {
+        wait::until_eq(path, || self.names(path), expected);
+    }
+
+    pub fn watch(&self, path: &str) -> Watch {
+        let request = Request::get(path).body(Vec::new().into()).unwrap();
+        let body = TOKIO.block_on(self.0.send(request)).unwrap().into_body();
+        let events = Arc::<Mutex<Vec<Value>>>::default();
+        let seen = events.clone();
+        let task = TOKIO.spawn(async move {
+            let mut lines = body.into_data_stream().map_err(std::io::Error::other).into_async_read().lines();
+            while let Some(Ok(line)) = lines.next().await {
+                seen.lock().unwrap().push(serde_json::from_str(&line).unwrap());
+            }
+        });
+        Watch { events, task: AbortOnDropHandle::new(task) }
+    }
+}
+
+pub struct Watch {
+    events: Arc<Mutex<Vec<Value>>>,
+    task: AbortOnDropHandle<()>,
+}
+
+impl Watch {
+    pub fn events(&self) -> Vec<Value> {
+        self.events.lock().unwrap().clone()
+    }
+
+    /// Each event as its type and its object's name.
+    pub fn story(&self) -> Vec<String> {
+        let line = |event: &Value| format!("{} {}", text(&event["type"]), text(&event["object"]["metadata"]["name"]));
+        self.events().iter().map(|event| line(event).trim().into()).collect()
+    }
+
+    #[track_caller]
+    pub fn wait_for(&self, story: &[&str]) {
+        wait::until_eq("the watch's events", || self.story(), story);
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.task.is_finished()
+    }
+}
+
+pub fn version_of(object: &Value) -> u64 {
+    text(&object["metadata"]["resourceVersion"]).parse().unwrap_or_else(|_| panic!("no version in {object}"))
+}
