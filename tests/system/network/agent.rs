@@ -126,6 +126,7 @@ impl Agent {
 
     #[track_caller]
     pub fn wait_for_peers(&self, routed: u32, skipped: u32) {
+        wait::until("the agent to listen", || self.readiness().is_some());
         let count = |state| self.metric(&format!("agent_peers{{state=\"{state}\"}}"));
         let what = format!("the routed and skipped peers of {}", self.machine.name);
         wait::until_eq(&what, || [count("routed"), count("skipped")], [routed, skipped].map(f64::from));

@@ -33,15 +33,14 @@ fn names(subnet: IpNet) -> [&'static str; 3] {
 }
 
 impl<'a> FlannelNode<'a> {
-    /// Its CNI list is what flannel's plugin hands on to the bridge plugin.
+    /// A dual-stack one. Its CNI list is what flannel's plugin hands on to the bridge plugin.
     pub fn new(site: &'a Site, name: &str, subnets: &[String]) -> Self {
         let machine = site.machine(name, subnets);
         let disk = Disk::of(&site.cluster, &machine);
         let ranges: Vec<_> = subnets.iter().map(|subnet| json!([{"subnet": subnet}])).collect();
-        // flannel gives dual-stack pods 1450 too, which its own IPv6 tunnel cannot carry.
-        let mtu = if subnets.len() == 1 { 1450 } else { 1430 };
+        // flannel would give its pods 1450, which its own IPv6 tunnel cannot carry.
         let bridge = json!({
-            "type": "bridge", "mtu": mtu, "isGateway": true, "isDefaultGateway": true, "hairpinMode": true,
+            "type": "bridge", "mtu": 1430, "isGateway": true, "isDefaultGateway": true, "hairpinMode": true,
             "ipMasq": false, "ipam": {"type": "host-local", "ranges": ranges, "routes": [{"dst": NETWORK}]},
         });
         let list = json!({"name": "cbr0", "cniVersion": "0.3.1", "plugins": [bridge]});
@@ -113,10 +112,19 @@ impl<'a> FlannelNode<'a> {
         }
     }
 
-    /// With the settings of flannel's own manifest. Waits until it has reported the network up.
+    /// Waits until it has reported the network up.
     pub fn start_real(&self, flanneld: &Path) -> Process {
         let config = self.disk.root.join("net-conf.json");
-        fs::write(&config, json!({"Network": NETWORK, "Backend": {"Type": "vxlan"}}).to_string()).unwrap();
+        let settings = json!({
+            "Network": NETWORK, "IPv6Network": "fd00:244::/48", "EnableIPv6": true,
+            "Backend": {"Type": "vxlan"},
+        });
+        fs::write(&config, settings.to_string()).unwrap();
+        // flanneld panics on a Node with no annotation, which no kubelet makes.
+        let annotations = json!({"volumes.kubernetes.io/controller-managed-attach-detach": "true"});
+        self.site
+            .cluster
+            .patch(&format!("/api/v1/nodes/{}", self.machine.name), &json!({"metadata": {"annotations": annotations}}));
         let mut command = self.machine.command(flanneld);
         command.env("NODE_NAME", &self.machine.name).args(["--ip-masq", "--kube-subnet-mgr"]);
         command.arg("--kubeconfig-file").arg(&self.site.cluster.admin_kubeconfig);

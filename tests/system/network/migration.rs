@@ -4,7 +4,7 @@ use super::{
     agent::{self, Agent, CAPABILITIES},
     flannel::FlannelNode,
     pod::Connection,
-    site::{self, Site, device, dual_stack, ipv4},
+    site::{self, Site, device, dual_stack},
 };
 use crate::{
     lab::{Machine, output_of},
@@ -19,13 +19,10 @@ fn clean_up(agent: &mut Agent, flags: &[&str]) {
 
 /// Moves a node from flannel to Moorline and back, beside one of each, while its pod talks to theirs.
 /// `start_flannel` gives flanneld's process, if it has one.
-fn there_and_back(
-    site: &Site,
-    subnets: fn(u8) -> Vec<String>,
-    start_flannel: impl Fn(&FlannelNode) -> Option<Process>,
-) {
-    let moorline = site.node("moorline", &subnets(1));
-    let [staying, moving] = [("staying", 2), ("moving", 3)].map(|(name, n)| FlannelNode::new(site, name, &subnets(n)));
+fn there_and_back(site: &Site, start_flannel: impl Fn(&FlannelNode) -> Option<Process>) {
+    let moorline = site.node("moorline", &dual_stack(1));
+    let [staying, moving] =
+        [("staying", 2), ("moving", 3)].map(|(name, n)| FlannelNode::new(site, name, &dual_stack(n)));
     let (_flanneld, mut flanneld) = (start_flannel(&staying), start_flannel(&moving));
     let is_by_hand = flanneld.is_none();
     let route_by_hand = || {
@@ -83,7 +80,7 @@ fn there_and_back(
 #[test]
 fn a_node_set_up_as_flannel_does_it_is_taken_over_in_place_and_handed_back() {
     site::run(&[], |site| {
-        there_and_back(&site, dual_stack, |node| {
+        there_and_back(&site, |node| {
             node.start_by_hand();
             None
         });
@@ -96,7 +93,7 @@ fn a_real_flanneld_s_node_is_taken_over_in_place_and_handed_back() {
         // Past the test runner's capture. No registry has flanneld, so CI does without.
         return writeln!(std::io::stderr(), "\n*** NOT RUN: set FLANNELD to test against a real flanneld").unwrap();
     };
-    site::run(&[], |site| there_and_back(&site, ipv4, |node| Some(node.start_real(&flanneld))));
+    site::run(&[], |site| there_and_back(&site, |node| Some(node.start_real(&flanneld))));
 }
 
 fn everything_on(machine: &Machine) -> Vec<String> {
