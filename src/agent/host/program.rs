@@ -5,7 +5,14 @@ use std::{
     io::Write,
     path::{Path, PathBuf},
     process::{Command, Stdio},
+    sync::mpsc,
+    time::Duration,
 };
+
+use rustix::process::{Pid, Signal, kill_process};
+
+/// Nothing else is mended while a program runs.
+const DEADLINE: Duration = Duration::from_secs(20);
 
 /// Also looks in the folders that only root's `PATH` tends to have.
 pub fn find(name: &str) -> Option<PathBuf> {
@@ -16,16 +23,28 @@ pub fn find(name: &str) -> Option<PathBuf> {
 
 /// Gives the program's output, or the first line of its complaint.
 pub fn run(program: &Path, arguments: &[&str], input: &str) -> Result<String, String> {
+    run_within(DEADLINE, program, arguments, input)
+}
+
+fn run_within(deadline: Duration, program: &Path, arguments: &[&str], input: &str) -> Result<String, String> {
     let mut command = Command::new(program);
     command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = command.spawn().map_err(|error| error.to_string())?;
-    let stdin = child.stdin.take();
+    let (stdin, id) = (child.stdin.take(), Pid::from_child(&child));
     let output = std::thread::scope(|scope| {
         // A program may complain at length before it has read everything.
         if let Some(mut stdin) = stdin.filter(|_| !input.is_empty()) {
             scope.spawn(move || stdin.write_all(input.as_bytes()));
         }
-        child.wait_with_output().map_err(|error| error.to_string())
+        let (end, ended) = mpsc::channel();
+        scope.spawn(move || drop(end.send(child.wait_with_output())));
+        match ended.recv_timeout(deadline) {
+            Ok(output) => output.map_err(|error| error.to_string()),
+            Err(_) => {
+                let _ = kill_process(id, Signal::KILL);
+                Err(format!("no answer in {deadline:?}"))
+            }
+        }
     })?;
     if output.status.success() {
         return Ok(String::from_utf8_lossy(&output.stdout).into());
@@ -33,4 +52,15 @@ pub fn run(program: &Path, arguments: &[&str], input: &str) -> Result<String, St
     let complaint = String::from_utf8_lossy(&output.stderr);
     let cause = complaint.lines().find(|line| !line.is_empty() && !line.starts_with('#'));
     Err(cause.map_or_else(|| output.status.to_string(), String::from))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_program_that_hangs_is_ended() {
+        let outcome = run_within(Duration::from_millis(20), &find("sleep").unwrap(), &["600"], "");
+        assert_eq!(outcome.unwrap_err(), "no answer in 20ms");
+    }
 }

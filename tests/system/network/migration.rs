@@ -90,7 +90,7 @@ fn a_node_set_up_as_flannel_does_it_is_taken_over_in_place_and_handed_back() {
 #[test]
 fn a_real_flanneld_s_node_is_taken_over_in_place_and_handed_back() {
     let Some(flanneld) = std::env::var_os("FLANNELD").filter(|path| !path.is_empty()).map(PathBuf::from) else {
-        // Past the test runner's capture. No registry has flanneld, so CI does without.
+        // Past the test runner's capture. flanneld is not packaged, so CI does without.
         return writeln!(std::io::stderr(), "\n*** NOT RUN: set FLANNELD to test against a real flanneld").unwrap();
     };
     site::run(&[], |site| there_and_back(&site, |node| Some(node.start_real(&flanneld))));
