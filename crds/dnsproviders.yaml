@@ -278,6 +278,13 @@ spec:
                     type: object
                 type: object
                 x-kubernetes-map-type: atomic
+              resyncInterval:
+                description: 'How often everything is read back, to mend outside edits and remove leftovers; absent: 5m.'
+                maxLength: 32
+                type: string
+                x-kubernetes-validations:
+                - message: must be hours, minutes and seconds, such as 30s, 24h or 1h30m, and at most 87600h
+                  rule: self == '0' || (self != '' && self.matches('^([0-9]{1,5}h)?([0-9]{1,7}m)?([0-9]{1,9}s)?$') && duration(self) <= duration('87600h'))
               rfc2136:
                 description: A server that takes dynamic updates, such as BIND, Knot or PowerDNS.
                 properties:
@@ -434,6 +441,31 @@ spec:
                 description: Which of builtin, rfc2136, consul, route53 and dnsEndpoint it is.
                 maxLength: 32
                 type: string
+              zones:
+                description: The zones that the built-in server answers for.
+                items:
+                  description: The version of a built-in zone, on which all replicas agree.
+                  properties:
+                    digest:
+                      description: A digest of the records that the serial stands for.
+                      maxLength: 64
+                      type: string
+                    name:
+                      description: The zone.
+                      maxLength: 254
+                      type: string
+                    serial:
+                      description: The serial in its SOA record.
+                      format: int64
+                      minimum: 0.0
+                      type: integer
+                  required:
+                  - digest
+                  - name
+                  - serial
+                  type: object
+                maxItems: 64
+                type: array
             type: object
         required:
         - spec

@@ -74,6 +74,9 @@ spec:
                 description: 'The DnsProvider to use; absent: for each name, the one with the longest matching zone.'
                 maxLength: 253
                 type: string
+              shared:
+                description: Joins its addresses with those of other shared bindings in this namespace that have the same name.
+                type: boolean
               source:
                 description: What the names point at. Set exactly one field.
                 properties:
@@ -307,6 +310,13 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              heldNames:
+                description: The names of the spec that it holds against other bindings, each as provider/name.
+                items:
+                  maxLength: 2048
+                  type: string
+                maxItems: 512
+                type: array
               observedGeneration:
                 description: The generation of the spec that this status describes.
                 format: int64
@@ -342,7 +352,7 @@ spec:
                 minimum: 0.0
                 type: integer
               records:
-                description: The first 64 record sets.
+                description: About the first 64 record sets; while it is suspended, all of them.
                 items:
                   description: The values of one name and type.
                   properties:
@@ -359,16 +369,22 @@ spec:
                       description: The DnsProvider that holds it.
                       maxLength: 253
                       type: string
+                    ttl:
+                      default: 0
+                      description: How long resolvers may keep it, in seconds.
+                      format: int64
+                      minimum: 0.0
+                      type: integer
                     type:
                       description: A, AAAA, CNAME or SRV.
                       maxLength: 16
                       type: string
                     values:
-                      description: The first 32 values.
+                      description: The first 32 values; while the binding is suspended, all of them.
                       items:
                         maxLength: 300
                         type: string
-                      maxItems: 32
+                      maxItems: 2000
                       type: array
                   required:
                   - count
@@ -377,7 +393,7 @@ spec:
                   - type
                   - values
                   type: object
-                maxItems: 64
+                maxItems: 8192
                 type: array
               valueCount:
                 default: 0

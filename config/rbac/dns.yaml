@@ -8,13 +8,68 @@ metadata:
   name: moorline-dns
 rules:
 - apiGroups:
-  - ''
+  - moorline.dev
   resources:
-  - nodes
+  - dnsbindings
   verbs:
   - get
   - list
   - watch
+  - create
+  - patch
+  - delete
+- apiGroups:
+  - moorline.dev
+  resources:
+  - dnsproviders
+  verbs:
+  - get
+  - list
+  - watch
+  - patch
+- apiGroups:
+  - moorline.dev
+  resources:
+  - dnsbindings/status
+  - dnsproviders/status
+  verbs:
+  - update
+- apiGroups:
+  - ''
+  resources:
+  - namespaces
+  - nodes
+  - pods
+  - services
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - discovery.k8s.io
+  resources:
+  - endpointslices
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - networking.k8s.io
+  resources:
+  - ingresses
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - externaldns.k8s.io
+  resources:
+  - dnsendpoints
+  verbs:
+  - list
+  - create
+  - update
+  - delete
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -25,6 +80,39 @@ metadata:
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
+  name: moorline-dns
+subjects:
+- kind: ServiceAccount
+  name: moorline-operator
+  namespace: moorline-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  labels:
+    app.kubernetes.io/name: moorline
+  name: moorline-dns
+  namespace: moorline-system
+rules:
+- apiGroups:
+  - ''
+  resources:
+  - secrets
+  verbs:
+  - get
+  - list
+  - watch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/name: moorline
+  name: moorline-dns
+  namespace: moorline-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
   name: moorline-dns
 subjects:
 - kind: ServiceAccount

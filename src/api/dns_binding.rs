@@ -66,6 +66,9 @@ pub struct DnsBindingSpec {
     /// Leaves what is published as it is.
     #[serde(default)]
     pub suspend: bool,
+    /// Joins its addresses with those of other shared bindings in this namespace that have the same name.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub shared: bool,
 }
 
 fn default_ttl() -> u32 {
@@ -169,9 +172,9 @@ pub struct DnsBindingStatus {
     /// The generation of the spec that this status describes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// The first 64 record sets.
+    /// About the first 64 record sets; while it is suspended, all of them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = 64))]
+    #[schemars(length(max = 8192))]
     pub records: Vec<PublishedRecord>,
     /// How many record sets there are in all.
     #[serde(default)]
@@ -179,6 +182,10 @@ pub struct DnsBindingStatus {
     /// How many values they hold in all.
     #[serde(default)]
     pub value_count: u32,
+    /// The names of the spec that it holds against other bindings, each as provider/name.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 512), inner(length(max = 2048)))]
+    pub held_names: Vec<String>,
     /// The first 64 names that are not published, each with its cause.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 64))]
@@ -203,8 +210,11 @@ pub struct PublishedRecord {
     /// The DnsProvider that holds it.
     #[schemars(length(max = 253))]
     pub provider: String,
-    /// The first 32 values.
-    #[schemars(length(max = 32), inner(length(max = 300)))]
+    /// How long resolvers may keep it, in seconds.
+    #[serde(default)]
+    pub ttl: u32,
+    /// The first 32 values; while the binding is suspended, all of them.
+    #[schemars(length(max = 2000), inner(length(max = 300)))]
     pub values: Vec<String>,
     /// How many values there are in all.
     pub count: u32,

@@ -3,7 +3,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::schema;
+use super::{Duration, schema};
 
 /// Some zones, who may use them, and the server that holds them.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -56,6 +56,9 @@ pub struct DnsProviderSpec {
     /// Plans and reports, and changes nothing.
     #[serde(default)]
     pub dry_run: bool,
+    /// How often everything is read back, to mend outside edits and remove leftovers; absent: 5m.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resync_interval: Option<Duration>,
     /// Moorline's own authoritative server.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub builtin: Option<BuiltinProvider>,
@@ -271,8 +274,26 @@ pub struct DnsProviderStatus {
     /// How many record sets the bindings want there.
     #[serde(default)]
     pub record_count: u32,
+    /// The zones that the built-in server answers for.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64))]
+    pub zones: Vec<ZoneStatus>,
     /// Ready: it can be reached and takes changes.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(schema_with = "schema::conditions")]
     pub conditions: Vec<Condition>,
+}
+
+/// The version of a built-in zone, on which all replicas agree.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ZoneStatus {
+    /// The zone.
+    #[schemars(length(max = 254))]
+    pub name: String,
+    /// The serial in its SOA record.
+    pub serial: u32,
+    /// A digest of the records that the serial stands for.
+    #[schemars(length(max = 64))]
+    pub digest: String,
 }

@@ -1,10 +1,20 @@
 use super::{Grant, Grantee, READ, rule};
+use crate::runtime::kind::GROUP;
 
 pub fn grants() -> Vec<Grant> {
+    let manage = &["get", "list", "watch", "create", "patch", "delete"];
     vec![Grant {
         name: "moorline-dns",
         to: Grantee::Operator,
-        cluster_wide: vec![rule("", &["nodes"], READ)],
-        in_own_namespace: vec![],
+        cluster_wide: vec![
+            rule(GROUP, &["dnsbindings"], manage),
+            rule(GROUP, &["dnsproviders"], &["get", "list", "watch", "patch"]),
+            rule(GROUP, &["dnsbindings/status", "dnsproviders/status"], &["update"]),
+            rule("", &["namespaces", "nodes", "pods", "services"], READ),
+            rule("discovery.k8s.io", &["endpointslices"], READ),
+            rule("networking.k8s.io", &["ingresses"], READ),
+            rule("externaldns.k8s.io", &["dnsendpoints"], &["list", "create", "update", "delete"]),
+        ],
+        in_own_namespace: vec![rule("", &["secrets"], READ)],
     }]
 }

@@ -1,0 +1,152 @@
+//! The leader's account of which changes each outside provider has yet to accept.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::sync::Notify;
+
+use super::{
+    model::{Delta, Model, Slot},
+    name::Name,
+    records::Fault,
+};
+use crate::runtime::{key::ObjectKey, metrics::Metrics, multimap::MultiMap, queue::Queue};
+
+/// Lets a change reach its provider before the status is written, and joins a burst into one write.
+const STATUS_DELAY: Duration = Duration::from_millis(200);
+
+pub struct Ledger {
+    pub bindings: Queue<ObjectKey>,
+    pub providers: Queue<ObjectKey>,
+    books: HashMap<Arc<str>, Book>,
+    /// Names that a binding no longer claims and that its provider may still hold.
+    leaving: MultiMap<ObjectKey, Slot>,
+    left_by: MultiMap<Slot, ObjectKey>,
+}
+
+/// One outside provider's part.
+#[derive(Default)]
+pub struct Book {
+    /// The names to send next.
+    pub due: BTreeSet<Name>,
+    /// The names that are not as wanted, with the fault if an attempt has failed.
+    pub open: HashMap<Name, Option<Fault>>,
+    /// `None` until the provider has been tried with its present spec. `Ok` may carry a remark.
+    pub health: Option<Result<String, Fault>>,
+    pub wake: Arc<Notify>,
+}
+
+pub enum Progress {
+    Accepted,
+    Pending,
+    Failed(Fault),
+}
+
+impl Ledger {
+    /// Starts a term, in which nothing is yet known to be accepted.
+    pub fn new(model: &Model, metrics: &Metrics) -> Self {
+        let (books, leaving, left_by) = Default::default();
+        let (bindings, providers) = (Queue::new("dnsbinding", metrics), Queue::new("dnsprovider", metrics));
+        let mut ledger = Self { bindings, providers, books, leaving, left_by };
+        ledger.absorb(model, Delta { rerouted: true, ..Delta::default() });
+        for (key, binding) in &model.bindings {
+            ledger.bindings.add(key.clone());
+            // It may have been changed while no replica led.
+            let status = &binding.object.status;
+            let listed = status.records.iter().map(|record| (&*record.provider, &*record.name));
+            for (provider, name) in listed.chain(status.held_names.iter().filter_map(|title| title.split_once('/'))) {
+                let slot = Name::parse(name).map(|name| Slot { provider: provider.into(), name });
+                slot.into_iter()
+                    .filter(|slot| model.claims.get(slot).is_none())
+                    .for_each(|slot| ledger.leave(key, slot));
+            }
+        }
+        ledger
+    }
+
+    pub fn book(&self, provider: &str) -> Option<&Book> {
+        self.books.get(provider)
+    }
+
+    pub fn absorb(&mut self, model: &Model, delta: Delta) {
+        if delta.rerouted {
+            self.reroute(model);
+        }
+        for slot in &delta.slots {
+            self.open(slot);
+        }
+        for provider in delta.slots.iter().map(|slot| &slot.provider).collect::<BTreeSet<_>>() {
+            self.providers.add_after(ObjectKey::global(provider.clone()), STATUS_DELAY);
+        }
+        for (binding, slot) in delta.released.into_iter().filter(|(_, slot)| model.claims.get(slot).is_none()) {
+            self.leave(&binding, slot);
+        }
+        delta.bindings.into_iter().for_each(|binding| self.bindings.add_after(binding, STATUS_DELAY));
+    }
+
+    fn reroute(&mut self, model: &Model) {
+        let is_outside = |name: &str| model.providers.get(name).is_some_and(|provider| !provider.is_builtin());
+        for (provider, book) in self.books.extract_if(|name, _| !is_outside(name)).collect::<Vec<_>>() {
+            book.open.into_keys().for_each(|name| self.forget_leavers(&Slot { provider: provider.clone(), name }));
+        }
+        for provider in model.providers.iter() {
+            self.providers.add(ObjectKey::global(provider.name.clone()));
+            if is_outside(&provider.name) && !self.books.contains_key(&provider.name) {
+                self.restart(model, &provider.name);
+            }
+        }
+    }
+
+    /// Forgets what a provider has accepted, as when its spec has changed.
+    pub fn restart(&mut self, model: &Model, provider: &Arc<str>) {
+        let book = self.books.entry(provider.clone()).or_default();
+        book.health = None;
+        book.open.values_mut().for_each(|fault| *fault = None);
+        book.open.extend(model.claims.at(provider).map(|(name, _)| (name.clone(), None)));
+        book.due.extend(book.open.keys().cloned());
+    }
+
+    fn open(&mut self, slot: &Slot) -> bool {
+        let Some(book) = self.books.get_mut(&slot.provider) else { return false };
+        book.due.insert(slot.name.clone());
+        book.open.insert(slot.name.clone(), None);
+        book.wake.notify_one();
+        true
+    }
+
+    fn leave(&mut self, binding: &ObjectKey, slot: Slot) {
+        if self.open(&slot) {
+            self.leaving.insert(binding.clone(), slot.clone());
+            self.left_by.insert(slot, binding.clone());
+        }
+    }
+
+    fn forget_leavers(&mut self, slot: &Slot) {
+        for binding in self.left_by.get(slot).cloned().collect::<Vec<_>>() {
+            self.left_by.remove(slot, &binding);
+            self.leaving.remove(&binding, slot);
+            self.bindings.add_after(binding, STATUS_DELAY);
+        }
+    }
+
+    pub fn leaving(&self, binding: &ObjectKey) -> impl Iterator<Item = &Slot> + use<'_> {
+        self.leaving.get(binding)
+    }
+
+    /// The built-in server is fed straight from the model, so it has always accepted everything.
+    pub fn progress(&self, slot: &Slot) -> Progress {
+        let Some(book) = self.book(&slot.provider) else { return Progress::Accepted };
+        match (book.open.get(&slot.name), &book.health) {
+            (None, _) => Progress::Accepted,
+            (Some(_), Some(Err(fault))) => Progress::Failed(Fault::new(
+                "ProviderError",
+                format!("DnsProvider {}: {}", slot.provider, fault.message),
+            )),
+            (Some(Some(fault)), _) => Progress::Failed(fault.clone()),
+            (Some(None), _) => Progress::Pending,
+        }
+    }
+}

@@ -1,0 +1,280 @@
+//! What every provider should hold, as a function of the cluster. It does no I/O, and every replica has one.
+//!
+//! ```text
+//! Inputs ──indexes──▶ stale bindings ──resolve──▶ claims ──settle──▶ Wanted per slot ──▶ Delta
+//! ```
+
+mod claims;
+mod nodes;
+mod providers;
+mod resolve;
+mod source;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+};
+
+pub use claims::{Claims, Slot, Wanted, is_frozen};
+use nodes::{GroupId, Nodes};
+pub use providers::{Provider, Providers};
+use resolve::{Draft, Resolver};
+use source::Source;
+
+use super::{
+    name,
+    records::Fault,
+    views::{Namespace, Service, Slice},
+};
+use crate::runtime::{key::ObjectKey, multimap::MultiMap, view};
+
+/// The latest state of each object that has changed; `None` if it is gone.
+pub type Changed<T> = BTreeMap<ObjectKey, Option<Arc<T>>>;
+
+#[derive(Default)]
+pub struct Inputs {
+    pub default_zone: Option<String>,
+    pub providers: Changed<view::DnsProvider>,
+    pub bindings: Changed<view::DnsBinding>,
+    pub namespaces: Changed<Namespace>,
+    pub services: Changed<Service>,
+    pub slices: Changed<Slice>,
+    pub nodes: Changed<view::Node>,
+}
+
+/// What some inputs changed.
+#[derive(Default)]
+pub struct Delta {
+    /// Those that should now hold something else.
+    pub slots: Vec<Slot>,
+    /// Those whose status may differ.
+    pub bindings: BTreeSet<ObjectKey>,
+    /// Claims that were given up.
+    pub released: Vec<(ObjectKey, Slot)>,
+    /// A provider came, went or changed its spec.
+    pub rerouted: bool,
+}
+
+pub struct Binding {
+    pub object: Arc<view::DnsBinding>,
+    /// Under `None`, what comes of its plain names; under a node, of its `{node}` names.
+    pub parts: BTreeMap<Option<Arc<str>>, Part>,
+    /// No node is Ready, so all are published.
+    pub falls_back: bool,
+    group: Option<GroupId>,
+    service: Option<ObjectKey>,
+    per_node: bool,
+}
+
+#[derive(Default)]
+pub struct Part {
+    pub slots: Vec<Slot>,
+    pub faults: Vec<(String, Fault)>,
+}
+
+/// Which parts of a binding must be worked out again.
+enum Stale {
+    Whole,
+    Nodes(BTreeSet<Arc<str>>),
+}
+
+#[derive(Default)]
+pub struct Model {
+    pub providers: Providers,
+    pub bindings: BTreeMap<ObjectKey, Binding>,
+    pub claims: Claims,
+    nodes: Nodes,
+    namespaces: HashMap<Arc<str>, Arc<Namespace>>,
+    services: HashMap<ObjectKey, Arc<Service>>,
+    /// By Service, and then by their own names.
+    slices: HashMap<ObjectKey, BTreeMap<Arc<str>, Arc<Slice>>>,
+    service_of_slice: HashMap<ObjectKey, ObjectKey>,
+    service_users: MultiMap<ObjectKey, ObjectKey>,
+    stale: BTreeMap<ObjectKey, Stale>,
+    unsettled: BTreeSet<Slot>,
+}
+
+impl Model {
+    pub fn wanted(&self, slot: &Slot) -> Option<&Wanted> {
+        self.claims.get(slot)?.wanted.as_ref()
+    }
+
+    pub fn apply(&mut self, inputs: Inputs) -> Delta {
+        let rerouted = inputs.default_zone.is_some_and(|zone| self.providers.set_default_zone(&zone));
+        let mut delta = Delta { rerouted, ..Delta::default() };
+        for (key, provider) in inputs.providers {
+            delta.rerouted |= self.providers.set(&key.name, provider.as_deref());
+        }
+        if delta.rerouted {
+            self.stale.extend(self.bindings.keys().map(|key| (key.clone(), Stale::Whole)));
+        }
+        // Bindings go before nodes, so that at the start each node meets only the groups that it may be in.
+        inputs.bindings.into_iter().for_each(|(key, binding)| self.set_binding(key, binding, &mut delta));
+        inputs.namespaces.into_iter().for_each(|(key, namespace)| self.set_namespace(key.name, namespace));
+        inputs.services.into_iter().for_each(|(key, service)| self.set_service(key, service));
+        inputs.slices.into_iter().for_each(|(key, slice)| self.set_slice(key, slice));
+        inputs.nodes.into_iter().for_each(|(key, node)| self.set_node(&key.name, node));
+
+        for (key, stale) in std::mem::take(&mut self.stale) {
+            self.refresh(&key, &stale, &mut delta);
+        }
+        for slot in std::mem::take(&mut self.unsettled) {
+            let changed = self.claims.settle(&slot, |key| self.bindings.get(key).map(|binding| &*binding.object));
+            let claimants = self.claims.get(&slot).into_iter().flat_map(|contest| &contest.claims);
+            delta.bindings.extend(claimants.map(|((key, _), _)| key.clone()));
+            if changed {
+                delta.slots.push(slot);
+            }
+        }
+        delta
+    }
+
+    fn set_binding(&mut self, key: ObjectKey, object: Option<Arc<view::DnsBinding>>, delta: &mut Delta) {
+        delta.bindings.insert(key.clone());
+        if let (Some(known), Some(new)) = (self.bindings.get_mut(&key), &object) {
+            let old = std::mem::replace(&mut known.object, new.clone());
+            let same = (&old.meta.uid, old.meta.deleting, &old.spec) == (&new.meta.uid, new.meta.deleting, &new.spec);
+            if !same || (&old.status.held_names, &old.status.problems) != (&new.status.held_names, &new.status.problems)
+            {
+                self.unsettled.extend(known.parts.values().flat_map(|part| &part.slots).cloned());
+            }
+            if same && !is_frozen(new) {
+                return;
+            }
+        }
+        let spec = object.as_ref().and_then(|object| object.spec.as_ref().ok());
+        let choice = spec.and_then(|spec| source::choice(&spec.source)?.ok());
+        let group = choice.map(|choice| self.nodes.join(choice, &key));
+        let service = spec.and_then(|spec| spec.source.service.as_ref());
+        let service = service.map(|service| ObjectKey::new(key.namespace.clone(), service.name.trim()));
+        let per_node = spec.is_some_and(|spec| spec.names.iter().any(|name| name::is_per_node(name)));
+
+        if object.is_none() {
+            let nodes = self.bindings.get(&key).into_iter().flat_map(|binding| binding.parts.keys().cloned());
+            nodes.collect::<Vec<_>>().into_iter().for_each(|node| self.set_part(&key, node, Draft::default(), delta));
+        }
+        let mut parts = BTreeMap::new();
+        if let Some(old) = self.bindings.remove(&key) {
+            old.group.iter().filter(|id| group.as_ref() != Some(id)).for_each(|id| self.nodes.leave(id, &key));
+            old.service.iter().for_each(|service| self.service_users.remove(service, &key));
+            parts = old.parts;
+        }
+        if let Some(object) = object {
+            service.iter().for_each(|service| self.service_users.insert(service.clone(), key.clone()));
+            self.bindings.insert(key.clone(), Binding { object, parts, falls_back: false, group, service, per_node });
+            self.stale.insert(key, Stale::Whole);
+        }
+    }
+
+    fn set_namespace(&mut self, name: Arc<str>, namespace: Option<Arc<Namespace>>) {
+        let from_here = self.bindings.range(ObjectKey::new(name.clone(), "")..).map(|(key, _)| key);
+        self.stale.extend(from_here.take_while(|key| key.namespace == name).map(|key| (key.clone(), Stale::Whole)));
+        match namespace {
+            Some(namespace) => self.namespaces.insert(name, namespace),
+            None => self.namespaces.remove(&name),
+        };
+    }
+
+    fn set_service(&mut self, key: ObjectKey, service: Option<Arc<Service>>) {
+        self.wake_users_of(&key);
+        match service {
+            Some(service) => self.services.insert(key, service),
+            None => self.services.remove(&key),
+        };
+    }
+
+    fn set_slice(&mut self, key: ObjectKey, slice: Option<Arc<Slice>>) {
+        if let Some(service) = self.service_of_slice.remove(&key) {
+            self.wake_users_of(&service);
+            if self.slices.get_mut(&service).is_some_and(|all| all.remove(&key.name).is_some() && all.is_empty()) {
+                self.slices.remove(&service);
+            }
+        }
+        if let Some(slice) = slice {
+            let service = ObjectKey::new(key.namespace.clone(), slice.service.clone());
+            self.wake_users_of(&service);
+            self.slices.entry(service.clone()).or_default().insert(key.name.clone(), slice);
+            self.service_of_slice.insert(key, service);
+        }
+    }
+
+    fn wake_users_of(&mut self, service: &ObjectKey) {
+        self.stale.extend(self.service_users.get(service).map(|user| (user.clone(), Stale::Whole)));
+    }
+
+    fn set_node(&mut self, name: &Arc<str>, node: Option<Arc<view::Node>>) {
+        self.nodes.set(name, node, |group, flipped| {
+            for (user, binding) in group.users.iter().filter_map(|user| self.bindings.get_key_value(user)) {
+                match self.stale.entry(user.clone()).or_insert(Stale::Nodes(BTreeSet::new())) {
+                    stale if flipped => *stale = Stale::Whole,
+                    Stale::Nodes(nodes) if binding.per_node => drop(nodes.insert(name.clone())),
+                    _ => {}
+                }
+            }
+        });
+    }
+
+    fn refresh(&mut self, key: &ObjectKey, stale: &Stale, delta: &mut Delta) {
+        let Some(binding) = self.bindings.get(key) else { return };
+        let object = &*binding.object;
+        let mut drafts = BTreeMap::new();
+        if let Stale::Whole = stale {
+            delta.bindings.insert(key.clone());
+            drafts.extend(binding.parts.keys().map(|node| (node.clone(), Draft::default())));
+        }
+        let mut falls_back = false;
+        match &object.spec {
+            Ok(spec) if !spec.suspend => {
+                let source = Source::of(self, key, spec, binding.group.as_ref().and_then(|id| self.nodes.group(id)));
+                falls_back = source.as_ref().is_ok_and(|source| source.falls_back);
+                let group = source.as_ref().ok().and_then(Source::group).filter(|_| binding.per_node);
+                let resolver = Resolver { model: self, binding: object, spec, source };
+                let draft = |node: &Arc<str>| {
+                    let is_member = group.is_some_and(|group| group.members.contains_key(node));
+                    (Some(node.clone()), if is_member { resolver.draft(Some(node)) } else { Draft::default() })
+                };
+                match stale {
+                    Stale::Whole => drafts.extend(group.iter().flat_map(|group| group.members.keys()).map(draft)),
+                    Stale::Nodes(nodes) => drafts.extend(nodes.iter().map(draft)),
+                }
+                drafts.insert(None, resolver.draft(None));
+            }
+            // The status lists all that is frozen only once the leader has seen the freeze.
+            _ if !binding.parts.is_empty() && object.status.observed_generation != Some(object.meta.generation) => {
+                return;
+            }
+            _ if matches!(stale, Stale::Nodes(_)) => return,
+            _ => drop(drafts.insert(None, resolve::from_status(self, object))),
+        }
+        if let Some(binding) = self.bindings.get_mut(key) {
+            binding.falls_back = falls_back;
+        }
+        drafts.into_iter().for_each(|(node, draft)| self.set_part(key, node, draft, delta));
+    }
+
+    fn set_part(&mut self, key: &ObjectKey, node: Option<Arc<str>>, draft: Draft, delta: &mut Delta) {
+        let Some(binding) = self.bindings.get_mut(key) else { return };
+        let old = binding.parts.remove(&node).unwrap_or_default();
+        if old.faults != draft.faults {
+            delta.bindings.insert(key.clone());
+        }
+        let claimant = (key.clone(), node);
+        for slot in old.slots.into_iter().filter(|slot| !draft.claims.contains_key(slot)) {
+            self.claims.set(&slot, &claimant, None);
+            self.unsettled.insert(slot.clone());
+            delta.bindings.insert(key.clone());
+            delta.released.push((key.clone(), slot));
+        }
+        let part = Part { slots: draft.claims.keys().cloned().collect(), faults: draft.faults };
+        for (slot, claim) in draft.claims {
+            if self.claims.set(&slot, &claimant, Some(claim)) {
+                self.unsettled.insert(slot);
+            }
+        }
+        if !(part.slots.is_empty() && part.faults.is_empty()) {
+            binding.parts.insert(claimant.1, part);
+        }
+    }
+}

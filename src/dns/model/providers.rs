@@ -1,0 +1,215 @@
+//! Which provider a name goes to, and whether its binding may have it.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use k8s_openapi::jiff::Timestamp;
+
+use crate::{
+    api::{BuiltinProvider, DnsProviderSpec},
+    dns::{
+        address::ServerAddress,
+        name::{self, Name},
+        records::Fault,
+    },
+    runtime::{
+        selector::{Labels, Selector},
+        view,
+    },
+};
+
+/// Stands for the built-in server's own zone, which needs no DnsProvider. No object can have this name.
+pub const DEFAULT_PROVIDER: &str = "(built-in)";
+/// No binding may use a label that starts so, since the markers do.
+pub const MARKER_LABEL: &str = "_moorline";
+
+/// A DnsProvider whose spec can be used.
+#[derive(Debug, PartialEq)]
+pub struct Provider {
+    pub name: Arc<str>,
+    pub spec: DnsProviderSpec,
+    pub zones: Vec<Name>,
+    pub deleting: bool,
+    pub nameservers: Vec<Name>,
+    pub secondaries: Vec<ServerAddress>,
+    created: Timestamp,
+    namespaces: Selector,
+    patterns: Option<Vec<String>>,
+}
+
+impl Provider {
+    /// The error is a message for the `Ready` condition.
+    pub fn of(object: &view::DnsProvider) -> Result<Self, String> {
+        let provider = Self::new(object.meta.key.name.clone(), object.spec.clone()?)?;
+        Ok(Self { deleting: object.meta.deleting, created: object.meta.created, ..provider })
+    }
+
+    fn new(name: Arc<str>, spec: DnsProviderSpec) -> Result<Self, String> {
+        let bad = |field: &str, text: &str, fault| format!("{text:?} in {field} cannot be used: {fault}. Mend it.");
+        let hosts = |field, texts: &[String]| -> Result<Vec<_>, _> {
+            texts.iter().map(|text| Name::host(text).map_err(|fault| bad(field, text, fault))).collect()
+        };
+        let pattern = |text: &String| name::normalized(text).map_err(|fault| bad("allowedNames", text, fault));
+        let builtin = spec.builtin.clone().unwrap_or_default();
+        Ok(Self {
+            name,
+            zones: hosts("zones", &spec.zones)?,
+            deleting: false,
+            nameservers: hosts("nameservers", &builtin.nameservers)?,
+            secondaries: builtin.notify.iter().map(|text| ServerAddress::parse(text)).collect::<Result<_, _>>()?,
+            created: Timestamp::MAX,
+            namespaces: Selector::new(Some(&spec.namespace_selector))?,
+            patterns: spec.allowed_names.as_ref().map(|texts| texts.iter().map(pattern).collect()).transpose()?,
+            spec,
+        })
+    }
+
+    pub fn is_builtin(&self) -> bool {
+        self.spec.builtin.is_some()
+    }
+
+    /// The most addresses per name and family that one atomic change can carry.
+    pub fn address_limit(&self) -> u32 {
+        // Two families, each deleted and made again, must fit into a request of 1,000 values.
+        if self.spec.route53.is_some() { 240 } else { u32::MAX }
+    }
+
+    pub fn admit(&self, name: &Name, namespace: &str, labels: &Labels) -> Result<(), Fault> {
+        let refuse = |cause: String| Err(Fault::new("NotAllowed", cause));
+        let provider = &self.name;
+        if !self.namespaces.matches(labels) {
+            return refuse(format!(
+                "DnsProvider {provider} does not serve the namespace {namespace}. Widen its namespaceSelector."
+            ));
+        }
+        if name.split('.').any(|label| label.starts_with(MARKER_LABEL)) {
+            return refuse(format!("Labels that start with {MARKER_LABEL} are kept for markers. Choose another name."));
+        }
+        let allowed = self.patterns.as_ref().map_or(!name.starts_with('_'), |patterns| {
+            patterns.iter().any(|pattern| matches(&pattern.replace("{namespace}", namespace), name))
+        });
+        if !allowed {
+            return refuse(format!(
+                "DnsProvider {provider} does not allow this name. Choose another, or add it to allowedNames."
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// A first label of `*` stands for one or more labels. Any other `*` stands for a part of one label.
+fn matches(pattern: &str, name: &str) -> bool {
+    // Names such as _acme-challenge carry authority, so no pattern grants them by accident.
+    if name.starts_with('_') && !pattern.starts_with('_') {
+        return false;
+    }
+    let whole = |pattern: &str, name: &str| {
+        pattern.split('.').count() == name.split('.').count()
+            && pattern.split('.').zip(name.split('.')).all(|(pattern, label)| matches_label(pattern, label))
+    };
+    match pattern.strip_prefix("*.") {
+        Some(rest) => name::lineage(name).skip(1).any(|parent| whole(rest, parent)),
+        None => pattern == "*" || whole(pattern, name),
+    }
+}
+
+fn matches_label(pattern: &str, label: &str) -> bool {
+    let Some((first, rest)) = pattern.split_once('*') else { return pattern == label };
+    let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let between = label.strip_prefix(first).and_then(|label| label.strip_suffix(last));
+    between.and_then(|text| middle.split('*').try_fold(text, |text, part| Some(text.split_once(part)?.1))).is_some()
+}
+
+#[derive(Default)]
+pub struct Providers(BTreeMap<Arc<str>, Arc<Provider>>);
+
+impl Providers {
+    pub fn get(&self, name: &str) -> Option<&Arc<Provider>> {
+        self.0.get(name)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Provider>> {
+        self.0.values()
+    }
+
+    /// Returns whether that changed anything. One that cannot be used keeps its last good spec.
+    pub fn set(&mut self, name: &Arc<str>, object: Option<&view::DnsProvider>) -> bool {
+        match object.map(Provider::of) {
+            Some(Ok(provider)) => self.insert(provider),
+            Some(Err(_)) if object.is_some_and(|object| !object.meta.deleting) => false,
+            _ => self.0.remove(name).is_some(),
+        }
+    }
+
+    pub fn set_default_zone(&mut self, zone: &str) -> bool {
+        let builtin = Some(BuiltinProvider::default());
+        let spec = DnsProviderSpec { zones: vec![zone.into()], builtin, ..DnsProviderSpec::default() };
+        Provider::new(DEFAULT_PROVIDER.into(), spec).is_ok_and(|provider| self.insert(provider))
+    }
+
+    fn insert(&mut self, provider: Provider) -> bool {
+        let differs = self.get(&provider.name).is_none_or(|known| **known != provider);
+        if differs {
+            self.0.insert(provider.name.clone(), Arc::new(provider));
+        }
+        differs
+    }
+
+    /// The provider with the longest zone that holds `name`. Of equals, a working one, and then the oldest.
+    fn best(&self, name: &Name, eligible: impl Fn(&Provider) -> bool) -> Option<&Arc<Provider>> {
+        let holding = self.iter().filter(|p| eligible(p)).filter_map(|p| Some((name.zone_among(&p.zones)?, p)));
+        let best = holding.min_by_key(|(zone, p)| (usize::MAX - zone.len(), p.deleting, p.spec.dry_run, p.created));
+        best.map(|(_, provider)| provider)
+    }
+
+    /// The provider for which the built-in server answers at `name`.
+    pub fn serving(&self, name: &Name) -> Option<&Arc<Provider>> {
+        self.best(name, |provider| provider.is_builtin() && !provider.spec.dry_run)
+    }
+
+    pub fn route(&self, name: &Name, asked: Option<&str>) -> Result<&Arc<Provider>, Fault> {
+        let none = |message: String| Fault::new("NoProvider", message);
+        let Some(asked) = asked.map(str::trim).filter(|asked| !asked.is_empty()) else {
+            return self
+                .best(name, |_| true)
+                .ok_or_else(|| none("No DnsProvider has a zone for this name. Add one, or mend the name.".into()));
+        };
+        let provider = self.get(asked).ok_or_else(|| {
+            none(format!("DnsProvider {asked} does not exist or is invalid. Make it, or mend spec.provider."))
+        })?;
+        if name.zone_among(&provider.zones).is_none() {
+            return Err(none(format!(
+                "DnsProvider {asked} has no zone for this name. Add the zone, or mend the name."
+            )));
+        }
+        match self.serving(name).filter(|_| provider.is_builtin() && !provider.spec.dry_run) {
+            Some(other) if other.name != provider.name => {
+                Err(none(format!("The built-in server answers for this name from {}. Use that provider.", other.name)))
+            }
+            _ => Ok(provider),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn patterns_match_whole_labels() {
+        for (pattern, name, expected) in [
+            ("*.shop.example.com", "a.shop.example.com", true),
+            ("*.shop.example.com", "a.b.shop.example.com", true),
+            ("*.shop.example.com", "*.shop.example.com", true),
+            ("*.shop.example.com", "shop.example.com", false),
+            ("*.shop.example.com", "a.workshop.example.com", false),
+            ("*.shop.example.com", "_acme-challenge.shop.example.com", false),
+            ("_*.example.com", "_x.example.com", true),
+            ("web-*.example.com", "web-1.example.com", true),
+            ("web-*.example.com", "web-1.other.example.com", false),
+            ("a*b*a.example.com", "aba.example.com", true),
+            ("ab*ba.example.com", "aba.example.com", false),
+        ] {
+            assert_eq!(matches(pattern, name), expected, "{pattern} {name}");
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! From a binding's names and source to claims on providers.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use super::{
+    Model,
+    claims::{Claim, Slot},
+    providers::Provider,
+    source::Source,
+};
+use crate::{
+    api::DnsBindingSpec,
+    dns::{
+        name::{self, Name},
+        records::{Fault, Records, Value},
+    },
+    runtime::{selector::Labels, view},
+};
+
+/// What comes of a binding's plain names, or of its `{node}` names for one node.
+#[derive(Default)]
+pub struct Draft {
+    pub claims: BTreeMap<Slot, Claim>,
+    /// By name.
+    pub faults: Vec<(String, Fault)>,
+}
+
+pub struct Resolver<'a> {
+    pub model: &'a Model,
+    pub binding: &'a view::DnsBinding,
+    pub spec: &'a DnsBindingSpec,
+    pub source: Result<Source<'a>, Fault>,
+}
+
+fn invalid(fault: impl std::fmt::Display) -> Fault {
+    Fault::new("InvalidName", format!("It is not a usable DNS name: {fault}. Mend it."))
+}
+
+fn admit(model: &Model, binding: &view::DnsBinding, provider: &Provider, name: &Name) -> Result<(), Fault> {
+    static NONE: Labels = Labels::new();
+    let namespace = &binding.meta.key.namespace;
+    provider.admit(name, namespace, model.namespaces.get(namespace).map_or(&NONE, |found| &found.metadata.labels))
+}
+
+impl Resolver<'_> {
+    pub fn draft(&self, node: Option<&str>) -> Draft {
+        let mut draft = Draft::default();
+        for written in &self.spec.names {
+            let text = match (name::is_per_node(written), node) {
+                (true, Some(node)) => name::for_node(written, node),
+                (false, None) => written.clone(),
+                (true, None) => {
+                    draft.faults.extend(self.template_fault(written).map(|fault| (written.clone(), fault)));
+                    continue;
+                }
+                (false, Some(_)) => continue,
+            };
+            if let Err(fault) = self.claim(written, &text, node, &mut draft) {
+                draft.faults.push((text, fault));
+            }
+        }
+        draft
+    }
+
+    /// What is wrong with a `{node}` name whichever nodes there are.
+    fn template_fault(&self, template: &str) -> Option<Fault> {
+        match self.source.as_ref().map(Source::group) {
+            Err(fault) => Some(fault.clone()),
+            Ok(None) => Some(invalid("{node} needs a source of nodes")),
+            Ok(Some(_)) => Name::parse(&name::for_node(template, "n")).err().map(invalid),
+        }
+    }
+
+    fn claim(&self, written: &str, text: &str, node: Option<&str>, draft: &mut Draft) -> Result<(), Fault> {
+        let name = Name::parse(text).map_err(invalid)?;
+        let provider = self.model.providers.route(&name, self.spec.provider.as_deref())?;
+        admit(self.model, self.binding, provider, &name)?;
+
+        let title: Arc<str> = format!("{}/{}", provider.name, name::normalized(written).map_err(invalid)?).into();
+        let limit = self.spec.max_addresses.min(provider.address_limit());
+        let mut add = |name, records, capped| {
+            let claim = Claim { records: Arc::new(records), title: title.clone(), limit, capped };
+            draft.claims.insert(Slot { provider: provider.name.clone(), name }, claim);
+        };
+        // A binding keeps its name while it has nothing to put there.
+        let source = self.source.as_ref().map_err(Fault::clone).inspect_err(|_| {
+            add(name.clone(), Records::default(), false);
+        })?;
+        let (values, capped) = source.values(&name, node, limit as usize);
+        let records = Records::new(self.spec.ttl, values);
+        let names = if provider.spec.consul.is_some() {
+            self.consul_services(provider, &name, records, source)?
+        } else {
+            self.zone_names(provider, &name, records, source)?
+        };
+        for (name, records) in names {
+            add(name, if provider.deleting { Records::default() } else { records }, capped);
+        }
+        if provider.deleting {
+            return Err(Fault::new("NoProvider", format!("DnsProvider {} is being deleted.", provider.name)));
+        }
+        Ok(())
+    }
+
+    /// The name itself, and for a NodePort Service one SRV name per port.
+    fn zone_names(
+        &self,
+        provider: &Provider,
+        name: &Name,
+        records: Records,
+        source: &Source,
+    ) -> Result<Vec<(Name, Records)>, Fault> {
+        match records.values.first() {
+            Some(Value::Host(host)) if host == name => return Err(invalid("it would be a CNAME for itself")),
+            Some(Value::Host(_)) if provider.zones.contains(name) && provider.spec.dns_endpoint.is_none() => {
+                return Err(invalid("the apex of a zone cannot be a CNAME, so it needs addresses"));
+            }
+            _ => {}
+        }
+        let mut names = Vec::new();
+        let service = self.spec.source.service.as_ref();
+        if let Some(service) = service.filter(|_| source.group().is_some() && !name.is_wildcard()) {
+            for port in &source.ports {
+                let label = if port.name.is_empty() { service.name.trim() } else { &port.name };
+                let owner = Name::parse(&format!("_{label}._{}.{name}", port.protocol));
+                let owner = owner.map_err(|fault| invalid(format!("in the SRV name for the port {label}, {fault}")))?;
+                let srv = (!records.values.is_empty()).then(|| Value::Srv { port: port.number, target: name.clone() });
+                names.push((owner, Records::new(records.ttl, srv.into_iter().collect())));
+            }
+        }
+        names.push((name.clone(), records));
+        Ok(names)
+    }
+
+    /// One Consul service per port.
+    fn consul_services(
+        &self,
+        provider: &Provider,
+        name: &Name,
+        records: Records,
+        source: &Source,
+    ) -> Result<Vec<(Name, Records)>, Fault> {
+        let zone = name.zone_among(&provider.zones).map_or("", |zone| zone);
+        let Some((service, _)) = name.split_once('.').filter(|(service, rest)| *rest == zone && *service != "*") else {
+            return Err(invalid(format!("in Consul a name is one label followed by {zone}")));
+        };
+        let on = |port| Records { port, tags: self.spec.tags.clone(), ..records.clone() };
+        if source.ports.len() < 2 {
+            return Ok(vec![(name.clone(), on(source.ports.first().map(|port| port.number)))]);
+        }
+        let per_port = source.ports.iter().map(|port| {
+            let suffix = if port.name.is_empty() { port.number.to_string() } else { port.name.clone() };
+            Ok((Name::parse(&format!("{service}-{suffix}.{zone}")).map_err(invalid)?, on(Some(port.number))))
+        });
+        per_port.collect()
+    }
+}
+
+/// What a suspended or unreadable binding had published, as its status tells it.
+pub fn from_status(model: &Model, binding: &view::DnsBinding) -> Draft {
+    let mut published = BTreeMap::<Slot, (u32, Vec<Value>)>::new();
+    for record in &binding.status.records {
+        let (Ok(name), Some(provider)) = (Name::parse(&record.name), model.providers.get(&record.provider)) else {
+            continue;
+        };
+        let values: Vec<_> = record.values.iter().filter_map(|text| Value::parse(text)).collect();
+        let judged = if let Some(Value::Srv { target, .. }) = values.first() { target } else { &name };
+        // Consul's names for ports are made from one that was allowed, and need not match a pattern themselves.
+        let allowed = provider.spec.consul.is_some() || admit(model, binding, provider, judged).is_ok();
+        if allowed && !provider.deleting && name.zone_among(&provider.zones).is_some() {
+            let slot = Slot { provider: provider.name.clone(), name };
+            published.entry(slot).or_insert((record.ttl, Vec::new())).1.extend(values);
+        }
+    }
+    let claim = |(slot, (ttl, values)): (Slot, _)| {
+        let title = format!("{}/{}", slot.provider, slot.name).into();
+        (slot, Claim { records: Arc::new(Records::new(ttl, values)), title, limit: u32::MAX, capped: false })
+    };
+    Draft { claims: published.into_iter().map(claim).collect(), faults: Vec::new() }
+}

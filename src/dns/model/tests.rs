@@ -1,0 +1,188 @@
+use proptest::prelude::*;
+use serde_json::{Value as Json, json};
+
+use super::*;
+use crate::dns::testing::{binding, node, provider, seeded, view};
+
+fn model(mut inputs: Inputs) -> Model {
+    let mut model = Model::default();
+    inputs.default_zone = Some("test".into());
+    model.apply(inputs);
+    model
+}
+
+fn with_bindings(bindings: impl IntoIterator<Item = (ObjectKey, Option<Arc<view::DnsBinding>>)>) -> Inputs {
+    Inputs { bindings: bindings.into_iter().collect(), ..Inputs::default() }
+}
+
+fn with_nodes(nodes: impl IntoIterator<Item = (ObjectKey, Option<Arc<view::Node>>)>) -> Inputs {
+    Inputs { nodes: nodes.into_iter().collect(), ..Inputs::default() }
+}
+
+/// Every wanted value, as `provider name value`.
+fn table(model: &Model) -> Vec<String> {
+    let mut lines = Vec::new();
+    for provider in model.providers.iter() {
+        for (name, contest) in model.claims.at(&provider.name) {
+            let values = contest.wanted.iter().flat_map(|wanted| &wanted.records.values);
+            lines.extend(values.map(|value| format!("{} {name} {value}", provider.name).replace("(built-in) ", "")));
+        }
+    }
+    lines.sort();
+    lines
+}
+
+fn reasons(model: &Model) -> Vec<&'static str> {
+    let parts = model.bindings.values().flat_map(|binding| binding.parts.values());
+    parts.flat_map(|part| &part.faults).map(|(_, fault)| fault.reason).collect()
+}
+
+#[test]
+fn each_type_of_service_gives_its_own_records() {
+    let ports = json!([{"name": "http", "port": 80, "nodePort": 30080}]);
+    let balanced =
+        |ingress: Json| json!({"spec": {"type": "LoadBalancer"}, "status": {"loadBalancer": {"ingress": ingress}}});
+    let srv = "_http._tcp.w.test 0 50 30080 w.test";
+    for (service, expected) in [
+        (json!({"spec": {"type": "NodePort", "ports": ports}}), vec![srv, "w.test 10.0.0.1", "w.test 10.0.0.2"]),
+        (
+            json!({"spec": {"type": "NodePort", "externalTrafficPolicy": "Local", "ports": ports}}),
+            vec![srv, "w.test 10.0.0.2"],
+        ),
+        (json!({"spec": {"clusterIP": "None"}}), vec!["w.test 10.9.0.2"]),
+        (json!({"spec": {"clusterIPs": ["10.96.0.9", "fd00::9"]}}), vec!["w.test 10.96.0.9", "w.test fd00::9"]),
+        (json!({"spec": {"type": "ExternalName", "externalName": "DB.example.com."}}), vec!["w.test db.example.com"]),
+        (balanced(json!([{"hostname": "b.example.com"}, {"hostname": "a.example.com"}])), vec!["w.test a.example.com"]),
+        (balanced(json!([{"hostname": "a.example.com"}, {"ip": "192.0.2.1"}])), vec!["w.test 192.0.2.1"]),
+        (balanced(json!([])), vec![]),
+    ] {
+        let slice = json!({"metadata": {"labels": {"kubernetes.io/service-name": "web"}}, "endpoints": [
+            {"addresses": ["10.9.0.1"], "nodeName": "n1", "conditions": {"ready": false}},
+            {"addresses": ["10.9.0.2"], "nodeName": "n2"},
+        ]});
+        let model = model(Inputs {
+            nodes: [node(1, true, "a"), node(2, true, "a"), node(3, false, "a")].into(),
+            services: [(ObjectKey::new("shop", "web"), Some(view(&service)))].into(),
+            slices: [(ObjectKey::new("shop", "web-1"), Some(view(&slice)))].into(),
+            ..with_bindings([binding("w", json!({"names": ["w.test"], "source": {"service": {"name": "web"}}}))])
+        });
+        assert_eq!(table(&model), expected, "{service}");
+    }
+}
+
+#[test]
+fn aliases_follow_kops_and_ignore_readiness() {
+    let addresses = [("InternalIP", "10.0.0.1"), ("InternalIP", "fd00::1"), ("ExternalIP", "192.0.2.1")];
+    let master = json!({
+        "metadata": {"name": "m", "labels": {"node-role.kubernetes.io/control-plane": ""}},
+        "status": {"addresses": addresses.map(|(type_, address)| json!({"type": type_, "address": address}))},
+    });
+    for (alias, expected) in [
+        ("Node/M/Internal", vec!["a.test 10.0.0.1", "a.test fd00::1"]),
+        ("node/m/external", vec!["a.test 192.0.2.1", "a.test fd00::1"]),
+        ("node/role=control-plane/external", vec!["a.test 192.0.2.1"]),
+        ("node/role=node/internal", vec!["a.test 10.0.0.2"]),
+    ] {
+        let nodes = [(ObjectKey::global("m"), Some(view(&master))), node(2, false, "a")].into();
+        let spec = json!({"names": ["a.test"], "source": {"alias": alias}});
+        assert_eq!(table(&model(Inputs { nodes, ..with_bindings([binding("a", spec)]) })), expected, "{alias}");
+    }
+}
+
+#[test]
+fn with_no_node_ready_all_are_published_or_none() {
+    let spec = |name, choice| json!({"names": [name], "source": {"nodes": {}}, "whenNoneReady": choice});
+    let bindings = [binding("a", spec("{node}.a.test", "PublishAll")), binding("b", spec("b.test", "Withdraw"))];
+    let mut model =
+        model(Inputs { nodes: [node(1, true, "a"), node(2, false, "a")].into(), ..with_bindings(bindings) });
+    assert_eq!(table(&model), ["b.test 10.0.0.1", "n1.a.test 10.0.0.1"]);
+    model.apply(with_nodes([node(1, false, "a")]));
+    assert_eq!(table(&model), ["n1.a.test 10.0.0.1", "n2.a.test 10.0.0.2"]);
+}
+
+#[test]
+fn one_node_moves_at_most_one_address_of_a_capped_name_and_one_of_its_own_names() {
+    let spec = json!({"names": ["all.test", "{node}.test"], "source": {"nodes": {}}, "maxAddresses": 10});
+    let other = json!({"names": ["b.test"], "source": {"nodes": {"selector": {"matchLabels": {"site": "b"}}}}});
+    let nodes = (1..=60).map(|number| node(number, true, "a")).collect();
+    let mut model = model(Inputs { nodes, ..with_bindings([binding("a", spec), binding("b", other)]) });
+    let subset = |model: &Model| table(model).into_iter().filter(|l| l.starts_with("all")).collect::<BTreeSet<_>>();
+    for number in 1..=40 {
+        let before = subset(&model);
+        let delta = model.apply(with_nodes([node(number, false, "a")]));
+        let moved = before.difference(&subset(&model)).count();
+        assert_eq!(moved, usize::from(before.contains(&format!("all.test 10.0.0.{number}"))));
+        assert_eq!((subset(&model).len(), delta.slots.len(), delta.bindings.len()), (10, 1 + moved, 1));
+    }
+}
+
+#[test]
+fn a_name_goes_to_the_longest_zone_and_each_refusal_has_its_reason() {
+    let providers = [
+        provider("wide", json!({"zones": ["Example.com."], "builtin": {}})),
+        provider(
+            "deep",
+            json!({"zones": ["a.example.com"], "allowedNames": ["*.{namespace}.a.example.com"], "builtin": {}}),
+        ),
+        provider(
+            "shut",
+            json!({"zones": ["shut.test"], "namespaceSelector": {"matchLabels": {"x": "y"}}, "builtin": {}}),
+        ),
+    ];
+    let good = ["x.example.com", "x.shop.a.example.com"];
+    let bad =
+        ["x.a.example.com", "_x.example.com", "a._moorline.test", "x.shut.test", "x.org", "a..test", "{node}.test"];
+    let spec = json!({"names": ([&good[..], &bad[..]].concat()), "source": {"targets": ["192.0.2.1"]}});
+    let model = model(Inputs { providers: providers.into(), ..with_bindings([binding("a", spec)]) });
+    assert_eq!(table(&model), ["deep x.shop.a.example.com 192.0.2.1", "wide x.example.com 192.0.2.1"]);
+    assert_eq!(reasons(&model), [&["NotAllowed"; 4][..], &["NoProvider", "InvalidName", "InvalidName"]].concat());
+}
+
+#[test]
+fn the_holder_keeps_a_name_against_an_older_binding_and_shared_ones_join() {
+    let spec = |target, shared| json!({"names": ["x.test"], "source": {"targets": [target]}, "shared": shared});
+    let holding = |(key, object): (_, Option<Arc<view::DnsBinding>>)| {
+        let mut object = Arc::unwrap_or_clone(object.unwrap());
+        object.meta.created = k8s_openapi::jiff::Timestamp::MAX;
+        object.status.held_names = vec!["(built-in)/x.test".into()];
+        (key, Some(Arc::new(object)))
+    };
+    let mut model = model(with_bindings([binding("a", spec("10.0.0.1", false)), binding("b", spec("10.0.0.2", true))]));
+    assert_eq!(table(&model), ["x.test 10.0.0.1"]);
+    model.apply(with_bindings([holding(binding("b", spec("10.0.0.2", true)))]));
+    assert_eq!(table(&model), ["x.test 10.0.0.2"]);
+    model.apply(with_bindings([binding("c", spec("10.0.0.3", true)), binding("d", spec("host.test", true))]));
+    assert_eq!(table(&model), ["x.test 10.0.0.2", "x.test 10.0.0.3"]);
+}
+
+fn change() -> impl Strategy<Value = (bool, u8, u8, bool)> {
+    (any::<bool>(), 1..5_u8, 0..5_u8, any::<bool>())
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+    #[test]
+    fn the_result_does_not_depend_on_the_way_there(changes in prop::collection::vec(change(), 1..30)) {
+        let (mut stepwise, mut whole) = (model(Inputs::default()), Inputs::default());
+        for (is_node, number, variant, flag) in changes {
+            let site = ["a", "b"][usize::from(variant % 2)];
+            if is_node {
+                let (key, node) = node(number, flag, site);
+                let entry = (key, node.filter(|_| variant > 0));
+                whole.nodes.extend([entry.clone()]);
+                stepwise.apply(with_nodes([entry]));
+            } else {
+                let names = if flag { ["{node}.test", "x.test"] } else { ["n1.test", "y.test"] };
+                let source = json!({"nodes": {"selector": {"matchLabels": {"site": site}}}});
+                let spec = json!({"names": names, "source": source, "maxAddresses": 2, "shared": variant > 2});
+                let (key, binding) = binding(&format!("b{number}"), spec);
+                let entry = (key, binding.filter(|_| variant > 0));
+                whole.bindings.extend([entry.clone()]);
+                stepwise.apply(with_bindings([entry]));
+            }
+        }
+        let whole = model(whole);
+        prop_assert_eq!(table(&stepwise), table(&whole));
+        prop_assert_eq!(stepwise.claims.set_count("(built-in)"), whole.claims.set_count("(built-in)"));
+    }
+}

@@ -1,0 +1,157 @@
+//! DNS names in one spelling: lower case, ASCII, no final dot.
+
+use std::{borrow::Borrow, fmt, ops::Deref, sync::Arc};
+
+pub const MAX_BYTES: usize = 253;
+const MAX_LABEL_BYTES: usize = 63;
+const NODE: &str = "{node}";
+
+/// Its labels hold only letters, digits, `-` and `_`, but the first may be `*`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Name(Arc<str>);
+
+impl Name {
+    /// Takes any case, a final dot and international names. The error says what is wrong with it.
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let name = normalized(text)?;
+        if name.len() > MAX_BYTES {
+            return Err(format!("it is longer than {MAX_BYTES} bytes"));
+        }
+        for label in name.strip_prefix("*.").unwrap_or(&name).split('.') {
+            if label.is_empty() {
+                return Err("it has an empty label".into());
+            }
+            if label.len() > MAX_LABEL_BYTES {
+                return Err(format!("a label is longer than {MAX_LABEL_BYTES} bytes"));
+            }
+            if let Some(odd) = label.chars().find(|c| !c.is_ascii_alphanumeric() && !matches!(c, '-' | '_')) {
+                return Err(format!("it holds the character {odd:?}"));
+            }
+        }
+        Ok(Self(name.into()))
+    }
+
+    /// A name that others can point at, so neither a wildcard nor a mistyped address.
+    pub fn host(text: &str) -> Result<Self, String> {
+        let name = Self::parse(text)?;
+        if name.is_wildcard() {
+            return Err("it is a wildcard".into());
+        }
+        if name.rsplit('.').next().is_some_and(|last| last.bytes().all(|byte| byte.is_ascii_digit())) {
+            return Err("its last label is a number".into());
+        }
+        Ok(name)
+    }
+
+    pub fn is_wildcard(&self) -> bool {
+        self.starts_with("*.")
+    }
+
+    /// Whether it is `zone` or lies below it.
+    pub fn is_in(&self, zone: &str) -> bool {
+        self.strip_suffix(zone).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+    }
+
+    /// The longest of `zones` that holds it.
+    pub fn zone_among<'a>(&self, zones: &'a [Name]) -> Option<&'a Name> {
+        zones.iter().filter(|zone| self.is_in(zone)).max_by_key(|zone| zone.len())
+    }
+}
+
+/// A name, and then each name above it.
+pub fn lineage(name: &str) -> impl Iterator<Item = &str> {
+    std::iter::successors(Some(name), |name| name.split_once('.').map(|(_, parent)| parent))
+}
+
+/// The one spelling of a name, a template or a pattern. It checks nothing else.
+pub fn normalized(text: &str) -> Result<String, String> {
+    let text = text.trim();
+    let mut ascii = if text.is_ascii() {
+        text.to_ascii_lowercase()
+    } else {
+        idna::domain_to_ascii(text).map_err(|_| "it is not a valid international name")?
+    };
+    ascii.truncate(ascii.strip_suffix('.').unwrap_or(&ascii).len());
+    Ok(ascii)
+}
+
+pub fn is_per_node(template: &str) -> bool {
+    template.as_bytes().windows(NODE.len()).any(|window| window.eq_ignore_ascii_case(NODE.as_bytes()))
+}
+
+pub fn for_node(template: &str, node: &str) -> String {
+    template.to_ascii_lowercase().replace(NODE, node)
+}
+
+impl Deref for Name {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.0
+    }
+}
+
+impl Borrow<str> for Name {
+    fn borrow(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::dns::testing::seeded;
+
+    #[test]
+    fn names_are_taken_as_people_write_them() {
+        for (text, meant) in [
+            (" Web.Example.COM.\n", "web.example.com"),
+            ("*.Bücher.example", "*.xn--bcher-kva.example"),
+            ("_sip._tcp.example.com", "_sip._tcp.example.com"),
+            ("例え。テスト。", "xn--r8jz45g.xn--zckzah"),
+        ] {
+            assert_eq!(Name::parse(text).as_deref(), Ok(meant));
+        }
+    }
+
+    #[test]
+    fn a_bad_name_is_told_its_fault() {
+        let (long_label, long_name) = ("a".repeat(64), "a.".repeat(127) + "a");
+        for (text, fault) in [
+            ("a..b", "empty label"),
+            ("a.b..", "empty label"),
+            (".", "empty label"),
+            ("a.*.b", "'*'"),
+            ("a\"b", "'\"'"),
+            (&long_label, "63 bytes"),
+            (&long_name, "253 bytes"),
+        ] {
+            assert!(Name::parse(text).unwrap_err().contains(fault), "{text}");
+        }
+        assert!(Name::host("192.0.2.256").is_err());
+    }
+
+    #[test]
+    fn a_zone_holds_only_whole_labels() {
+        let name = Name::parse("web.badexample.com").unwrap();
+        assert_eq!(["example.com", "com", "web.badexample.com"].map(|zone| name.is_in(zone)), [false, true, true]);
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+        #[test]
+        fn a_name_reads_back_as_itself(text in "[a-cA-Cßé。*_.{}-]{0,12}|\\PC{0,12}") {
+            if let Ok(name) = Name::parse(&for_node(&text, "n1")) {
+                prop_assert_eq!(Name::parse(&format!("{}.", name.to_uppercase())), Ok(name));
+            }
+        }
+    }
+}

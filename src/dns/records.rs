@@ -1,0 +1,132 @@
+//! What a name holds, and what can be wrong with it.
+
+use std::{fmt, net::IpAddr};
+
+use super::name::Name;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Type {
+    A = 1,
+    Aaaa = 28,
+    Cname = 5,
+    Srv = 33,
+}
+
+impl Type {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::A => "A",
+            Self::Aaaa => "AAAA",
+            Self::Cname => "CNAME",
+            Self::Srv => "SRV",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Value {
+    Address(IpAddr),
+    Host(Name),
+    Srv { port: u16, target: Name },
+}
+
+/// Every SRV record has priority 0 and this weight.
+pub const SRV_WEIGHT: u16 = 50;
+
+impl Value {
+    pub fn type_(&self) -> Type {
+        match self {
+            Self::Address(IpAddr::V4(_)) => Type::A,
+            Self::Address(IpAddr::V6(_)) => Type::Aaaa,
+            Self::Host(_) => Type::Cname,
+            Self::Srv { .. } => Type::Srv,
+        }
+    }
+
+    /// An address, or else a host name.
+    pub fn target(text: &str) -> Result<Self, String> {
+        let address = text.trim().parse().map(|address: IpAddr| Self::Address(address.to_canonical()));
+        address.or_else(|_| Name::host(text).map(Self::Host))
+    }
+
+    /// Reads what `Display` wrote.
+    pub fn parse(text: &str) -> Option<Self> {
+        match text.split(' ').collect::<Vec<_>>()[..] {
+            [_, _, port, target] => Some(Self::Srv { port: port.parse().ok()?, target: Name::host(target).ok()? }),
+            _ => Self::target(text).ok(),
+        }
+    }
+}
+
+impl fmt::Display for Value {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Address(address) => address.fmt(f),
+            Self::Host(host) => host.fmt(f),
+            Self::Srv { port, target } => write!(f, "0 {SRV_WEIGHT} {port} {target}"),
+        }
+    }
+}
+
+/// Everything that is wanted at one name.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Records {
+    pub ttl: u32,
+    /// Sorted, with no repeats.
+    pub values: Vec<Value>,
+    /// For Consul, whose instances have these two.
+    pub port: Option<u16>,
+    pub tags: Vec<String>,
+}
+
+impl Records {
+    pub fn new(ttl: u32, mut values: Vec<Value>) -> Self {
+        values.sort_unstable();
+        values.dedup();
+        values.shrink_to_fit();
+        Self { ttl, values, port: None, tags: Vec::new() }
+    }
+
+    pub fn sets(&self) -> impl Iterator<Item = (Type, &[Value])> {
+        self.values.chunk_by(|a, b| a.type_() == b.type_()).map(|values| (values[0].type_(), values))
+    }
+}
+
+/// A reason for a condition, with its cause and cure.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fault {
+    pub reason: &'static str,
+    pub message: String,
+}
+
+impl Fault {
+    pub fn new(reason: &'static str, message: impl Into<String>) -> Self {
+        Self { reason, message: message.into() }
+    }
+}
+
+/// The same in every release and on every replica, since subsets, digests and object names depend on it.
+/// FNV-1a, with a last mix that spreads near inputs apart.
+pub fn stable_hash(bytes: impl AsRef<[u8]>) -> u64 {
+    let step = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x0100_0000_01b3);
+    let hash = bytes.as_ref().iter().fold(0xcbf2_9ce4_8422_2325, step);
+    let hash = (hash ^ (hash >> 33)).wrapping_mul(0xff51_afd7_ed55_8ccd);
+    hash ^ (hash >> 33)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn values_read_back_from_their_text() {
+        for text in ["192.0.2.1", "2001:db8::1", "lb.example.com", "0 50 30080 web.example.com"] {
+            assert_eq!(Value::parse(text).unwrap().to_string(), text);
+        }
+    }
+
+    #[test]
+    fn the_hash_never_changes() {
+        assert_eq!(stable_hash("web.example.com"), 0x4db9_e98a_204f_67f8);
+    }
+}

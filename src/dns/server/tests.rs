@@ -1,0 +1,163 @@
+//! The answers are read back with hickory, which shares no code with `wire`.
+
+use std::sync::LazyLock;
+
+use hickory_proto::{
+    op::{Edns, Message, OpCode, Query, ResponseCode},
+    rr::{self, DNSClass, RData},
+};
+use proptest::prelude::*;
+use serde_json::json;
+
+use super::*;
+use crate::dns::{
+    model::{Inputs, Model},
+    testing::{binding, provider, seeded},
+};
+
+static ZONES: LazyLock<Zones> = LazyLock::new(|| {
+    let many = |count: u16| (0..count).map(|n| format!("10.1.{}.{}", n / 256, n % 256)).collect::<Vec<_>>();
+    let names = [
+        ("web.a.b.test", vec!["192.0.2.1".to_owned(), "2001:db8::1".into()]),
+        ("*.wild.test", vec!["192.0.2.2".into()]),
+        ("x.deep.wild.test", vec!["192.0.2.3".into()]),
+        ("alias.test", vec!["web.a.b.test".into()]),
+        ("away.test", vec!["example.com".into()]),
+        ("dangling.test", vec!["nothing.test".into()]),
+        ("ping.test", vec!["pong.test".into()]),
+        ("pong.test", vec!["ping.test".into()]),
+        ("fifty.test", many(50)),
+        ("huge.test", many(2000)),
+    ];
+    let spec = |name, targets| json!({"names": [name], "source": {"targets": targets}, "maxAddresses": 2000});
+    let mut model = Model::default();
+    model.apply(Inputs {
+        providers: [provider("p", json!({"zones": ["test"], "builtin": {"allowTransfer": ["192.0.2.0/24"]}}))].into(),
+        bindings: names.into_iter().map(|(name, targets)| binding(name, spec(name, targets))).collect(),
+        ..Inputs::default()
+    });
+    Zones::build(&model)
+});
+
+fn question(name: &str, type_: &str) -> Message {
+    let mut message = Message::query();
+    message.add_query(Query::query(rr::Name::from_ascii(format!("{name}.")).unwrap(), type_.parse().unwrap()));
+    message
+}
+
+fn ask(zones: Option<&Zones>, message: &Message, client: [u8; 4], transport: Transport) -> Vec<Message> {
+    let (packet, mut out) = (message.to_vec().unwrap(), Vec::new());
+    let packets = match answer::answer(zones, &packet, client.into(), transport, &mut out) {
+        Outcome::Ignored => vec![],
+        Outcome::Answered(_) => vec![out],
+        Outcome::Transfer(transfer) => transfer.messages(&packet).collect(),
+    };
+    packets.iter().map(|packet| Message::from_vec(packet).unwrap()).collect()
+}
+
+fn udp(message: &Message) -> Message {
+    ask(Some(&ZONES), message, [10, 0, 0, 1], Transport::Udp).remove(0)
+}
+
+#[test]
+fn each_question_gets_its_answer_or_the_right_denial() {
+    use ResponseCode::{NXDomain, NoError, Refused};
+    for (name, type_, code, values, denied) in [
+        ("WEB.a.B.test", "A", NoError, "192.0.2.1", false),
+        ("web.a.b.test", "AAAA", NoError, "2001:db8::1", false),
+        ("web.a.b.test", "ANY", NoError, "192.0.2.1", false),
+        ("web.a.b.test", "MX", NoError, "", true),
+        ("a.b.test", "A", NoError, "", true),
+        ("b.test", "A", NoError, "", true),
+        ("c.b.test", "A", NXDomain, "", true),
+        ("web\\.a.b.test", "A", NXDomain, "", true),
+        ("test", "A", NoError, "", true),
+        ("test", "NS", NoError, "ns.test.", false),
+        ("test", "SOA", NoError, "ns.test. hostmaster.test. 1 60 15 604800 5", false),
+        ("any.thing.wild.test", "A", NoError, "192.0.2.2", false),
+        ("any.wild.test", "AAAA", NoError, "", true),
+        ("wild.test", "A", NoError, "", true),
+        ("deep.wild.test", "A", NoError, "", true),
+        ("y.deep.wild.test", "A", NXDomain, "", true),
+        ("alias.test", "A", NoError, "web.a.b.test. 192.0.2.1", false),
+        ("alias.test", "CNAME", NoError, "web.a.b.test.", false),
+        ("away.test", "A", NoError, "example.com.", false),
+        ("dangling.test", "A", NXDomain, "nothing.test.", true),
+        ("ping.test", "A", NoError, "pong.test. ping.test.", false),
+        ("example.com", "A", Refused, "", false),
+        ("test", "AXFR", Refused, "", false),
+    ] {
+        let asked = question(name, type_);
+        let answer = udp(&asked);
+        let seen: Vec<_> = answer.answers.iter().map(|record| record.data.to_string()).collect();
+        let has_soa = matches!(&answer.authorities[..], [record] if matches!(record.data, RData::SOA(_)));
+        assert_eq!((answer.response_code, &*seen.join(" "), has_soa), (code, values, denied), "{name} {type_}");
+        assert_eq!((answer.id, answer.authoritative, answer.recursion_available), (asked.id, code != Refused, false));
+        assert!(answer.queries[0].name.eq_case(&asked.queries[0].name));
+    }
+}
+
+#[test]
+fn an_answer_is_truncated_at_the_size_that_the_client_can_take() {
+    for (name, payload, count) in
+        [("fifty.test", None, 0), ("fifty.test", Some(1232), 50), ("huge.test", Some(65_000), 0)]
+    {
+        let mut message = question(name, "A");
+        message.edns = payload.map(|payload| Edns::new().set_max_payload(payload).clone());
+        let answer = udp(&message);
+        assert_eq!(
+            (answer.answers.len(), answer.truncation, answer.edns.is_some()),
+            (count, count == 0, payload.is_some())
+        );
+    }
+    assert_eq!(ask(Some(&ZONES), &question("huge.test", "A"), [10, 0, 0, 1], Transport::Tcp)[0].answers.len(), 2000);
+}
+
+#[test]
+fn what_is_no_plain_question_is_turned_away() {
+    let code = |edit: fn(&mut Message)| {
+        let mut message = question("alias.test", "A");
+        edit(&mut message);
+        ask(Some(&ZONES), &message, [10, 0, 0, 1], Transport::Udp).first().map(|answer| u16::from(answer.response_code))
+    };
+    assert_eq!(code(|message| message.edns = Some(Edns::new().set_version(1).clone())), Some(Rcode::BadVers as u16));
+    assert_eq!(code(|message| message.metadata.op_code = OpCode::Update), Some(Rcode::NotImp as u16));
+    assert_eq!(code(|message| message.queries[0].query_class = DNSClass::CH), Some(Rcode::Refused as u16));
+    assert_eq!(code(|message| message.queries.clear()), Some(Rcode::FormErr as u16));
+    assert_eq!(code(|message| *message = message.clone().into_response()), None);
+}
+
+#[test]
+fn nothing_is_denied_before_the_caches_are_whole() {
+    let answer = ask(None, &question("alias.test", "A"), [10, 0, 0, 1], Transport::Udp).remove(0);
+    assert_eq!(answer.response_code, ResponseCode::ServFail);
+}
+
+#[test]
+fn a_transfer_holds_every_record_between_two_soas() {
+    let messages = ask(Some(&ZONES), &question("test", "AXFR"), [192, 0, 2, 9], Transport::Tcp);
+    let records: Vec<_> = messages.iter().flat_map(|message| &message.answers).collect();
+    assert_eq!((messages.len() > 1, records.len()), (true, 2 + 1 + 9 + 50 + 2000));
+    assert_eq!(records.first(), records.last());
+    // No leader has given these records a serial, so they must not pass for serial 1.
+    assert!(matches!(&records[0].data, RData::SOA(soa) if soa.serial == 0));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 4000, ..seeded() })]
+    #[test]
+    fn a_damaged_query_gets_a_readable_answer_or_none(
+        damage in prop::collection::vec((0..45_usize, any::<u8>()), 0..4),
+        length in 0..90_usize,
+    ) {
+        let mut message = question("x.y.wild.test", "A");
+        message.set_edns(Edns::new());
+        let (mut packet, mut out) = (message.to_vec().unwrap(), Vec::new());
+        packet.resize(45, 0);
+        damage.into_iter().for_each(|(at, byte)| packet[at] = byte);
+        packet.truncate(length);
+        if let Outcome::Answered(_) = answer::answer(Some(&ZONES), &packet, [10, 0, 0, 1].into(), Transport::Udp, &mut out) {
+            prop_assert!(Message::from_vec(&out).is_ok());
+        }
+    }
+}

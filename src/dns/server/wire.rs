@@ -1,0 +1,237 @@
+//! Reads a query and writes its answer with no allocation, which is where the server's speed comes from.
+
+use std::net::IpAddr;
+
+use crate::dns::{
+    name::Name,
+    records::{SRV_WEIGHT, Value},
+};
+
+pub const NS: u16 = 2;
+pub const SOA: u16 = 6;
+const OPT: u16 = 41;
+pub const IXFR: u16 = 251;
+pub const AXFR: u16 = 252;
+pub const ANY: u16 = 255;
+pub const CLASS_IN: u16 = 1;
+
+const HEADER_BYTES: usize = 12;
+const OPT_BYTES: usize = 11;
+const PLAIN_UDP_BYTES: usize = 512;
+/// Small enough not to be fragmented on any common path.
+const EDNS_UDP_BYTES: u16 = 1232;
+/// Also the TTL of negative answers, so that a new name is soon seen.
+const SOA_TTL: u32 = 5;
+const NS_TTL: u32 = 300;
+/// Refresh, retry and expiry, for secondaries.
+const SOA_TIMERS: [u32; 3] = [60, 15, 604_800];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rcode {
+    NoError = 0,
+    FormErr = 1,
+    ServFail = 2,
+    NxDomain = 3,
+    NotImp = 4,
+    Refused = 5,
+    BadVers = 16,
+}
+
+#[derive(Clone, Copy)]
+pub struct Edns {
+    payload: u16,
+    pub version: u8,
+    dnssec_ok: bool,
+}
+
+pub struct Query<'a> {
+    /// The header and the question, as they came.
+    head: &'a [u8],
+    name: [u8; 256],
+    name_length: usize,
+    pub type_: u16,
+    pub class: u16,
+    pub edns: Option<Edns>,
+}
+
+fn u16_at(bytes: &[u8], at: usize) -> Option<u16> {
+    Some(u16::from_be_bytes(*bytes.get(at..)?.first_chunk()?))
+}
+
+/// Responses and scraps get no answer at all, so that two servers cannot be set to answer each other.
+pub fn deserves_answer(packet: &[u8]) -> bool {
+    packet.len() >= HEADER_BYTES && packet[2] & 0x80 == 0
+}
+
+/// An answer of a header alone, to a packet that `deserves_answer`.
+pub fn bare_reply(packet: &[u8], rcode: Rcode, out: &mut Vec<u8>) {
+    out.clear();
+    out.extend([packet[0], packet[1], 0x80 | packet[2] & 0x79, rcode as u8, 0, 0, 0, 0, 0, 0, 0, 0]);
+}
+
+impl<'a> Query<'a> {
+    pub fn parse(packet: &'a [u8]) -> Option<Self> {
+        if u16_at(packet, 4)? != 1 {
+            return None;
+        }
+        let (mut name, mut name_length, mut at) = ([0; 256], 0, HEADER_BYTES);
+        while let length @ 1.. = usize::from(*packet.get(at)?) {
+            if length > 63 || name_length + length + 1 > 254 {
+                return None;
+            }
+            for (to, byte) in name[name_length..].iter_mut().zip(packet.get(at + 1..=at + length)?) {
+                // A dot inside a label must not pass for the end of one.
+                *to = if byte.is_ascii_graphic() && *byte != b'.' { byte.to_ascii_lowercase() } else { b'?' };
+            }
+            name[name_length + length] = b'.';
+            name_length += length + 1;
+            at += length + 1;
+        }
+        let (type_, class, head) = (u16_at(packet, at + 1)?, u16_at(packet, at + 3)?, packet.get(..at + 5)?);
+        let edns = Self::find_edns(packet, head.len())?;
+        Some(Self { head, name, name_length: name_length.saturating_sub(1), type_, class, edns })
+    }
+
+    /// The outer `None` is for a malformed packet.
+    fn find_edns(packet: &[u8], mut at: usize) -> Option<Option<Edns>> {
+        let count = |at| u16_at(packet, at).map(usize::from);
+        let mut edns = None;
+        for _ in 0..count(6)? + count(8)? + count(10)? {
+            let is_root = *packet.get(at)? == 0;
+            while let length @ 1..=63 = *packet.get(at)? {
+                at += usize::from(length) + 1;
+            }
+            at += if *packet.get(at)? == 0 { 1 } else { 2 };
+            let fixed = packet.get(at..at + 10)?;
+            if u16_at(fixed, 0)? == OPT {
+                let found = Edns { payload: u16_at(fixed, 2)?, version: fixed[5], dnssec_ok: fixed[6] & 0x80 != 0 };
+                if !is_root || edns.replace(found).is_some() {
+                    return None;
+                }
+            }
+            at += 10 + usize::from(u16_at(fixed, 8)?);
+        }
+        (at <= packet.len()).then_some(edns)
+    }
+
+    /// In the spelling of a `Name`. Bytes that no name of ours has are `?`.
+    pub fn name(&self) -> &str {
+        std::str::from_utf8(&self.name[..self.name_length]).unwrap_or_default()
+    }
+
+    pub fn is_standard(&self) -> bool {
+        self.head[2] & 0x78 == 0
+    }
+
+    pub fn udp_limit(&self) -> usize {
+        self.edns.map_or(0, |edns| usize::from(edns.payload.min(EDNS_UDP_BYTES))).max(PLAIN_UDP_BYTES)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Section {
+    Answer = 6,
+    Authority = 8,
+}
+
+/// Add the answers first, and then the authority.
+pub struct Reply<'a> {
+    query: &'a Query<'a>,
+    out: &'a mut Vec<u8>,
+}
+
+impl<'a> Reply<'a> {
+    pub fn to(query: &'a Query<'a>, out: &'a mut Vec<u8>) -> Self {
+        bare_reply(query.head, Rcode::NoError, out);
+        out[5] = 1;
+        out.extend_from_slice(&query.head[HEADER_BYTES..]);
+        Self { query, out }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.out.len()
+    }
+
+    /// Points into the question where it can, which is all the compression that answers need.
+    fn name(&mut self, name: &str, compress: bool) {
+        let (asked, mut rest) = (self.query.name(), name);
+        while !rest.is_empty() {
+            if compress
+                && let Some(before) = asked.strip_suffix(rest).filter(|head| head.is_empty() || head.ends_with('.'))
+            {
+                return self.out.extend((0xc000 | (HEADER_BYTES + before.len()) as u16).to_be_bytes());
+            }
+            let (label, after) = rest.split_once('.').unwrap_or((rest, ""));
+            self.out.push(label.len() as u8);
+            self.out.extend_from_slice(label.as_bytes());
+            rest = after;
+        }
+        self.out.push(0);
+    }
+
+    fn record(&mut self, section: Section, owner: &str, type_: u16, ttl: u32, data: impl FnOnce(&mut Self)) {
+        self.name(owner, true);
+        self.out.extend(type_.to_be_bytes());
+        self.out.extend(CLASS_IN.to_be_bytes());
+        self.out.extend(ttl.to_be_bytes());
+        self.out.extend([0, 0]);
+        let start = self.out.len();
+        data(self);
+        self.set(start - 2, (self.out.len() - start) as u16);
+        self.set(section as usize, u16_at(self.out, section as usize).unwrap_or(0).wrapping_add(1));
+    }
+
+    fn set(&mut self, at: usize, number: u16) {
+        self.out[at..at + 2].copy_from_slice(&number.to_be_bytes());
+    }
+
+    pub fn value(&mut self, owner: &str, ttl: u32, value: &Value) {
+        self.record(Section::Answer, owner, value.type_() as u16, ttl, |reply| match value {
+            Value::Address(IpAddr::V4(address)) => reply.out.extend(address.octets()),
+            Value::Address(IpAddr::V6(address)) => reply.out.extend(address.octets()),
+            Value::Host(host) => reply.name(host, true),
+            Value::Srv { port, target } => {
+                reply.out.extend([0, SRV_WEIGHT, *port].into_iter().flat_map(u16::to_be_bytes));
+                reply.name(target, false);
+            }
+        });
+    }
+
+    pub fn nameservers(&mut self, apex: &str, hosts: &[Name]) {
+        for host in hosts {
+            self.record(Section::Answer, apex, NS, NS_TTL, |reply| reply.name(host, true));
+        }
+    }
+
+    pub fn soa(&mut self, section: Section, apex: &str, nameservers: &[Name], serial: u32) {
+        self.record(section, apex, SOA, SOA_TTL, |reply| {
+            reply.name(nameservers.first().map_or(apex, |host| host), true);
+            if apex.len() + ".hostmaster".len() <= crate::dns::name::MAX_BYTES {
+                reply.out.extend(b"\x0ahostmaster");
+            }
+            reply.name(apex, true);
+            reply.out.extend([serial].into_iter().chain(SOA_TIMERS).chain([SOA_TTL]).flat_map(u32::to_be_bytes));
+        });
+    }
+
+    /// An answer of more than `limit` bytes loses all its records and is marked as truncated.
+    pub fn finish(mut self, rcode: Rcode, limit: usize) -> Rcode {
+        if self.out.len() + self.query.edns.map_or(0, |_| OPT_BYTES) > limit {
+            self.out.truncate(self.query.head.len());
+            self.out[6..HEADER_BYTES].fill(0);
+            self.out[2] |= 0x02;
+        }
+        if matches!(rcode, Rcode::NoError | Rcode::NxDomain) {
+            self.out[2] |= 0x04;
+        }
+        // The bit "checking disabled" is copied from the query.
+        self.out[3] = self.query.head[3] & 0x10 | rcode as u8 & 0x0f;
+        if let Some(edns) = self.query.edns {
+            self.out.push(0);
+            self.out.extend([OPT, EDNS_UDP_BYTES].into_iter().flat_map(u16::to_be_bytes));
+            self.out.extend([rcode as u8 >> 4, 0, u8::from(edns.dnssec_ok) << 7, 0, 0, 0]);
+            self.set(10, 1);
+        }
+        rcode
+    }
+}

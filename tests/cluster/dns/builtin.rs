@@ -1,0 +1,182 @@
+//! The built-in server, with no outside provider.
+
+use std::{
+    io::{Read, Write},
+    net::TcpStream,
+    time::Duration,
+};
+
+use serde_json::json;
+
+use super::{ONLY_DNS, bind, binding_path, edit, pointing, provide, ready};
+use crate::support::{
+    cluster::{API, Cluster},
+    dns,
+    operator::Operator,
+    wait,
+};
+
+const SHOPS: &str = "shops.moorline.internal";
+
+fn cluster_with_shops() -> Cluster {
+    let cluster = Cluster::start();
+    for number in 1..=3 {
+        let labels = json!({"metadata": {"labels": {"site-kind": "shop"}}});
+        cluster.add_node(&format!("shop-{number}"), &format!("192.0.2.{number}"), &labels);
+    }
+    cluster.add_node("office", "192.0.2.9", &json!({}));
+    for example in ["nodes", "alias", "targets", "provider-builtin"] {
+        cluster.kubectl(&format!("apply -f examples/dns-{example}.yaml"));
+    }
+    cluster
+}
+
+#[test]
+fn the_examples_are_served_by_every_replica_and_follow_the_cluster() {
+    let cluster = cluster_with_shops();
+    let (mut first, mut second) = (Operator::start(&cluster, &[ONLY_DNS]), Operator::start(&cluster, &[ONLY_DNS]));
+    cluster.kubectl("wait --for=condition=Ready --timeout=120s --all bindings");
+    cluster.kubectl("wait --for=condition=Ready --timeout=120s --all dnsproviders");
+    let rows = cluster.kubectl("get bindings shops --no-headers");
+    assert_eq!(
+        rows.split_whitespace().skip(2).take(5).collect::<Vec<_>>(),
+        ["(built-in)", "1", "3", "True", "Published"]
+    );
+
+    for server in [first.dns, second.dns] {
+        assert_eq!(dns::values(server, "Shop-2.nodes.moorline.internal", "A"), ["192.0.2.2"]);
+        assert_eq!(dns::values(server, "printer.moorline.internal", "AAAA"), ["2001:db8::200"]);
+        assert_eq!(dns::values(server, "till.apps.moorline.internal", "A").len(), 3);
+        let statuses = ["nodes.moorline.internal", "office.nodes.moorline.internal", "example.org"]
+            .map(|name| dns::query(server, name, "A").status());
+        assert_eq!(statuses, ["NOERROR", "NXDOMAIN", "REFUSED"]);
+    }
+    assert_eq!(first.metric("dns_queries_total{rcode=\"REFUSED\"}"), 1.0);
+    wait::until_eq("the provider's metric", || first.metric("dns_provider_up{provider=\"sites\"}"), 1.0);
+
+    a_node_that_goes_false_unknown_true_gives_2_2_3_addresses(&cluster, &second);
+    the_holder_keeps_its_name_until_it_goes(&cluster, &second);
+    the_serial_agrees_and_moves_only_with_the_records(&cluster, &mut first, &mut second);
+    a_suspended_binding_keeps_all_its_records_through_a_restart(&cluster, &mut second);
+    clients_past_the_limits_are_dropped(&second);
+}
+
+fn a_node_that_goes_false_unknown_true_gives_2_2_3_addresses(cluster: &Cluster, operator: &Operator) {
+    for (status, count) in [("False", 2), ("Unknown", 2), ("True", 3)] {
+        cluster.report_node("shop-1", status);
+        // Nodes come in order, so once this one shows, the report has been seen.
+        cluster.add_node(&status.to_lowercase(), "192.0.2.99", &json!({}));
+        let spec = json!({"names": [format!("{status}.moorline.internal")], "source": {"alias": format!("node/{status}/internal")}});
+        bind(cluster, &status.to_lowercase(), spec);
+        dns::wait_for(operator.dns, &format!("{status}.moorline.internal"), "A", &["192.0.2.99"]);
+        assert_eq!(dns::values(operator.dns, SHOPS, "A").len(), count, "{status}");
+        assert_eq!(dns::values(operator.dns, "shop-1.nodes.moorline.internal", "A").len(), count - 2);
+        assert_eq!(dns::values(operator.dns, "flagship.moorline.internal", "A"), ["192.0.2.1"]);
+    }
+}
+
+fn the_holder_keeps_its_name_until_it_goes(cluster: &Cluster, operator: &Operator) {
+    let (name, older) = ("till.moorline.internal", binding_path("default", "printer"));
+    let holder = bind(cluster, "till", pointing(&[name], &["192.0.2.50"]));
+    ready(cluster, &holder, "True");
+    edit(cluster, &older, json!({"names": ["TILL.moorline.internal."]}));
+    assert!(ready(cluster, &older, "False/Conflict").contains("default/till"));
+    assert_eq!(dns::values(operator.dns, name, "A"), ["192.0.2.50"]);
+    cluster.delete(&holder);
+    ready(cluster, &older, "True");
+    dns::wait_for(operator.dns, name, "A", &["192.0.2.200"]);
+}
+
+fn the_serial_agrees_and_moves_only_with_the_records(cluster: &Cluster, first: &mut Operator, second: &mut Operator) {
+    let path = format!("{API}/dnsproviders/sites");
+    let serial = || cluster.get(&path)["status"]["zones"][0]["serial"].as_u64().unwrap();
+    let empty = serial();
+    bind(cluster, "site", pointing(&["Web.default.sites.example.com"], &["192.0.2.7", "192.0.2.6"]));
+    wait::until("a greater serial", || serial() > empty);
+    let soa = format!("ns1.example.com. hostmaster.sites.example.com. {} 60 15 604800 5", serial());
+    for operator in [first, second] {
+        operator.relaunch();
+        dns::wait_for(operator.dns, "sites.example.com", "SOA", &[&soa]);
+    }
+    cluster.settled_writes();
+    assert!(soa.contains(&serial().to_string()));
+}
+
+fn a_suspended_binding_keeps_all_its_records_through_a_restart(cluster: &Cluster, operator: &mut Operator) {
+    let (name, targets) = ("many.moorline.internal", (1..=90).map(|n| format!("198.51.100.{n}")).collect::<Vec<_>>());
+    let path = bind(cluster, "many", json!({"names": [name], "source": {"targets": targets}}));
+    ready(cluster, &path, "True/Published");
+    edit(cluster, &path, json!({"suspend": true, "source": {"targets": ["192.0.2.1"]}}));
+    ready(cluster, &path, "True/Suspended");
+    operator.relaunch();
+    operator.wait_until_ready();
+    assert!(dns::over_udp(operator.dns, &dns::question(name, "A")).unwrap().0.truncation);
+    assert_eq!(dns::values(operator.dns, name, "A").len(), 90);
+    edit(cluster, &path, json!({"suspend": false}));
+    dns::wait_for(operator.dns, name, "A", &["192.0.2.1"]);
+}
+
+fn clients_past_the_limits_are_dropped(operator: &Operator) {
+    let connect = || TcpStream::connect(operator.dns).unwrap();
+    let is_closed_within = |mut stream: &TcpStream, seconds| {
+        stream.set_read_timeout(Some(Duration::from_secs(seconds))).unwrap();
+        matches!(stream.read(&mut [0]), Ok(0))
+    };
+    let mut oversized = connect();
+    oversized.write_all(&4097_u16.to_be_bytes()).unwrap();
+    assert!(is_closed_within(&oversized, 8));
+
+    let idle: Vec<_> = (0..512).map(|_| connect()).collect();
+    assert!(is_closed_within(&connect(), 8));
+    assert_eq!(dns::values(operator.dns, SHOPS, "A").len(), 3);
+    assert!(idle.iter().all(|stream| is_closed_within(stream, 60)));
+    assert_eq!(dns::over_tcp(operator.dns, &dns::question(SHOPS, "A")).unwrap().values().len(), 3);
+}
+
+#[test]
+fn bad_objects_hurt_only_themselves_and_a_settled_cluster_gets_no_write() {
+    let mut cluster = cluster_with_shops();
+    let mut operator = Operator::start(&cluster, &[ONLY_DNS]);
+    let unreadable = an_undecodable_binding_keeps_its_records(&cluster, &operator);
+    let missing = |source| json!({"names": ["x.moorline.internal"], "source": source});
+    for (name, spec, reason) in [
+        ("no-zone", pointing(&["web.example.org"], &["192.0.2.1"]), "NoProvider"),
+        ("denied", pointing(&["web.sites.example.com"], &["192.0.2.1"]), "NotAllowed"),
+        ("misspelt", pointing(&["a..moorline.internal"], &["192.0.2.1"]), "InvalidName"),
+        ("no-node", missing(json!({"alias": "node/gone/internal"})), "SourceNotFound"),
+        ("rival", pointing(&[SHOPS], &["192.0.2.1"]), "Conflict"),
+    ] {
+        ready(&cluster, &bind(&cluster, name, spec), &format!("False/{reason}"));
+    }
+    ready(&cluster, &provide(&cluster, "bad-zone", json!({"zones": ["a..b"], "builtin": {}})), "False/Invalid");
+
+    let settled = cluster.settled_writes();
+    (1..=3).for_each(|number| cluster.report_node(&format!("shop-{number}"), "True"));
+    cluster.kubectl("annotate --all bindings poke=1");
+    cluster.kubectl("annotate --all dnsproviders poke=1");
+    assert_eq!(cluster.settled_writes(), settled);
+    operator.relaunch();
+    operator.wait_until_ready();
+    assert_eq!(cluster.settled_writes(), settled);
+    assert_eq!(dns::values(operator.dns, unreadable, "A"), ["192.0.2.8"]);
+
+    cluster.plane.kill_api_server();
+    assert_eq!(dns::values(operator.dns, SHOPS, "A").len(), 3);
+}
+
+/// Returns its name.
+fn an_undecodable_binding_keeps_its_records(cluster: &Cluster, operator: &Operator) -> &'static str {
+    let name = "later.moorline.internal";
+    let path = bind(cluster, "later", pointing(&[name], &["192.0.2.8"]));
+    ready(cluster, &path, "True");
+    let choices = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/whenNoneReady/enum";
+    cluster.kubectl(&format!(
+        r#"patch crd dnsbindings.moorline.dev --type=json -p [{{"op":"remove","path":"{choices}"}}]"#
+    ));
+    wait::until_ok("the wider schema", || {
+        cluster.request("PATCH", &path, &json!({"spec": {"whenNoneReady": "Guess"}}))
+    });
+    assert!(ready(cluster, &path, "False/Invalid").contains("Guess"));
+    assert_eq!(dns::values(operator.dns, name, "A"), ["192.0.2.8"]);
+    name
+}
