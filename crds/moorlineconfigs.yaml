@@ -15,9 +15,12 @@ spec:
   scope: Cluster
   versions:
   - additionalPrinterColumns:
-    - jsonPath: .status.effective.network.agent.enabled
-      name: Agent
-      type: boolean
+    - jsonPath: .status.agents.desired
+      name: Agents
+      type: integer
+    - jsonPath: .status.agents.ready
+      name: Agents-Ready
+      type: integer
     - jsonPath: .status.effective.network.backend
       name: Backend
       type: string
@@ -299,8 +302,30 @@ spec:
           status:
             description: The settings in force.
             properties:
+              agents:
+                description: The agents; absent while they are not enabled.
+                properties:
+                  desired:
+                    default: 0
+                    description: Those that should run an agent.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                  ready:
+                    default: 0
+                    description: Those whose agent is ready.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                  updated:
+                    default: 0
+                    description: Those whose agent has the present image and settings.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                type: object
               conditions:
-                description: 'Ready: every setting is in force.'
+                description: 'Ready: every setting is in force, and all that it owns is healthy.'
                 items:
                   properties:
                     lastTransitionTime:

@@ -76,3 +76,101 @@ subjects:
 - kind: ServiceAccount
   name: moorline-agent
   namespace: moorline-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    app.kubernetes.io/name: moorline
+  name: moorline-agent-manager
+rules:
+- apiGroups:
+  - admissionregistration.k8s.io
+  resourceNames:
+  - moorline-agent
+  resources:
+  - validatingadmissionpolicies
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - update
+  - patch
+  - delete
+- apiGroups:
+  - admissionregistration.k8s.io
+  resourceNames:
+  - moorline-agent
+  resources:
+  - validatingadmissionpolicybindings
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - update
+  - patch
+  - delete
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/name: moorline
+  name: moorline-agent-manager
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: moorline-agent-manager
+subjects:
+- kind: ServiceAccount
+  name: moorline-operator
+  namespace: moorline-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  labels:
+    app.kubernetes.io/name: moorline
+  name: moorline-agent-manager
+  namespace: moorline-system
+rules:
+- apiGroups:
+  - apps
+  resourceNames:
+  - moorline-agent
+  resources:
+  - daemonsets
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - update
+  - patch
+  - delete
+- apiGroups:
+  - ''
+  resources:
+  - pods
+  verbs:
+  - get
+  - list
+  - watch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/name: moorline
+  name: moorline-agent-manager
+  namespace: moorline-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: moorline-agent-manager
+subjects:
+- kind: ServiceAccount
+  name: moorline-operator
+  namespace: moorline-system

@@ -77,6 +77,21 @@ rules:
   verbs:
   - get
   - update
+- apiGroups:
+  - ''
+  resourceNames:
+  - moorline-dns
+  - moorline-hub
+  resources:
+  - services
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - update
+  - patch
+  - delete
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -6,3 +6,4 @@ resources:
   - agent.yaml
   - dns.yaml
   - edge.yaml
+  - users.yaml

@@ -19,7 +19,8 @@ use super::{Cidr, Duration, schema};
     status = "MoorlineConfigStatus",
     doc = "The operator's settings. There is one, named default; a change needs no restart.",
     validation = Rule::new("self.metadata.name == 'default'").message("the MoorlineConfig must be named default"),
-    printcolumn(name = "Agent", type_ = "boolean", json_path = ".status.effective.network.agent.enabled"),
+    printcolumn(name = "Agents", type_ = "integer", json_path = ".status.agents.desired"),
+    printcolumn(name = "Agents-Ready", type_ = "integer", json_path = ".status.agents.ready"),
     printcolumn(name = "Backend", type_ = "string", json_path = ".status.effective.network.backend"),
     printcolumn(name = "Zone", type_ = "string", json_path = ".status.effective.dns.zone"),
     printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
@@ -205,8 +206,23 @@ pub struct MoorlineConfigStatus {
     /// The flags with the spec laid over them, or the last good settings if the spec cannot be used.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub effective: Option<MoorlineConfigSpec>,
-    /// Ready: every setting is in force.
+    /// The agents; absent while they are not enabled.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub agents: Option<AgentCounts>,
+    /// Ready: every setting is in force, and all that it owns is healthy.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(schema_with = "schema::conditions")]
     pub conditions: Vec<Condition>,
+}
+
+/// Counts of nodes, from the agents' DaemonSet.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct AgentCounts {
+    /// Those that should run an agent.
+    pub desired: u32,
+    /// Those whose agent is ready.
+    pub ready: u32,
+    /// Those whose agent has the present image and settings.
+    pub updated: u32,
 }

@@ -12,6 +12,9 @@ pub struct ManifestsArgs {
     /// The folder that holds crds/ and config/
     #[arg(long, value_name = "DIR", default_value = ".")]
     dir: PathBuf,
+    /// The image that the manifests name
+    #[arg(long, default_value = manifests::LOCAL_IMAGE)]
+    image: String,
     /// Write nothing, and fail if a file is out of date
     #[arg(long)]
     check: bool,
@@ -19,7 +22,7 @@ pub struct ManifestsArgs {
 
 pub fn run(args: &ManifestsArgs) -> Result<ExitCode, Error> {
     let mut stale = Vec::new();
-    for (name, content) in manifests::files()? {
+    for (name, content) in manifests::files(args.image.trim())? {
         let path = args.dir.join(&name);
         if fs::read_to_string(&path).is_ok_and(|present| present == content) {
             continue;

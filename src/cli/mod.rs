@@ -6,19 +6,32 @@ mod edge;
 mod manifests;
 mod operator;
 mod plan;
+mod status;
+mod uninstall;
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{
+    io::Write,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::runtime::cluster::{self, Cluster, KubeconfigError};
 
 /// Its message is all that the user sees, so it names the cause and the cure.
 type Error = Box<dyn std::error::Error + Send + Sync>;
 
+const EXAMPLES: &str = "Examples:
+  moorline status                  What is wrong in the cluster, and what to do about it
+  moorline status shop-17          One node's subnet, names and edge copy
+  moorline plan                    What would change at each DNS provider
+  moorline uninstall --dry-run     What an uninstall would remove
+  source <(moorline completions bash)";
+
 /// Pod subnets, DNS names and edge autonomy for Kubernetes nodes.
 #[derive(Parser)]
-#[command(name = "moorline", version)]
+#[command(name = "moorline", version, after_help = EXAMPLES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -34,10 +47,19 @@ enum Command {
     Agent(agent::AgentArgs),
     /// Keep a copy of what this node needs, and serve it as a local Kubernetes API
     Edge(edge::EdgeArgs),
+    /// Show the cluster at a glance, or all three sides of one node
+    Status(status::StatusArgs),
     /// Show what would change at each DNS provider
     Plan(plan::PlanArgs),
     /// Write crds/ and the derived files in config/
     Manifests(manifests::ManifestsArgs),
+    /// Remove DNS records, finalizers and all that the operator has made
+    Uninstall(uninstall::UninstallArgs),
+    /// Print a completion script for a shell
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Args)]
@@ -56,9 +78,18 @@ impl ClusterArgs {
     }
 }
 
+/// Unlike `print!`, it does not panic when the reader, such as `head`, has gone.
+fn print(text: &str) {
+    let _ = std::io::stdout().write_all(text.as_bytes());
+}
+
 /// The entry point of the binary.
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let mut command = Cli::command();
+    if std::env::args_os().next().is_some_and(|program| Path::new(&program).ends_with("kubectl-moorline")) {
+        command = command.bin_name("kubectl moorline");
+    }
+    let cli = Cli::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit());
     run(cli).unwrap_or_else(|error| {
         eprintln!("error: {error}");
         ExitCode::FAILURE
@@ -76,6 +107,14 @@ fn run(Cli { command, cluster }: Cli) -> Result<ExitCode, Error> {
             Command::Edge(args) => edge::run(args, &cluster).await,
             Command::Plan(args) => plan::run(args, &cluster).await,
             Command::Manifests(args) => manifests::run(&args),
+            Command::Status(args) => status::run(args, &cluster).await,
+            Command::Uninstall(args) => uninstall::run(args, &cluster).await,
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "moorline", &mut script);
+                print(&String::from_utf8_lossy(&script));
+                Ok(ExitCode::SUCCESS)
+            }
         }
     });
     // A name look-up that hangs must not hold up the exit.

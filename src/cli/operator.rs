@@ -36,6 +36,9 @@ pub struct OperatorArgs {
     /// Write only while holding the leader's lease; turn it off only for a single replica
     #[arg(long, value_name = "BOOL", default_value_t = true, num_args = 0..=1, default_missing_value = "true", action = ArgAction::Set)]
     leader_elect: bool,
+    /// The image of the agent's pods [default: that of the operator's own pod]
+    #[arg(long, value_name = "IMAGE", env = "RELATED_IMAGE_AGENT")]
+    agent_image: Option<String>,
     #[command(flatten)]
     daemon: DaemonArgs,
     #[command(flatten)]
@@ -67,7 +70,14 @@ pub async fn run(args: OperatorArgs, cluster: &ClusterArgs) -> Result<ExitCode, 
         let live = LiveSettings::start(&watches, flags).await;
         let settings = live.current.clone();
         let operator = Operator { cluster, watches, leadership, settings, health: health.clone(), metrics };
-        parts.spawn(install::run(operator.clone(), live));
+        let standing_down = install::StandingDown::follow(&live.configs);
+        let agent_image = args.agent_image.filter(|image| !image.trim().is_empty());
+        let serves = install::Serves {
+            subnets: runs(Part::Subnet),
+            dns_port: runs(Part::Dns).then(|| args.dns_listen.port()),
+            hub_port: runs(Part::Edge).then(|| args.hub_listen.port()),
+        };
+        parts.spawn(install::run(operator.clone(), live, serves, agent_image));
         if runs(Part::Subnet) {
             parts.spawn(subnet::run(operator.clone(), health.gate("subnet")));
         }
@@ -78,8 +88,15 @@ pub async fn run(args: OperatorArgs, cluster: &ClusterArgs) -> Result<ExitCode, 
             parts.spawn(edge::run(operator.clone(), health.gate("edge"), listener));
         }
         configured.open();
-        let lead =
-            async { if args.leader_elect { elector.run(&health).await } else { elector.lead_unopposed().await } };
+        let lead = async {
+            loop {
+                standing_down.becomes(false).await;
+                tokio::select! {
+                    () = elector.run(&health, args.leader_elect) => {}
+                    () = standing_down.becomes(true) => elector.resign("Moorline is being uninstalled").await,
+                }
+            }
+        };
         tokio::select! {
             () = lead => {}
             _ = parts.join_next() => {}
@@ -87,7 +104,7 @@ pub async fn run(args: OperatorArgs, cluster: &ClusterArgs) -> Result<ExitCode, 
     };
     let ended_by_itself = daemon.until_stopped(work).await.is_some();
     parts.shutdown().await;
-    elector.resign().await;
+    elector.resign("stopping").await;
     if ended_by_itself {
         return Err("a part of the operator has ended; restart it, and report this with the log above".into());
     }

@@ -1,45 +1,205 @@
-//! Makes the MoorlineConfig if it is missing, and reports in its status what is in force.
+//! Makes the MoorlineConfig if it is missing, keeps what it owns, and sums that up in its status.
 
-use k8s_openapi::jiff::Timestamp;
+use std::time::Duration;
 
+use k8s_openapi::{
+    api::{
+        admissionregistration::v1::{ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding},
+        apps::v1::DaemonSet,
+        core::v1::{Pod, Service},
+    },
+    jiff::Timestamp,
+};
+use parking_lot::Mutex;
+
+use super::{
+    AGENT, DNS_SERVICE, HUB_SERVICE,
+    agents::{self, FailingPod},
+    children::{Slot, daemon_set, policy, service},
+    pod, standing_down,
+};
 use crate::{
-    api::{MoorlineConfig, MoorlineConfigSpec, MoorlineConfigStatus},
+    api::{AgentCounts, MoorlineConfig, MoorlineConfigSpec, MoorlineConfigStatus},
     runtime::{
         Operator,
-        conditions::{self, READY},
+        cache::{Cache, Scope, Subscription},
+        conditions::{self, READY, Verdict},
+        error::{ApiError, Class},
         key::ObjectKey,
+        kind,
+        owner::Identity,
         queue::{Outcome, Queue},
-        settings::{LiveSettings, config_key},
+        settings::{AgentSettings, LiveSettings, Settings, config_key},
         writer::Writer,
     },
 };
 
-pub async fn run(operator: Operator, live: LiveSettings) {
-    let (operator, live) = (&operator, &live);
-    let term = |writer: Writer| async move {
-        let queue = Queue::new("config", &operator.metrics);
-        queue.add(config_key());
-        let _subscription = live.configs.subscribe({
-            let queue = queue.clone();
-            move |change| queue.add(change.key.clone())
+/// Keeps a rollout over many nodes from rewriting the status once per pod.
+const POD_DELAY: Duration = Duration::from_secs(1);
+
+/// What this operator runs, and so what the MoorlineConfig must provide for.
+#[derive(Clone, Copy)]
+pub struct Serves {
+    pub subnets: bool,
+    pub dns_port: Option<u16>,
+    pub hub_port: Option<u16>,
+}
+
+struct ConfigLoop<'a> {
+    operator: &'a Operator,
+    live: &'a LiveSettings,
+    serves: Serves,
+    agent_image: Mutex<Option<String>>,
+    writer: Writer,
+    queue: Queue<ObjectKey>,
+    dns: Slot<Service>,
+    hub: Slot<Service>,
+    agents: Option<AgentSlots>,
+}
+
+struct AgentSlots {
+    policy: Slot<ValidatingAdmissionPolicy>,
+    binding: Slot<ValidatingAdmissionPolicyBinding>,
+    daemon_set: Slot<DaemonSet>,
+    /// Watched only while agents are enabled.
+    failing_pods: Mutex<Option<(Cache<FailingPod>, Subscription)>>,
+}
+
+pub async fn run(operator: Operator, live: LiveSettings, serves: Serves, agent_image: Option<String>) {
+    let (operator, live, agent_image) = (&operator, &live, &agent_image);
+    let Operator { watches, cluster, metrics, .. } = operator;
+    let term = |writer| async move {
+        let agents = serves.subnets.then(|| AgentSlots {
+            policy: Slot::new(watches, &kind::ADMISSION_POLICY, ObjectKey::global(AGENT)),
+            binding: Slot::new(watches, &kind::ADMISSION_POLICY_BINDING, ObjectKey::global(AGENT)),
+            daemon_set: Slot::new(watches, &kind::DAEMON_SET, cluster.own_key(AGENT)),
+            failing_pods: Mutex::default(),
         });
-        queue.run(1, |key| reconcile(live, &writer, key)).await;
+        let [dns, hub] =
+            [DNS_SERVICE, HUB_SERVICE].map(|name| Slot::new(watches, &kind::SERVICE, cluster.own_key(name)));
+        let (queue, agent_image) = (Queue::new("config", metrics), Mutex::new(agent_image.clone()));
+        let this = ConfigLoop { operator, live, serves, agent_image, writer, queue: queue.clone(), dns, hub, agents };
+        let _agents = this
+            .agents
+            .as_ref()
+            .map(|slots| [slots.policy.wake(&queue), slots.binding.wake(&queue), slots.daemon_set.wake(&queue)]);
+        let _services = [this.dns.wake(&queue), this.hub.wake(&queue)];
+        let _config = live.configs.subscribe(move |change| queue.add(change.key.clone()));
+        this.queue.add(config_key());
+        this.queue.run(1, |key| this.reconcile(key)).await;
     };
     operator.leadership.each_term(term).await;
 }
 
-async fn reconcile(live: &LiveSettings, writer: &Writer, key: ObjectKey) -> Outcome {
-    let Some(config) = live.configs.get(&key) else {
-        writer.create(&live.configs, &key, &MoorlineConfig::new(&key.name, MoorlineConfigSpec::default())).await?;
-        return Ok(None);
-    };
-    let (settings, ready) = live.judge(&config);
-    let generation = config.meta.generation;
-    let status = MoorlineConfigStatus {
-        observed_generation: Some(generation),
-        effective: Some(settings.to_spec()),
-        conditions: conditions::build(&config.status.conditions, generation, Timestamp::now(), [(READY, ready)]),
-    };
-    writer.set_status(&live.configs, &config, status).await?;
-    Ok(None)
+impl ConfigLoop<'_> {
+    async fn reconcile(&self, key: ObjectKey) -> Outcome {
+        let configs = &self.live.configs;
+        let Some(config) = configs.get(&key) else {
+            self.writer.create(configs, &key, &MoorlineConfig::new(&key.name, MoorlineConfigSpec::default())).await?;
+            return Ok(None);
+        };
+        let (settings, applied) = self.live.judge(&config);
+        let uninstalled = standing_down::verdict(&config);
+        let mut agents = None;
+        let mut outcomes = Vec::new();
+        if uninstalled.is_none() && !config.meta.deleting {
+            let owner = config.meta.identity(&kind::MOORLINE_CONFIG);
+            outcomes.push(self.keep_agents(owner, &settings.network.agent, &mut agents).await);
+            outcomes.extend(self.keep_services(owner, &settings).await);
+        }
+        let error = outcomes.iter().find_map(|outcome| outcome.clone().err());
+        if let Some(error) = error.clone().filter(|error| error.class() != Class::Permanent) {
+            // The settings must reach the agents, even if all else has to wait for the next pass.
+            if config.status.effective == Some(settings.to_spec()) {
+                return Err(error.into());
+            }
+        }
+        let failed =
+            |error| Some(Verdict::no("WriteFailed", format!("An object that it owns cannot be kept: {error}.")));
+        let faults = outcomes.into_iter().filter_map(|outcome| outcome.unwrap_or_else(failed));
+        let ready = uninstalled.into_iter().chain((!applied.holds).then(|| applied.clone())).chain(faults).next();
+        let generation = config.meta.generation;
+        let verdicts = [(READY, ready.unwrap_or(applied))];
+        let status = MoorlineConfigStatus {
+            observed_generation: Some(generation),
+            effective: Some(settings.to_spec()),
+            agents,
+            conditions: conditions::build(&config.status.conditions, generation, Timestamp::now(), verdicts),
+        };
+        self.writer.set_status(configs, &config, status).await?;
+        error.map_or(Ok(None), |error| Err(error.into()))
+    }
+
+    async fn keep_services(&self, owner: Identity<'_>, settings: &Settings) -> [Result<Option<Verdict>, ApiError>; 2] {
+        let keep = async |slot: &Slot<Service>, wanted| {
+            let fault = slot.keep(&self.writer, owner, wanted).await?;
+            Ok(fault.or_else(|| service::awaited_address(&slot.present()?.object)))
+        };
+        [
+            keep(&self.dns, self.serves.dns_port.map(|port| service::dns(settings.dns.service_type, port))).await,
+            keep(&self.hub, self.serves.hub_port.map(|port| service::hub(settings.edge.service_type, port))).await,
+        ]
+    }
+
+    async fn keep_agents(
+        &self,
+        owner: Identity<'_>,
+        settings: &AgentSettings,
+        counts: &mut Option<AgentCounts>,
+    ) -> Result<Option<Verdict>, ApiError> {
+        let Some(slots) = &self.agents else {
+            let message =
+                "Agents need the subnet loops. Add subnet to the operator's --controllers, or disable the agent.";
+            return Ok(settings.enabled.then(|| Verdict::no("Invalid", message)));
+        };
+        let writer = &self.writer;
+        // Once made, the policy stays: the tokens of agents that are being stopped are still good.
+        let needs_policy = settings.enabled || slots.policy.present().is_some();
+        let wanted_policy = needs_policy.then(|| policy::policy(&self.operator.cluster.namespace));
+        let unguarded = match slots.policy.keep(writer, owner, wanted_policy).await? {
+            None => slots.binding.keep(writer, owner, needs_policy.then(policy::binding)).await?,
+            fault => fault,
+        };
+        if !settings.enabled {
+            *slots.failing_pods.lock() = None;
+            return slots.daemon_set.keep(writer, owner, None).await;
+        }
+        if unguarded.is_some() {
+            return Ok(unguarded);
+        }
+        let Some(image) = self.agent_image().await? else {
+            let message = "The operator does not run in a pod whose image the agents could use. Give it --agent-image.";
+            return Ok(Some(Verdict::no("NoAgentImage", message)));
+        };
+        let fault = slots.daemon_set.keep(writer, owner, Some(daemon_set::wanted(settings, &image))).await?;
+        let Some(set) = slots.daemon_set.present().filter(|_| fault.is_none()) else { return Ok(fault) };
+        let failing = slots.failing_pods.lock().get_or_insert_with(|| self.watch_pods()).0.all();
+        let (found, fault) = agents::health(&set.object, failing.first().map(|pod| &**pod));
+        *counts = Some(found);
+        Ok(fault)
+    }
+
+    fn watch_pods(&self) -> (Cache<FailingPod>, Subscription) {
+        let Operator { watches, cluster, .. } = self.operator;
+        let scope =
+            Scope::all(&kind::POD).in_namespace(Some(&cluster.namespace)).with_labels(&pod::selector_text("agent"));
+        let (pods, queue) =
+            (watches.cache_with(scope, |key, json| FailingPod::decode(&key.name, json)), self.queue.clone());
+        let subscription = pods.subscribe(move |_| queue.add_after(config_key(), POD_DELAY));
+        (pods, subscription)
+    }
+
+    /// By default the agents run the operator's own image, so that naming one image upgrades both.
+    async fn agent_image(&self) -> Result<Option<String>, ApiError> {
+        let cluster = &self.operator.cluster;
+        if self.agent_image.lock().is_none()
+            && let Ok(name) = std::env::var("POD_NAME")
+        {
+            let containers = cluster.get::<Pod>(&kind::POD, &cluster.own_key(&name)).await?.and_then(|pod| pod.spec);
+            let own =
+                containers.into_iter().flat_map(|spec| spec.containers).find(|container| container.name == "operator");
+            *self.agent_image.lock() = own.and_then(|container| container.image);
+        }
+        Ok(self.agent_image.lock().clone())
+    }
 }

@@ -1,9 +1,22 @@
-//! The MoorlineConfig loop, and the manifests that install Moorline.
+//! Moorline's own place in the cluster: the MoorlineConfig loop with the objects that it owns,
+//! the manifests that install it, and its removal.
 
+mod agents;
+mod children;
 mod config_loop;
 pub mod manifests;
+mod pod;
 mod rbac;
+mod standing_down;
+pub mod uninstall;
 
-pub use config_loop::run;
+pub use config_loop::{Serves, run};
+pub use standing_down::StandingDown;
 
 pub const NAMESPACE: &str = "moorline-system";
+/// The name of the Deployment and of its service account.
+const OPERATOR: &str = "moorline-operator";
+/// The name of the DaemonSet, of its service account and of its admission policy.
+const AGENT: &str = "moorline-agent";
+const DNS_SERVICE: &str = "moorline-dns";
+const HUB_SERVICE: &str = "moorline-hub";

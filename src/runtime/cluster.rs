@@ -78,7 +78,7 @@ impl<'a> Call<'a> {
 #[derive(Clone)]
 pub struct Cluster {
     client: kube::Client,
-    server: Arc<str>,
+    pub server: Arc<str>,
     /// The operator's namespace.
     pub namespace: Arc<str>,
 }

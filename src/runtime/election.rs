@@ -129,13 +129,12 @@ impl Elector {
         (elector, Leadership { cluster: cluster.clone(), metrics: metrics.clone(), standing, replica })
     }
 
-    /// Leads for ever with no lease, for an operator that runs alone.
-    pub async fn lead_unopposed(&mut self) {
-        self.trust(Instant::now() + Duration::from_secs(u32::MAX.into()));
-        std::future::pending().await
-    }
-
-    pub async fn run(&mut self, health: &Health) {
+    /// With `elect` off it leads for ever with no lease, for an operator that runs alone.
+    pub async fn run(&mut self, health: &Health, elect: bool) {
+        if !elect {
+            self.trust(Instant::now() + Duration::from_secs(u32::MAX.into()));
+            return std::future::pending().await;
+        }
         let mut problem = health.problem();
         loop {
             let started = Instant::now();
@@ -162,8 +161,8 @@ impl Elector {
     }
 
     /// Frees the lease, so that a standby need not wait for it to lapse.
-    pub async fn resign(mut self) {
-        self.step_down("stopping");
+    pub async fn resign(&mut self, why: &str) {
+        self.step_down(why);
         let release = async {
             if self.seen.as_ref().is_some_and(|(lease, _)| self.is_ours(lease))
                 && let Some(mut lease) = self.cluster.get::<Lease>(&LEASE, &self.key).await?
@@ -242,6 +241,17 @@ impl Elector {
         }
         self.is_leader.set(0);
     }
+}
+
+/// The replica that leads, as an onlooker can tell from the lease and the wall clock.
+pub async fn leader(cluster: &Cluster) -> Result<Option<String>, ApiError> {
+    let lease: Option<Lease> = cluster.get(&LEASE, &cluster.own_key(LEASE_NAME)).await?;
+    let is_fresh = |lease: &&Lease| {
+        let renewed = lease.spec.as_ref().and_then(|spec| spec.renew_time.as_ref());
+        // Twice the duration, to allow for clocks that differ a little.
+        renewed.is_some_and(|renewed| Timestamp::now() - 2 * LEASE_DURATION < renewed.0)
+    };
+    Ok(lease.as_ref().filter(is_fresh).and_then(holder).map(String::from))
 }
 
 fn holder(lease: &Lease) -> Option<&str> {

@@ -13,6 +13,7 @@ use k8s_openapi::{
 
 use super::{conditions::clipped, owner::Identity};
 
+pub const REPORTER: &str = "moorline.dev/operator";
 const MAX_NOTE_BYTES: usize = 1024;
 const MAX_REMEMBERED: usize = 16_384;
 
@@ -44,7 +45,7 @@ pub fn event(about: Identity, severity: Severity, reason: &str, note: &str, repl
         reason: Some(reason.into()),
         note: Some(clipped(note, MAX_NOTE_BYTES)),
         event_time: Some(MicroTime(Timestamp::now())),
-        reporting_controller: Some("moorline.dev/operator".into()),
+        reporting_controller: Some(REPORTER.into()),
         reporting_instance: Some(clipped(replica, 128)),
         ..Event::default()
     }

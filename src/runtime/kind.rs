@@ -8,6 +8,7 @@ use super::key::ObjectKey;
 
 pub const GROUP: &str = "moorline.dev";
 const OURS: &str = "moorline.dev/v1alpha1";
+const ADMISSION: &str = "admissionregistration.k8s.io/v1";
 
 pub static DNS_BINDING: Kind = Kind::new(OURS, "DnsBinding", "dnsbindings");
 pub static DNS_PROVIDER: Kind = Kind::new(OURS, "DnsProvider", "dnsproviders");
@@ -16,7 +17,11 @@ pub static MOORLINE_CONFIG: Kind = Kind::new(OURS, "MoorlineConfig", "moorlineco
 pub static SUBNET_LEASE: Kind = Kind::new(OURS, "SubnetLease", "subnetleases");
 pub static SUBNET_POOL: Kind = Kind::new(OURS, "SubnetPool", "subnetpools");
 
+pub static ADMISSION_POLICY: Kind = Kind::new(ADMISSION, "ValidatingAdmissionPolicy", "validatingadmissionpolicies");
+pub static ADMISSION_POLICY_BINDING: Kind =
+    Kind::new(ADMISSION, "ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings");
 pub static CONFIG_MAP: Kind = Kind::new("v1", "ConfigMap", "configmaps");
+pub static DAEMON_SET: Kind = Kind::new("apps/v1", "DaemonSet", "daemonsets");
 pub static ENDPOINT_SLICE: Kind = Kind::new("discovery.k8s.io/v1", "EndpointSlice", "endpointslices");
 pub static EVENT: Kind = Kind::new("events.k8s.io/v1", "Event", "events");
 pub static LEASE: Kind = Kind::new("coordination.k8s.io/v1", "Lease", "leases");

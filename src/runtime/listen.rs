@@ -49,6 +49,13 @@ pub struct ListenError {
 }
 
 impl ListenAddress {
+    pub fn port(self) -> u16 {
+        match self {
+            Self::Everywhere(port) => port,
+            Self::At(address) => address.port(),
+        }
+    }
+
     /// `flag` is the option that sets this address, for the error message.
     pub fn tcp(self, flag: &'static str) -> Result<TcpListener, ListenError> {
         let listen = || {

@@ -101,6 +101,17 @@ impl Writer {
         self.send_for(cache, key, how.call(cache.kind(), cache.kind().object_path(key), patch)?).await
     }
 
+    /// Give the object the resource version that was read.
+    pub async fn replace<T: View>(
+        &self,
+        cache: &Cache<T>,
+        key: &ObjectKey,
+        object: &impl Serialize,
+    ) -> Result<(), ApiError> {
+        let call = Call::with_body(cache.kind(), Method::PUT, cache.kind().object_path(key), object)?;
+        self.send_for(cache, key, call).await
+    }
+
     /// Deletes this very version of an object. One that is already gone is no error.
     pub async fn delete(&self, kind: &Kind, meta: &Meta) -> Result<(), ApiError> {
         let preconditions =

@@ -8,8 +8,7 @@ mod subnet;
 
 use k8s_openapi::api::rbac::v1::PolicyRule;
 
-pub const OPERATOR_ACCOUNT: &str = "moorline-operator";
-pub const AGENT_ACCOUNT: &str = "moorline-agent";
+use crate::runtime::kind::GROUP;
 
 const READ: &[&str] = &["get", "list", "watch"];
 
@@ -34,9 +33,18 @@ pub fn parts() -> [(&'static str, Vec<Grant>); 5] {
     [
         ("core", core::grants()),
         ("subnet", subnet::grants()),
-        ("agent", agent::grants()),
+        ("agent", agent::grants().into_iter().chain([core::for_running_agents()]).collect()),
         ("dns", dns::grants()),
         ("edge", edge::grants()),
+    ]
+}
+
+/// Rules that join Kubernetes' own roles, so that whoever may view or edit a namespace may do so to its bindings.
+pub fn aggregated() -> [(&'static str, &'static [&'static str], PolicyRule); 2] {
+    let edit = &["create", "update", "patch", "delete", "deletecollection"];
+    [
+        ("moorline-view", &["view", "edit", "admin"], rule(GROUP, &["dnsbindings"], READ)),
+        ("moorline-edit", &["edit", "admin"], rule(GROUP, &["dnsbindings"], edit)),
     ]
 }
 

@@ -18,7 +18,10 @@ use serde_json::value::RawValue;
 use tokio::sync::{Notify, RwLock, watch};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Scope;
+use super::{
+    Scope,
+    list::{Page, pages},
+};
 use crate::runtime::{
     cluster::{Cluster, refusal},
     error::ApiError,
@@ -28,8 +31,6 @@ use crate::runtime::{
     queue::jittered,
 };
 
-/// Small pages bound the memory that a list of bulky objects needs.
-const PAGE_SIZE: &str = "250";
 /// The API server sends a bookmark each minute, so a longer silence is a dead connection.
 const SILENCE: Duration = Duration::from_secs(75);
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
@@ -112,20 +113,6 @@ pub struct Source {
 }
 
 #[derive(Deserialize)]
-struct Page<'a> {
-    metadata: PageMetadata,
-    #[serde(borrow)]
-    items: Option<Vec<&'a RawValue>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct PageMetadata {
-    resource_version: String,
-    r#continue: String,
-}
-
-#[derive(Deserialize)]
 struct Event<'a> {
     r#type: &'a str,
     #[serde(borrow)]
@@ -192,7 +179,7 @@ impl Source {
         let _turn = self.turn.write().await;
         self.metrics.count_list(&self.scope.kind);
         let mut begun = false;
-        self.pages(&self.scope, |page| {
+        pages(&self.cluster, &self.scope, |page| {
             // Begun only now, so that caches made while the first page travelled need no second list.
             let sinks = if std::mem::replace(&mut begun, true) { self.live_sinks() } else { self.begin_list() };
             for item in page.items.iter().flatten() {
@@ -220,28 +207,7 @@ impl Source {
             page.items.iter().flatten().for_each(|item| found(item.get()));
             Ok(())
         };
-        self.pages(&scope, each).await.map(drop)
-    }
-
-    /// Returns the version of the whole list.
-    async fn pages(
-        &self,
-        scope: &Scope,
-        mut each: impl FnMut(&Page) -> Result<(), ApiError>,
-    ) -> Result<String, ApiError> {
-        let mut next = String::new();
-        loop {
-            let json = self.cluster.call(scope.list(&[("limit", PAGE_SIZE), ("continue", &next)])).await?;
-            let page: Page = serde_json::from_str(&json)?;
-            if page.metadata.resource_version.is_empty() {
-                return Err(ApiError::Garbled("a list has no resourceVersion".into()));
-            }
-            each(&page)?;
-            next = page.metadata.r#continue;
-            if next.is_empty() {
-                return Ok(page.metadata.resource_version);
-            }
-        }
+        pages(&self.cluster, &scope, each).await.map(drop)
     }
 
     /// Follows changes from `cursor` until the server ends the watch.

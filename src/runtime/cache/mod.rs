@@ -5,6 +5,7 @@
 //! changes, deletions included.
 
 mod feed;
+mod list;
 mod scope;
 mod store;
 
@@ -18,6 +19,7 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 
 use feed::Feed;
+pub use list::list;
 pub use scope::Scope;
 use store::Store;
 pub use store::{Change, Subscription};

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-pub use flags::{NetworkSettings, Settings};
+pub use flags::{AgentSettings, NetworkSettings, Settings};
 pub use hub_url::HubUrl;
 use resolve::resolve;
 

@@ -1,0 +1,30 @@
+{{- if and .Values.network.enabled (not (has "subnet" .Values.controllers)) }}
+{{- fail "network.enabled needs the subnet loops: add subnet to controllers" }}
+{{- end }}
+{{- $source := ternary "files/operator-network.yaml" "files/operator.yaml" .Values.network.enabled }}
+{{- $deployment := include "moorline.file" (list . $source) | fromYaml }}
+{{- $pod := $deployment.spec.template.spec }}
+{{- $container := first $pod.containers }}
+
+{{- $repository := required "no image is published: build one from the Dockerfile, and name it with --set image.repository=..." .Values.image.repository }}
+{{- $_ := set $container "image" (printf "%s:%v" $repository (default .Chart.AppVersion .Values.image.tag)) }}
+{{- $_ = set $container "imagePullPolicy" .Values.image.pullPolicy }}
+{{- $args := append $container.args (printf "--controllers=%s" (join "," .Values.controllers)) }}
+{{- with .Values.image.pullSecrets }}
+{{- $args = append $args (printf "--agent-image-pull-secrets=%s" (join "," .)) }}
+{{- $secrets := list }}
+{{- range . }}
+{{- $secrets = append $secrets (dict "name" .) }}
+{{- end }}
+{{- $_ = set $pod "imagePullSecrets" $secrets }}
+{{- end }}
+{{- $_ = set $container "args" (concat $args .Values.extraArgs) }}
+{{- $_ = set $container "env" (concat $container.env .Values.extraEnv) }}
+{{- $_ = mergeOverwrite $container.resources .Values.resources }}
+{{- $_ = mergeOverwrite $pod.nodeSelector .Values.nodeSelector }}
+{{- $_ = set $pod "tolerations" (concat $pod.tolerations .Values.tolerations) }}
+{{- with .Values.podAnnotations }}
+{{- $_ = set $deployment.spec.template.metadata "annotations" . }}
+{{- end }}
+{{- $_ = set $deployment.spec "replicas" .Values.replicas }}
+{{- toYaml $deployment }}

@@ -1,0 +1,44 @@
+image:
+  # Required: no image is published, so build one and name it here. The agents run it too.
+  repository: ""
+  # Empty: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets in the release's namespace, for the operator and the agents.
+  pullSecrets: []
+
+replicas: 2
+
+# The parts to run. One that is left out gets no RBAC.
+controllers: [subnet, dns, edge]
+
+network:
+  # Makes Moorline the cluster's pod network: the agent is on, and the operator runs on the host's network.
+  enabled: false
+
+# More flags for `moorline operator`, such as --hub-urls=https://hub.example.com:10443.
+extraArgs: []
+# More environment variables for it, as in a pod spec.
+extraEnv: []
+
+# Laid over the operator's own.
+resources: {}
+nodeSelector: {}
+podAnnotations: {}
+# Added to the operator's own.
+tolerations: []
+
+serviceAccount:
+  # For the operator's account, as IAM roles for Route 53 need.
+  annotations: {}
+
+crds:
+  install: true
+  # Leaves the CRDs, and so every resource, in place when the release is uninstalled.
+  keep: true
+
+monitoring:
+  # A ServiceMonitor, a PodMonitor and alert rules for the Prometheus Operator, and a Grafana dashboard.
+  enabled: false
+  # Labels by which your Prometheus selects them.
+  labels: {}

@@ -1,0 +1,166 @@
+//! A report as text for people.
+
+use std::fmt::Display;
+
+use super::report::{Report, Row};
+use crate::api::PoolUsage;
+
+/// Rows that are not ready come first, so these are the ones that matter.
+const MAX_ROWS: usize = 20;
+const BAR_WIDTH: u64 = 20;
+
+const BOLD: &str = "1";
+const RED: &str = "31";
+const GREEN: &str = "32";
+
+struct Page {
+    text: String,
+    has_colour: bool,
+}
+
+impl Page {
+    /// Text from the cluster cannot steer the terminal.
+    fn paint(&self, colour: Option<&str>, text: &str) -> String {
+        let text = text.replace(char::is_control, " ");
+        colour.filter(|_| self.has_colour).map_or(text.clone(), |colour| format!("\x1b[{colour}m{text}\x1b[0m"))
+    }
+
+    fn line(&mut self, indent: usize, colour: Option<&str>, text: &str) {
+        self.text += &format!("{:indent$}{}\n", "", self.paint(colour, text));
+    }
+
+    fn heading(&mut self, text: &str) {
+        self.text.push('\n');
+        self.line(0, Some(BOLD), text);
+    }
+
+    fn more(&mut self, total: usize) {
+        if total > MAX_ROWS {
+            self.line(2, None, &format!("and {} more; -o json shows all", total - MAX_ROWS));
+        }
+    }
+
+    fn table<Details, const N: usize>(
+        &mut self,
+        title: &str,
+        rows: &[Row<Details>],
+        cells: impl Fn(&Details) -> [String; N],
+    ) {
+        if rows.is_empty() {
+            return;
+        }
+        self.heading(&format!("{title} ({} of {} ready)", rows.iter().filter(|row| row.ready).count(), rows.len()));
+        let shown = &rows[..rows.len().min(MAX_ROWS)];
+        let grid: Vec<Vec<_>> =
+            shown.iter().map(|row| [row.name.clone()].into_iter().chain(cells(&row.details)).collect()).collect();
+        let width = |column: usize| grid.iter().map(|cells| cells[column].chars().count()).max().unwrap_or(0);
+        for (row, cells) in shown.iter().zip(&grid) {
+            let used = cells.iter().enumerate().filter(|(column, _)| width(*column) > 0);
+            let padded: String = used.map(|(column, cell)| format!("{cell:0$}  ", width(column))).collect();
+            let reason = self.paint(Some(if row.ready { GREEN } else { RED }), &row.reason);
+            self.text += &format!("  {}{reason}\n", self.paint(None, &padded));
+        }
+        self.more(rows.len());
+    }
+}
+
+fn joined(items: impl IntoIterator<Item = impl Display>) -> String {
+    let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
+    match &items[..] {
+        [first, second, third, _, ..] => format!("{first}, {second}, {third} and {} more", items.len() - 3),
+        few => few.join(", "),
+    }
+}
+
+fn bar(family: &str, usage: Option<PoolUsage>) -> String {
+    let Some(PoolUsage { capacity, allocated }) = usage else { return String::new() };
+    // Rounded so that only a full pool looks full, and only an empty one empty.
+    let filled = match allocated.saturating_mul(BAR_WIDTH).checked_div(capacity) {
+        Some(share) => share.clamp(allocated.min(1), BAR_WIDTH),
+        None => BAR_WIDTH,
+    };
+    let cells: String = (0..BAR_WIDTH).map(|cell| if cell < filled { '#' } else { '.' }).collect();
+    format!("{family} [{cells}] {allocated}/{capacity}")
+}
+
+pub fn render(report: &Report, has_colour: bool) -> String {
+    let mut page = Page { text: String::new(), has_colour };
+    match report.problems.len() {
+        0 => page.line(0, Some(GREEN), "No problems."),
+        count => page.line(0, Some(BOLD), &format!("Problems ({count})")),
+    }
+    for problem in report.problems.iter().take(MAX_ROWS) {
+        page.line(2, Some(RED), &format!("{} {}: {}", problem.kind, problem.name, problem.reason));
+        page.line(4, None, &problem.message);
+    }
+    page.more(report.problems.len());
+    if let Some(leader) = report.leader.as_ref().filter(|_| report.node.is_none()) {
+        page.heading("Operator");
+        page.line(2, None, &format!("led by {leader}"));
+    }
+    if let Some(agents) = report.agents {
+        page.line(
+            2,
+            None,
+            &format!("{} of {} agents ready, {} up to date", agents.ready, agents.desired, agents.updated),
+        );
+    }
+    page.table("Subnet pools", &report.pools, |pool| [bar("IPv4", pool.ipv4), bar("IPv6", pool.ipv6)]);
+    page.table("Subnet leases", &report.leases, |lease| {
+        [
+            joined(&lease.subnets),
+            joined(lease.pool.iter().map(|pool| format!("from {pool}"))),
+            joined(&lease.addresses),
+            joined(&lease.backend),
+        ]
+    });
+    page.table("DNS providers", &report.providers, |provider| [joined(&provider.r#type), joined(&provider.zones)]);
+    page.table("DNS bindings", &report.bindings, |binding| match (&report.node, &binding.records[..]) {
+        (None, _) => [joined(&binding.names)],
+        (Some(_), []) => [format!("{} (not among the values in its status)", joined(&binding.names))],
+        (Some(_), records) => [joined(records.iter().map(|record| format!("{} {}", record.name, record.type_)))],
+    });
+    page.table("Edge syncs", &report.edge_syncs, |sync| {
+        let (nodes, is_cut_short) = (sync.nodes, sync.nodes.selected.saturating_sub(sync.nodes.in_sync) > 32);
+        [match (&report.node, sync.lagging.first()) {
+            (None, _) => {
+                format!("{} selected, {} connected, {} in sync", nodes.selected, nodes.connected, nodes.in_sync)
+            }
+            (Some(_), Some(lagging)) => format!("lagging: {}", lagging.reason),
+            (Some(_), None) if is_cut_short => "unknown: more nodes lag than the status lists".into(),
+            (Some(_), None) => "in sync".into(),
+        }]
+    });
+    if report.node.is_some() {
+        for (is_empty, sentence) in [
+            (report.leases.is_empty(), "It has no SubnetLease."),
+            (report.bindings.is_empty(), "No DnsBinding points at it."),
+            (report.edge_syncs.is_empty(), "No EdgeSync selects it."),
+        ] {
+            if is_empty {
+                page.text += &format!("\n{sentence}\n");
+            }
+        }
+    }
+    page.text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_full_pool_looks_full_and_only_an_empty_one_empty() {
+        let filled = |allocated, capacity| bar("", Some(PoolUsage { capacity, allocated })).matches('#').count();
+        assert_eq!(
+            [filled(0, 252), filled(1, 252), filled(126, 252), filled(251, 252), filled(252, 252), filled(0, 0)],
+            [0, 1, 10, 19, 20, 20]
+        );
+    }
+
+    #[test]
+    fn text_from_the_cluster_cannot_steer_the_terminal() {
+        let page = Page { text: String::new(), has_colour: true };
+        assert_eq!(page.paint(Some(RED), "a\x1b[2Jb"), "\x1b[31ma [2Jb\x1b[0m");
+    }
+}

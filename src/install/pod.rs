@@ -1,0 +1,116 @@
+//! What the operator's pods and the agent's have in common.
+
+use k8s_openapi::{
+    api::core::v1::{
+        Capabilities, Container, ContainerPort, EnvVar, EnvVarSource, HTTPGetAction, NodeAffinity, NodeSelector,
+        NodeSelectorRequirement, NodeSelectorTerm, ObjectFieldSelector, PodSpec, PodTemplateSpec, Probe,
+        SeccompProfile, SecurityContext,
+    },
+    apimachinery::pkg::{
+        apis::meta::v1::{LabelSelector, ObjectMeta},
+        util::intstr::IntOrString,
+    },
+};
+
+use crate::runtime::selector::Labels;
+
+pub const APP: (&str, &str) = ("app.kubernetes.io/name", "moorline");
+const COMPONENT: &str = "app.kubernetes.io/component";
+
+/// Selectors use these, so they can never change.
+pub fn labels(component: &str) -> Labels {
+    [APP, (COMPONENT, component)].map(|(key, value)| (key.into(), value.into())).into()
+}
+
+pub fn app_label() -> Labels {
+    [(APP.0.into(), APP.1.into())].into()
+}
+
+pub fn selector(component: &str) -> LabelSelector {
+    LabelSelector { match_labels: Some(labels(component)), match_expressions: None }
+}
+
+pub fn selector_text(component: &str) -> String {
+    format!("{}={},{COMPONENT}={component}", APP.0, APP.1)
+}
+
+pub fn template(component: &str, spec: PodSpec) -> PodTemplateSpec {
+    PodTemplateSpec {
+        metadata: Some(ObjectMeta { labels: Some(labels(component)), ..ObjectMeta::default() }),
+        spec: Some(spec),
+    }
+}
+
+pub fn spec(container: Container) -> PodSpec {
+    PodSpec {
+        containers: vec![container],
+        node_selector: Some([("kubernetes.io/os".into(), "linux".into())].into()),
+        ..PodSpec::default()
+    }
+}
+
+pub fn port(name: &str, protocol: &str, number: i32) -> ContainerPort {
+    ContainerPort {
+        name: Some(name.into()),
+        protocol: Some(protocol.into()),
+        container_port: number,
+        ..ContainerPort::default()
+    }
+}
+
+/// Runs `moorline <command>`, with probes on its metrics port.
+pub fn container(command: &str, image: &str, metrics_port: i32, flags: &[&str]) -> Container {
+    let from_field = |(name, path): (&str, &str)| {
+        let field_ref = Some(ObjectFieldSelector { field_path: path.into(), api_version: None });
+        EnvVar {
+            name: name.into(),
+            value: None,
+            value_from: Some(EnvVarSource { field_ref, ..EnvVarSource::default() }),
+        }
+    };
+    let probe = |path: &str, period_seconds| Probe {
+        http_get: Some(HTTPGetAction {
+            path: Some(path.into()),
+            port: IntOrString::String("metrics".into()),
+            ..HTTPGetAction::default()
+        }),
+        period_seconds: Some(period_seconds),
+        timeout_seconds: Some(5),
+        ..Probe::default()
+    };
+    let listen = format!("--metrics-listen=:{metrics_port}");
+    let environment =
+        [("POD_NAME", "metadata.name"), ("POD_NAMESPACE", "metadata.namespace"), ("NODE_NAME", "spec.nodeName")];
+    Container {
+        name: command.into(),
+        image: Some(image.into()),
+        image_pull_policy: Some("IfNotPresent".into()),
+        args: Some(
+            [command, "--namespace=$(POD_NAMESPACE)", &listen].iter().chain(flags).map(|word| (*word).into()).collect(),
+        ),
+        env: Some(environment.map(from_field).into()),
+        ports: Some(vec![port("metrics", "TCP", metrics_port)]),
+        liveness_probe: Some(probe("/healthz", 20)),
+        readiness_probe: Some(probe("/readyz", 5)),
+        termination_message_policy: Some("FallbackToLogsOnError".into()),
+        ..Container::default()
+    }
+}
+
+pub fn confined() -> SecurityContext {
+    SecurityContext {
+        allow_privilege_escalation: Some(false),
+        read_only_root_filesystem: Some(true),
+        capabilities: Some(Capabilities { add: None, drop: Some(vec!["ALL".into()]) }),
+        seccomp_profile: Some(SeccompProfile { type_: "RuntimeDefault".into(), localhost_profile: None }),
+        ..SecurityContext::default()
+    }
+}
+
+pub fn requiring(requirements: Vec<NodeSelectorRequirement>) -> NodeAffinity {
+    let node_selector_terms = vec![NodeSelectorTerm { match_expressions: Some(requirements), match_fields: None }];
+    NodeAffinity {
+        required_during_scheduling_ignored_during_execution: Some(NodeSelector { node_selector_terms }),
+        ..NodeAffinity::default()
+    }
+}

@@ -1,0 +1,221 @@
+//! Takes back what the operator has made, in the order that leaves nothing stuck.
+//!
+//! 1. The running operator removes DNS records and tolerations, as their objects are deleted.
+//! 2. It stands down, so that it puts nothing back.
+//! 3. The rest is deleted from here.
+
+use std::time::Duration;
+
+use http::Method;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde::Serialize;
+use tokio::time::Instant;
+
+use super::{AGENT, standing_down};
+use crate::{
+    api::{DeletionPolicy, DnsConfig, MoorlineConfigSpec},
+    runtime::{
+        cache::{Scope, list},
+        cluster::{Call, Cluster},
+        election,
+        error::ApiError,
+        events,
+        key::ObjectKey,
+        kind::{self, GROUP, Kind},
+        owner::MANAGED_BY,
+        settings::config_key,
+        view::{Bare, Meta, MoorlineConfig},
+        writer::{MetadataPatch, PatchType},
+    },
+};
+
+const POLL: Duration = Duration::from_millis(200);
+const ANSWER_TIME: Duration = Duration::from_secs(3);
+
+pub struct Options {
+    pub keep_records: bool,
+    pub dry_run: bool,
+    /// Removes the finalizers that the operator has not removed in time.
+    pub force: bool,
+    pub patience: Duration,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Api(#[from] ApiError),
+    #[error(
+        "{0} is still there, held by {1}; see why with `moorline status`, mend that and run this again, \
+         or pass --force to leave behind what it stands for"
+    )]
+    Held(String, String),
+    #[error("the operator has not stood down; look at its log, or stop it, and run this again")]
+    StillRunning,
+}
+
+#[derive(Serialize)]
+struct SpecPatch<Spec> {
+    spec: Spec,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Retain {
+    deletion_policy: DeletionPolicy,
+}
+
+pub struct Uninstall<'a> {
+    pub cluster: &'a Cluster,
+    pub options: Options,
+    /// Hears of each step before it is taken.
+    pub announce: &'a (dyn Fn(&str) + Sync),
+}
+
+impl Uninstall<'_> {
+    pub async fn run(&self) -> Result<(), Error> {
+        if self.options.keep_records {
+            for provider in self.find(&kind::DNS_PROVIDER, Scope::all).await? {
+                let patch = SpecPatch { spec: Retain { deletion_policy: DeletionPolicy::Retain } };
+                (self.announce)(&format!("keep the records of {}", describe(&kind::DNS_PROVIDER, &provider.key)));
+                self.patch(&kind::DNS_PROVIDER, &provider.key, &patch).await?;
+            }
+        }
+        // Providers first, so that their deletionPolicy decides about the records.
+        self.delete_through_operator(&kind::DNS_PROVIDER).await?;
+        self.stop_making_bindings().await?;
+        self.delete_through_operator(&kind::DNS_BINDING).await?;
+        self.delete_through_operator(&kind::EDGE_SYNC).await?;
+        self.stand_operator_down().await?;
+
+        let ours = format!("{}={}", MANAGED_BY.0, MANAGED_BY.1);
+        let made_here = |kind: &Kind| Scope::all(kind).in_namespace(Some(&self.cluster.namespace)).with_labels(&ours);
+        for kind in [&kind::DAEMON_SET, &kind::SERVICE, &kind::CONFIG_MAP, &kind::SECRET] {
+            self.remove(kind, made_here).await?;
+        }
+        for kind in [&kind::SUBNET_LEASE, &kind::SUBNET_POOL] {
+            self.remove(kind, Scope::all).await?;
+        }
+        self.remove(&kind::LEASE, made_here).await?;
+        for kind in [&kind::ADMISSION_POLICY_BINDING, &kind::ADMISSION_POLICY] {
+            self.remove(kind, |kind| Scope::one(kind, &ObjectKey::global(AGENT)).with_labels(&ours)).await?;
+        }
+        self.remove(&kind::EVENT, |kind| Scope::all(kind).with_field("reportingController", events::REPORTER)).await
+    }
+
+    async fn config(&self) -> Result<Option<MoorlineConfig>, ApiError> {
+        match self.cluster.get(&kind::MOORLINE_CONFIG, &config_key()).await {
+            Err(ApiError::CrdsMissing) => Ok(None),
+            outcome => outcome,
+        }
+    }
+
+    async fn stop_making_bindings(&self) -> Result<(), ApiError> {
+        let styles = self.config().await?.and_then(|config| config.status.effective?.dns?.annotations);
+        if styles.is_none_or(|styles| styles.is_empty()) {
+            return Ok(());
+        }
+        (self.announce)("stop making DnsBindings from annotations");
+        let dns = Some(DnsConfig { annotations: Some(Vec::new()), ..DnsConfig::default() });
+        self.patch(
+            &kind::MOORLINE_CONFIG,
+            &config_key(),
+            &SpecPatch { spec: MoorlineConfigSpec { dns, ..Default::default() } },
+        )
+        .await
+    }
+
+    async fn delete_through_operator(&self, kind: &Kind) -> Result<(), Error> {
+        let deadline = Instant::now() + self.options.patience;
+        let mut objects = self.find(kind, Scope::all).await?;
+        objects.iter().for_each(|object| (self.announce)(&format!("delete {}", describe(kind, &object.key))));
+        while let Some(held) = objects.first().filter(|_| !self.options.dry_run) {
+            if held.deleting && Instant::now() > deadline {
+                if !self.options.force {
+                    return Err(Error::Held(describe(kind, &held.key), held.finalizers.join(", ")));
+                }
+                (self.announce)("stop waiting for the operator");
+                return self.remove(kind, Scope::all).await;
+            }
+            for object in objects.iter().filter(|object| !object.deleting) {
+                self.delete(kind, &object.key).await?;
+            }
+            tokio::time::sleep(POLL).await;
+            objects = self.find(kind, Scope::all).await?;
+        }
+        Ok(())
+    }
+
+    async fn stand_operator_down(&self) -> Result<(), Error> {
+        if self.config().await?.is_none() {
+            return Ok(());
+        }
+        (self.announce)("stop the operator's loops");
+        let metadata = ObjectMeta {
+            annotations: Some([(standing_down::ANNOTATION.into(), "true".into())].into()),
+            ..Default::default()
+        };
+        self.patch(&kind::MOORLINE_CONFIG, &config_key(), &MetadataPatch { metadata }).await?;
+        let started = Instant::now();
+        while !self.options.dry_run {
+            let is_confirmed = self.config().await?.is_some_and(|config| standing_down::is_confirmed(&config));
+            match election::leader(self.cluster).await? {
+                // There may still be an operator that runs without elections; it gets a moment to answer.
+                None if is_confirmed || started.elapsed() > ANSWER_TIME => break,
+                Some(_) if started.elapsed() > self.options.patience.max(ANSWER_TIME) => {
+                    return if self.options.force { Ok(()) } else { Err(Error::StillRunning) };
+                }
+                _ => {}
+            }
+            tokio::time::sleep(POLL).await;
+        }
+        Ok(())
+    }
+
+    /// Deletes objects with no help from the operator.
+    async fn remove(&self, kind: &Kind, scope: impl Fn(&Kind) -> Scope) -> Result<(), Error> {
+        let objects = self.find(kind, scope).await?;
+        match &objects[..] {
+            [] => {}
+            [only] => (self.announce)(&format!("delete {}", describe(kind, &only.key))),
+            many => (self.announce)(&format!("delete {} {kind}", many.len())),
+        }
+        for object in objects {
+            let others: Vec<_> = object.finalizers.iter().filter(|name| !name.starts_with(GROUP)).cloned().collect();
+            if others != object.finalizers {
+                let metadata = ObjectMeta { finalizers: Some(others), ..ObjectMeta::default() };
+                self.patch(kind, &object.key, &MetadataPatch { metadata }).await?;
+            }
+            self.delete(kind, &object.key).await?;
+        }
+        Ok(())
+    }
+
+    async fn find(&self, kind: &Kind, scope: impl Fn(&Kind) -> Scope) -> Result<Vec<Meta>, ApiError> {
+        match list::<Bare>(self.cluster, &scope(kind).metadata_only()).await {
+            Err(ApiError::CrdsMissing) => Ok(Vec::new()),
+            found => Ok(found?.into_iter().map(|object| object.metadata).collect()),
+        }
+    }
+
+    async fn patch(&self, kind: &Kind, key: &ObjectKey, patch: &impl Serialize) -> Result<(), ApiError> {
+        self.write(PatchType::Merge.call(kind, kind.object_path(key), patch)?).await
+    }
+
+    async fn delete(&self, kind: &Kind, key: &ObjectKey) -> Result<(), ApiError> {
+        self.write(Call { method: Method::DELETE, ..Call::get(kind, kind.object_path(key)) }).await
+    }
+
+    async fn write(&self, call: Call<'_>) -> Result<(), ApiError> {
+        if self.options.dry_run {
+            return Ok(());
+        }
+        match self.cluster.call(call).await {
+            Ok(_) | Err(ApiError::NotFound(_)) => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+fn describe(kind: &Kind, key: &ObjectKey) -> String {
+    format!("{} {key}", kind.name)
+}
