@@ -3,6 +3,7 @@
 
 mod dns;
 mod edge;
+mod install;
 mod runtime;
 mod subnet;
 #[path = "../support/mod.rs"]

@@ -1,5 +1,7 @@
 //! What holds for every loop.
 
+mod resources;
+mod rest;
 mod schemas;
 mod settings;
 mod startup;

@@ -40,7 +40,7 @@ fn every_example_applies_and_reads_as_its_rust_type() {
         decoded.unwrap_or_else(|error| panic!("{object}: {error}"));
         kinds.insert(kind);
     }
-    assert!(kinds.len() >= 3, "a kind has no example");
+    assert_eq!(kinds.len(), 6, "a kind has no example");
 }
 
 #[test]

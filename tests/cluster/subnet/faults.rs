@@ -4,6 +4,7 @@ use super::{add_pool, claims, join, join_with, lease, node, pin, wait_for_exact_
 use crate::support::{
     api_proxy::ApiProxy,
     cluster::{API, Cluster},
+    dns,
     operator::Operator,
     process::Signal,
     wait,
@@ -69,6 +70,36 @@ fn late_watch_events_and_a_restart_give_one_lease_and_one_claim_each() {
     wait::until("the operator to doubt its cache", || refusals() > before);
     proxy.release_watches();
     assert_eq!(wait_until_holds(&cluster, "unseen", &["10.80.200.0/24"])["metadata"]["uid"], made["metadata"]["uid"]);
+}
+
+#[test]
+fn a_node_that_is_deleted_while_the_watch_is_cut_loses_its_lease_records_and_edge_set() {
+    let cluster = Cluster::start();
+    let proxy = ApiProxy::start(&cluster);
+    let operator = Operator::launch(&cluster, &proxy.kubeconfig, &[]);
+    add_pool(&cluster, "all", "cidrs: [10.80.0.0/16]");
+    cluster.kubectl("apply -f examples/dns-nodes.yaml -f examples/edge-sync.yaml");
+    let labels = json!({"metadata": {"labels": {"site-kind": "shop", "node-role.kubernetes.io/edge": ""}}});
+    cluster.add_node("stays", "192.0.2.1", &labels);
+    cluster.add_node("goes", "192.0.2.2", &labels);
+    let selected = || cluster.get(&format!("{API}/edgesyncs/shops"))["status"]["nodes"]["selected"].take();
+    let addresses = || dns::values(operator.dns, "shops.moorline.internal", "A");
+    wait_for_exact_books(&cluster, "all", 2);
+    wait::until_eq("the edge nodes", selected, 2);
+    wait::until_eq("the addresses", addresses, ["192.0.2.1", "192.0.2.2"]);
+
+    proxy.hold_watches("/nodes?");
+    cluster.delete(&node("goes"));
+    let mut has_relisted = false;
+    proxy.fail(move |request| {
+        let is_about_nodes = request.starts_with("GET /api/v1/nodes?");
+        has_relisted |= is_about_nodes && request.contains("limit=");
+        (is_about_nodes && !has_relisted).then_some(410)
+    });
+    proxy.cut_watches();
+    wait_for_exact_books(&cluster, "all", 1);
+    wait::until_eq("the edge nodes", selected, 1);
+    wait::until_eq("the addresses", addresses, ["192.0.2.1"]);
 }
 
 #[test]

@@ -68,7 +68,12 @@ impl Image {
         self
     }
 
+    /// Its containers run as root.
     pub fn finish(self, entrypoint: &[&str]) -> Self {
+        self.finish_as("0", entrypoint)
+    }
+
+    pub fn finish_as(self, user: &str, entrypoint: &[&str]) -> Self {
         let folder = self.folder.path();
         let run = |program, arguments: &str| {
             output_of(Command::new(program).current_dir(folder).args(arguments.split(' '))).unwrap()
@@ -78,7 +83,7 @@ impl Image {
         let config = json!({
             "os": "linux",
             "architecture": if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" },
-            "config": {"Entrypoint": entrypoint, "Env": ["PATH=/usr/local/bin:/usr/sbin:/usr/bin:/bin"]},
+            "config": {"User": user, "Entrypoint": entrypoint, "Env": ["PATH=/usr/local/bin:/usr/sbin:/usr/bin:/bin"]},
             "rootfs": {"type": "layers", "diff_ids": [digest]},
         });
         let manifest = json!([{"Config": "config.json", "RepoTags": [self.name], "Layers": ["layer.tar"]}]);

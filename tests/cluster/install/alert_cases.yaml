@@ -1,0 +1,45 @@
+rule_files: [rules.yaml]
+tests:
+  # Each fault begins after 30 minutes, beside a healthy twin.
+  - interval: 1m
+    input_series:
+      - {series: 'moorline_pool_subnets{pool="shops",family="ipv4",state="capacity"}', values: 100x60}
+      - {series: 'moorline_pool_subnets{pool="shops",family="ipv4",state="allocated"}', values: 89x29 90x30}
+      - {series: 'moorline_pool_subnets{pool="shops",family="ipv6",state="capacity"}', values: 65536x60}
+      - {series: 'moorline_pool_subnets{pool="shops",family="ipv6",state="allocated"}', values: 90x60}
+      - {series: 'moorline_dns_provider_up{provider="corp"}', values: 1x29 0x30}
+      - {series: 'moorline_dns_provider_up{provider="blip"}', values: 1x20 0 0 1x37}
+      - {series: 'moorline_edge_nodes{edgesync="shops",state="selected"}', values: 120x60}
+      - {series: 'moorline_edge_nodes{edgesync="shops",state="in_sync"}', values: 120x29 118x30}
+      - {series: 'moorline_subnet_leases{state="expired"}', values: 0x29 3x30}
+      - {series: 'moorline_subnet_leases{state="ready"}', values: 120x60}
+      - {series: 'moorline_leader{pod="a"}', values: 1x29 0x30}
+      - {series: 'moorline_leader{pod="b"}', values: 0x60}
+    promql_expr_test:
+      - {expr: 'max_over_time(ALERTS{alertstate="firing"}[34m])', eval_time: 34m, exp_samples: []}
+    alert_rule_test:
+      - alertname: MoorlinePoolFilling
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: {severity: warning, pool: shops, family: ipv4}
+            exp_annotations: {summary: The SubnetPool shops is nearly out of ipv4 subnets. Add a range to spec.cidrs.}
+      - alertname: MoorlineProviderFailing
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: {severity: critical, provider: corp}
+            exp_annotations: {summary: The DnsProvider corp takes no changes. `moorline status` says why.}
+      - alertname: MoorlineEdgeNodeLagging
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: {severity: warning, edgesync: shops}
+            exp_annotations: {summary: 2 of the nodes of the EdgeSync shops are not current. `moorline status` names them.}
+      - alertname: MoorlineClaimExpired
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: 3 of the agents have stopped renewing their claims. `moorline status` names them.}
+      - alertname: MoorlineNoLeader
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: "No replica of the operator leads, so nothing follows changes. Look at its pods."}

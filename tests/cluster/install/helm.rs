@@ -1,0 +1,132 @@
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use super::{CONFIG, documents, moorline, outcome};
+use crate::support::{
+    cluster::{Cluster, text},
+    control_plane::{Login, Options},
+    operator::Operator,
+    programs, project_path, wait,
+};
+
+const CHART: &str = "config/helm/moorline";
+
+fn helm(cluster: Option<&Cluster>, arguments: &str) -> (i32, String) {
+    let home = tempfile::tempdir().unwrap();
+    let mut command = programs::command("helm");
+    command.current_dir(project_path("")).env("HOME", home.path()).args(arguments.split_whitespace());
+    command.env("KUBECONFIG", cluster.map_or(home.path().join("none"), |cluster| cluster.admin_kubeconfig.clone()));
+    outcome(&command.output().unwrap())
+}
+
+fn by_name(yaml: &str) -> BTreeMap<String, Value> {
+    let name = |object: &Value| format!("{}/{}", text(&object["kind"]), text(&object["metadata"]["name"]));
+    // The tools write a schema's bound of 1.0 as 1.
+    let line = |line: &str| if line.contains("imum: ") { line.trim_end_matches(".0") } else { line }.to_owned() + "\n";
+    let yaml: String = yaml.lines().map(line).collect();
+    let mut objects: BTreeMap<_, _> = documents(&yaml).into_iter().map(|object| (name(&object), object)).collect();
+    objects.remove("Namespace/moorline-system");
+    objects
+}
+
+fn kustomize(folder: &str) -> BTreeMap<String, Value> {
+    let (code, yaml) =
+        outcome(&programs::command("kubectl").arg("kustomize").arg(project_path(folder)).output().unwrap());
+    assert_eq!(code, 0, "{yaml}");
+    by_name(&yaml)
+}
+
+#[test]
+fn the_chart_kustomize_and_the_single_file_install_the_same_objects() {
+    assert_eq!(
+        kustomize("config/default"),
+        by_name(&std::fs::read_to_string(project_path("config/install.yaml")).unwrap())
+    );
+    if !programs::needs(&["helm"]) {
+        return;
+    }
+    let template = format!("template moorline {CHART} -n moorline-system --kube-version 1.33.0 --set crds.keep=false");
+    for (folder, flag) in [("config/default", ""), ("config/network", "--set network.enabled=true")] {
+        let (_, yaml) = helm(None, &format!("{template} --set image.repository=localhost/moorline {flag}"));
+        let mut charted = by_name(&yaml);
+        let args = &mut charted.get_mut("Deployment/moorline-operator").unwrap()["spec"]["template"]["spec"]["containers"]
+            [0]["args"];
+        assert_eq!(args.as_array_mut().unwrap().pop().unwrap(), "--controllers=subnet,dns,edge");
+        let mut expected = kustomize(folder);
+        for objects in [&mut charted, &mut expected] {
+            let pod = &mut objects.get_mut("Deployment/moorline-operator").unwrap()["spec"]["template"]["spec"];
+            pod["containers"][0]["ports"].as_array_mut().unwrap().sort_by_key(Value::to_string);
+        }
+        assert_eq!(charted.keys().collect::<Vec<_>>(), expected.keys().collect::<Vec<_>>());
+        expected.iter().for_each(|(name, object)| assert_eq!(&charted[name], object, "{folder}"));
+    }
+
+    let (_, yaml) = helm(None, &format!("{template} --set image.repository=x,monitoring.enabled=true"));
+    let charted = by_name(&yaml);
+    kustomize("config/monitoring").iter().for_each(|(name, object)| assert_eq!(&charted[name], object));
+
+    for (values, complaint) in [
+        ("replicas=1", "name it with --set image.repository"),
+        ("image.repository=x,replica=1", "replica"),
+        ("image.repository=x,controllers={dns,subnets}", "controllers"),
+        ("image.repository=x,controllers={dns},network.enabled=true", "add subnet to controllers"),
+    ] {
+        let (code, said) = helm(None, &format!("{template} --set {values}"));
+        assert!(code != 0 && said.contains(complaint), "{values}: {said}");
+    }
+    assert!(helm(None, &format!("show chart {CHART}")).1.contains(concat!(
+        "\nversion: ",
+        env!("CARGO_PKG_VERSION"),
+        "\n"
+    )));
+}
+
+#[test]
+fn the_chart_installs_upgrades_and_uninstalls_in_a_namespace_of_the_user_s_choice() {
+    if !programs::needs(&["helm"]) {
+        return;
+    }
+    let cluster = Cluster::bare(&Options::default());
+    let run = |arguments: &str| {
+        let (code, said) = helm(Some(&cluster), &format!("{arguments} -n platform"));
+        assert_eq!(code, 0, "{said}");
+    };
+    let roles = || cluster.kubectl("get clusterroles,roles -A -o name -l app.kubernetes.io/name=moorline");
+    run(&format!(
+        "install moorline {CHART} --create-namespace --set image.repository=example.com/moorline,controllers={{dns}}"
+    ));
+    assert!(
+        roles().contains("moorline-dns") && !["subnet", "edge", "agent"].iter().any(|part| roles().contains(part)),
+        "{}",
+        roles()
+    );
+
+    // With the other thirds' roles absent, it has all the rights that it uses.
+    let token = cluster.kubectl("create token -n platform moorline-operator");
+    let kubeconfig = cluster.plane.kubeconfig(&cluster.plane.url(), Login::Token(token.trim()));
+    let operator = Operator::launch(&cluster, &kubeconfig, &["--namespace=platform", "--controllers=dns"]);
+    cluster.wait_for_condition(CONFIG, "Ready", "True");
+    cluster.kubectl("apply -f examples/dns-targets.yaml");
+    cluster.kubectl("wait --for=condition=Ready --timeout=2m dnsbindings --all");
+    assert!(!operator.process.log().contains("permission"), "{}", operator.process.log());
+
+    let values = "image.tag=2,image.pullSecrets={pull},replicas=3,crds.keep=false,resources.limits.memory=1Gi";
+    run(&format!("upgrade moorline {CHART} --reuse-values --set {values},controllers={{dns,subnet}}"));
+    let deployment = cluster.get("/apis/apps/v1/namespaces/platform/deployments/moorline-operator");
+    let container = &deployment["spec"]["template"]["spec"]["containers"][0];
+    assert_eq!((&container["image"], &deployment["spec"]["replicas"]), (&json!("example.com/moorline:2"), &json!(3)));
+    assert_eq!(
+        (&container["resources"]["limits"]["memory"], &container["resources"]["requests"]["cpu"]),
+        (&json!("1Gi"), &json!("50m"))
+    );
+    assert!(roles().contains("moorline-subnet") && !cluster.kubectl("get dnsbindings -o name").is_empty());
+
+    assert_eq!(moorline(&cluster, "uninstall -n platform").0, 0);
+    run("uninstall moorline");
+    wait::until_eq(
+        "what is left",
+        || cluster.kubectl("get crds,deployments,services,serviceaccounts,leases -n platform -o name") + &roles(),
+        "",
+    );
+}

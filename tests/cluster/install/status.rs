@@ -1,0 +1,88 @@
+use serde_json::{Value, json};
+
+use super::{items, moorline, outcome};
+use crate::support::{
+    cluster::{Cluster, text},
+    operator::Operator,
+    programs, wait,
+};
+
+#[track_caller]
+fn wait_until_it_shows(cluster: &Cluster, arguments: &str, code: i32, in_order: &[&str]) {
+    wait::until_ok(&format!("exit code {code} with {in_order:?}"), || {
+        let (exit, page) = moorline(cluster, arguments);
+        let rest = in_order.iter().try_fold(page.as_str(), |rest, text| Some(rest.split_once(text)?.1));
+        if exit == code && rest.is_some() && !page.contains('\x1b') { Ok(()) } else { Err((exit, page)) }
+    });
+}
+
+#[test]
+fn status_puts_problems_first_with_their_cure_and_tells_scripts_by_its_exit_code() {
+    let cluster = Cluster::start();
+    wait_until_it_shows(&cluster, "status", 3, &["NoLeader", "kubectl get pods -n moorline-system"]);
+    let _operator = Operator::start(&cluster, &[]);
+    cluster
+        .kubectl("apply -f examples/subnet-pool.yaml -f examples/dns-nodes.yaml -f examples/dns-provider-builtin.yaml");
+    cluster.add_node("shop-1", "192.0.2.1", &json!({"metadata": {"labels": {"site-kind": "shop"}}}));
+    let healthy = [
+        "No problems.",
+        "shops  IPv4 [#...................] 1/252",
+        "shop-1  10.80.4.0/24",
+        "builtin",
+        "shops.moorline.internal",
+    ];
+    wait_until_it_shows(&cluster, "status", 0, &healthy);
+
+    cluster.kubectl("apply -f examples/edge-sync.yaml");
+    cluster.add_node("kiosk", "192.0.2.2", &json!({"metadata": {"labels": {"node-role.kubernetes.io/edge": ""}}}));
+    let problems = [
+        "Problems (2)",
+        "SubnetLease kiosk: NoPool",
+        "Make one",
+        "Node kiosk: NoHubURL",
+        "hubURLs",
+        "Subnet pools",
+        "1 selected, 0 connected",
+    ];
+    wait_until_it_shows(&cluster, "status", 3, &problems);
+    let report: Value = serde_json::from_str(&moorline(&cluster, "status -o json").1).unwrap();
+    assert_eq!(
+        items(&report["problems"]).map(|problem| text(&problem["reason"])).collect::<Vec<_>>(),
+        ["NoPool", "NoHubURL"]
+    );
+    assert_eq!(report["pools"][0]["ipv4"], json!({"capacity": 252, "allocated": 1}));
+
+    wait_until_it_shows(
+        &cluster,
+        "status Shop-1",
+        0,
+        &["10.80.4.0/24", "shop-1.nodes.moorline.internal A", "No EdgeSync selects it."],
+    );
+    wait_until_it_shows(
+        &cluster,
+        "status node/kiosk",
+        3,
+        &["NoPool", "lagging: NoHubURL", "No DnsBinding points at it."],
+    );
+    cluster.report_node("shop-1", "Unknown");
+    wait_until_it_shows(&cluster, "status shop-1", 3, &["Node shop-1: NotReady"]);
+    wait_until_it_shows(&cluster, "status nobody", 1, &["there is no node named nobody; `kubectl get nodes`"]);
+
+    let plugins = cluster.plane.folder();
+    std::os::unix::fs::symlink(programs::moorline().get_program(), plugins.join("kubectl-moorline")).unwrap();
+    let kubectl = |arguments: &str| {
+        let mut command = programs::command("kubectl");
+        outcome(
+            &command
+                .env("PATH", plugins)
+                .env("KUBECONFIG", &cluster.admin_kubeconfig)
+                .args(arguments.split(' '))
+                .output()
+                .unwrap(),
+        )
+    };
+    assert!(matches!(kubectl("moorline status"), (3, page) if page.contains("NoPool")));
+    assert!(kubectl("moorline status --help").1.contains("Usage: kubectl moorline status"));
+    assert!(kubectl("moorline completions zsh").1.contains("--keep-records"));
+    assert_eq!(kubectl("moorline --version").1.trim(), concat!("moorline ", env!("CARGO_PKG_VERSION")));
+}
