@@ -66,7 +66,7 @@ pub async fn run(options: Options, health: Health, metrics: Metrics, ready: Gate
     let credential = Credential::load(options.kubeconfig.as_deref()).await?;
     let name = credential.node_name(options.node_name.as_deref())?;
     let folder = StateFolder::open(&options.state_dir)?;
-    let store = Store::open(&folder, &name)?;
+    let store = Store::open(&folder, &name, &metrics)?;
     let listeners = options.listen.iter().map(|address| address.tcp("--listen")).collect::<Result<Vec<_>, _>>()?;
     let addresses = listeners.iter().map(|listener| listener.local_addr()).collect::<Result<Vec<_>, _>>()?;
     let keyring = Arc::new(Keyring::open(&folder, options.kubeconfig, credential, &addresses)?);

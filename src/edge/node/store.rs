@@ -1,6 +1,7 @@
 //! The node's copy: the cluster's objects, the overlay on them, and the view that both add up to.
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+use prometheus_client::metrics::gauge::Gauge;
 use tokio::{sync::watch, task::block_in_place};
 
 use super::{
@@ -9,7 +10,7 @@ use super::{
     overlay::Overlay,
     view::View,
 };
-use crate::edge::tls::Error;
+use crate::{edge::tls::Error, runtime::metrics::Metrics};
 
 /// What is kept beside the objects.
 #[derive(Clone, Copy)]
@@ -37,6 +38,7 @@ pub struct Store {
     state: Mutex<State>,
     view: RwLock<View>,
     changed: watch::Sender<()>,
+    held_pods: Gauge,
 }
 
 struct State {
@@ -50,7 +52,7 @@ struct State {
 }
 
 impl Store {
-    pub fn open(folder: &StateFolder, node: &str) -> Result<Self, Error> {
+    pub fn open(folder: &StateFolder, node: &str, metrics: &Metrics) -> Result<Self, Error> {
         let (disk, objects, notes) = Disk::open(folder, node)?;
         let note = |note: Note| notes.get(note.name()).map_or("", String::as_str);
         let mut overlay: Overlay = serde_json::from_str(note(Note::Overlay)).unwrap_or_default();
@@ -58,8 +60,11 @@ impl Store {
         let overlaid = overlay.objects(&objects, node).objects;
         let served = objects.iter().chain(&overlaid).map(|(id, object)| (id.clone(), object.clone()));
         let view = View::new(note(Note::ResourceVersion).parse().unwrap_or(0), served).into();
+        let held_pods: Gauge =
+            metrics.register("edge_held_pods", "Pods whose endpoints follow this node", Gauge::default());
+        held_pods.set(overlay.pods.len() as i64);
         let state = State { disk, objects, notes, overlay, overlaid }.into();
-        let store = Self { node: node.into(), state, view, changed: watch::Sender::default() };
+        let store = Self { node: node.into(), state, view, changed: watch::Sender::default(), held_pods };
         store.save_note(&mut store.state.lock(), Note::ResourceVersion);
         Ok(store)
     }
@@ -142,6 +147,7 @@ impl Store {
             }
             (state.objects, state.overlay, state.overlaid) = Default::default();
             state.notes.retain(|name, _| name == Note::ServerVersion.name());
+            self.held_pods.set(0);
             let version = self.view().version();
             *self.view.write() = View::new(version, std::iter::empty());
             self.changed.send_replace(());
@@ -171,6 +177,7 @@ impl Store {
         let ids = changes.keys().chain(before.keys()).chain(state.overlaid.keys());
         let served = ids.map(|id| (id.clone(), state.overlaid.get(id).or_else(|| state.objects.get(id)).cloned()));
         self.view.write().apply(served.collect());
+        self.held_pods.set(state.overlay.pods.len() as i64);
         self.changed.send_replace(());
     }
 }

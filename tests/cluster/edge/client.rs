@@ -8,12 +8,14 @@ use std::{
 use futures::{AsyncBufReadExt, StreamExt, TryStreamExt};
 use http::Request;
 use http_body_util::BodyExt;
+use kube::config::Kubeconfig;
 use serde_json::Value;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::support::{
     TOKIO,
     cluster::{client_for, text},
+    edge::Edge,
     wait,
 };
 
@@ -24,6 +26,15 @@ pub struct Client(kube::Client);
 impl Client {
     pub fn new(kubeconfig: &Path) -> Self {
         Self(client_for(kubeconfig))
+    }
+
+    /// Shows the local API another credential than its own.
+    pub fn trusting(kubeconfig: &Path, edge: &Edge) -> Self {
+        let mut mixed = Kubeconfig::read_from(edge.kubelet_kubeconfig()).unwrap();
+        mixed.auth_infos[0].auth_info = Kubeconfig::read_from(kubeconfig).unwrap().auth_infos.remove(0).auth_info;
+        let path = kubeconfig.with_extension("at-the-edge");
+        std::fs::write(&path, serde_yaml::to_string(&mixed).unwrap()).unwrap();
+        Self::new(&path)
     }
 
     /// The status code, or 0 for no answer, and the body.

@@ -1,5 +1,11 @@
-#![allow(dead_code, reason = "helpers of which each test takes a few")]
-
+mod autonomy;
 mod client;
 mod copy;
+mod hub;
+mod local_api;
+mod outage;
+mod scope;
+mod set;
 mod site;
+mod store;
+mod stream;

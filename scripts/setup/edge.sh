@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Gets what the edge tests need: a wrong clock, and for those that run as root, CoreDNS and what kube-proxy calls.
+set -euo pipefail
+# shellcheck source=scripts/lib.sh
+. "$(dirname "$0")/../lib.sh"
+
+[ "$(uname -s)" = Linux ] || exit 0
+debian_packages faketime=faketime
+[ "$(id -u)" -eq 0 ] || exit 0
+have coredns || conda_env coredns coredns || say "The test of a whole edge node will be skipped until coredns is on PATH."
+debian_packages nft=nftables

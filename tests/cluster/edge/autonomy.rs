@@ -1,0 +1,52 @@
+//! The toleration that keeps a cut-off node's pods.
+
+use serde_json::{Value, json};
+
+use super::site::*;
+use crate::support::{cluster::Cluster, operator::Operator, wait};
+
+#[test]
+fn the_longest_toleration_is_patched_in_and_taken_back() {
+    let cluster = Cluster::start();
+    let mut operator = Operator::start(&cluster, EDGE_ONLY);
+    cluster.add_namespace("default");
+    add_edge_node(&cluster, NODE);
+    let usual = add_pod(&cluster, "till", NODE, &json!({}));
+    add_pod(&cluster, "patient", NODE, &json!({"tolerations": [{"operator": "Exists"}]}));
+    add_pod(&cluster, "elsewhere", "cloud-1", &json!({}));
+    let seconds = |pod: &str| {
+        let pod = cluster.get(&format!("{PODS}/{pod}"));
+        Value::from_iter(
+            pod["spec"]["tolerations"].as_array().unwrap().iter().map(|each| each["tolerationSeconds"].clone()),
+        )
+    };
+    let expect = |each: u32| wait::until_eq("the tolerations", || seconds("till"), json!([each, each]));
+
+    add_edge_sync(&cluster, "shops", &json!({}));
+    expect(86_400);
+    add_edge_sync(&cluster, "longer", &json!({"autonomy": {"tolerationSeconds": 100_000}}));
+    expect(100_000);
+    cluster.kubectl("delete edgesync longer");
+    assert_eq!(seconds("till"), json!([86_400, 86_400]));
+    cluster.patch(SHOPS, &json!({"spec": {"autonomy": {"tolerationSeconds": 0}}}));
+    expect(300);
+    cluster.patch(SHOPS, &json!({"spec": {"autonomy": {"tolerationSeconds": 900}}}));
+    expect(900);
+
+    operator.process.stop();
+    cluster.kubectl(&format!("label node {NODE} {EDGE_LABEL}-"));
+    operator.relaunch();
+    expect(300);
+    cluster.kubectl(&format!("label node {NODE} {EDGE_LABEL}="));
+    expect(900);
+    cluster.kubectl(&format!("label node {NODE} {EDGE_LABEL}-"));
+    expect(300);
+    cluster.kubectl(&format!("label node {NODE} {EDGE_LABEL}="));
+    expect(900);
+
+    cluster.kubectl("delete edgesync shops");
+    let after = cluster.get(&format!("{PODS}/till"));
+    assert_eq!((&after["spec"], &after["metadata"]["annotations"]), (&usual["spec"], &Value::Null));
+    let strays = |write: &&String| write.contains("/pods/") && !write.contains("/pods/till");
+    assert_eq!(cluster.operator_writes().iter().find(strays), None);
+}

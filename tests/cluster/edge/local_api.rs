@@ -1,0 +1,162 @@
+//! What client-go, kubectl and the kubelet ask of an API server.
+
+use std::{fs, io::Read, net::TcpStream, time::Duration};
+
+use serde_json::json;
+
+use super::{
+    client::{Client, version_of},
+    site::*,
+};
+use crate::support::{
+    authority::Credential,
+    cluster::{Cluster, kubectl_with, text},
+    edge::Edge,
+    operator::Operator,
+    wait,
+};
+
+#[test]
+fn the_local_api_is_good_enough_for_client_go() {
+    let site = Site::start();
+    let mut silent_caller = TcpStream::connect(site.edge.address).unwrap();
+    for name in ["a", "b", "c"] {
+        add_service(&site.cluster, "default", name, &json!({"name": name}));
+    }
+    site.local.wait_for_names(SERVICES, &["a", "b", "c", "kubernetes"]);
+    selectors_select(&site);
+    pages_are_of_one_moment(&site);
+    watches_resume_follow_selectors_and_expire(&site);
+    streaming_lists_end_with_their_bookmark(&site);
+    writes_pass_through_with_their_versions_translated(&site);
+    each_caller_gets_only_its_share(&site);
+
+    assert_eq!(site.local.send("POST", "/api/v1/namespaces/default/events", "", vec![b' '; (3 << 20) + 1]).0, 413);
+    silent_caller.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
+    assert_eq!(silent_caller.read(&mut [0]).unwrap(), 0, "a caller that shows no credential is hung up on");
+}
+
+fn selectors_select(site: &Site) {
+    for (query, expected) in [
+        ("labelSelector=name+in+(a,c)", &["a", "c"][..]),
+        ("labelSelector=!name", &["kubernetes"]),
+        ("fieldSelector=spec.clusterIP!=None,metadata.name=b", &["b"]),
+        ("fieldSelector=spec.ports=80", &["400"]),
+        ("labelSelector=name+in", &["400"]),
+    ] {
+        assert_eq!(site.local.names(&format!("{SERVICES}?{query}")), expected, "{query}");
+    }
+    assert_eq!(site.local.names("/apis/node.k8s.io/v1/runtimeclasses"), [""; 0]);
+}
+
+fn pages_are_of_one_moment(site: &Site) {
+    let first = site.local.get(&format!("{SERVICES}?limit=2"));
+    site.cluster.delete(&format!("{SERVICES}/c"));
+    site.local.wait_for_names(SERVICES, &["a", "b", "kubernetes"]);
+    let rest = format!("{SERVICES}?limit=2&continue={}", text(&first["metadata"]["continue"]));
+    assert_eq!(site.local.names(&rest), ["c", "kubernetes"]);
+    assert_eq!(site.local.get(&rest)["metadata"], json!({"resourceVersion": version_of(&first).to_string()}));
+    assert_eq!(site.edge.kubectl("get services --chunk-size=1 --no-headers").lines().count(), 3);
+}
+
+fn watches_resume_follow_selectors_and_expire(site: &Site) {
+    let start = version_of(&site.local.get(SERVICES));
+    for labels in [json!({"on": "1"}), json!({"on": "2"}), json!({"on": null})] {
+        site.cluster.patch(&format!("{SERVICES}/a"), &json!({"metadata": {"labels": labels}}));
+        site.wait_for_value(&format!("{SERVICES}/a"), "/metadata/labels/on", &labels["on"]);
+    }
+    let query =
+        format!("watch=true&labelSelector=on&resourceVersion={start}&timeoutSeconds=1&allowWatchBookmarks=true");
+    let resumed = site.local.watch(&format!("{SERVICES}?{query}"));
+    resumed.wait_for(&["ADDED a", "MODIFIED a", "DELETED a", "BOOKMARK"]);
+    wait::until("the watch's time to run out", || resumed.has_ended());
+    let versions: Vec<_> = resumed.events().iter().map(|event| version_of(&event["object"])).collect();
+    assert!(start < versions[0] && versions[0] < versions[1] && versions.is_sorted(), "{start} {versions:?}");
+
+    let stale = site.local.watch(&format!("{SERVICES}?watch=true&resourceVersion=7"));
+    stale.wait_for(&["ERROR"]);
+    assert_eq!(stale.events()[0]["object"]["code"], 410);
+}
+
+fn streaming_lists_end_with_their_bookmark(site: &Site) {
+    let query = "watch=true&sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true";
+    for (path, kind, story) in [
+        (format!("{SERVICES}?labelSelector=name=b&{query}"), "Service", &["ADDED b", "BOOKMARK"][..]),
+        (format!("/apis/storage.k8s.io/v1/csidrivers?{query}"), "CSIDriver", &["BOOKMARK"]),
+    ] {
+        let watch = site.local.watch(&path);
+        watch.wait_for(story);
+        let bookmark = watch.events().pop().unwrap()["object"].take();
+        assert_eq!(bookmark["kind"], kind);
+        assert_eq!(bookmark["metadata"]["annotations"], json!({"k8s.io/initial-events-end": "true"}));
+    }
+}
+
+fn writes_pass_through_with_their_versions_translated(site: &Site) {
+    let path = format!("/api/v1/nodes/{NODE}");
+    let seen = version_of(&site.local.get(&path)).to_string();
+    let annotate = |value| json!({"metadata": {"resourceVersion": seen, "annotations": {"a": value}}});
+    assert_eq!(site.local.write("PATCH", &path, &annotate("first")).0, 200);
+    assert_eq!(site.local.write("PATCH", &path, &annotate("second")).0, 409);
+    assert_eq!(site.cluster.get(&path)["metadata"]["annotations"]["a"], "first");
+}
+
+fn each_caller_gets_only_its_share(site: &Site) {
+    let reader = Client::new(&site.edge.reader_kubeconfig());
+    site.cluster.patch(SHOPS, &json!({"spec": {"extra": [{"apiVersion": "v1", "kind": "Node", "selector": {}}]}}));
+    site.cluster.add_node("cloud-1", "192.0.2.1", &json!({}));
+    site.local.wait_for_names("/api/v1/nodes", &["cloud-1", NODE]);
+    assert_eq!(reader.names("/api/v1/nodes"), [NODE]);
+    for open in [SERVICES, SLICES, "/api/v1/namespaces", "/apis/networking.k8s.io/v1/servicecidrs", "/version"] {
+        assert_eq!(reader.code(open), 200, "{open}");
+    }
+    let tricks =
+        ["/api/v1/nodes/cloud-1", "/api/v1/watch/secrets", "/api/v1/namespaces/default/services/a/proxy/status"];
+    for closed in [PODS, SECRETS, CONFIG_MAPS].iter().chain(&tricks) {
+        assert_eq!(reader.code(closed), 403, "{closed}");
+    }
+    assert_eq!(reader.write("PATCH", &format!("/api/v1/nodes/{NODE}/status"), &json!({})).0, 403);
+    assert_eq!(Client::trusting(&site.cluster.admin_kubeconfig, &site.edge).code(SERVICES), 401);
+    let wrong_token = kubectl_with(&site.edge.reader_kubeconfig(), &["get", "--raw=/version", "--token=guess"], "");
+    assert!(wrong_token.unwrap_err().contains("logged in"));
+}
+
+#[test]
+fn a_rotated_credential_is_taken_up_and_an_expired_one_still_opens_the_local_api() {
+    let cluster = Cluster::start();
+    let operator = Operator::start(&cluster, EDGE_ONLY);
+    add_edge_node(&cluster, NODE);
+    add_edge_sync(&cluster, "shops", &json!({}));
+    let pem = cluster.plane.folder().join("kubelet-client-current.pem");
+    let rotate = |last_year| {
+        let mut params =
+            crate::support::authority::Authority::client_params(&format!("system:node:{NODE}"), "system:nodes");
+        params.not_after = rcgen::date_time_ymd(last_year, 1, 1);
+        let Credential { certificate, key } = cluster.plane.authority.issue(&params);
+        fs::write(pem.with_extension("new"), certificate + &key).unwrap();
+        fs::rename(pem.with_extension("new"), &pem).unwrap();
+    };
+    rotate(4000);
+    let mut edge = Edge::launch(&cluster, &operator, NODE, |server| {
+        let path = cluster.node_kubeconfig(NODE, server);
+        let inline = fs::read_to_string(&path).unwrap();
+        let file = "kubelet-client-current.pem";
+        let head = inline.split("client-certificate-data").next().unwrap();
+        fs::write(&path, format!("{head}client-certificate: {file}\n      client-key: {file}\n")).unwrap();
+        path
+    });
+    edge.wait_for_copy();
+
+    rotate(2001);
+    edge.restart();
+    assert_eq!(edge.kubectl("get services -o name"), "service/kubernetes\n");
+    edge.process.wait_for_log("does not accept this credential");
+    let lease = format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{NODE}");
+    assert_eq!(Client::new(&edge.kubelet_kubeconfig()).code(&lease), 200, "it is answered as if offline");
+
+    rotate(4001);
+    add_service(&cluster, "default", "after", &json!({}));
+    let local = Client::new(&edge.kubelet_kubeconfig());
+    local.wait_for_names(SERVICES, &["after", "kubernetes"]);
+    wait::until_eq("the API server's own answer", || local.code(&lease), 404);
+}

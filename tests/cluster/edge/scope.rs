@@ -1,0 +1,114 @@
+//! What all nodes of an EdgeSync share: Services, backend pods and `extra`.
+
+use serde_json::json;
+
+use super::site::*;
+use crate::support::{
+    cluster::{condition, text},
+    link::State,
+    wait,
+};
+
+const ALL_SERVICES: &str = "/api/v1/services";
+
+#[test]
+fn edge_syncs_scope_services_add_up_and_let_nodes_go() {
+    let site = Site::start();
+    let cluster = &site.cluster;
+    cluster.add_namespace("office");
+    add_service(cluster, "kube-system", "kube-dns", &json!({}));
+    add_service(cluster, "default", "till", &json!({"at": "shop"}));
+    add_service(cluster, "default", "reports", &json!({}));
+    add_service(cluster, "office", "payroll", &json!({"at": "shop"}));
+    add_slice(cluster, "till", &[endpoint("till", "cloud-1", "10.80.0.5", true)]);
+    add_slice(cluster, "reports", &[]);
+    site.local.wait_for_names(ALL_SERVICES, &["kube-dns", "kubernetes", "payroll", "reports", "till"]);
+
+    let scope =
+        json!({"selector": {"matchLabels": {"at": "shop"}}, "namespaceSelector": {"matchLabels": {"open": "yes"}}});
+    cluster.patch(SHOPS, &json!({"spec": {"services": scope}}));
+    site.local.wait_for_names(ALL_SERVICES, &["kube-dns", "kubernetes"]);
+    cluster.kubectl("label namespace default open=yes");
+    site.local.wait_for_names(ALL_SERVICES, &["kube-dns", "kubernetes", "till"]);
+    assert_eq!(site.local.names(SLICES), ["till"]);
+
+    backend_pods_come_cut_down(&site);
+    extra_objects_come_but_never_secrets(&site);
+
+    let second = add_edge_sync(cluster, "all", &json!({}));
+    site.local.wait_for_names(ALL_SERVICES, &["kube-dns", "kubernetes", "payroll", "reports", "till"]);
+    cluster.delete(&second);
+    site.local.wait_for_names(ALL_SERVICES, &["kube-dns", "kubernetes", "till"]);
+
+    a_node_that_leaves_is_answered_by_the_api_server_and_never_with_an_empty_list(&site);
+}
+
+fn backend_pods_come_cut_down(site: &Site) {
+    let main = json!({"name": "main", "image": "a", "env": [{"name": "A", "value": "private"}], "ports": [{"containerPort": 80}]});
+    for name in ["till", "reports"] {
+        add_pod(&site.cluster, name, "cloud-1", &json!({"containers": [main]}));
+    }
+    site.cluster.patch(SHOPS, &json!({"spec": {"services": {"backendPods": true}}}));
+    site.local.wait_for_names(PODS, &["till"]);
+    let containers = json!([{"name": "main", "ports": [{"containerPort": 80, "protocol": "TCP"}]}]);
+    assert_eq!(
+        site.local.get(&format!("{PODS}/till"))["spec"],
+        json!({"nodeName": "cloud-1", "containers": containers})
+    );
+    site.cluster.patch(&format!("{SLICES}/till"), &json!({"endpoints": []}));
+    site.local.wait_for_names(PODS, &[]);
+}
+
+fn extra_objects_come_but_never_secrets(site: &Site) {
+    let cluster = &site.cluster;
+    let set_extra = |second| {
+        let prices = json!({"apiVersion": "v1", "kind": "ConfigMap", "namespace": "default", "name": "prices"});
+        cluster.request("PATCH", SHOPS, &json!({"spec": {"extra": [prices, second]}}))
+    };
+    add_config_map(cluster, "prices", "1");
+    add_config_map(cluster, "wages", "2");
+    add_secret(cluster, "vault", "3");
+    let every = |api_version: &str, kind: &str| json!({"apiVersion": api_version, "kind": kind, "selector": {}});
+    assert!(set_extra(every("v1", "Secret")).unwrap_err().1.contains("only the Secrets that its pods refer to"));
+    for (api_version, kind, reason) in
+        [("v1", " secret", "ExtraRefused"), ("/v1", "Secret", "ExtraUnknown"), ("../api/v1", "Secret", "ExtraUnknown")]
+    {
+        set_extra(every(api_version, kind)).unwrap();
+        cluster.wait_for_condition(SHOPS, "Ready", &format!("False/{reason}"));
+    }
+    site.local.wait_for_names(CONFIG_MAPS, &["prices"]);
+    assert_eq!(site.local.names("/api/v1/secrets"), [""; 0]);
+
+    set_extra(every("scheduling.k8s.io/v1", "priorityclass")).unwrap();
+    let refused = cluster.wait_for_condition(SHOPS, "Ready", "False/ExtraForbidden");
+    let cure = text(&condition(&refused, "Ready")["message"]).split('`').nth(1).unwrap();
+    cluster.kubectl(cure.strip_prefix("kubectl ").unwrap());
+    let binding = "--clusterrole=moorline-extra-priorityclasses --serviceaccount=moorline-system:moorline-operator";
+    cluster.kubectl(&format!("create clusterrolebinding extra {binding}"));
+    cluster.wait_for_condition(SHOPS, "Ready", "True");
+    site.local.wait_for_names(
+        "/apis/scheduling.k8s.io/v1/priorityclasses",
+        &["system-cluster-critical", "system-node-critical"],
+    );
+    site.edge.set_uplink(State::Cut);
+    assert!(site.edge.kubectl("get pc").contains("system-node-critical"));
+    site.edge.set_uplink(State::Up);
+}
+
+fn a_node_that_leaves_is_answered_by_the_api_server_and_never_with_an_empty_list(site: &Site) {
+    let own_pods = format!("/api/v1/pods?fieldSelector=spec.nodeName={NODE}");
+    site.add_pod_with_secret("own", "kept while selected");
+    site.local.wait_for_names(&own_pods, &["own"]);
+    let watch = site.local.watch(&format!("{own_pods}&watch=1"));
+    site.cluster.kubectl(&format!("label node {NODE} {EDGE_LABEL}-"));
+    wait::until("the watch to end", || watch.has_ended());
+    assert!(!watch.story().contains(&"DELETED own".into()));
+    wait::until("the Secret to leave the disk", || !site.edge.has_on_disk(&encoded("kept while selected")));
+    site.local.wait_for_names(&own_pods, &["own"]);
+    assert_eq!(site.local.code(PODS), 403, "the API server itself refuses a node the pods of all");
+
+    let passed = site.local.watch(&format!("{own_pods}&watch=1"));
+    site.cluster.kubectl(&format!("label node {NODE} {EDGE_LABEL}="));
+    wait::until("the watch at the API server to end", || passed.has_ended());
+    assert_eq!(site.local.names(PODS), ["own"]);
+}

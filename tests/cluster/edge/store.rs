@@ -1,0 +1,92 @@
+//! The node's disk.
+
+use std::{
+    fs,
+    os::unix::fs::PermissionsExt,
+    path::Path,
+    sync::atomic::{AtomicBool, Ordering},
+};
+
+use serde_json::json;
+
+use super::{client::version_of, site::*};
+use crate::support::{cluster::text, link::State, process::Process, wait};
+
+#[test]
+fn a_wiped_or_damaged_store_is_never_served_as_empty_and_fills_again() {
+    let mut site = Site::start();
+    site.add_pod_with_secret("till", "1234");
+    site.local.wait_for_names(PODS, &["till"]);
+    assert_private(&site.edge.state_dir);
+    let mut second = Process::start("second", site.cluster.plane.folder(), &mut site.edge.command);
+    assert!(!second.exit_status().success(), "two processes must not share a store");
+
+    let store = site.edge.state_dir.join("store");
+    let scramble =
+        |file: &Path| fs::write(file, fs::read(file).unwrap().iter().map(|byte| byte ^ 1).collect::<Vec<_>>()).unwrap();
+    let wipe = || fs::remove_dir_all(&store).unwrap();
+    let scramble_index = || scramble(&store.join("index.redb"));
+    let cut_index = || fs::File::options().write(true).open(store.join("index.redb")).unwrap().set_len(5000).unwrap();
+    let scramble_secret = || {
+        let mut files = fs::read_dir(&store).unwrap().map(|entry| entry.unwrap().path());
+        scramble(&files.find(|file| file.extension().unwrap() == "json").unwrap());
+    };
+    let harms: [(&dyn Fn(), bool); 4] =
+        [(&wipe, false), (&scramble_index, true), (&cut_index, true), (&scramble_secret, true)];
+    for (harm, is_reported) in harms {
+        let before = version_of(&site.local.get(PODS));
+        site.edge.process.kill();
+        harm();
+        site.edge.set_uplink(State::Cut);
+        site.edge.restart();
+        assert_eq!(site.edge.process.log().contains("it is set aside as"), is_reported);
+        assert_eq!(site.local.code(PODS), 503);
+        site.edge.set_uplink(State::Up);
+        site.edge.wait_for_copy();
+        assert_eq!((site.local.names(PODS), site.local.names(SECRETS)), (vec!["till".into()], vec!["till".into()]));
+        assert!(version_of(&site.local.get(PODS)) > before);
+    }
+    a_kill_in_mid_write_leaves_a_whole_state(&mut site);
+}
+
+fn assert_private(path: &Path) {
+    assert_eq!(fs::metadata(path).unwrap().permissions().mode() & 0o077, 0, "{}", path.display());
+    fs::read_dir(path).into_iter().flatten().for_each(|entry| assert_private(&entry.unwrap().path()));
+}
+
+/// Pods come and go, each with a large Secret. Whatever is on disk, every pod has its own and none is left over.
+fn a_kill_in_mid_write_leaves_a_whole_state(site: &mut Site) {
+    let Site { cluster, edge, local, .. } = site;
+    let (done, filling) = (AtomicBool::new(false), "x".repeat(100_000));
+    let mut random = fastrand::Rng::with_seed(1);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            for number in (1..2000).take_while(|_| !done.load(Ordering::Relaxed)) {
+                let name = format!("churn-{number}");
+                add_secret(cluster, &name, &filling);
+                add_pod(cluster, &name, NODE, &json!({"imagePullSecrets": [{"name": name}]}));
+                let _ = cluster.request(
+                    "DELETE",
+                    &format!("{PODS}/churn-{}?gracePeriodSeconds=0", number - 1),
+                    &json!(null),
+                );
+                let _ = cluster.request("DELETE", &format!("{SECRETS}/churn-{}", number - 20), &json!(null));
+            }
+        });
+        for _ in 0..6 {
+            let seen = local.names(PODS);
+            edge.hub_link.set(State::Up);
+            wait::until("changes to flow", || local.names(PODS) != seen);
+            std::thread::sleep(std::time::Duration::from_millis(random.u64(..100)));
+            edge.process.kill();
+            edge.set_uplink(State::Cut);
+            edge.restart();
+            let pods = local.names(PODS);
+            let is_whole = pods.contains(&"till".into()) && pods == local.names(SECRETS);
+            done.store(!is_whole, Ordering::Relaxed);
+            assert!(is_whole, "{pods:?} {:?}", local.names(SECRETS));
+            assert_eq!(text(&local.get(&format!("{SECRETS}/till"))["data"]["key"]), encoded("1234"));
+        }
+        done.store(true, Ordering::Relaxed);
+    });
+}
