@@ -43,14 +43,17 @@ pub async fn run(operator: Operator, ready: Gate, listener: TcpListener) {
 async fn work_while_asked(hub: &Arc<Hub>, syncs: Cache<view::EdgeSync>, ready: Gate) {
     let (sender, mut changes) = watch::channel(());
     let _subscription = syncs.subscribe(move |_| sender.send_replace(()));
-    let mut ready = Some(ready);
+    let (mut ready, mut trouble) = (Some(ready), syncs.trouble());
     let mut open_gate = || ready.take().into_iter().for_each(Gate::open);
     let gauges = leader::NodeGauges::register(&hub.operator.metrics);
     loop {
-        if syncs.all().is_empty() {
-            hub.graph.lock().clear();
+        while syncs.all().is_empty() {
+            hub.graph.lock().clear(trouble.borrow_and_update().is_none());
             open_gate();
-            let _ = changes.wait_for(|()| !syncs.all().is_empty()).await;
+            tokio::select! {
+                _ = changes.changed() => {}
+                _ = trouble.changed() => {}
+            }
         }
         hub.needed.send_replace(true);
         let engine = Engine::start(hub.clone(), syncs.clone()).await;

@@ -95,6 +95,12 @@ mod tests {
     }
 
     #[test]
+    fn a_mirror_pod_grants_nothing() {
+        let metadata = json!({"namespace": "shop", "annotations": {"kubernetes.io/config.mirror": ""}});
+        assert_eq!(of_pod(&json!({"metadata": metadata, "spec": {"imagePullSecrets": [{"name": "key"}]}})), []);
+    }
+
+    #[test]
     fn a_volume_with_no_namespace_for_its_secret_uses_that_of_its_claim() {
         let volume = json!({"spec": {"claimRef": {"namespace": "shop"}, "rbd": {"secretRef": {"name": "ceph"}}}});
         assert_eq!(of_volume(&volume), [Id::new(&SECRET, "shop", "ceph")]);

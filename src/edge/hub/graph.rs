@@ -123,10 +123,10 @@ fn differences<'a>(old: &'a Items, new: &'a Items) -> impl Iterator<Item = &'a I
 }
 
 impl Graph {
-    /// For when no EdgeSync is left.
-    pub fn clear(&mut self) {
+    /// For when no EdgeSync is left. Nodes are told so only if the watch that says so is current.
+    pub fn clear(&mut self, is_current: bool) {
         self.nodes.values().for_each(EdgeNode::wake);
-        *self = Self { footing: Footing::Sure, ..Self::default() };
+        *self = Self { footing: if is_current { Footing::Sure } else { Footing::Stale }, ..Self::default() };
     }
 
     pub fn set_footing(&mut self, footing: Footing) {

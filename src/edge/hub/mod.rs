@@ -12,6 +12,8 @@ mod engine;
 mod extra;
 mod fleet;
 mod graph;
+#[cfg(test)]
+mod graph_tests;
 pub mod identity;
 mod session;
 mod sources;

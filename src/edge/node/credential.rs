@@ -122,6 +122,7 @@ pub struct Keyring {
     pub local_url: String,
     /// The kubelet goes on using it for a moment after a rotation.
     previous: Mutex<Option<Arc<Credential>>>,
+    reloading: tokio::sync::Mutex<()>,
     kubeconfig: Option<PathBuf>,
     folder: StateFolder,
     authority: Authority,
@@ -155,6 +156,7 @@ impl Keyring {
             current: watch::Sender::new(Arc::new(credential)),
             local_url: format!("https://{address}"),
             previous: Mutex::default(),
+            reloading: Default::default(),
             kubeconfig,
             folder: folder.clone(),
             authority,
@@ -204,6 +206,7 @@ impl Keyring {
 
     /// Takes up a rotated credential. One that cannot be read leaves the last in use.
     pub async fn reload(&self) -> Arc<Credential> {
+        let _one_at_a_time = self.reloading.lock().await;
         let known = self.current.borrow().clone();
         let Some(new) = Credential::load(self.kubeconfig.as_deref()).await.ok().filter(|new| !new.is_same(&known))
         else {

@@ -213,3 +213,62 @@ impl Disk {
         fs::remove_dir_all(&self.folder)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        edge::node::{overlay::Overlay, tokens::Purpose},
+        runtime::kind::SERVICE,
+    };
+
+    const SERVICE_JSON: &[u8] = br#"{"metadata":{"name":"a"},"kind":"Service"}"#;
+    const SECRET_JSON: &[u8] = br#"{"metadata":{"name":"a"},"kind":"Secret"}"#;
+    const OVERLAY: &str = r#"{"pods":{"v1/pods/shop/a":{"uid":"u","addresses":["10.0.0.1"],"ready":true,"reported":true,"status":{}}},"nodeStatus":null}"#;
+    const TOKENS: &str = r#"[[{"account":{"namespace":"shop","name":"default"},"pod":"a","podUid":"u","audiences":[],"seconds":3607},"t"]]"#;
+
+    /// Lays a store out by hand, as version 1 did.
+    fn sample(format: &str) -> (tempfile::TempDir, StateFolder) {
+        let scratch = tempfile::tempdir().unwrap();
+        let store = scratch.path().join("store");
+        fs::create_dir(&store).unwrap();
+        fs::write(store.join("6a3ab93ba31557ca.json"), SECRET_JSON).unwrap();
+        let database = Database::create(store.join("index.redb")).unwrap();
+        let transaction = database.begin_write().unwrap();
+        let mut objects = transaction.open_table(TableDefinition::<&str, (u64, &[u8])>::new("objects")).unwrap();
+        objects.insert("v1/services/shop/a", (0xb2b08ea151d113c3, SERVICE_JSON)).unwrap();
+        objects.insert("v1/secrets/shop/a", (0x6a3ab93ba31557ca, &[][..])).unwrap();
+        let mut notes = transaction.open_table(TableDefinition::<&str, &str>::new("notes")).unwrap();
+        for (name, note) in [("format", format), ("node", "shop-1"), ("overlay", OVERLAY), ("tokens", TOKENS)] {
+            notes.insert(name, note).unwrap();
+        }
+        drop((objects, notes));
+        transaction.commit().unwrap();
+        let folder = StateFolder::open(scratch.path()).unwrap();
+        (scratch, folder)
+    }
+
+    #[test]
+    fn a_store_of_version_1_is_read() {
+        let (_scratch, folder) = sample("1");
+        let (_, objects, notes) = Disk::open(&folder, "shop-1").unwrap();
+        assert_eq!(
+            [&SERVICE, &SECRET].map(|kind| objects[&Id::new(kind, "shop", "a")].json()),
+            [SERVICE_JSON, SECRET_JSON]
+        );
+        let overlay: Overlay = serde_json::from_str(&notes["overlay"]).unwrap();
+        assert_eq!(serde_json::to_string(&overlay).unwrap(), OVERLAY);
+        let tokens: Vec<(Purpose, String)> = serde_json::from_str(&notes["tokens"]).unwrap();
+        assert_eq!(serde_json::to_string(&tokens).unwrap(), TOKENS);
+    }
+
+    #[test]
+    fn a_store_of_a_later_version_or_of_another_node_is_set_aside_without_its_secrets() {
+        for (format, node) in [("2", "shop-1"), ("1", "shop-2")] {
+            let (_scratch, folder) = sample(format);
+            assert!(Disk::open(&folder, node).unwrap().1.is_empty());
+            assert!(folder.path("damaged.redb").exists());
+            assert_eq!(fs::read_dir(folder.path("store")).unwrap().count(), 0);
+        }
+    }
+}

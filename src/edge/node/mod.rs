@@ -26,6 +26,7 @@ mod view;
 use std::{path::PathBuf, sync::Arc};
 
 use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::tls::Error;
 use crate::runtime::{
@@ -86,8 +87,9 @@ pub async fn run(options: Options, health: Health, metrics: Metrics, ready: Gate
         let _ = node.store.changes().wait_for(|()| node.store.view().is_whole()).await;
         ready.open();
     };
+    // On a task of its own, since the others wait for the disk.
+    let _server = AbortOnDropHandle::new(tokio::spawn(api::serve(node.clone(), listeners, acceptor)));
     tokio::join!(
-        api::serve(node.clone(), listeners, acceptor),
         uplink::keep(&node, &options.hubs, &metrics),
         upstream::keep_probing(&node),
         tokens::keep(&node),

@@ -94,7 +94,10 @@ impl Overlay {
         let pods: Vec<_> = self.pods.iter().filter_map(|(id, pin)| Some((id, pin, pin.pod(id, objects)?))).collect();
         let mut overlaid = endpoints::correct(objects, node, &pods);
         let node_id = Id::new(&NODE, "", node);
-        let of_node = objects.get(&node_id).map(|node| (&NODE, &node_id, node.read(), &self.node_status));
+        let of_node = objects
+            .get(&node_id)
+            .filter(|_| self.node_status.is_some())
+            .map(|node| (&NODE, &node_id, node.read(), &self.node_status));
         for (kind, id, mut object, status) in
             pods.into_iter().map(|(id, pin, pod)| (&POD, id, pod, &pin.status)).chain(of_node)
         {
@@ -130,5 +133,37 @@ impl Overlay {
                 corrected.contains(id) || pin.pod(id, objects).is_some_and(|pod| !pin.agrees_with(&Pin::of(&pod)));
             pin.status.is_some() || (differs && calm < if pin.reported { LONGEST_HOLD } else { UNREPORTED_HOLD })
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn cluster(ready: &str) -> Objects {
+        let status = json!({"podIP": "10.0.0.1", "conditions": [{"type": "Ready", "status": ready}]});
+        let metadata = json!({"namespace": "shop", "name": "a", "uid": "u"});
+        let pod = Object::new(&POD, json!({"metadata": metadata, "spec": {"nodeName": "n"}, "status": status}));
+        [(Id::new(&POD, "shop", "a"), pod.unwrap())].into()
+    }
+
+    #[test]
+    fn a_pod_is_held_until_the_cluster_agrees_or_has_had_its_time() {
+        for (ready_in_cluster, reported, seconds, is_held) in [
+            ("True", false, 9, true),
+            ("True", false, 10, false),
+            ("False", false, 44, true),
+            ("False", false, 45, false),
+            ("False", true, 299, true),
+            ("False", true, 300, false),
+        ] {
+            let mut overlay = Overlay::default();
+            overlay.hold(&cluster("True"), "n");
+            overlay.pods.values_mut().for_each(|pin| pin.reported = reported);
+            overlay.release(&cluster(ready_in_cluster), "n", Duration::from_secs(seconds));
+            assert_eq!(!overlay.is_empty(), is_held, "{ready_in_cluster} {reported} {seconds}");
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, time::Duration};
 
-use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::{api::core::v1::ConfigMap, jiff::Timestamp};
 use prometheus_client::metrics::gauge::Gauge;
 use tokio::{
     io::{ReadHalf, WriteHalf},
@@ -28,6 +28,7 @@ use crate::{
 const TRUST_FILE: &str = "hub.json";
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+const NOTABLE_SKEW: Duration = Duration::from_secs(300);
 const STORE_PAUSE: Duration = Duration::from_secs(3);
 
 type Stream = TlsStream<TcpStream>;
@@ -117,7 +118,15 @@ impl Uplink<'_> {
         let mut stream = protocol::dial(url, &trust.authorities, certificate, &hello).await?;
         let answer = self.receive(&mut stream).await?;
         let welcome = answer.welcome.filter(|welcome| welcome.version == VERSION);
-        self.node.store.note_hub_time(welcome.ok_or_else(|| frame::malformed("no welcome"))?.time);
+        let time = welcome.ok_or_else(|| frame::malformed("no welcome"))?.time;
+        self.node.store.note_hub_time(time);
+        let skew = Duration::from_micros(time.abs_diff(Timestamp::now().as_microsecond().unsigned_abs()));
+        if skew > NOTABLE_SKEW {
+            tracing::warn!(
+                "this node's clock is {} s off the hub's; set it, or it may not trust the API server",
+                skew.as_secs()
+            );
+        }
         Ok(stream)
     }
 

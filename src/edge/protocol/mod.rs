@@ -16,6 +16,8 @@
 mod delta;
 pub mod digest;
 pub mod frame;
+#[cfg(test)]
+mod tests;
 
 use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 

@@ -1,1 +1,3 @@
-//! An edge node with its uplink down.
+mod full_disk;
+mod reboot;
+mod shop;

@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 use http::Method;
 
-use super::{Node, credential::Caller};
+use super::{Node, credential::Caller, upstream::Reach};
 use crate::{
     edge::resource,
     runtime::kind::{ENDPOINT_SLICE, NAMESPACE, NODE, SERVICE, SERVICE_CIDR},
@@ -35,7 +35,13 @@ async fn route(node: &Arc<Node>, caller: Caller, call: &Call) -> Answer {
     if caller == Caller::Reader && !(is_read && is_for_readers(node, &target)) {
         return Err(Refused::forbidden());
     }
-    let copied = node.store.view().resources().get(&target.resource()).filter(|_| is_read).cloned();
+    // Only the hub can find a node's VolumeAttachments, and without it a new pod must still get its volume.
+    let is_fresher_upstream = target.is(&resource::VOLUME_ATTACHMENT)
+        && target.name.is_some()
+        && !*node.in_sync.borrow()
+        && node.upstream.is(Reach::Up);
+    let copied = node.store.view().resources().get(&target.resource()).cloned();
+    let copied = copied.filter(|_| is_read && !is_fresher_upstream);
     let Some(resource) = copied else {
         return match caller {
             Caller::Kubelet => offline::pass_or_answer(node, call, &target).await,
