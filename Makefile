@@ -1,4 +1,4 @@
-.PHONY: help demo dev test lint manifests
+.PHONY: help demo dev test bench chaos lint manifests
 
 help: ## List these targets
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
@@ -14,6 +14,12 @@ dev: ## Run the demo's cluster until Ctrl-C, and print its KUBECONFIG
 test: ## Get the programs that the tests need, and run every test
 	@set -e; for script in scripts/setup/*.sh; do $$script; done
 	cargo test --locked --no-fail-fast
+
+bench: ## Measure the release binary beside its peers; ONLY="hub scale" picks workloads
+	@scripts/bench.sh $(ONLY)
+
+chaos: ## Run the seeded fault tests at length; needs root
+	@scripts/chaos.sh
 
 lint: ## Check formatting, lints and generated files
 	cargo fmt --check

@@ -3,6 +3,7 @@
 use std::io::IsTerminal;
 
 use clap::{Args, ValueEnum};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::task::AbortOnDropHandle;
 use tracing_subscriber::{EnvFilter, Layer, filter::filter_fn, layer::SubscriberExt, util::SubscriberInitExt};
@@ -38,6 +39,9 @@ impl Daemon {
     pub fn start(args: &DaemonArgs, health: &Health, default_probes: Option<ListenAddress>) -> Result<Self, Error> {
         start_logging(args.log_format);
         tracing::info!(version = env!("CARGO_PKG_VERSION"), "starting");
+        // Runtimes allow as few as 1,024 open files by default, and the hub needs one per node.
+        let files = getrlimit(Resource::Nofile);
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
         let metrics = Metrics::default();
         let (terminate, interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let listener = args.metrics_listen.or(default_probes).map(|address| address.tcp("--metrics-listen"));

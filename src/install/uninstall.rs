@@ -156,19 +156,20 @@ impl Uninstall<'_> {
         };
         self.patch(&kind::MOORLINE_CONFIG, &config_key(), &MetadataPatch { metadata }).await?;
         let started = Instant::now();
-        while !self.options.dry_run {
+        if self.options.dry_run {
+            return Ok(());
+        }
+        loop {
             let is_confirmed = self.config().await?.is_some_and(|config| standing_down::is_confirmed(&config));
             match election::leader(self.cluster).await? {
                 // There may still be an operator that runs without elections; it gets a moment to answer.
-                None if is_confirmed || started.elapsed() > ANSWER_TIME => break,
+                None if is_confirmed || started.elapsed() > ANSWER_TIME => return Ok(()),
                 Some(_) if started.elapsed() > self.options.patience.max(ANSWER_TIME) => {
                     return if self.options.force { Ok(()) } else { Err(Error::StillRunning) };
                 }
-                _ => {}
+                _ => tokio::time::sleep(POLL).await,
             }
-            tokio::time::sleep(POLL).await;
         }
-        Ok(())
     }
 
     /// Deletes objects with no help from the operator.

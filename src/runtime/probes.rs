@@ -1,11 +1,11 @@
 //! Serves `/metrics`, `/healthz` and `/readyz`.
 
-use std::{convert::Infallible, time::Duration};
+use std::{collections::VecDeque, convert::Infallible, time::Duration};
 
 use http::{HeaderValue, Request, Response, StatusCode, header};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::net::TcpListener;
+use tokio::{net::TcpListener, sync::oneshot};
 
 use super::{health::Health, listen, metrics::Metrics};
 
@@ -17,7 +17,15 @@ const TEXT: &str = "text/plain; charset=utf-8";
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 pub async fn serve(listener: TcpListener, health: Health, metrics: Metrics) {
-    listen::accept(listener, MAX_CONNECTIONS, |stream, _| {
+    // A newcomer takes the place of the oldest, so that idle connections cannot fail the kubelet's probes.
+    let mut places = VecDeque::new();
+    listen::accept(listener, usize::MAX, |stream, _| {
+        let (place, displaced) = oneshot::channel::<()>();
+        places.retain(|place: &oneshot::Sender<()>| !place.is_closed());
+        places.push_back(place);
+        if places.len() > MAX_CONNECTIONS {
+            places.pop_front();
+        }
         let (health, metrics) = (health.clone(), metrics.clone());
         let service = service_fn(move |request: Request<Incoming>| {
             std::future::ready(Ok::<_, Infallible>(answer(request.uri().path(), &health, &metrics)))
@@ -28,7 +36,12 @@ pub async fn serve(listener: TcpListener, health: Health, metrics: Metrics) {
             .max_buf_size(MAX_REQUEST_BYTES)
             .keep_alive(false)
             .serve_connection(TokioIo::new(stream), service);
-        async move { drop(tokio::time::timeout(CONNECTION_DEADLINE, connection).await) }
+        async move {
+            tokio::select! {
+                _ = tokio::time::timeout(CONNECTION_DEADLINE, connection) => {}
+                _ = displaced => {}
+            }
+        }
     })
     .await;
 }

@@ -9,7 +9,7 @@
 //! A pass makes one write, whose answer wakes the next: lease, claims, Node, status. So a crash
 //! between any two leaves a state from which the same plan goes on.
 
-mod announcement;
+pub mod announcement;
 mod entry;
 mod lease_loop;
 mod lease_status;

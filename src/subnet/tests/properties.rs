@@ -3,8 +3,15 @@ use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::world::World;
 use crate::{
-    runtime::conditions::{self, READY},
-    subnet::ranges::{Ranges, overlap},
+    runtime::{
+        conditions::{self, READY},
+        flannel,
+        view::Node,
+    },
+    subnet::{
+        announcement::Announcement,
+        ranges::{Ranges, overlap},
+    },
 };
 
 #[derive(Clone, Debug)]
@@ -37,6 +44,16 @@ fn act() -> impl Strategy<Value = Act> {
         1 => node().prop_map(Act::DisownLease),
         6 => (1..12_usize).prop_map(Act::Work),
         1 => Just(Act::Restart),
+    ]
+}
+
+fn annotation() -> impl Strategy<Value = String> {
+    prop_oneof![
+        4 => Just(String::new()),
+        2 => Just("vxlan".to_owned()),
+        2 => r#"\{"VtepMAC":"0[0-3](:[0-9a-fA-G]{2}){5}"\}"#,
+        1 => "\\PC{0,20}",
+        1 => "x{60,1100}",
     ]
 }
 
@@ -99,6 +116,20 @@ proptest! {
         world.restart();
         prop_assert_eq!(world.work(1), 0);
         prop_assert_eq!(world.pool("pool"), usage);
+    }
+
+    #[test]
+    fn any_annotations_give_a_status_within_the_schema_s_bounds(values in prop::array::uniform5(annotation())) {
+        let keys = [flannel::BACKEND_TYPE, flannel::BACKEND_DATA, flannel::BACKEND_V6_DATA, flannel::PUBLIC_IP, flannel::PUBLIC_IPV6];
+        let pairs = keys.into_iter().zip(values).chain([(flannel::SUBNET_MANAGER, "true".into())]);
+        let node = Node { annotations: pairs.map(|(key, value)| (key.into(), value)).collect(), ..Node::default() };
+        let Announcement { backend, announced, .. } = Announcement::of(Some(&node));
+        prop_assert_eq!(announced.holds, backend.is_some());
+        if let Some(backend) = backend {
+            let data: Vec<_> = backend.data.iter().chain(&backend.data_v6).collect();
+            prop_assert!(backend.type_.len() <= 63 && data.iter().all(|data| data.len() <= 1024));
+            prop_assert!(backend.type_ != "vxlan" || data.iter().all(|data| flannel::vtep_mac(data).is_some()));
+        }
     }
 
     #[test]

@@ -1,4 +1,8 @@
-use std::{fs, net::TcpListener};
+use std::{
+    fs,
+    io::{Read, Write},
+    net::{TcpListener, TcpStream},
+};
 
 use serde_json::{Value, json};
 
@@ -95,4 +99,25 @@ fn bad_arguments_end_it_at_once_with_the_cause_and_the_cure() {
             "{arguments}: {said}"
         );
     }
+}
+
+#[test]
+fn the_probes_refuse_what_is_past_their_limits_and_still_serve_others() {
+    let cluster = Cluster::start();
+    let operator = Operator::start(&cluster, &[]);
+    let connect = || TcpStream::connect(operator.metrics).unwrap();
+    let answer_to = |mut stream: TcpStream| {
+        let mut answer = String::new();
+        let _ = stream.read_to_string(&mut answer);
+        answer
+    };
+    let mut huge = connect();
+    let _ = huge.write_all(format!("GET /healthz HTTP/1.1\r\nx: {}\r\n\r\n", "x".repeat(20_000)).as_bytes());
+    assert!(!answer_to(huge).contains("ok"));
+    operator.wait_until_ready();
+
+    // More than it takes, none of which says anything. Each is closed, and the kubelet's probe gets through.
+    let idle: Vec<_> = (0..300).map(|_| connect()).collect();
+    assert_eq!(http_get(operator.metrics, "/healthz"), Some((200, "ok\n".into())));
+    assert!(idle.into_iter().all(|stream| !answer_to(stream).contains("ok")));
 }

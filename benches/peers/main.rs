@@ -1,0 +1,46 @@
+//! `make bench`: the release binary beside its peers, on a real API server. docs/performance.md gives the method.
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "unwinding is what cleans up")]
+
+mod allocation;
+mod dns;
+mod hub;
+mod load;
+mod measure;
+mod routes;
+mod scale;
+#[path = "../../tests/support/mod.rs"]
+mod support;
+mod uplink;
+
+use measure::Table;
+
+type Workload = (&'static str, fn(&mut Table));
+
+const WORKLOADS: [Workload; 7] = [
+    ("allocation", allocation::run),
+    ("routes", routes::run),
+    ("dns-updates", dns::updates),
+    ("dns-queries", dns::queries),
+    ("scale", scale::run),
+    ("uplink", uplink::run),
+    ("hub", hub::run),
+];
+
+fn main() {
+    let chosen: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    let names = WORKLOADS.map(|(name, _)| name);
+    assert!(chosen.iter().all(|name| names.contains(&name.as_str())), "the workloads are {names:?}");
+    let files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    let _ = rustix::process::setrlimit(
+        rustix::process::Resource::Nofile,
+        rustix::process::Rlimit { current: files.maximum, ..files },
+    );
+    let mut table = Table::default();
+    for (name, run) in
+        WORKLOADS.iter().filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|chosen| chosen == name))
+    {
+        eprintln!("== {name}");
+        run(&mut table);
+    }
+    table.print();
+}

@@ -1,0 +1,91 @@
+//! An agent joins 5,000 bulky nodes.
+
+use std::{
+    fs,
+    path::Path,
+    process::Command,
+    time::{Duration, Instant},
+};
+
+use serde_json::json;
+
+use crate::{
+    load::{self, POD_RANGE},
+    measure::{self, Table},
+    support::{cluster::Cluster, control_plane::Login, link::Link, operator::Operator, process::Process, programs},
+};
+
+const PEERS: usize = 5000;
+
+fn ip(arguments: &str) {
+    assert!(programs::command("ip").args(arguments.split(' ')).status().unwrap().success(), "ip {arguments}");
+}
+
+fn routes() -> usize {
+    fs::read_to_string("/proc/net/route").unwrap().lines().filter(|route| route.starts_with("flannel.1")).count()
+}
+
+/// The time to all routes, the peak memory, and the bytes for 500 Node heartbeats.
+fn join(cluster: &Cluster, login: Login, command: impl FnOnce(&Path) -> Command) -> [String; 3] {
+    let link = Link::to(cluster.plane.address);
+    let mut command = command(&cluster.plane.kubeconfig(&link.url(), login));
+    let (started, process) =
+        (Instant::now(), Process::start("network", cluster.plane.folder(), command.env("NODE_NAME", "joining")));
+    let time = measure::time_until(started, Duration::from_millis(50), || routes() == PEERS);
+    let before = measure::when_still(|| link.bytes_carried());
+    load::in_parallel(500, |number| cluster.report_node(&format!("node-{number}"), "True"));
+    let bytes = measure::when_still(|| link.bytes_carried()) - before;
+    let readings = [measure::seconds(time), measure::peak(&process), measure::kib(bytes)];
+    drop(process);
+    ip("link delete flannel.1");
+    readings
+}
+
+pub fn run(table: &mut Table) {
+    let has_no_route = fs::read_to_string("/proc/net/route").is_ok_and(|routes| routes.lines().count() <= 1);
+    if std::env::var_os("MOORLINE_BENCH_ISOLATED").is_none() || !has_no_route {
+        return programs::skip("it changes routes, so it runs only through `make bench` as root");
+    }
+    ip("link add uplink up type bridge");
+    ip("address add 192.0.2.1/24 dev uplink");
+    let cluster = load::cluster();
+    load::in_parallel(PEERS, |number| load::add_bulky_node(&cluster, number, &json!({})));
+    let own = json!({"metadata": {"annotations": {"example.com/any": ""}}, "spec": {"podCIDR": "10.255.0.0/24"}});
+    cluster.add_node("joining", "192.0.2.1", &own);
+    let operator = Operator::start(&cluster, &["--controllers=subnet", &format!("--cluster-cidrs={POD_RANGE}")]);
+    load::wait_for_leases(&operator, PEERS + 1);
+
+    let folder = cluster.plane.folder();
+    let moorline = join(&cluster, Login::Token(&cluster.token("moorline-agent")), |kubeconfig| {
+        let mut command = programs::moorline();
+        command.current_dir(folder).arg("agent").arg("--kubeconfig").arg(kubeconfig).arg("--iface=uplink");
+        command.args(["--state-dir=agent", "--cni-conf-dir=net.d", "--subnet-file=subnet.env", "--cni-bin-dir=cni"]);
+        command.arg("--cni-plugin-source").arg(programs::find("cnitool").unwrap().with_file_name("../lib/cni"));
+        command
+    });
+    let flannel = std::env::var_os("FLANNELD").map(|flanneld| {
+        fs::write(folder.join("net.json"), json!({"Network": POD_RANGE, "Backend": {"Type": "vxlan"}}).to_string())
+            .unwrap();
+        join(&cluster, Login::Certificate(&cluster.plane.authority.client("flannel", "system:masters")), |kubeconfig| {
+            let mut command = Command::new(flanneld);
+            command.current_dir(folder).args([
+                "--kube-subnet-mgr",
+                "--ip-masq",
+                "--iface=uplink",
+                "--net-config-path=net.json",
+            ]);
+            command.arg("--subnet-file").arg(folder.join("flannel.env")).arg("--kubeconfig-file").arg(kubeconfig);
+            command
+        })
+    });
+    let measures =
+        ["An agent joins 5,000 bulky nodes: all routes", "its peak memory", "its traffic for 500 Node heartbeats"];
+    for (index, (measure, reading)) in measures.into_iter().zip(moorline).enumerate() {
+        table.row(
+            measure,
+            reading,
+            flannel.as_ref().map_or("set FLANNELD".into(), |flannel| format!("flannel: {}", flannel[index])),
+        );
+    }
+    ip("link delete uplink");
+}

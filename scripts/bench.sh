@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Runs the named benchmarks, or all. As root they run in a network namespace of their own, where one can change routes.
+set -euo pipefail
+# shellcheck source=scripts/lib.sh
+. "$(dirname "$0")/lib.sh"
+
+[ "$(uname -s)" = Linux ] || { say "The benchmarks read /proc, so they run on Linux only."; exit 1; }
+for script in "$root"/scripts/setup/*.sh; do "$script"; done
+debian_packages dnsperf=dnsperf
+cargo bench --locked --bench peers --no-run
+run=(cargo bench --frozen --quiet --bench peers -- "$@")
+[ "$(id -u)" -eq 0 ] || exec "${run[@]}"
+MOORLINE_BENCH_ISOLATED=1 exec unshare --net --mount-proc --pid --fork --kill-child \
+  sh -c 'ip link set lo up && "$@"; exit $?' bench "${run[@]}"
