@@ -20,10 +20,10 @@ pub struct UninstallArgs {
     /// Print the steps, and change nothing
     #[arg(long)]
     dry_run: bool,
-    /// How long to wait for the operator at each step
+    /// How long to wait for the operator or the agents at each step
     #[arg(long, value_name = "DURATION", default_value = "2m")]
     timeout: Duration,
-    /// After that, remove its finalizers anyway; records and tolerations may then stay behind
+    /// After that, go on anyway; records and tolerations may then stay behind
     #[arg(long)]
     force: bool,
     /// Do not ask first; it asks only on a terminal

@@ -30,6 +30,7 @@ use crate::{
         owner::Identity,
         queue::{Outcome, Queue},
         settings::{AgentSettings, LiveSettings, Settings, config_key},
+        view,
         writer::Writer,
     },
 };
@@ -91,6 +92,18 @@ pub async fn run(operator: Operator, live: LiveSettings, serves: Serves, agent_i
     operator.leadership.each_term(term).await;
 }
 
+/// The first message stands: a refusal's text may differ each time, and each new status wakes another pass.
+fn write_failed(config: &view::MoorlineConfig, error: &ApiError) -> Verdict {
+    const REASON: &str = "WriteFailed";
+    let standing = conditions::find(&config.status.conditions, READY)
+        .filter(|ready| ready.reason == REASON && ready.observed_generation == Some(config.meta.generation));
+    Verdict::no(
+        REASON,
+        standing
+            .map_or_else(|| format!("An object that it owns cannot be kept: {error}."), |ready| ready.message.clone()),
+    )
+}
+
 impl ConfigLoop<'_> {
     async fn reconcile(&self, key: ObjectKey) -> Outcome {
         let configs = &self.live.configs;
@@ -104,19 +117,18 @@ impl ConfigLoop<'_> {
         let mut outcomes = Vec::new();
         if uninstalled.is_none() && !config.meta.deleting {
             let owner = config.meta.identity(&kind::MOORLINE_CONFIG);
-            outcomes.push(self.keep_agents(owner, &settings.network.agent, &mut agents).await);
-            outcomes.extend(self.keep_services(owner, &settings).await);
+            let of_agents = self.keep_agents(owner, &settings.network.agent, &mut agents).await;
+            outcomes.extend(self.keep_services(owner, &settings).await.into_iter().chain([of_agents]));
         }
         let error = outcomes.iter().find_map(|outcome| outcome.clone().err());
-        if let Some(error) = error.clone().filter(|error| error.class() != Class::Permanent) {
-            // The settings must reach the agents, even if all else has to wait for the next pass.
-            if config.status.effective == Some(settings.to_spec()) {
-                return Err(error.into());
-            }
+        // New settings must reach the agents, even if all else has to wait for the next pass.
+        if let Some(error) = error.clone().filter(|error| error.class() == Class::Conflict)
+            && config.status.effective == Some(settings.to_spec())
+        {
+            return Err(error.into());
         }
-        let failed =
-            |error| Some(Verdict::no("WriteFailed", format!("An object that it owns cannot be kept: {error}.")));
-        let faults = outcomes.into_iter().filter_map(|outcome| outcome.unwrap_or_else(failed));
+        let failed = error.as_ref().map(|error| write_failed(&config, error));
+        let faults = failed.into_iter().chain(outcomes.into_iter().flatten().flatten());
         let ready = uninstalled.into_iter().chain((!applied.holds).then(|| applied.clone())).chain(faults).next();
         let generation = config.meta.generation;
         let verdicts = [(READY, ready.unwrap_or(applied))];

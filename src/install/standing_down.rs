@@ -16,7 +16,7 @@ const REASON: &str = "Uninstalled";
 
 pub fn verdict(config: &MoorlineConfig) -> Option<Verdict> {
     let message = format!(
-        "`moorline uninstall` has stopped the operator's loops. Delete the installation, or start them again with \
+        "`moorline uninstall` has stopped the operator's loops. Run it again to finish, or start them again with \
          `kubectl annotate moorlineconfig default {ANNOTATION}-`."
     );
     config.meta.annotations.contains_key(ANNOTATION).then(|| Verdict::no(REASON, message))

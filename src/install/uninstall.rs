@@ -11,7 +11,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Serialize;
 use tokio::time::Instant;
 
-use super::{AGENT, standing_down};
+use super::{AGENT, pod, standing_down};
 use crate::{
     api::{DeletionPolicy, DnsConfig, MoorlineConfigSpec},
     runtime::{
@@ -51,6 +51,13 @@ pub enum Error {
     Held(String, String),
     #[error("the operator has not stood down; look at its log, or stop it, and run this again")]
     StillRunning,
+    #[error("Moorline is installed in the namespace {0}; run this with --namespace {0}")]
+    Elsewhere(String),
+    #[error(
+        "the agent's pod {0} has not ended, and would remove its node's routes with the SubnetLeases; \
+         run this again when its node is up, or pass --force"
+    )]
+    AgentRunning(String),
 }
 
 #[derive(Serialize)]
@@ -73,6 +80,8 @@ pub struct Uninstall<'a> {
 
 impl Uninstall<'_> {
     pub async fn run(&self) -> Result<(), Error> {
+        let ours = format!("{}={}", MANAGED_BY.0, MANAGED_BY.1);
+        self.check_namespace(&ours).await?;
         if self.options.keep_records {
             for provider in self.find(&kind::DNS_PROVIDER, Scope::all).await? {
                 let patch = SpecPatch { spec: Retain { deletion_policy: DeletionPolicy::Retain } };
@@ -87,11 +96,11 @@ impl Uninstall<'_> {
         self.delete_through_operator(&kind::EDGE_SYNC).await?;
         self.stand_operator_down().await?;
 
-        let ours = format!("{}={}", MANAGED_BY.0, MANAGED_BY.1);
         let made_here = |kind: &Kind| Scope::all(kind).in_namespace(Some(&self.cluster.namespace)).with_labels(&ours);
         for kind in [&kind::DAEMON_SET, &kind::SERVICE, &kind::CONFIG_MAP, &kind::SECRET] {
             self.remove(kind, made_here).await?;
         }
+        self.wait_for_agents().await?;
         for kind in [&kind::SUBNET_LEASE, &kind::SUBNET_POOL] {
             self.remove(kind, Scope::all).await?;
         }
@@ -99,7 +108,40 @@ impl Uninstall<'_> {
         for kind in [&kind::ADMISSION_POLICY_BINDING, &kind::ADMISSION_POLICY] {
             self.remove(kind, |kind| Scope::one(kind, &ObjectKey::global(AGENT)).with_labels(&ours)).await?;
         }
-        self.remove(&kind::EVENT, |kind| Scope::all(kind).with_field("reportingController", events::REPORTER)).await
+        self.remove(&kind::EVENT, |kind| Scope::all(kind).with_field("reportingController", events::REPORTER)).await?;
+        // Last, and with it the annotation, so that a later installation starts afresh.
+        self.remove(&kind::MOORLINE_CONFIG, Scope::all).await
+    }
+
+    /// With the wrong namespace, the cluster-wide half would go while the agents run on.
+    async fn check_namespace(&self, ours: &str) -> Result<(), Error> {
+        let mut homes = Vec::new();
+        for kind in [&kind::LEASE, &kind::DAEMON_SET, &kind::SERVICE] {
+            homes.extend(
+                self.find(kind, |kind| Scope::all(kind).with_labels(ours))
+                    .await?
+                    .into_iter()
+                    .map(|made| made.key.namespace),
+            );
+        }
+        match homes.first() {
+            Some(home) if !homes.contains(&self.cluster.namespace) => Err(Error::Elsewhere(home.to_string())),
+            _ => Ok(()),
+        }
+    }
+
+    async fn wait_for_agents(&self) -> Result<(), Error> {
+        let deadline = Instant::now() + self.options.patience;
+        let agents = |kind: &Kind| {
+            Scope::all(kind).in_namespace(Some(&self.cluster.namespace)).with_labels(&pod::selector_text("agent"))
+        };
+        while let Some(agent) = self.find(&kind::POD, agents).await?.pop().filter(|_| !self.options.dry_run) {
+            if Instant::now() > deadline {
+                return if self.options.force { Ok(()) } else { Err(Error::AgentRunning(agent.key.to_string())) };
+            }
+            tokio::time::sleep(5 * POLL).await;
+        }
+        Ok(())
     }
 
     async fn config(&self) -> Result<Option<MoorlineConfig>, ApiError> {

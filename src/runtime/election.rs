@@ -135,10 +135,15 @@ impl Elector {
             self.trust(Instant::now() + Duration::from_secs(u32::MAX.into()));
             return std::future::pending().await;
         }
-        let mut problem = health.problem();
+        // An operator that could never lead must not look ready.
+        let (mut problem, mut gate) = (health.problem(), Some(health.gate("the leader's lease")));
         loop {
             let started = Instant::now();
-            match tokio::time::timeout(CALL_DEADLINE, self.acquire_or_renew()).await {
+            let outcome = tokio::time::timeout(CALL_DEADLINE, self.acquire_or_renew()).await;
+            if let Some(gate) = gate.take_if(|_| matches!(outcome, Ok(Ok(_)))) {
+                gate.open();
+            }
+            match outcome {
                 Ok(Ok(true)) => {
                     problem.set(None);
                     self.trust(started + TRUSTED);

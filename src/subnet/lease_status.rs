@@ -51,7 +51,11 @@ pub fn readiness(planner: &Planner, lease: &SubnetLease) -> Verdict {
             "The Node has no InternalIP and has announced none. Set its kubelet's --node-ip.",
         );
     }
-    planner.judge().refuse_tunnels(name).unwrap_or_else(|| Verdict::yes("Held", "The subnets are this node's alone."))
+    let judge = planner.judge();
+    judge
+        .refuse_addresses(name)
+        .or_else(|| judge.refuse_tunnels(name))
+        .unwrap_or_else(|| Verdict::yes("Held", "The subnets are this node's alone."))
 }
 
 pub fn report(planner: &Planner, lease: &Arc<SubnetLease>, ready: Verdict) -> Report {

@@ -82,14 +82,19 @@ impl Ledger {
         self.pool_ranges.overlapping(range).filter_map(|(cidr, name)| Some((cidr, self.pools.get(name)?)))
     }
 
-    /// The oldest pool that holds the whole subnet.
+    /// The oldest pool that holds the whole subnet; one that excludes it only if there is no other.
     pub fn pool_of(&self, subnet: IpNet) -> Option<&Pool> {
         let holding = self.pools_over(subnet).filter(|(cidr, _)| cidr.contains(&subnet));
-        holding.map(|(_, pool)| pool).min_by_key(|pool| pool.age)
+        holding.map(|(_, pool)| pool).min_by_key(|pool| (pool.excludes(subnet), pool.age))
     }
 
     pub fn older_overlapping(&self, pool: &Pool) -> Option<(IpNet, &Pool)> {
-        pool.cidrs().flat_map(|cidr| self.pools_over(cidr)).find(|(_, other)| other.age < pool.age)
+        pool.cidrs().find_map(|own| {
+            self.pools_over(own).find(|(theirs, other)| {
+                let shared = if own.contains(theirs) { *theirs } else { own };
+                other.age < pool.age && !other.excludes(shared) && !pool.excludes(shared)
+            })
+        })
     }
 
     pub fn everything(&self) -> Woken {
@@ -215,6 +220,10 @@ impl Ledger {
     fn refresh(&mut self, range: IpNet, woken: &mut Woken) {
         let Self { entries, pools, holders, barriers, pool_ranges, waiting, .. } = self;
         woken.leases.extend(holders.overlapping(range).map(|(_, holder)| holder.clone()));
+        woken.leases.extend(barriers.overlapping(range).filter_map(|(_, barrier)| match barrier {
+            Barrier::AddressOf(node) => Some(node.clone()),
+            _ => None,
+        }));
         let barred = |region| barriers.overlapping(region).map(|(range, _)| range).collect();
         let is_refused = |holder: &Name| entries.get(holder).is_some_and(|(_, footprint)| footprint.is_refused);
         for (_, name) in pool_ranges.overlapping(range) {

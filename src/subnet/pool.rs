@@ -70,6 +70,10 @@ impl Pool {
         self.families.iter().flat_map(|family| family.cidrs.iter().copied())
     }
 
+    pub fn excludes(&self, range: IpNet) -> bool {
+        self.spec().is_some_and(|spec| spec.exclude.iter().any(|excluded| excluded.net().contains(&range)))
+    }
+
     /// Whether it would serve this node, given room and no overlap.
     pub fn is_open_to(&self, node: &Node) -> bool {
         self.selector.as_ref().is_ok_and(|selector| selector.matches(&node.labels))

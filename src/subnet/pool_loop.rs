@@ -59,8 +59,10 @@ pub fn status(ledger: &Ledger, pool: &Pool, now: Timestamp) -> SubnetPoolStatus 
     let ready = if let Err(fault) = &pool.selector {
         Verdict::no("Invalid", fault)
     } else if let Some((cidr, older)) = ledger.older_overlapping(pool) {
-        let message =
-            format!("It overlaps {cidr} of the older pool {}, so it gives nothing. Delete one of them.", older.name());
+        let message = format!(
+            "It overlaps {cidr} of the older pool {}, so it gives nothing. Delete one of them, or list the shared range under exclude in one.",
+            older.name()
+        );
         Verdict::no("Overlap", message)
     } else if let Some(member) = pool.members.first().filter(|_| pool.object.meta.deleting) {
         let message = format!(

@@ -20,7 +20,10 @@ pub struct Judge<'a> {
 
 impl Judge<'_> {
     pub fn refuse_subnets(&self, name: &Name, subnets: &[IpNet]) -> Option<Verdict> {
-        let out_of_range = subnets.iter().find_map(|subnet| self.out_of_range(*subnet));
+        // Any kubelet can report any address, so another node's cannot take away a subnet that is in use.
+        let counts = |barrier: &Barrier, subnet| !matches!(barrier, Barrier::AddressOf(node) if node != name && self.title(name, subnet) < Title::Candidate);
+        let out_of_range =
+            subnets.iter().find_map(|subnet| self.out_of_range(*subnet, |barrier| counts(barrier, *subnet)));
         out_of_range.or_else(|| subnets.iter().find_map(|subnet| self.conflict(name, *subnet)))
     }
 
@@ -30,7 +33,19 @@ impl Judge<'_> {
             self.ledger.entry(holder).is_some_and(|entry| entry.pod_cidrs().contains(&held))
                 && held.prefix_len() >= subnet.prefix_len()
         };
-        self.refuse_subnets(name, &[subnet]).is_some() || self.ledger.holders.overlapping(subnet).any(is_on_node)
+        self.out_of_range(subnet, |_| true).or_else(|| self.conflict(name, subnet)).is_some()
+            || self.ledger.holders.overlapping(subnet).any(is_on_node)
+    }
+
+    pub fn refuse_addresses(&self, name: &Name) -> Option<Verdict> {
+        let holder_of = |address: &IpNet| {
+            Some((address.addr(), self.rivals(name, *address).find(|(title, ..)| *title < Title::Candidate)?))
+        };
+        let (address, (_, held, holder)) = self.ledger.footprint(name)?.addresses.iter().find_map(holder_of)?;
+        let message = format!(
+            "The Node's address {address} lies in {held}, the pod subnet of {holder:?}. Give the node another address."
+        );
+        Some(Verdict::no("OutOfRange", message))
     }
 
     pub fn refuse_tunnels(&self, name: &Name) -> Option<Verdict> {
@@ -48,8 +63,8 @@ impl Judge<'_> {
         Some(Verdict::no("Conflict", message))
     }
 
-    fn out_of_range(&self, subnet: IpNet) -> Option<Verdict> {
-        let message = match self.ledger.barriers.overlapping(subnet).next() {
+    fn out_of_range(&self, subnet: IpNet, counts: impl Fn(&Barrier) -> bool) -> Option<Verdict> {
+        let message = match self.ledger.barriers.overlapping(subnet).find(|(_, barrier)| counts(barrier)) {
             Some((range, Barrier::Unroutable)) => format!("{subnet} overlaps {range}, which cannot be routed. {CURE}"),
             Some((range, Barrier::Services(name))) => {
                 format!("{subnet} overlaps the Service range {range} (ServiceCIDR {name}). {CURE}")
@@ -86,7 +101,8 @@ impl Judge<'_> {
         let own_rank = (self.title(name, subnet), age(name));
         // A candidate that is bound to be refused itself takes nothing from anyone.
         let could_win = |holder, held| {
-            self.out_of_range(held).is_none() && self.rivals(holder, held).all(|(title, ..)| title >= Title::Candidate)
+            self.out_of_range(held, |_| true).is_none()
+                && self.rivals(holder, held).all(|(title, ..)| title >= Title::Candidate)
         };
         let (_, held, holder) = self.rivals(name, subnet).find(|&(title, held, holder)| {
             (title, age(holder)) < own_rank && (title < Title::Candidate || could_win(holder, held))

@@ -96,7 +96,7 @@ async fn forward(
     let line = format!("{} {}", request.method(), request.uri());
     let fault = shared.fault.lock().unwrap()(&line);
     if let Some(code) = fault {
-        let status = json!({"kind": "Status", "status": "Failure", "code": code, "message": "a fault of the test's"});
+        let status = json!({"kind": "Status", "status": "Failure", "code": code, "message": format!("fault {} of the test's", fastrand::u32(..))});
         return Ok(Response::builder().status(code).body(Full::from(status.to_string()).boxed_unsync())?);
     }
     let (mut head, body) = request.into_parts();

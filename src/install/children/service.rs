@@ -62,7 +62,12 @@ impl Child for Service {
         let mut heir = wanted.clone();
         heir.inherit(self);
         let ServiceSpec { type_, selector, ports, .. } = heir.spec.unwrap_or_default();
-        self.spec = Some(ServiceSpec { type_, selector, ports, ..self.spec.take().unwrap_or_default() });
+        let spec = self.spec.get_or_insert_default();
+        (spec.type_, spec.selector, spec.ports) = (type_, selector, ports);
+        // The API server drops the other settings of a load balancer by itself, but refuses this one.
+        if type_of(wanted) != Some("LoadBalancer") {
+            spec.load_balancer_source_ranges = None;
+        }
     }
 
     fn inherit(&mut self, predecessor: &Self) {

@@ -5,9 +5,13 @@ use k8s_openapi::{
     api::core::v1::{ResourceRequirements, Toleration},
     apimachinery::pkg::apis::meta::v1::LabelSelector,
 };
-use serde::de::DeserializeOwned;
+use serde::{Serialize, de::DeserializeOwned};
+use serde_yaml::Value;
 
-use crate::api::{AnnotationStyle, Backend, Cidr, Duration, ServiceType};
+use crate::{
+    api::{AnnotationStyle, Backend, Cidr, Duration, ServiceType},
+    runtime::selector::Labels,
+};
 
 /// Keeps clap from reading the whole list as one flag given many times.
 type Tolerations = Vec<Toleration>;
@@ -60,8 +64,8 @@ pub struct AgentSettings {
     /// Run the agent on the nodes
     #[arg(long = "agent-enabled", value_name = "BOOL", default_value_t = false, num_args = 0..=1, default_missing_value = "true", action = ArgAction::Set)]
     pub enabled: bool,
-    /// The nodes that run the agent, as YAML
-    #[arg(long = "agent-node-selector", value_name = "YAML", default_value = "{}", value_parser = yaml::<LabelSelector>)]
+    /// The nodes that run the agent, as YAML such as '{matchLabels: {site: shop}}'
+    #[arg(long = "agent-node-selector", value_name = "YAML", default_value = "{}", value_parser = selector)]
     pub node_selector: LabelSelector,
     /// The agents' interface to other nodes
     #[arg(long = "agent-iface", value_name = "NAME", default_value = "", hide_default_value = true)]
@@ -109,9 +113,37 @@ pub struct EdgeSettings {
     pub service_type: ServiceType,
 }
 
-/// Reads a flag as the same field of the MoorlineConfig is read.
-fn yaml<T: DeserializeOwned>(text: &str) -> Result<T, serde_yaml::Error> {
-    serde_yaml::from_str(text)
+/// Reads a flag as the same field of the MoorlineConfig is read, and refuses what would be dropped.
+fn yaml<T: DeserializeOwned + Serialize>(text: &str) -> Result<T, String> {
+    let read = || {
+        let (value, given): (T, Value) = (serde_yaml::from_str(text)?, serde_yaml::from_str(text)?);
+        Ok::<_, serde_yaml::Error>((unknown_key(&given, &serde_yaml::to_value(&value)?), value))
+    };
+    match read().map_err(|error| error.to_string())? {
+        (Some(key), _) => Err(format!("there is no field {key:?}; write it as in the MoorlineConfig")),
+        (None, value) => Ok(value),
+    }
+}
+
+fn unknown_key(given: &Value, kept: &Value) -> Option<String> {
+    match given {
+        Value::Sequence(items) => items.iter().enumerate().find_map(|(index, item)| unknown_key(item, &kept[index])),
+        Value::Mapping(fields) => {
+            fields.iter().filter(|(_, value)| !value.is_null()).find_map(|(key, value)| match kept.get(key) {
+                Some(kept) => unknown_key(value, kept),
+                None => Some(key.as_str().unwrap_or_default().into()),
+            })
+        }
+        _ => None,
+    }
+}
+
+/// Takes plain labels too, as a pod's `nodeSelector` does.
+fn selector(text: &str) -> Result<LabelSelector, String> {
+    match yaml::<Labels>(text) {
+        Ok(labels) if !labels.is_empty() => Ok(LabelSelector { match_labels: Some(labels), match_expressions: None }),
+        _ => yaml(text),
+    }
 }
 
 impl Default for Settings {
@@ -119,5 +151,18 @@ impl Default for Settings {
     fn default() -> Self {
         let matches = Self::augment_args(clap::Command::new("moorline")).get_matches_from(["moorline"]);
         clap::FromArgMatches::from_arg_matches(&matches).expect("every setting has a default")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_selector_never_comes_to_mean_every_node_by_mistake() {
+        assert_eq!(selector("{site: shop}"), selector("{matchLabels: {site: shop}}"));
+        assert_ne!(selector("{site: shop}"), Ok(LabelSelector::default()));
+        assert!(selector("{matchlabels: {site: shop}}").unwrap_err().contains("no field \"matchlabels\""));
+        assert!(yaml::<Tolerations>("[{operater: Exists}]").unwrap_err().contains("no field \"operater\""));
     }
 }

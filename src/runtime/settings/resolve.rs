@@ -58,6 +58,13 @@ impl Settings {
             return Err(format!("the CNI folder {folder:?} must be an absolute path"));
         }
         Selector::new(Some(&agent.node_selector))?;
+        let is_among = |word: &Option<String>, known: &[&str]| word.as_deref().is_none_or(|word| known.contains(&word));
+        if !agent.tolerations.iter().all(|toleration| {
+            is_among(&toleration.operator, &["Exists", "Equal"])
+                && is_among(&toleration.effect, &["", "NoSchedule", "PreferNoSchedule", "NoExecute"])
+        }) {
+            return Err("a toleration's operator must be Exists or Equal, and its effect NoSchedule, PreferNoSchedule or NoExecute".into());
+        }
         Ok(self)
     }
 }
@@ -93,7 +100,11 @@ mod tests {
     fn a_bad_setting_leaves_the_last_good_ones_even_after_a_restart() {
         let mut last = flags();
         last.dns.zone = "good.example".into();
-        for spec in ["{dns: {zone: a..b}}", "{edge: {hubURLs: ['http://hub']}}"] {
+        for spec in [
+            "{dns: {zone: a..b}}",
+            "{edge: {hubURLs: ['http://hub']}}",
+            "{network: {agent: {tolerations: [{operator: exists}]}}}",
+        ] {
             let (settings, ready) = resolve(&flags(), &flags(), Some(&config(spec, Some(&last))));
             assert_eq!((&settings, ready.reason), (&last, "Invalid"));
         }

@@ -189,3 +189,29 @@ fn a_stranger_s_lease_with_a_claim_s_name_blocks_its_subnet_and_is_left_alone() 
     world.settle();
     assert_eq!(world.claims.values().map(|claim| &**claim).collect::<Vec<_>>(), [&stranger]);
 }
+
+#[test]
+fn an_address_inside_a_held_subnet_hurts_only_the_node_that_reports_it() {
+    let mut world = with_pool("cidrs: [10.0.0.0/16]");
+    world.join("holder", "");
+    world.settle();
+    world.join("shop", "");
+    world.edit_node("shop", |node| node.internal_ips = vec![[10, 0, 0, 50].into()]);
+    assert_eq!([world.lease("holder"), world.lease("shop")], ["Held 10.0.0.0/24", "OutOfRange 10.0.1.0/24"]);
+    world.set_node("holder", None);
+    assert_eq!(world.lease("shop"), "Held 10.0.1.0/24");
+    world.edit_node("shop", |node| node.internal_ips = vec![[10, 0, 1, 1].into()]);
+    assert_eq!(world.lease("shop"), "OutOfRange 10.0.1.0/24");
+}
+
+#[test]
+fn excluding_a_range_that_was_added_by_mistake_gives_it_back_to_the_younger_pool() {
+    let mut world = with_pool("{cidrs: [10.0.0.0/16], disabled: true}");
+    world.add_pool("younger", "cidrs: [10.1.0.0/16]");
+    world.add_pool("pool", "{cidrs: [10.0.0.0/16, 10.1.0.0/16], disabled: true}");
+    world.join("a", "");
+    assert_eq!(world.lease("a"), "NoPool");
+    world.add_pool("pool", "{cidrs: [10.0.0.0/16, 10.1.0.0/16], disabled: true, exclude: [10.1.0.0/16]}");
+    assert_eq!(world.lease("a"), "Held 10.1.0.0/24");
+    assert_eq!(world.leases["a"].status.pool.as_deref(), Some("younger"));
+}

@@ -2,6 +2,7 @@ use serde_json::{Value, json};
 
 use super::{AGENTS, CONFIG, POLICY, WITH_AGENTS};
 use crate::support::{
+    api_proxy::ApiProxy,
     cluster::{Cluster, condition, text},
     operator::Operator,
     wait,
@@ -49,7 +50,7 @@ fn a_bare_install_has_its_services_and_no_agent() {
 
     // What is the user's stays, and what is ours is put back.
     let port = json!({"name": "hub", "port": 1, "nodePort": 30443});
-    let spec = json!({"ports": [port], "selector": {"extra": "label"}, "externalTrafficPolicy": "Local"});
+    let spec = json!({"ports": [port], "selector": {"extra": "label"}, "externalTrafficPolicy": "Local", "loadBalancerSourceRanges": ["192.0.2.0/24"]});
     cluster.patch(
         HUB,
         &json!({"metadata": {"annotations": {"example.com/mine": "yes"}, "ownerReferences": null}, "spec": spec}),
@@ -65,6 +66,9 @@ fn a_bare_install_has_its_services_and_no_agent() {
         (&json!(30443), &json!("Local"))
     );
     assert_eq!(hub["metadata"]["annotations"]["example.com/mine"], "yes");
+
+    cluster.patch(CONFIG, &json!({"spec": {"edge": {"serviceType": "NodePort"}}}));
+    wait_for_field(&cluster, HUB, "/spec/type", &json!("NodePort"));
 
     // The next MoorlineConfig gets children of its own, at the addresses that clients know.
     cluster.delete(CONFIG);
@@ -156,4 +160,19 @@ fn the_agents_are_guarded_first_kept_as_wanted_rolled_and_summed_up() {
     cluster.patch(CONFIG, &json!({"spec": {"network": {"agent": {"enabled": false}}}}));
     wait::until("the agents to go", || cluster.get(AGENTS).is_null());
     assert!(cluster.get(POLICY).is_object());
+}
+
+#[test]
+fn a_child_that_cannot_be_written_shows_in_ready_and_causes_no_storm() {
+    let cluster = Cluster::start();
+    let proxy = ApiProxy::start(&cluster);
+    proxy.fail(|request| (request.starts_with("PATCH") && request.contains("/services/moorline-dns")).then_some(500));
+    let operator = Operator::launch(&cluster, &proxy.kubeconfig, &WITH_AGENTS);
+    let failing = cluster.wait_for_condition(CONFIG, "Ready", "False/WriteFailed");
+    let passes = || operator.metric(r#"reconciles_total{loop="config",result="transient""#);
+    let before = passes();
+    wait::until("more attempts, each refused in other words", || passes() >= before + 2.0);
+    assert_eq!(condition(&cluster.get(CONFIG), "Ready"), condition(&failing, "Ready"));
+    proxy.fail(|_| None);
+    cluster.wait_for_condition(CONFIG, "Ready", "False/AgentsUpdating");
 }

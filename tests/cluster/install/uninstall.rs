@@ -1,18 +1,18 @@
 use serde_json::json;
 
-use super::{CONFIG, WITH_AGENTS, moorline};
+use super::{AGENTS, CONFIG, POLICY, WITH_AGENTS, moorline};
 use crate::support::{
     cluster::{API, Cluster},
     operator::Operator,
     wait,
 };
 
-/// The names of all that is Moorline's, but its installation and its MoorlineConfig.
+/// The names of all that is Moorline's, but its installation.
 fn footprint(cluster: &Cluster) -> Vec<String> {
     let made =
         "daemonsets,services,configmaps,secrets,leases,validatingadmissionpolicies,validatingadmissionpolicybindings";
     let lists = [
-        "snl,snp,dnsb,dnsp,esync -A".into(),
+        "moorline -A".into(),
         format!("{made} -n moorline-system"),
         "events -A --field-selector reportingComponent=moorline.dev/operator".into(),
     ];
@@ -37,9 +37,9 @@ fn populate(cluster: &Cluster) {
 }
 
 #[test]
-fn uninstall_leaves_nothing_while_two_replicas_run_and_can_be_taken_back() {
+fn uninstall_leaves_nothing_while_two_replicas_run_and_a_later_installation_works() {
     let cluster = Cluster::start();
-    let operators = [(); 2].map(|()| Operator::start(&cluster, &WITH_AGENTS));
+    let mut operators = [(); 2].map(|()| Operator::start(&cluster, &WITH_AGENTS));
     populate(&cluster);
     let before = footprint(&cluster);
     let (code, steps) = moorline(&cluster, "uninstall --dry-run");
@@ -49,7 +49,22 @@ fn uninstall_leaves_nothing_while_two_replicas_run_and_can_be_taken_back() {
             && steps.contains("would delete SubnetPool shops"),
         "{steps}"
     );
+    let (code, said) = moorline(&cluster, "uninstall --namespace=moorline");
+    assert!(code == 1 && said.contains("run this with --namespace moorline-system"), "{said}");
     assert_eq!(footprint(&cluster), before);
+
+    // An agent that still runs would drop its routes with the leases.
+    let mut agent = cluster.get(AGENTS)["spec"]["template"].take();
+    agent["metadata"]["name"] = "agent".into();
+    cluster.create("/api/v1/namespaces/moorline-system/pods", &agent);
+    let (code, said) = wait::until_ok("the steps before that to pass", || {
+        Some(moorline(&cluster, "uninstall --timeout=2s"))
+            .filter(|(_, said)| !said.contains("held by") && !said.contains("stood down"))
+            .ok_or(())
+    });
+    assert!(code == 1 && said.contains("moorline-system/agent has not ended"), "{said}");
+    assert!(cluster.get(&format!("{API}/subnetleases/shop-1")).is_object() && cluster.get(POLICY).is_object());
+    cluster.delete("/api/v1/namespaces/moorline-system/pods/agent");
 
     let (code, steps) = moorline(&cluster, "uninstall");
     assert_eq!((code, footprint(&cluster)), (0, vec![]), "{steps}");
@@ -57,7 +72,7 @@ fn uninstall_leaves_nothing_while_two_replicas_run_and_can_be_taken_back() {
     assert_eq!(cluster.get("/api/v1/nodes/shop-1")["spec"]["podCIDR"], "10.80.4.0/24");
     assert_eq!(moorline(&cluster, "uninstall").0, 0);
 
-    cluster.kubectl("annotate moorlineconfig default moorline.dev/uninstalled-");
+    operators[0].relaunch();
     cluster.wait_for_condition(&format!("{API}/subnetleases/shop-1"), "Ready", "True");
     cluster.wait_for_condition(CONFIG, "Ready", "False/AgentsUpdating");
 }

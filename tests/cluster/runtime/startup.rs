@@ -36,7 +36,7 @@ fn what_is_missing_gives_one_sentence_with_the_cure_and_the_operator_goes_on_onc
     wait::until("several attempts", || operator.metric("api_lists_total") >= 3.0);
     assert_eq!(errors(&operator), ["Moorline's CRDs are not installed; run `kubectl apply -f crds/`"]);
     cluster.kubectl("apply -f crds/");
-    operator.process.wait_for_log("the namespace moorline-system does not exist; create it");
+    wait_until_it_says(&operator, "the namespace moorline-system does not exist; create it");
     cluster.install();
     cluster.wait_for_condition(&format!("{API}/moorlineconfigs/default"), "Ready", "True");
     drop(operator);
