@@ -48,7 +48,7 @@ pub async fn run(args: UninstallArgs, cluster: &ClusterArgs) -> Result<ExitCode,
     if !dry_run {
         print(
             "\nNow delete the installation: `kubectl delete -k`, `helm uninstall`, or through OLM.\n\
-             Nodes keep their podCIDRs and routes. To clear a node's network, run `moorline agent --cleanup` on it.\n",
+             Nodes keep their podCIDRs and routes. To clear a node's network, run `moorline agent --cleanup` on that machine.\n",
         );
     }
     Ok(ExitCode::SUCCESS)
