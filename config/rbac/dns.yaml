@@ -66,9 +66,11 @@ rules:
   resources:
   - dnsendpoints
   verbs:
+  - get
   - list
+  - watch
   - create
-  - update
+  - patch
   - delete
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -1,14 +1,91 @@
 //! `moorline plan`.
 
-use std::process::ExitCode;
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+    time::Duration,
+};
 
-use clap::Args;
+use clap::{Args, ValueEnum};
 
 use super::{ClusterArgs, Error};
+use crate::{
+    dns::preview::{Preview, Problem, Snapshot},
+    runtime::{cache::Watches, health::Health, metrics::Metrics},
+};
 
 #[derive(Args)]
-pub struct PlanArgs {}
+pub struct PlanArgs {
+    /// The form of the output
+    #[arg(long, short, value_enum, default_value = "text", ignore_case = true)]
+    output: Output,
+}
 
-pub async fn run(_args: PlanArgs, _cluster: &ClusterArgs) -> Result<ExitCode, Error> {
-    Err("this command is not built yet".into())
+#[derive(Clone, Copy, ValueEnum)]
+enum Output {
+    Text,
+    Json,
+}
+
+pub async fn run(args: PlanArgs, cluster: &ClusterArgs) -> Result<ExitCode, Error> {
+    let (cluster, health) = (cluster.connect().await?, Health::default());
+    let watches = Watches::new(cluster.clone(), health.clone(), Metrics::default());
+    let snapshot = tokio::select! {
+        snapshot = Snapshot::take(&watches) => snapshot,
+        problem = first_problem(&health) => return Err(problem.into()),
+    };
+    let preview = snapshot.preview(&cluster, &watches).await;
+    let mut out = io::stdout().lock();
+    let written = match args.output {
+        Output::Text => write_diff(&mut out, &preview),
+        Output::Json => writeln!(out, "{}", serde_json::to_string_pretty(&preview)?),
+    };
+    match written {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ if preview.providers.iter().any(|provider| provider.error.is_some()) => Ok(ExitCode::FAILURE),
+        _ => Ok(ExitCode::SUCCESS),
+    }
+}
+
+/// A watch tries again for ever, but someone at a terminal wants to hear at once.
+async fn first_problem(health: &Health) -> String {
+    let _closed = health.gate("plan");
+    loop {
+        if let Some(problem) = health.readiness().err().as_deref().and_then(|text| text.lines().nth(1)) {
+            return problem.into();
+        }
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+}
+
+fn write_diff(out: &mut impl Write, preview: &Preview) -> io::Result<()> {
+    for provider in &preview.providers {
+        let summary = match (&provider.error, provider.changes.len()) {
+            (Some(error), _) => format!("cannot be read: {error}"),
+            (None, 0) => "no changes".into(),
+            (None, 1) => "1 name to change".into(),
+            (None, count) => format!("{count} names to change"),
+        };
+        let dry_run = if provider.dry_run { ", dry run" } else { "" };
+        writeln!(out, "{} [{}{dry_run}]: {summary}", provider.name, provider.r#type)?;
+        if !provider.remark.is_empty() {
+            writeln!(out, "  note: {}", provider.remark)?;
+        }
+        for change in &provider.changes {
+            writeln!(out, "  {} {}", change.action.as_str(), change.name)?;
+            change.remove.iter().try_for_each(|line| writeln!(out, "    - {line}"))?;
+            change.add.iter().try_for_each(|line| writeln!(out, "    + {line}"))?;
+        }
+        write_problems(out, &provider.problems)?;
+    }
+    if !preview.problems.is_empty() {
+        writeln!(out, "Names that reach no provider:")?;
+    }
+    write_problems(out, &preview.problems)
+}
+
+fn write_problems(out: &mut impl Write, problems: &[Problem]) -> io::Result<()> {
+    problems
+        .iter()
+        .try_for_each(|Problem { name, reason, message }| writeln!(out, "  skip {name} ({reason}): {message}"))
 }

@@ -9,7 +9,7 @@ use std::{
 use tokio::sync::Notify;
 
 use super::{
-    model::{Delta, Model, Slot},
+    model::{Delta, Model, Provider, Slot},
     name::Name,
     records::Fault,
 };
@@ -28,8 +28,10 @@ pub struct Ledger {
 }
 
 /// One outside provider's part.
-#[derive(Default)]
 pub struct Book {
+    pub provider: Arc<Provider>,
+    /// It is being deleted, and nothing is left to do.
+    pub retired: bool,
     /// The names to send next.
     pub due: BTreeSet<Name>,
     /// The names that are not as wanted, with the fault if an attempt has failed.
@@ -71,6 +73,10 @@ impl Ledger {
         self.books.get(provider)
     }
 
+    pub fn book_mut(&mut self, provider: &str) -> Option<&mut Book> {
+        self.books.get_mut(provider)
+    }
+
     pub fn absorb(&mut self, model: &Model, delta: Delta) {
         if delta.rerouted {
             self.reroute(model);
@@ -94,19 +100,28 @@ impl Ledger {
         }
         for provider in model.providers.iter() {
             self.providers.add(ObjectKey::global(provider.name.clone()));
-            if is_outside(&provider.name) && !self.books.contains_key(&provider.name) {
-                self.restart(model, &provider.name);
+            if !provider.is_builtin()
+                && self.book(&provider.name).is_none_or(|book| !Arc::ptr_eq(&book.provider, provider))
+            {
+                self.restart(model, provider);
             }
         }
     }
 
-    /// Forgets what a provider has accepted, as when its spec has changed.
-    pub fn restart(&mut self, model: &Model, provider: &Arc<str>) {
-        let book = self.books.entry(provider.clone()).or_default();
-        book.health = None;
-        book.open.values_mut().for_each(|fault| *fault = None);
-        book.open.extend(model.claims.at(provider).map(|(name, _)| (name.clone(), None)));
-        book.due.extend(book.open.keys().cloned());
+    /// A provider whose spec has changed may be another server, so it is taken to have accepted nothing.
+    fn restart(&mut self, model: &Model, provider: &Arc<Provider>) {
+        let mut due: BTreeSet<_> = model.claims.at(&provider.name).map(|(name, _)| name.clone()).collect();
+        due.extend(self.books.remove(&provider.name).into_iter().flat_map(|book| book.open.into_keys()));
+        let open = due.iter().map(|name| (name.clone(), None)).collect();
+        let book = Book { provider: provider.clone(), retired: false, due, open, health: None, wake: Arc::default() };
+        self.books.insert(provider.name.clone(), book);
+    }
+
+    pub fn retire(&mut self, provider: &Arc<str>) {
+        if let Some(book) = self.books.get_mut(provider) {
+            book.retired = true;
+            self.providers.add(ObjectKey::global(provider.clone()));
+        }
     }
 
     fn open(&mut self, slot: &Slot) -> bool {
@@ -147,6 +162,44 @@ impl Ledger {
             )),
             (Some(Some(fault)), _) => Progress::Failed(fault.clone()),
             (Some(None), _) => Progress::Pending,
+        }
+    }
+
+    /// Records how sending a name went, unless it has changed again since.
+    pub fn report(&mut self, model: &Model, slot: &Slot, outcome: Result<(), Fault>) {
+        let Some(book) = self.books.get_mut(&slot.provider) else { return };
+        if book.due.contains(&slot.name) {
+            return;
+        }
+        let accepted = outcome.is_ok();
+        let changed = match outcome {
+            Ok(()) => book.open.remove(&slot.name).is_some(),
+            Err(fault) => book.open.insert(slot.name.clone(), Some(fault.clone())) != Some(Some(fault)),
+        };
+        if changed {
+            self.wake_bindings_of(model, slot);
+            self.providers.add_after(ObjectKey::global(slot.provider.clone()), STATUS_DELAY);
+        }
+        if accepted {
+            self.forget_leavers(slot);
+        }
+    }
+
+    pub fn report_health(&mut self, model: &Model, provider: &Arc<str>, health: Result<String, Fault>) {
+        let Some(book) = self.books.get_mut(provider).filter(|book| book.health.as_ref() != Some(&health)) else {
+            return;
+        };
+        book.health = Some(health);
+        for name in book.open.keys().cloned().collect::<Vec<_>>() {
+            self.wake_bindings_of(model, &Slot { provider: provider.clone(), name });
+        }
+        self.providers.add(ObjectKey::global(provider.clone()));
+    }
+
+    fn wake_bindings_of(&self, model: &Model, slot: &Slot) {
+        let claimants = model.claims.get(slot).into_iter().flat_map(|contest| &contest.claims);
+        for binding in claimants.map(|((key, _), _)| key).chain(self.left_by.get(slot)) {
+            self.bindings.add_after(binding.clone(), STATUS_DELAY);
         }
     }
 }

@@ -9,13 +9,17 @@
 //! ```
 
 mod address;
+pub mod derive;
 mod gather;
 mod ledger;
 mod metrics;
-mod model;
-mod name;
+pub mod model;
+pub mod name;
+pub mod preview;
+pub mod provider;
+mod publisher;
 mod records;
-mod server;
+pub mod server;
 mod status;
 #[cfg(test)]
 mod testing;
@@ -24,6 +28,7 @@ mod views;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use tokio::sync::watch;
 
 use gather::Gatherer;
 use ledger::Ledger;
@@ -34,12 +39,14 @@ use server::{Notifier, Server, Zones};
 
 use crate::runtime::{Operator, cache::Cache, health::Gate, view};
 
-struct Shared {
+pub struct Shared {
     operator: Operator,
     bindings: Cache<view::DnsBinding>,
     providers: Cache<view::DnsProvider>,
     server: Arc<Server>,
     metrics: ProviderMetrics,
+    /// Signals that a provider came, went or changed its spec.
+    rerouted: watch::Sender<()>,
     /// Taken before the server's zones, never after.
     state: Mutex<State>,
 }
@@ -64,7 +71,8 @@ async fn follow(operator: Operator, ready: Gate, server: Arc<Server>) {
     let mut settings = operator.settings.clone();
     let (bindings, providers) = (gatherer.bindings.clone(), gatherer.providers.clone());
     let metrics = ProviderMetrics::new(&operator.metrics);
-    let shared = Arc::new(Shared { operator, bindings, providers, server, metrics, state: Mutex::default() });
+    let (rerouted, state) = Default::default();
+    let shared = Arc::new(Shared { operator, bindings, providers, server, metrics, rerouted, state });
     let mut notifier = Notifier::default();
 
     let default_zone = Some(settings.borrow_and_update().dns.zone.clone());
@@ -106,6 +114,9 @@ impl Shared {
             notifier.announce(zones);
         }
         drop(served);
+        if delta.rerouted {
+            self.rerouted.send_replace(());
+        }
 
         if let Some(ledger) = ledger {
             ledger.absorb(model, delta);

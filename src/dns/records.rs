@@ -10,15 +10,24 @@ pub enum Type {
     Aaaa = 28,
     Cname = 5,
     Srv = 33,
+    Txt = 16,
 }
 
 impl Type {
+    /// The types that bindings publish. TXT is for markers alone.
+    pub const PUBLISHED: [Self; 4] = [Self::A, Self::Aaaa, Self::Cname, Self::Srv];
+
+    pub fn parse(text: &str) -> Option<Self> {
+        Self::PUBLISHED.into_iter().chain([Self::Txt]).find(|known| known.as_str().eq_ignore_ascii_case(text))
+    }
+
     pub fn as_str(self) -> &'static str {
         match self {
             Self::A => "A",
             Self::Aaaa => "AAAA",
             Self::Cname => "CNAME",
             Self::Srv => "SRV",
+            Self::Txt => "TXT",
         }
     }
 }

@@ -19,7 +19,7 @@ use std::{
 
 pub use claims::{Claims, Slot, Wanted, is_frozen};
 use nodes::{GroupId, Nodes};
-pub use providers::{Provider, Providers};
+pub use providers::{MARKER_LABEL, Provider, Providers, type_name};
 use resolve::{Draft, Resolver};
 use source::Source;
 
@@ -99,6 +99,15 @@ pub struct Model {
 impl Model {
     pub fn wanted(&self, slot: &Slot) -> Option<&Wanted> {
         self.claims.get(slot)?.wanted.as_ref()
+    }
+
+    /// Why a binding does not get a slot that it claims, if it does not.
+    pub fn loss(&self, binding: &ObjectKey, slot: &Slot) -> Option<Fault> {
+        let holder = &self.claims.get(slot).filter(|contest| contest.losers.contains(binding))?.wanted.as_ref()?.holder;
+        Some(Fault::new(
+            "Conflict",
+            format!("DnsBinding {holder} holds this name. Choose another, or remove it there."),
+        ))
     }
 
     pub fn apply(&mut self, inputs: Inputs) -> Delta {
@@ -225,8 +234,11 @@ impl Model {
             drafts.extend(binding.parts.keys().map(|node| (node.clone(), Draft::default())));
         }
         let mut falls_back = false;
+        // A status that was cut short cannot stand for what is frozen, and names that it left out would be swept away.
+        let listed: usize = object.status.records.iter().map(|record| record.values.len()).sum();
+        let is_lost = binding.parts.is_empty() && listed < object.status.value_count as usize;
         match &object.spec {
-            Ok(spec) if !spec.suspend => {
+            Ok(spec) if !spec.suspend || is_lost => {
                 let source = Source::of(self, key, spec, binding.group.as_ref().and_then(|id| self.nodes.group(id)));
                 falls_back = source.as_ref().is_ok_and(|source| source.falls_back);
                 let group = source.as_ref().ok().and_then(Source::group).filter(|_| binding.per_node);

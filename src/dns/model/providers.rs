@@ -23,11 +23,13 @@ pub const DEFAULT_PROVIDER: &str = "(built-in)";
 pub const MARKER_LABEL: &str = "_moorline";
 
 /// A DnsProvider whose spec can be used.
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 pub struct Provider {
     pub name: Arc<str>,
     pub spec: DnsProviderSpec,
     pub zones: Vec<Name>,
+    /// Those that earlier versions of the spec had. They may still hold records of ours.
+    pub former_zones: Vec<Name>,
     pub deleting: bool,
     pub nameservers: Vec<Name>,
     pub secondaries: Vec<ServerAddress>,
@@ -53,6 +55,7 @@ impl Provider {
         Ok(Self {
             name,
             zones: hosts("zones", &spec.zones)?,
+            former_zones: Vec::new(),
             deleting: false,
             nameservers: hosts("nameservers", &builtin.nameservers)?,
             secondaries: builtin.notify.iter().map(|text| ServerAddress::parse(text)).collect::<Result<_, _>>()?,
@@ -61,6 +64,11 @@ impl Provider {
             patterns: spec.allowed_names.as_ref().map(|texts| texts.iter().map(pattern).collect()).transpose()?,
             spec,
         })
+    }
+
+    /// Whether both come from the same version of one object.
+    pub fn is_same(&self, other: &Self) -> bool {
+        (&self.spec, self.deleting, self.created) == (&other.spec, other.deleting, other.created)
     }
 
     pub fn is_builtin(&self) -> bool {
@@ -93,6 +101,16 @@ impl Provider {
             ));
         }
         Ok(())
+    }
+}
+
+pub fn type_name(spec: &DnsProviderSpec) -> &'static str {
+    match spec {
+        DnsProviderSpec { rfc2136: Some(_), .. } => "rfc2136",
+        DnsProviderSpec { consul: Some(_), .. } => "consul",
+        DnsProviderSpec { route53: Some(_), .. } => "route53",
+        DnsProviderSpec { dns_endpoint: Some(_), .. } => "dnsEndpoint",
+        _ => "builtin",
     }
 }
 
@@ -146,18 +164,23 @@ impl Providers {
         Provider::new(DEFAULT_PROVIDER.into(), spec).is_ok_and(|provider| self.insert(provider))
     }
 
-    fn insert(&mut self, provider: Provider) -> bool {
-        let differs = self.get(&provider.name).is_none_or(|known| **known != provider);
-        if differs {
-            self.0.insert(provider.name.clone(), Arc::new(provider));
+    fn insert(&mut self, mut provider: Provider) -> bool {
+        if let Some(known) = self.get(&provider.name) {
+            if known.is_same(&provider) {
+                return false;
+            }
+            let earlier = known.zones.iter().chain(&known.former_zones);
+            provider.former_zones = earlier.filter(|zone| !provider.zones.contains(zone)).cloned().collect();
         }
-        differs
+        self.0.insert(provider.name.clone(), Arc::new(provider));
+        true
     }
 
-    /// The provider with the longest zone that holds `name`. Of equals, a working one, and then the oldest.
+    /// The provider with the longest zone that holds `name`. Of equals, one that stays, and then the oldest.
+    /// One in dry run comes last, or making it would take names away from a provider that serves them.
     fn best(&self, name: &Name, eligible: impl Fn(&Provider) -> bool) -> Option<&Arc<Provider>> {
         let holding = self.iter().filter(|p| eligible(p)).filter_map(|p| Some((name.zone_among(&p.zones)?, p)));
-        let best = holding.min_by_key(|(zone, p)| (usize::MAX - zone.len(), p.deleting, p.spec.dry_run, p.created));
+        let best = holding.min_by_key(|(zone, p)| (p.spec.dry_run, usize::MAX - zone.len(), p.deleting, p.created));
         best.map(|(_, provider)| provider)
     }
 
@@ -192,7 +215,23 @@ impl Providers {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::dns::testing::seeded;
+
+    proptest! {
+        #![proptest_config(seeded())]
+        #[test]
+        fn a_star_takes_any_text_but_no_other_namespace(
+            pattern in "[ab*]{1,6}",
+            filling in "[ab]{1,3}",
+            namespace in "[ab]{1,2}",
+        ) {
+            let name = format!("{}.{namespace}.test", pattern.replace('*', &filling));
+            prop_assert_eq!(matches(&format!("{pattern}.a.test"), &name), namespace == "a");
+        }
+    }
 
     #[test]
     fn patterns_match_whole_labels() {

@@ -119,6 +119,7 @@ fn one_node_moves_at_most_one_address_of_a_capped_name_and_one_of_its_own_names(
 #[test]
 fn a_name_goes_to_the_longest_zone_and_each_refusal_has_its_reason() {
     let providers = [
+        provider("trial", json!({"zones": ["x.example.com"], "dryRun": true, "builtin": {}})),
         provider("wide", json!({"zones": ["Example.com."], "builtin": {}})),
         provider(
             "deep",

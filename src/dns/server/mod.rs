@@ -1,6 +1,6 @@
 //! The built-in authoritative server. It runs on every replica, and never asks another server anything.
 
-mod answer;
+pub mod answer;
 mod notify;
 #[cfg(test)]
 mod tests;

@@ -99,6 +99,9 @@ impl Tally {
         match ledger.progress(slot) {
             Progress::Accepted => return true,
             Progress::Pending => self.pending = true,
+            Progress::Failed(Fault { reason: "ZoneRefused", message }) => {
+                self.faults.push((slot.name.to_string(), Fault::new("ProviderError", message)));
+            }
             Progress::Failed(fault) => self.faults.push((slot.name.to_string(), fault)),
         }
         false
@@ -111,9 +114,8 @@ impl Tally {
         };
         let own = contest.claims.iter().find(|((claimant, _), _)| claimant == key);
         let (Some((_, claim)), Some(wanted)) = (own, &contest.wanted) else { return };
-        if contest.losers.contains(key) {
-            let message = format!("DnsBinding {} holds this name. Choose another, or remove it there.", wanted.holder);
-            return self.faults.push((slot.name.to_string(), Fault::new("Conflict", message)));
+        if let Some(fault) = model.loss(key, slot) {
+            return self.faults.push((slot.name.to_string(), fault));
         }
         self.held.insert(claim.title.to_string());
         self.outside |= !provider.is_builtin() && !provider.spec.dry_run;

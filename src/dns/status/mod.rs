@@ -3,9 +3,13 @@
 mod binding;
 mod provider;
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
-use super::{Shared, ledger::Ledger};
+use parking_lot::Mutex;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
+
+use super::{Shared, derive, ledger::Ledger, model::Provider, publisher::Publisher};
 use crate::runtime::{key::ObjectKey, writer::Writer};
 
 /// Holds a binding or a provider until its records are gone from outside servers.
@@ -15,6 +19,28 @@ const CONCURRENT_WRITES: usize = 8;
 struct Leader<'a> {
     shared: &'a Arc<Shared>,
     writer: Writer,
+    publishers: Mutex<HashMap<Arc<str>, Running>>,
+}
+
+struct Running {
+    provider: Arc<Provider>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Leader<'_> {
+    /// Keeps one publisher running for the present version of an outside provider.
+    fn supervise(&self, name: &Arc<str>) {
+        let wanted = self.shared.with_ledger(|_, ledger| Some(ledger.book(name)?.provider.clone())).flatten();
+        let mut publishers = self.publishers.lock();
+        let Some(provider) = wanted else { return drop(publishers.remove(name)) };
+        if publishers.get(name).is_none_or(|running| !Arc::ptr_eq(&running.provider, &provider)) {
+            let publisher =
+                Publisher { shared: self.shared.clone(), writer: self.writer.clone(), provider: provider.clone() };
+            let span = tracing::info_span!(parent: None, "publish", provider = %name);
+            let _task = AbortOnDropHandle::new(tokio::spawn(publisher.run().instrument(span)));
+            publishers.insert(name.clone(), Running { provider, _task });
+        }
+    }
 }
 
 impl Drop for Leader<'_> {
@@ -33,8 +59,9 @@ pub async fn lead(shared: &Arc<Shared>, writer: Writer) {
     };
     // The model leaves out the providers that cannot be used.
     shared.providers.all().iter().for_each(|provider| providers.add(ObjectKey::clone(&provider.meta.key)));
-    let leader = Leader { shared, writer };
+    let leader = Leader { shared, writer, publishers: Mutex::default() };
     tokio::join!(
+        derive::run(shared, &leader.writer),
         bindings.run(CONCURRENT_WRITES, |key| binding::reconcile(&leader, key)),
         providers.run(CONCURRENT_WRITES, |key| provider::reconcile(&leader, key)),
     );

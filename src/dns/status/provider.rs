@@ -4,10 +4,10 @@ use k8s_openapi::jiff::Timestamp;
 
 use super::{FINALIZER, Leader};
 use crate::{
-    api::{DnsProviderSpec, DnsProviderStatus, ZoneStatus},
+    api::{DnsProviderStatus, ZoneStatus},
     dns::{
         ledger::Ledger,
-        model::{Model, Provider},
+        model::{Model, Provider, type_name},
         server::Zones,
     },
     runtime::{
@@ -20,6 +20,7 @@ use crate::{
 
 pub async fn reconcile(leader: &Leader<'_>, key: ObjectKey) -> Outcome {
     let Leader { shared, writer, .. } = leader;
+    leader.supervise(&key.name);
     let Some(object) = shared.providers.get(&key) else {
         shared.metrics.forget(&key.name);
         return Ok(None);
@@ -50,13 +51,13 @@ fn plan(model: &Model, ledger: &Ledger, zones: &Zones, object: &view::DnsProvide
         Err(message) => {
             (Some(Verdict::no("Invalid", message)), object.meta.has_finalizer(FINALIZER) && !object.meta.deleting)
         }
-        Ok(provider) if model.providers.get(name).is_none_or(|known| **known != provider) => return None,
+        Ok(provider) if model.providers.get(name).is_none_or(|known| !known.is_same(&provider)) => return None,
         Ok(provider) if provider.is_builtin() => (Some(builtin(model, &provider)), false),
         Ok(provider) => outside(ledger, &provider)?,
     };
     let status = ready.map(|ready| DnsProviderStatus {
         observed_generation: Some(generation),
-        type_: object.spec.as_ref().ok().map(|spec| type_of(spec).into()),
+        type_: object.spec.as_ref().ok().map(|spec| type_name(spec).into()),
         record_count: model.claims.set_count(name) as u32,
         zones: numbered(zones, name, &object.status.zones, now),
         conditions: conditions::build(&object.status.conditions, generation, now, [(READY, ready)]),
@@ -90,8 +91,7 @@ fn outside(ledger: &Ledger, provider: &Provider) -> Option<(Option<Verdict>, boo
                     "Deletion waits until its records are removed; to leave them, set deletionPolicy: Retain.";
                 Verdict::no(fault.reason, format!("{way_out} {}", fault.message))
             });
-        let is_done = provider.spec.dry_run || (matches!(book.health, Some(Ok(_))) && book.open.is_empty());
-        return Some((verdict, !is_done));
+        return Some((verdict, !book.retired));
     }
     let verdict = book.health.as_ref().map(|health| match health {
         Err(fault) => Verdict::no(fault.reason, &fault.message),
@@ -115,14 +115,4 @@ fn numbered(zones: &Zones, provider: &str, earlier: &[ZoneStatus], now: Timestam
     let mut statuses: Vec<_> = own.collect();
     statuses.sort_by(|a, b| a.name.cmp(&b.name));
     statuses
-}
-
-pub fn type_of(spec: &DnsProviderSpec) -> &'static str {
-    match spec {
-        DnsProviderSpec { rfc2136: Some(_), .. } => "rfc2136",
-        DnsProviderSpec { consul: Some(_), .. } => "consul",
-        DnsProviderSpec { route53: Some(_), .. } => "route53",
-        DnsProviderSpec { dns_endpoint: Some(_), .. } => "dnsEndpoint",
-        _ => "builtin",
-    }
 }

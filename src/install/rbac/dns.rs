@@ -13,7 +13,7 @@ pub fn grants() -> Vec<Grant> {
             rule("", &["namespaces", "nodes", "pods", "services"], READ),
             rule("discovery.k8s.io", &["endpointslices"], READ),
             rule("networking.k8s.io", &["ingresses"], READ),
-            rule("externaldns.k8s.io", &["dnsendpoints"], &["list", "create", "update", "delete"]),
+            rule("externaldns.k8s.io", &["dnsendpoints"], manage),
         ],
         in_own_namespace: vec![rule("", &["secrets"], READ)],
     }]

@@ -1,8 +1,18 @@
+mod annotations;
 mod builtin;
+mod conformance;
+mod outages;
+mod rfc2136;
+mod servers;
+
+use std::{sync::mpsc::RecvTimeoutError, time::Duration};
 
 use serde_json::{Value, json};
 
-use crate::support::cluster::{API, Cluster, condition, text};
+use crate::support::{
+    cluster::{API, Cluster, condition, text},
+    programs, wait,
+};
 
 const ONLY_DNS: &str = "--controllers=dns";
 
@@ -51,4 +61,74 @@ fn edit(cluster: &Cluster, path: &str, spec: Value) {
 #[track_caller]
 fn ready(cluster: &Cluster, path: &str, expected: &str) -> String {
     text(&condition(&cluster.wait_for_condition(path, "Ready", expected), "Ready")["message"]).into()
+}
+
+/// Deletes an object and waits until it is gone.
+#[track_caller]
+fn remove(cluster: &Cluster, path: &str) {
+    cluster.delete(path);
+    wait::until_eq(path, || cluster.get(path), Value::Null);
+}
+
+/// Each entry of `status.problems`, as `name reason`, sorted.
+fn problems(cluster: &Cluster, path: &str) -> Vec<String> {
+    let object = cluster.get(path);
+    let entries = object["status"]["problems"].as_array().into_iter().flatten();
+    let mut lines: Vec<_> =
+        entries.map(|entry| format!("{} {}", text(&entry["name"]), text(&entry["reason"]))).collect();
+    lines.sort();
+    lines
+}
+
+/// Returns its path.
+fn add_service(cluster: &Cluster, namespace: &str, metadata: Value, spec: Value) -> String {
+    let collection = format!("/api/v1/namespaces/{namespace}/services");
+    cluster.create(&collection, &json!({"metadata": metadata, "spec": spec}));
+    format!("{collection}/{}", text(&metadata["name"]))
+}
+
+/// Reports the address or host name of a Service's or an Ingress's load balancer.
+fn balance(cluster: &Cluster, path: &str, ingress: Value) {
+    cluster.patch(&format!("{path}/status"), &json!({"status": {"loadBalancer": {"ingress": [ingress]}}}));
+}
+
+/// Whether `moorline plan` succeeded, and all that it printed.
+fn run_plan(cluster: &Cluster, flags: &[&str]) -> (bool, String) {
+    let output = programs::moorline()
+        .arg("plan")
+        .arg("--kubeconfig")
+        .arg(&cluster.admin_kubeconfig)
+        .args(flags)
+        .output()
+        .unwrap();
+    (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+/// The changes that `moorline plan` shows for a provider, each as `action name`.
+#[track_caller]
+fn plan(cluster: &Cluster, provider: &str) -> Vec<String> {
+    let (succeeded, output) = run_plan(cluster, &["-o", "json"]);
+    assert!(succeeded, "{output}");
+    let plan: Value = serde_json::from_str(&output).unwrap();
+    let found = plan["providers"].as_array().unwrap().iter().find(|found| found["name"] == provider).unwrap();
+    let changes = found["changes"].as_array().unwrap();
+    changes.iter().map(|change| format!("{} {}", text(&change["action"]), text(&change["name"]))).collect()
+}
+
+/// Runs `work` while another thread checks `holds` again and again.
+#[track_caller]
+fn throughout(what: &str, holds: impl Fn() -> bool + Sync, work: impl FnOnce()) {
+    let (running, ended) = std::sync::mpsc::channel::<()>();
+    let held = std::thread::scope(|scope| {
+        let holds = &holds;
+        let watcher = scope.spawn(move || {
+            let goes_on = || ended.recv_timeout(Duration::from_millis(2)) == Err(RecvTimeoutError::Timeout);
+            std::iter::from_fn(|| goes_on().then(holds)).all(|held| held)
+        });
+        let running = running;
+        work();
+        drop(running);
+        watcher.join().unwrap()
+    });
+    assert!(held && holds(), "it was not always so that {what}");
 }

@@ -722,9 +722,11 @@ spec:
           resources:
           - dnsendpoints
           verbs:
+          - get
           - list
+          - watch
           - create
-          - update
+          - patch
           - delete
       - serviceAccountName: moorline-operator
         rules:

@@ -1,0 +1,178 @@
+//! What the operator would change at each provider, worked out with its own code and no write.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use serde::Serialize;
+
+use super::{
+    gather::Gatherer,
+    model::{self, Inputs, Model, Slot},
+    name::Name,
+    provider::{self, Any, Error, Provider, Secrets, Session, Setup, Verb, with_provider},
+    records::Fault,
+};
+use crate::{
+    api::DeletionPolicy,
+    runtime::{
+        cache::Watches,
+        cluster::Cluster,
+        kind,
+        settings::{LiveSettings, Settings, config_key},
+    },
+};
+
+/// The output of `moorline plan -o json`.
+#[derive(Serialize)]
+pub struct Preview {
+    pub version: u32,
+    pub providers: Vec<ProviderPreview>,
+    /// Names that reach no provider.
+    pub problems: Vec<Problem>,
+}
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ProviderPreview {
+    pub name: String,
+    pub r#type: &'static str,
+    pub dry_run: bool,
+    /// Why it could not be read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub remark: String,
+    pub changes: Vec<NameChange>,
+    pub problems: Vec<Problem>,
+}
+
+#[derive(Serialize)]
+pub struct NameChange {
+    pub action: Verb,
+    pub name: String,
+    pub remove: Vec<String>,
+    pub add: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct Problem {
+    pub name: String,
+    pub reason: &'static str,
+    pub message: String,
+}
+
+impl Problem {
+    fn new(name: &str, Fault { reason, message }: Fault) -> Self {
+        Self { name: name.into(), reason, message }
+    }
+}
+
+/// The cluster, as the operator would see it.
+pub struct Snapshot {
+    model: Model,
+    owner: String,
+}
+
+impl Snapshot {
+    /// Waits for as long as the cluster cannot be read.
+    pub async fn take(watches: &Watches) -> Self {
+        let live = LiveSettings::start(watches, Settings::default()).await;
+        let settings = live.current.borrow().dns.clone();
+        // Only the status tells what the operator's flags say.
+        let effective = live.configs.get(&config_key()).and_then(|config| config.status.effective.clone()?.dns);
+        let (owner, zone) = effective.map(|dns| (dns.owner_id, dns.zone)).unwrap_or_default();
+        let mut model = Model::default();
+        model.apply(Inputs {
+            default_zone: zone.or(Some(settings.zone)),
+            ..Gatherer::start(watches).await.take().await
+        });
+        Self { model, owner: owner.unwrap_or(settings.owner_id) }
+    }
+
+    pub async fn preview(&self, cluster: &Cluster, watches: &Watches) -> Preview {
+        let providers = self.model.providers.iter().map(async |provider| {
+            let (name, dry_run) = (provider.name.to_string(), provider.spec.dry_run);
+            let mut preview =
+                ProviderPreview { name, r#type: model::type_name(&provider.spec), dry_run, ..Default::default() };
+            if provider.is_builtin() {
+                preview.changes = self.unserved(provider);
+            } else if !(provider.deleting && provider.spec.deletion_policy == DeletionPolicy::Retain) {
+                let outcome = self.outside(provider, cluster, watches, &mut preview).await;
+                preview.error = outcome.err().map(|fault| fault.message);
+            }
+            preview
+        });
+        let providers = futures::future::join_all(providers).await;
+        let mut problems = Vec::new();
+        for (key, binding) in &self.model.bindings {
+            for part in binding.parts.values() {
+                let lost =
+                    part.slots.iter().filter_map(|slot| Some((slot.name.to_string(), self.model.loss(key, slot)?)));
+                problems.extend(part.faults.iter().cloned().chain(lost).map(|(name, fault)| {
+                    Problem::new(&name, Fault { message: format!("In DnsBinding {key}: {}", fault.message), ..fault })
+                }));
+            }
+        }
+        Preview { version: 1, providers, problems }
+    }
+
+    /// The built-in server always says what is wanted, unless it is in dry run.
+    fn unserved(&self, provider: &model::Provider) -> Vec<NameChange> {
+        let claims = self.model.claims.at(&provider.name).filter(|_| provider.spec.dry_run);
+        let wanted: BTreeMap<_, _> =
+            claims.filter_map(|(name, contest)| Some((name, contest.wanted.as_ref()?))).collect();
+        let changes = wanted.into_iter().map(|(name, model::Wanted { records, .. })| {
+            let lines =
+                records.values.iter().map(|value| format!("{name} {} {} {value}", records.ttl, value.type_().as_str()));
+            NameChange { action: Verb::Create, name: name.to_string(), remove: Vec::new(), add: lines.collect() }
+        });
+        changes.filter(|change| !change.add.is_empty()).collect()
+    }
+
+    async fn outside(
+        &self,
+        provider: &Arc<model::Provider>,
+        cluster: &Cluster,
+        watches: &Watches,
+        preview: &mut ProviderPreview,
+    ) -> Result<(), Fault> {
+        let mut secrets = Secrets { namespace: cluster.namespace.clone(), found: BTreeMap::new() };
+        for name in provider::secret_names(&provider.spec) {
+            let secret = cluster.get(&kind::SECRET, &cluster.own_key(name)).await;
+            secrets.found.extend(secret.map_err(|error| Error::from(error).into_fault())?.map(|s| (name.clone(), s)));
+        }
+        let any = Any::new(Setup { provider, owner: &self.owner, secrets, watches, writer: None }).await?;
+        with_provider!(any, |any| self.compare(&provider.name, Session::new(any), preview).await)
+            .map_err(Error::into_fault)
+    }
+
+    async fn compare<P: Provider>(
+        &self,
+        provider: &Arc<str>,
+        mut session: Session<P>,
+        preview: &mut ProviderPreview,
+    ) -> Result<(), Error> {
+        session.provider.check().await?;
+        let wanted: Vec<Name> = self.model.claims.at(provider).map(|(name, _)| name.clone()).collect();
+        for name in session.survey(&wanted).await?.into_iter().collect::<BTreeSet<_>>() {
+            let wanted = self.model.wanted(&Slot { provider: provider.clone(), name: name.clone() }).cloned();
+            match session.plan(&(name.clone(), wanted)).await {
+                Ok(None) => {}
+                Ok(Some(change)) => {
+                    let [old, new] = [&change.old, &change.new].map(|held| P::describe(&name, held));
+                    let only = |here: &[String], there: &[String]| {
+                        here.iter().filter(|l| !there.contains(l)).cloned().collect()
+                    };
+                    let (remove, add) = (only(&old, &new), only(&new, &old));
+                    preview.changes.push(NameChange { action: change.verb, name: name.to_string(), remove, add });
+                }
+                Err(Error::Rejected(fault)) => preview.problems.push(Problem::new(&name, fault)),
+                Err(down) => return Err(down),
+            }
+        }
+        preview.remark = session.remark;
+        Ok(())
+    }
+}

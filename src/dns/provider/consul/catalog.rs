@@ -1,0 +1,108 @@
+//! The parts of Consul's API that Moorline uses. The meta keys are a stored format.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::dns::records::{Records, stable_hash};
+
+pub const VERSION: (&str, &str) = ("moorline-version", "1");
+pub const OWNER: &str = "moorline-owner";
+pub const PROVIDER: &str = "moorline-provider";
+/// The name that an instance stands for, with its zone.
+pub const NAME: &str = "moorline-name";
+
+pub type Meta = BTreeMap<String, String>;
+
+pub fn marked<const N: usize>(pairs: [(&str, &str); N]) -> Meta {
+    let all = [VERSION, ("external-source", "moorline")].into_iter().chain(pairs);
+    all.map(|(key, value)| (key.into(), value.into())).collect()
+}
+
+pub fn is_marked(meta: &Meta) -> bool {
+    meta.get(VERSION.0).is_some_and(|version| version == VERSION.1)
+}
+
+/// Consul writes an empty list or map as `null`.
+fn or_empty<'de, D: serde::Deserializer<'de>, T: Deserialize<'de> + Default>(deserializer: D) -> Result<T, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Instance {
+    #[serde(rename = "ID")]
+    pub id: String,
+    pub service: String,
+    pub address: String,
+    pub port: u16,
+    #[serde(deserialize_with = "or_empty")]
+    pub tags: Vec<String>,
+    #[serde(deserialize_with = "or_empty")]
+    pub meta: Meta,
+}
+
+/// One for each value, by ID.
+pub fn instances(owner: &str, provider: &str, name: &str, records: &Records) -> BTreeMap<String, Instance> {
+    let (service, port) = (name.split('.').next().unwrap_or(name), records.port.unwrap_or(0));
+    let instance = |address: String| {
+        let id = format!("{service}-{:016x}", stable_hash(format!("{owner}/{provider}/{name}/{address}/{port}")));
+        let meta = marked([(OWNER, owner), (PROVIDER, provider), (NAME, name)]);
+        (id.clone(), Instance { id, service: service.into(), address, port, tags: records.tags.clone(), meta })
+    };
+    records.values.iter().map(ToString::to_string).map(instance).collect()
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Node {
+    pub node: String,
+    pub address: String,
+    #[serde(deserialize_with = "or_empty")]
+    pub meta: Meta,
+    /// For `cas`, 0 means that the node must not exist.
+    pub modify_index: u64,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct NodeServices {
+    pub node: Node,
+    #[serde(deserialize_with = "or_empty")]
+    pub services: BTreeMap<String, Instance>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all_fields = "PascalCase")]
+pub enum Operation<'a> {
+    Node { verb: &'static str, node: &'a Node },
+    Service { verb: &'static str, node: &'a str, service: &'a Instance },
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Rollback {
+    pub errors: Vec<Cause>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Cause {
+    pub what: String,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::dns::records::Value;
+
+    #[test]
+    fn version_1_of_an_instance_never_changes() {
+        let records = Records { port: Some(30080), ..Records::new(30, vec![Value::Address([192, 0, 2, 1].into())]) };
+        let instances = instances("east", "consul", "web.service.consul", &records);
+        let stored = r#"{"ID":"web-df1190005e01958d","Service":"web","Address":"192.0.2.1","Port":30080,"Tags":null,
+            "Meta":{"external-source":"moorline","moorline-name":"web.service.consul","moorline-owner":"east",
+            "moorline-provider":"consul","moorline-version":"1"}}"#;
+        assert_eq!(instances.into_values().collect::<Vec<_>>(), [serde_json::from_str(stored).unwrap()]);
+    }
+}

@@ -1,0 +1,257 @@
+//! A BIND zone that others write to as well.
+
+use serde_json::json;
+
+use super::{
+    ONLY_DNS, add_service, balance, bind, edit, plan, pointing, problems, provide, ready, remove, run_plan,
+    servers::nameserver::Nameserver, throughout,
+};
+use crate::support::{
+    cluster::{API, Cluster},
+    dns,
+    operator::Operator,
+    ports, programs, wait,
+};
+
+const STRANGERS: &str = r#"
+@ TXT "v=spf1 -all"
+taken CNAME elsewhere.example.net.
+theirs A 203.0.113.1
+mail MX 10 ns
+*.wild A 203.0.113.2
+old A 192.0.2.40
+old TXT "heritage=external-dns,external-dns/owner=legacy,external-dns/resource=service/default/old"
+a-old TXT "heritage=external-dns,external-dns/owner=legacy,external-dns/resource=service/default/old"
+"#;
+
+struct Scene {
+    cluster: Cluster,
+    server: Nameserver,
+    operator: Operator,
+    provider: String,
+}
+
+fn scene(transfers: bool) -> Option<Scene> {
+    programs::needs(&["named"]).then(|| {
+        let (cluster, server) = (Cluster::start(), Nameserver::bind(transfers, STRANGERS));
+        let operator = Operator::start(&cluster, &[ONLY_DNS, "--dns-owner-id=east"]);
+        let provider = provide(&cluster, "corp", server.spec(&cluster));
+        ready(&cluster, &provider, "True");
+        Scene { cluster, server, operator, provider }
+    })
+}
+
+#[test]
+fn bind_gets_exactly_our_records_and_keeps_everyone_elses() {
+    let Some(mut scene) = scene(true) else { return };
+    let before = scene.server.records();
+    twenty_good_names_are_published_and_four_bad_ones_reported_singly(&scene);
+    the_apex_a_wildcard_and_a_63_byte_label_come_and_go_with_no_churn(&mut scene);
+    a_load_balancer_flips_to_a_host_name_and_back_with_no_nxdomain(&scene);
+    a_node_port_service_gets_srv_records_and_follows_its_local_endpoints(&scene);
+    assert_eq!(scene.server.records(), before);
+    a_stranger_who_takes_a_name_over_is_not_overwritten(&scene);
+    a_record_of_external_dns_is_adopted_with_no_gap(&scene);
+}
+
+fn twenty_good_names_are_published_and_four_bad_ones_reported_singly(Scene { cluster, server, .. }: &Scene) {
+    let long = format!("{}.example.com", "a".repeat(64));
+    let good: Vec<_> = (0..19).map(|n| format!("good-{n}.example.com")).chain(["Bücher.example.com".into()]).collect();
+    let bad = ["a..example.com", &long, "denied.example.com", "taken.example.com"];
+    let names: Vec<_> = good.iter().map(String::as_str).chain(bad).collect();
+    let path = bind(cluster, "mixed", pointing(&names, &["192.0.2.1"]));
+    assert_eq!(cluster.wait_for_condition(&path, "Ready", "False")["status"]["recordCount"], 20);
+    let reasons = ["InvalidName", "InvalidName", "ProviderError", "Conflict"];
+    assert_eq!(problems(cluster, &path), bad.iter().zip(reasons).map(|(n, r)| format!("{n} {r}")).collect::<Vec<_>>());
+    assert_eq!(server.records().iter().filter(|line| line.ends_with("\t192.0.2.1")).count(), 20);
+    assert_eq!(server.values("xn--bcher-kva.example.com", "A"), ["192.0.2.1"]);
+    remove(cluster, &path);
+}
+
+fn the_apex_a_wildcard_and_a_63_byte_label_come_and_go_with_no_churn(scene: &mut Scene) {
+    let Scene { cluster, server, operator, provider } = scene;
+    let long = format!("{}.example.com", "a".repeat(63));
+    let names = ["example.com", &long, "*.Apps.example.com", "MiXed.Example.com."];
+    let path = bind(cluster, "apex", pointing(&names, &["192.0.2.9", "2001:db8::1", "192.0.2.10", "192.0.2.1"]));
+    ready(cluster, &path, "True");
+    for name in ["example.com", &long, "any.apps.example.com", "mixed.example.com"] {
+        assert_eq!(server.values(name, "A").len(), 3, "{name}");
+    }
+    let marker = "heritage=moorline,v=1,owner=east,provider=corp,types=A+AAAA";
+    assert_eq!(server.values("_moorline.example.com", "TXT"), [marker]);
+
+    let (serial, transfers) = (server.serial(), || server.process.log().matches("AXFR started").count());
+    let updates = server.process.log().matches("adding an RR").count();
+    edit(cluster, provider, json!({"resyncInterval": "1s"}));
+    operator.relaunch();
+    let earlier = transfers();
+    wait::until("three more passes", || transfers() >= earlier + 3);
+    assert_eq!((server.serial(), server.process.log().matches("adding an RR").count()), (serial, updates));
+
+    edit(cluster, provider, json!({"resyncInterval": "1h"}));
+    ready(cluster, provider, "True");
+    let earlier = transfers();
+    remove(cluster, &path);
+    assert_eq!((server.values("example.com", "A").len(), server.values(&long, "A").len()), (0, 0));
+    assert_eq!(server.values("example.com", "TXT"), ["v=spf1 -all"]);
+    assert_eq!(transfers(), earlier, "a change must not read the whole zone");
+}
+
+fn a_load_balancer_flips_to_a_host_name_and_back_with_no_nxdomain(Scene { cluster, server, .. }: &Scene) {
+    let (name, spec) = ("lb.example.com", json!({"type": "LoadBalancer", "ports": [{"port": 80}]}));
+    let service = add_service(cluster, "default", json!({"name": "lb"}), spec);
+    let path = bind(cluster, "lb", json!({"names": [name], "source": {"service": {"name": "lb"}}}));
+    ready(cluster, &path, "False/SourceNotFound");
+    balance(cluster, &service, json!({"ip": "192.0.2.80"}));
+    ready(cluster, &path, "True");
+    throughout(
+        "the name had an answer",
+        || !dns::query(server.address, name, "A").0.answers.is_empty(),
+        || {
+            for _ in 0..3 {
+                balance(cluster, &service, json!({"hostname": "lb.example.net"}));
+                dns::wait_for(server.address, name, "CNAME", &["lb.example.net."]);
+                balance(cluster, &service, json!({"ip": "192.0.2.80"}));
+                dns::wait_for(server.address, name, "A", &["192.0.2.80"]);
+            }
+            // The server would drop the CNAME in silence, after deleting the address.
+            server.replace(name, "TXT", Some("a stranger's"));
+            balance(cluster, &service, json!({"hostname": "lb.example.net"}));
+            assert!(ready(cluster, &path, "False/Conflict").contains("TXT"));
+        },
+    );
+    server.replace(name, "TXT", None);
+    ready(cluster, &path, "True");
+    remove(cluster, &path);
+}
+
+fn a_node_port_service_gets_srv_records_and_follows_its_local_endpoints(Scene { cluster, server, .. }: &Scene) {
+    let (name, ports) = ("np.example.com", json!([{"name": "dns", "protocol": "UDP", "port": 53, "nodePort": 30053}]));
+    (1..=3).for_each(|n| drop(cluster.add_node(&format!("n{n}"), &format!("192.0.2.{n}"), &json!({}))));
+    let service = add_service(cluster, "default", json!({"name": "np"}), json!({"type": "NodePort", "ports": ports}));
+    let path = bind(cluster, "np", json!({"names": [name], "source": {"service": {"name": "np"}}}));
+    ready(cluster, &path, "True");
+    assert_eq!(server.values("_dns._udp.np.example.com", "SRV"), ["0 50 30053 np.example.com."]);
+    assert_eq!(server.values(name, "A").len(), 3);
+    let endpoint = |node, ready| json!({"addresses": ["10.9.0.1"], "nodeName": node, "conditions": {"ready": ready}});
+    let slice = json!({
+        "metadata": {"name": "np-1", "labels": {"kubernetes.io/service-name": "np"}},
+        "addressType": "IPv4",
+        "endpoints": [endpoint("n1", false), endpoint("n2", true)],
+    });
+    cluster.create("/apis/discovery.k8s.io/v1/namespaces/default/endpointslices", &slice);
+    cluster.patch(&service, &json!({"spec": {"externalTrafficPolicy": "Local"}}));
+    dns::wait_for(server.address, name, "A", &["192.0.2.2"]);
+    remove(cluster, &path);
+}
+
+fn a_stranger_who_takes_a_name_over_is_not_overwritten(Scene { cluster, server, .. }: &Scene) {
+    let name = "raced.example.com";
+    let path = bind(cluster, "raced", pointing(&[name], &["192.0.2.1"]));
+    ready(cluster, &path, "True");
+    server.replace("_moorline.raced.example.com", "TXT", None);
+    server.replace(name, "A", Some("203.0.113.7"));
+    edit(cluster, &path, json!({"source": {"targets": ["192.0.2.2"]}}));
+    ready(cluster, &path, "False/Conflict");
+    remove(cluster, &path);
+    assert_eq!(server.values(name, "A"), ["203.0.113.7"]);
+}
+
+fn a_record_of_external_dns_is_adopted_with_no_gap(Scene { cluster, server, provider, .. }: &Scene) {
+    let name = "old.example.com";
+    let path = bind(cluster, "old", pointing(&[name], &["192.0.2.41"]));
+    assert!(ready(cluster, &path, "False/Conflict").contains("\"legacy\""));
+    edit(cluster, provider, json!({"adopt": {"owners": ["legacy"]}, "dryRun": true}));
+    ready(cluster, &path, "False/DryRun");
+    assert_eq!(plan(cluster, "corp"), ["adopt old.example.com"]);
+    let (_, diff) = run_plan(cluster, &[]);
+    assert!(
+        diff.contains("- old.example.com 300 A 192.0.2.40\n") && diff.contains("+ old.example.com 30 A 192.0.2.41\n"),
+        "{diff}"
+    );
+    let serial = server.serial();
+    edit(cluster, provider, json!({"dryRun": false}));
+    ready(cluster, &path, "True");
+    assert_eq!((server.values(name, "A"), server.serial()), (vec!["192.0.2.41".into()], serial + 1));
+    assert!(!server.records().concat().contains("external-dns"));
+}
+
+#[test]
+fn a_server_that_refuses_transfers_keeps_a_strangers_record_and_takes_ours() {
+    let Some(Scene { cluster, server, mut operator, provider }) = scene(false) else { return };
+    assert!(ready(&cluster, &provider, "True").contains("refuses to transfer example.com"));
+    let theirs = bind(&cluster, "theirs", pointing(&["theirs.example.com"], &["192.0.2.1"]));
+    assert!(ready(&cluster, &theirs, "False/Conflict").contains("not Moorline's"));
+    let beside_mx = bind(&cluster, "mail", pointing(&["mail.example.com"], &["lb.example.net"]));
+    ready(&cluster, &beside_mx, "False/Conflict");
+    remove(&cluster, &theirs);
+    assert_eq!((server.values("theirs.example.com", "A"), server.serial()), (vec!["203.0.113.1".into()], 1));
+
+    // A stranger's wildcard answers for this name, but does not hold it.
+    let ours = bind(&cluster, "ours", pointing(&["a.wild.example.com"], &["192.0.2.1"]));
+    ready(&cluster, &ours, "True");
+    operator.process.stop();
+    edit(&cluster, &ours, json!({"names": ["b.wild.example.com"]}));
+    operator.relaunch();
+    ready(&cluster, &ours, "True");
+    assert_eq!(
+        ["a", "b"].map(|label| server.values(&format!("{label}.wild.example.com"), "A")),
+        [["203.0.113.2"], ["192.0.2.1"]]
+    );
+
+    edit(&cluster, &provider, json!({"adopt": {"owners": ["legacy"]}}));
+    ready(&cluster, &bind(&cluster, "old", pointing(&["old.example.com"], &["192.0.2.41"])), "True");
+    assert_eq!(server.values("a-old.example.com", "TXT"), [""; 0]);
+}
+
+#[test]
+fn a_thousand_long_names_change_at_once_and_150_nodes_are_capped() {
+    let Some(Scene { cluster, server, .. }) = &scene(true) else { return };
+    let stem = format!("{0}.{0}.{0}.example.com", "x".repeat(60));
+    cluster.add_node("n0", "192.0.2.1", &json!({}));
+    for group in 0..4 {
+        let names: Vec<_> = (0..250).map(|n| format!("name-{group}-{n}.{stem}")).collect();
+        bind(cluster, &format!("long-{group}"), json!({"names": names, "source": {"alias": "node/n0/internal"}}));
+    }
+    let count = |address: &str| server.records().iter().filter(|line| line.ends_with(address)).count();
+    (0..4)
+        .for_each(|group| drop(ready(cluster, &format!("{API}/namespaces/default/dnsbindings/long-{group}"), "True")));
+    assert_eq!(count("\t192.0.2.1"), 1000);
+    let serial = server.serial();
+    let addresses = json!([{"type": "InternalIP", "address": "192.0.2.2"}]);
+    cluster.patch("/api/v1/nodes/n0/status", &json!({"status": {"addresses": addresses}}));
+    wait::until_eq("the changed names", || count("\t192.0.2.2"), 1000);
+    assert!(server.serial() - serial < 100, "they must travel in batches");
+
+    (1..150).for_each(|n| drop(cluster.add_node(&format!("n{n}"), &format!("10.0.0.{n}"), &json!({}))));
+    let all = bind(cluster, "all", json!({"names": ["all.example.com"], "source": {"nodes": {}}}));
+    assert!(ready(cluster, &all, "True/Capped").contains("100"));
+    assert_eq!(server.values("all.example.com", "A").len(), 100);
+    edit(cluster, &all, json!({"maxAddresses": 150}));
+    assert!(ready(cluster, &all, "False/ProviderError").contains("maxAddresses"));
+    assert_eq!(server.values("all.example.com", "A").len(), 100);
+}
+
+#[test]
+fn a_bind_secondary_follows_the_builtin_server_by_notify_and_transfer() {
+    if !programs::needs(&["named"]) {
+        return;
+    }
+    let (cluster, address) = (Cluster::start(), ports::reserve());
+    let operator = Operator::start(&cluster, &[ONLY_DNS]);
+    let builtin = json!({"nameservers": ["ns.example.net"], "notify": [address]});
+    let provider = provide(&cluster, "own", json!({"zones": ["example.com"], "builtin": builtin}));
+    ready(&cluster, &provider, "True");
+    assert_eq!(dns::query(operator.dns, "example.com", "AXFR").status(), "REFUSED");
+    edit(&cluster, &provider, json!({"builtin": {"allowTransfer": ["127.0.0.0/8"]}}));
+    ready(&cluster, &provider, "True");
+
+    let secondary = Nameserver::bind_secondary(address, operator.dns);
+    let path = bind(&cluster, "web", pointing(&["*.web.example.com"], &["192.0.2.1"]));
+    dns::wait_for(address, "a.web.example.com", "A", &["192.0.2.1"]);
+    edit(&cluster, &path, json!({"source": {"targets": ["192.0.2.2"]}}));
+    dns::wait_for(address, "a.web.example.com", "A", &["192.0.2.2"]);
+    wait::until("the serials to agree", || {
+        cluster.get(&provider)["status"]["zones"][0]["serial"] == secondary.serial()
+    });
+}
