@@ -70,6 +70,11 @@ impl Cluster {
 
     pub fn install(&self) {
         self.kubectl("apply -k config/default");
+        self.wait_for_crds();
+    }
+
+    /// `kubectl wait` fails on a CRD that has no conditions yet.
+    pub fn wait_for_crds(&self) {
         for plural in ["dnsbindings", "dnsproviders", "edgesyncs", "moorlineconfigs", "subnetleases", "subnetpools"] {
             wait::until_ok(plural, || self.request("GET", &format!("{API}/{plural}"), &Value::Null));
         }

@@ -116,7 +116,8 @@ impl ControlPlane {
             "--audit-policy-file=audit.yaml",
             "--audit-log-path=audit.log",
         ]);
-        api_server_command.args(&options.api_server_flags);
+        // Memory is cheaper than the time that collecting it takes.
+        api_server_command.env("GOGC", "300").args(&options.api_server_flags);
         let api_server = Self::launch(folder.path(), &mut api_server_command);
         Self { api_server, etcd, api_server_command, address, etcd_address, authority, folder }
     }

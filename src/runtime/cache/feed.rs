@@ -106,7 +106,7 @@ pub struct Source {
     sinks: Mutex<Vec<Weak<dyn Sink>>>,
     /// Caches that have had no list yet.
     newcomers: Mutex<Vec<Weak<dyn Sink>>>,
-    pub relist: Notify,
+    relist: Notify,
     /// Holds the watch still during a fetch, so that the fetch cannot undo a later event.
     turn: RwLock<()>,
     pub trouble: watch::Sender<Option<ApiError>>,

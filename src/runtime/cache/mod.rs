@@ -140,11 +140,6 @@ impl<T: View> Cache<T> {
         self.refetch("metadata.name", &key.name, key.namespace()).await
     }
 
-    /// Lists the whole scope again, for when `decode` has changed its mind about many objects.
-    pub fn relist(&self) {
-        self.0.feed.source.relist.notify_one();
-    }
-
     /// Drops an object that `decode` would no longer keep. Subscribers see a deletion.
     pub fn forget(&self, key: &ObjectKey) {
         self.0.forget(key);

@@ -125,7 +125,7 @@ fn installed_as_olm_would_do_it_the_operator_has_the_rights_that_it_needs() {
     let list = json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string();
     crate::support::cluster::kubectl_with(&cluster.admin_kubeconfig, &["create", "-n", "operators", "-f", "-"], &list)
         .unwrap();
-    cluster.kubectl("wait --for=condition=Established crds --all");
+    cluster.wait_for_crds();
 
     let token = cluster.kubectl("create token -n operators moorline-operator");
     let kubeconfig = cluster.plane.kubeconfig(&cluster.plane.url(), Login::Token(token.trim()));

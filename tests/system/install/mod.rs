@@ -85,7 +85,7 @@ fn config_network_gives_two_bare_nodes_a_pod_network_and_names_and_uninstall_lea
         let [(_, a), (_, b)] = &nodes;
 
         cluster.kubectl("apply -k config/network");
-        cluster.kubectl("wait --for=condition=Established crds --all");
+        cluster.wait_for_crds();
         cluster.apply("{apiVersion: moorline.dev/v1alpha1, kind: SubnetPool, metadata: {name: all}, spec: {cidrs: [10.80.0.0/16]}}");
         cluster.kubectl(
             "apply -f examples/dns-nodes.yaml -f examples/dns-provider-builtin.yaml -f examples/edge-sync.yaml",
