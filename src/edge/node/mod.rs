@@ -8,7 +8,7 @@
 //!  └───────────────── upstream ◀──────────────────┘
 //! ```
 
-mod api;
+pub mod api;
 mod catch_up;
 mod credential;
 mod direct;
@@ -51,7 +51,7 @@ pub struct Options {
 }
 
 /// What the parts of the process share.
-struct Node {
+pub struct Node {
     name: String,
     folder: StateFolder,
     keyring: Arc<Keyring>,
@@ -64,6 +64,7 @@ struct Node {
 }
 
 pub async fn run(options: Options, health: Health, metrics: Metrics, ready: Gate) -> Result<(), Error> {
+    super::allow_many_files();
     let credential = Credential::load(options.kubeconfig.as_deref()).await?;
     let name = credential.node_name(options.node_name.as_deref())?;
     let folder = StateFolder::open(&options.state_dir)?;

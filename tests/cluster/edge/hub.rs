@@ -13,7 +13,10 @@ use rustls::{
 };
 use serde_json::json;
 
-use super::{client::Client, site::*};
+use super::{
+    client::{Client, assert_turns_away_beyond},
+    site::*,
+};
 use crate::support::{
     authority::{Authority, Credential},
     cluster::{Cluster, NAMESPACE, text},
@@ -93,11 +96,13 @@ fn the_hub_admits_only_a_nodes_own_credential_and_hangs_up_on_nonsense() {
         site.cluster.plane.kubeconfig(server, Login::Token("of-a-node"))
     });
     by_token.wait_for_copy();
+    let crowd = assert_turns_away_beyond(1024, site.operator.hub);
     add_service(&site.cluster, "default", "after", &json!({}));
     for local in [&site.local, &Client::new(&by_token.kubelet_kubeconfig())] {
         local.wait_for_names(SERVICES, &["after", "kubernetes"]);
     }
 
+    drop(crowd);
     site.cluster.plane.kill_api_server();
     wait::until_eq("the sessions of a replica whose watches are stale", || site.operator.metric("hub_sessions"), 0.0);
     assert_eq!(site.local.names(SERVICES), ["after", "kubernetes"]);

@@ -5,7 +5,7 @@ use std::{fs, io::Read, net::TcpStream, time::Duration};
 use serde_json::json;
 
 use super::{
-    client::{Client, version_of},
+    client::{Client, assert_turns_away_beyond, version_of},
     site::*,
 };
 use crate::support::{
@@ -34,6 +34,9 @@ fn the_local_api_is_good_enough_for_client_go() {
     assert_eq!(site.local.send("POST", "/api/v1/namespaces/default/events", "", vec![b' '; (3 << 20) + 1]).0, 413);
     silent_caller.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
     assert_eq!(silent_caller.read(&mut [0]).unwrap(), 0, "a caller that shows no credential is hung up on");
+    assert_eq!(site.local.code(SERVICES), 200);
+    let _crowd = assert_turns_away_beyond(1024, site.edge.address);
+    assert_eq!(site.local.code(SERVICES), 200, "the kubelet's connection is still served");
 }
 
 fn selectors_select(site: &Site) {

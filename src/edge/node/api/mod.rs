@@ -1,14 +1,14 @@
 //! The local Kubernetes API.
 
-mod body;
+pub mod body;
 mod discovery;
 mod forward;
 mod offline;
 mod read;
 mod render;
 mod reply;
-mod request;
-mod select;
+pub mod request;
+pub mod select;
 mod server;
 mod table;
 mod watch;
