@@ -9,7 +9,7 @@ use crate::support::{
     wait,
 };
 
-const ALL_SERVICES: &str = "/api/v1/services";
+const ALL_SERVICES: &str = "/api/v1/services?fieldSelector=metadata.namespace!=moorline-system";
 
 #[test]
 fn edge_syncs_scope_services_add_up_and_let_nodes_go() {
