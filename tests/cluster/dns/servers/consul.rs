@@ -1,6 +1,6 @@
 //! One Consul agent, with ACLs that deny by default and an HTTPS port that asks for a client certificate.
 
-use std::{fs, net::SocketAddr};
+use std::{fs, net::SocketAddr, process::Command};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -17,8 +17,16 @@ pub struct Consul {
     pub http: SocketAddr,
     https: SocketAddr,
     authority: Authority,
-    _process: Process,
-    _folder: TempDir,
+    pub process: Process,
+    command: Command,
+    folder: TempDir,
+}
+
+/// As the administrator.
+pub fn try_call(server: SocketAddr, line: &str, body: &Value) -> Result<Value, String> {
+    let body = if body.is_null() { String::new() } else { body.to_string() };
+    let answer = http(server, line, &format!("X-Consul-Token: {ROOT_TOKEN}"), &body)?;
+    Ok(serde_json::from_str(&answer).unwrap_or_default())
 }
 
 impl Consul {
@@ -33,6 +41,10 @@ impl Consul {
         let config = json!({
             "node_name": AGENT,
             "bind_addr": "127.0.0.1",
+            "server": true,
+            "bootstrap": true,
+            "data_dir": folder.path().join("data"),
+            "performance": {"raft_multiplier": 1},
             "log_level": "warn",
             "disable_update_check": true,
             "connect": {"enabled": false},
@@ -47,9 +59,9 @@ impl Consul {
             "acl": {"enabled": true, "default_policy": "deny", "tokens": {"master": ROOT_TOKEN, "agent": ROOT_TOKEN}},
         });
         let mut command = programs::command("consul");
-        command.args(["agent", "-dev", "-config-file"]).arg(file("config.json", &config.to_string()));
-        let _process = Process::start("consul", folder.path(), &mut command);
-        let consul = Self { dns, http, https, authority, _process, _folder: folder };
+        command.args(["agent", "-config-file"]).arg(file("config.json", &config.to_string()));
+        let process = Process::start("consul", folder.path(), &mut command);
+        let consul = Self { dns, http, https, authority, process, command, folder };
         // DNS queries carry no token, and neither does anti-entropy when it removes a service.
         let readable = r#"node_prefix "" { policy = "read" } service_prefix "" { policy = "read" }
                           service "bait" { policy = "write" }"#;
@@ -58,10 +70,14 @@ impl Consul {
         consul
     }
 
+    /// Brings it back with its catalog after `process.kill()`. Does not wait.
+    #[allow(dead_code, reason = "the chaos run calls it")]
+    pub fn start_again(&mut self) {
+        self.process = Process::start("consul", self.folder.path(), &mut self.command);
+    }
+
     pub fn call(&self, line: &str, body: &Value) -> Value {
-        let header = format!("X-Consul-Token: {ROOT_TOKEN}");
-        let body = if body.is_null() { String::new() } else { body.to_string() };
-        serde_json::from_str(&wait::until_ok(line, || http(self.http, line, &header, &body))).unwrap_or_default()
+        wait::until_ok(line, || try_call(self.http, line, body))
     }
 
     fn token(&self, policy: &str, rules: &str) -> String {

@@ -1,0 +1,141 @@
+//! What must hold at every moment. Each place has a thread that looks at it over and over.
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    path::Path,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+    thread::{self, JoinHandle},
+    time::Duration,
+};
+
+use ipnet::IpNet;
+use serde_json::Value;
+
+use super::{
+    Facts,
+    churn::{KEPT, NODES, secret_prefix},
+    model::{self, name},
+    observed::{self, elements},
+    stage::{BIND_ZONE, BUILT_IN_ZONE, Stage},
+};
+use crate::support::cluster::text;
+
+const PAUSE: Duration = Duration::from_millis(200);
+
+/// `None` if the place is down or holds nothing to judge, and else what is wrong there.
+type Look = Option<Vec<String>>;
+
+#[derive(Default)]
+pub struct Invariants {
+    broken: Arc<Mutex<BTreeSet<String>>>,
+    stopped: Arc<AtomicBool>,
+    /// Each gives the number of its looks.
+    watchers: Vec<(String, JoinHandle<u32>)>,
+}
+
+impl Invariants {
+    pub fn watch(stage: &Stage) -> Self {
+        let mut invariants = Self::default();
+        let list = observed::lister(&stage.cluster.admin_kubeconfig);
+        invariants.add("subnets".into(), move || Some(overlaps(&list(NODES).ok()?)));
+
+        for (number, replica) in stage.replicas.iter().enumerate() {
+            let (server, mut kept) = (replica.operator.dns, Kept::default());
+            let look = move || Some(kept.vanished(&observed::zone(server, BUILT_IN_ZONE).ok()?));
+            invariants.add(format!("operator {number}'s DNS"), look);
+        }
+        let (server, mut kept) = (stage.bind.address, Kept::default());
+        invariants.add("BIND".into(), move || {
+            let (zone, before) = (observed::zone(server, BIND_ZONE).ok()?, model::strangers_records());
+            let now: Facts = zone.iter().filter(|record| record.contains("stranger-")).cloned().collect();
+            let changed =
+                now.symmetric_difference(&before).map(|record| format!("a stranger's name changed: {record}"));
+            Some(changed.chain(kept.vanished(&zone)).collect())
+        });
+        let (server, mut kept) = (stage.consul.http, Kept::default());
+        invariants.add("Consul".into(), move || {
+            let catalog = observed::catalog(server).ok()?;
+            let changed =
+                (!catalog.contains(&model::strangers_instance())).then(|| "the stranger's instance changed".into());
+            Some(changed.into_iter().chain(kept.vanished(&catalog)).collect())
+        });
+
+        for site in &stage.edges {
+            let (store, node) = (site.edge.state_dir.join("store"), site.node);
+            invariants.add(format!("{node}'s Secrets"), move || foreign_secrets(&store, node));
+        }
+        invariants
+    }
+
+    fn add(&mut self, place: String, mut look: impl FnMut() -> Look + Send + 'static) {
+        let (broken, stopped, label) = (self.broken.clone(), self.stopped.clone(), place.clone());
+        let watcher = thread::spawn(move || {
+            let mut looks = 0;
+            while !stopped.load(Ordering::Relaxed) {
+                if let Some(faults) = look() {
+                    looks += 1;
+                    broken.lock().unwrap().extend(faults.iter().map(|fault| format!("{label}: {fault}")));
+                }
+                thread::sleep(PAUSE);
+            }
+            looks
+        });
+        self.watchers.push((place, watcher));
+    }
+
+    #[track_caller]
+    pub fn assert_kept(&self) {
+        let broken = self.broken.lock().unwrap().clone();
+        assert!(broken.is_empty(), "an invariant is broken: {broken:#?}");
+    }
+
+    /// Says how often each place was looked at.
+    pub fn finish(mut self) -> String {
+        self.stopped.store(true, Ordering::Relaxed);
+        let count = |(place, watcher): (String, JoinHandle<u32>)| format!("{place} {}", watcher.join().unwrap());
+        let counts: Vec<_> = self.watchers.drain(..).map(count).collect();
+        self.assert_kept();
+        assert!(!counts.iter().any(|count| count.ends_with(" 0")), "a place was never judged: {counts:?}");
+        format!("looks at {}", counts.join(", "))
+    }
+}
+
+fn overlaps(nodes: &[Value]) -> Vec<String> {
+    let (mut held, mut faults) = (Vec::<(IpNet, &str)>::new(), Vec::new());
+    for node in nodes {
+        for subnet in elements(&node["spec"]["podCIDRs"]).map(|subnet| text(subnet).parse::<IpNet>().unwrap()) {
+            let clashes = held.iter().filter(|(other, _)| other.contains(&subnet) || subnet.contains(other));
+            faults
+                .extend(clashes.map(|(other, holder)| format!("{holder} holds {other}, and {} {subnet}", name(node))));
+            held.push((subnet, name(node)));
+        }
+    }
+    faults
+}
+
+/// The names that are always wanted, once one place has shown them.
+#[derive(Default)]
+struct Kept(BTreeSet<String>);
+
+impl Kept {
+    fn vanished(&mut self, facts: &Facts) -> Vec<String> {
+        let names = facts.iter().filter_map(|fact| fact.split(' ').next()).filter(|name| name.starts_with(KEPT));
+        let now: BTreeSet<_> = names.map(String::from).collect();
+        self.0.extend(now.clone());
+        self.0.difference(&now).map(|name| format!("{name} has vanished")).collect()
+    }
+}
+
+/// It reads the disk, where a Secret may lie that the local API does not show.
+fn foreign_secrets(store: &Path, node: &str) -> Look {
+    let files = fs::read_dir(store).ok()?.flatten().map(|file| file.path());
+    let files = files.filter(|path| path.extension().is_some_and(|extension| extension == "json"));
+    let objects = files.filter_map(|path| serde_json::from_slice::<Value>(&fs::read(path).ok()?).ok());
+    let secrets: Vec<_> = objects.filter(|object| object["kind"] == "Secret").collect();
+    let foreign = secrets.iter().map(name).filter(|name| !name.starts_with(&secret_prefix(node)));
+    (!secrets.is_empty()).then(|| foreign.map(|name| format!("it was given {name}")).collect())
+}

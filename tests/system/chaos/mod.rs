@@ -1,0 +1,166 @@
+//! Faults at random while the cluster churns. docs/testing.md says how to run it.
+//!
+//! ```text
+//! churn ──▶ API server ──▶ 2 operators ──▶ built-in DNS, BIND, Consul ─┐   throughout: invariants
+//!               │               └────────▶ 2 edge processes ───────────┼─▶ at the end: observed = model
+//!               └────────────────────────▶ 3 agents ───────────────────┘
+//! ```
+//!
+//! The seed fixes the changes and the faults, but not how they fall between the processes' own steps.
+
+mod churn;
+mod faults;
+mod invariants;
+mod model;
+mod observed;
+#[allow(dead_code, reason = "the DNS tests use the rest")]
+#[path = "../../cluster/dns/servers/mod.rs"]
+mod servers;
+mod stage;
+mod takeover;
+
+use std::{
+    collections::BTreeSet,
+    env,
+    time::{Duration, Instant},
+};
+
+use churn::Churn;
+use faults::Schedule;
+use invariants::Invariants;
+use model::Model;
+use stage::Stage;
+
+use crate::{
+    lab,
+    network::agent,
+    support::{link::State, programs},
+};
+
+const TIME_TO_SETTLE: Duration = Duration::from_secs(60);
+const PAUSE: Duration = Duration::from_millis(250);
+
+/// What one place holds, a line for each thing.
+type Facts = BTreeSet<String>;
+
+fn setting(name: &str) -> Option<u64> {
+    env::var(name).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{name} must be a whole number")))
+}
+
+/// Prints the seed last, below the logs of a failure.
+struct Seed(u64);
+
+impl Drop for Seed {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("seed {0} failed; run it again with CHAOS_SEEDS={0} scripts/chaos.sh", self.0);
+        }
+    }
+}
+
+#[test]
+fn nothing_is_lost_or_leaked_under_faults_and_all_settles_afterwards() {
+    lab::run(|lab| {
+        if !agent::can_run() || !programs::needs(&["named", "consul", "bridge"]) {
+            return;
+        }
+        let chosen = setting("CHAOS_SEED");
+        let seed = Seed(chosen.unwrap_or(1));
+        let length = Duration::from_secs(setting("CHAOS_SECONDS").unwrap_or(30));
+        let mut random = fastrand::Rng::with_seed(seed.0);
+        let (mut churn, mut schedule) = (Churn::new(random.fork()), Schedule::draw(&mut random, length));
+
+        let mut stage = Stage::set(lab);
+        churn.populate(&stage);
+        let invariants = Invariants::watch(&stage);
+        settle(&stage, &invariants);
+
+        // The clock stands still while a server starts, which on a busy machine would leave no time for churn.
+        let mut churned = Duration::ZERO;
+        while churned < length {
+            schedule.advance(&mut stage, churned);
+            let started = Instant::now();
+            churn.step(&stage);
+            churned += started.elapsed();
+            invariants.assert_kept();
+        }
+        schedule.advance(&mut stage, Duration::MAX);
+        let settled = settle(&stage, &invariants);
+        println!("seed {}: settled {settled:.1?} after {} faults and {} changes", seed.0, schedule.len(), churn.made);
+
+        edges_hold_it_on_disk(&mut stage);
+        // It takes as long again as the rest, so not every seed does it.
+        if seed.0 % 4 == 1 {
+            let times = takeover::measure(&mut stage);
+            println!("seed {}: {times}", seed.0);
+            // The short form shares its machine with other tests.
+            if chosen.is_some() {
+                times.assert_within_limits();
+            }
+            settle(&stage, &invariants);
+        }
+        stage.assert_no_crash();
+        println!("seed {}: {}", seed.0, invariants.finish());
+    });
+}
+
+/// Waits until every place holds what the model says, and gives the time that it took.
+#[track_caller]
+fn settle(stage: &Stage, invariants: &Invariants) -> Duration {
+    let started = Instant::now();
+    loop {
+        invariants.assert_kept();
+        let differences = Model::read(&stage.cluster).map_or_else(|error| vec![error], |model| compare(stage, &model));
+        let taken = started.elapsed();
+        assert!(taken <= TIME_TO_SETTLE, "not settled in {TIME_TO_SETTLE:?}:\n{}", differences.join("\n"));
+        if differences.is_empty() {
+            return taken;
+        }
+        std::thread::sleep(PAUSE);
+    }
+}
+
+fn compare(stage: &Stage, model: &Model) -> Vec<String> {
+    let mut found = model.nodes_left_out();
+    for (number, replica) in stage.replicas.iter().enumerate() {
+        let held = observed::zone(replica.operator.dns, stage::BUILT_IN_ZONE);
+        found.extend(differences(&format!("operator {number}'s DNS"), held, &model.built_in_zone()));
+    }
+    found.extend(differences("BIND", observed::zone(stage.bind.address, stage::BIND_ZONE), &model.bind_zone()));
+    found.extend(differences("Consul", observed::catalog(stage.consul.http), &model.catalog()));
+    for machine in stage.agents.iter().map(|agent| &agent.machine) {
+        let place = format!("{}'s kernel", machine.name);
+        found.extend(differences(&place, observed::routes(machine), &model.routes(&machine.name)));
+    }
+    found.extend(compare_edges(stage, model));
+    found
+}
+
+fn compare_edges(stage: &Stage, model: &Model) -> Vec<String> {
+    let each = |site: &stage::EdgeSite| {
+        differences(&format!("{}'s copy", site.node), observed::copy(&site.edge), &model.copy(site.node))
+    };
+    stage.edges.iter().flat_map(each).collect()
+}
+
+fn differences(place: &str, held: Result<Facts, String>, wanted: &Facts) -> Vec<String> {
+    match held {
+        Err(error) => vec![format!("{place} cannot be read: {error}")],
+        Ok(held) => {
+            let missing = wanted.difference(&held).map(|fact| format!("{place} lacks {fact}"));
+            missing.chain(held.difference(wanted).map(|fact| format!("{place} should not have {fact}"))).collect()
+        }
+    }
+}
+
+/// A local API that is online could be passing on the API server's answers.
+fn edges_hold_it_on_disk(stage: &mut Stage) {
+    let model = Model::read(&stage.cluster).unwrap();
+    for site in &mut stage.edges {
+        site.set_uplink(State::Cut);
+        site.edge.restart();
+    }
+    let found = compare_edges(stage, &model);
+    assert!(found.is_empty(), "after a restart with no uplink:\n{}", found.join("\n"));
+    stage.edges.iter().for_each(|site| site.set_uplink(State::Up));
+}
