@@ -12,3 +12,5 @@ spec:
   route53:
     hostedZoneID: Z0000000EXAMPLE
     credentialsSecretRef: {name: aws}
+    # Remove this line to reach Amazon.
+    endpoint: https://route53.example.com

@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use hickory_proto::{op::Edns, rr::rdata::opt::EdnsOption};
 use serde_json::json;
 
 use super::{ONLY_DNS, bind, binding_path, edit, pointing, provide, ready};
@@ -35,9 +36,9 @@ fn cluster_with_shops() -> Cluster {
 fn the_examples_are_served_by_every_replica_and_follow_the_cluster() {
     let cluster = cluster_with_shops();
     let (mut first, mut second) = (Operator::start(&cluster, &[ONLY_DNS]), Operator::start(&cluster, &[ONLY_DNS]));
-    cluster.kubectl("wait --for=condition=Ready --timeout=120s --all bindings");
+    cluster.kubectl("wait --for=condition=Ready --timeout=120s --all dnsbindings");
     cluster.kubectl("wait --for=condition=Ready --timeout=120s --all dnsproviders");
-    let rows = cluster.kubectl("get bindings shops --no-headers");
+    let rows = cluster.kubectl("get dnsbindings shops --no-headers");
     assert_eq!(
         rows.split_whitespace().skip(2).take(5).collect::<Vec<_>>(),
         ["(built-in)", "1", "3", "True", "Published"]
@@ -126,6 +127,11 @@ fn clients_past_the_limits_are_dropped(operator: &Operator) {
     oversized.write_all(&4097_u16.to_be_bytes()).unwrap();
     assert!(is_closed_within(&oversized, 8));
 
+    let (mut padded, mut edns) = (dns::question(SHOPS, "A"), Edns::new());
+    edns.options_mut().insert(EdnsOption::Unknown(65_001, vec![0; 5000]));
+    padded.set_edns(edns);
+    assert_eq!(dns::over_udp(operator.dns, &padded).unwrap().status(), "FORMERR");
+
     let idle: Vec<_> = (0..512).map(|_| connect()).collect();
     assert!(is_closed_within(&connect(), 8));
     assert_eq!(dns::values(operator.dns, SHOPS, "A").len(), 3);
@@ -152,7 +158,7 @@ fn bad_objects_hurt_only_themselves_and_a_settled_cluster_gets_no_write() {
 
     let settled = cluster.settled_writes();
     (1..=3).for_each(|number| cluster.report_node(&format!("shop-{number}"), "True"));
-    cluster.kubectl("annotate --all bindings poke=1");
+    cluster.kubectl("annotate --all dnsbindings poke=1");
     cluster.kubectl("annotate --all dnsproviders poke=1");
     assert_eq!(cluster.settled_writes(), settled);
     operator.relaunch();

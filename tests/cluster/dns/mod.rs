@@ -1,8 +1,10 @@
 mod annotations;
 mod builtin;
 mod conformance;
+mod consul;
 mod outages;
 mod rfc2136;
+mod route53;
 mod servers;
 
 use std::{sync::mpsc::RecvTimeoutError, time::Duration};

@@ -1,0 +1,128 @@
+//! Consul, over TLS and under ACLs.
+
+use serde_json::{Value, json};
+
+use super::{
+    ONLY_DNS, add_service, bind, edit, pointing, problems, provide, ready, remove,
+    servers::{
+        consul::{AGENT, Consul},
+        put_secret,
+    },
+    throughout,
+};
+use crate::support::{
+    cluster::{Cluster, text},
+    dns,
+    operator::Operator,
+    programs, wait,
+};
+
+#[test]
+fn node_port_services_are_synced_into_consul_and_stay_there() {
+    if !programs::needs(&["consul"]) {
+        return;
+    }
+    let (cluster, consul) = (Cluster::start(), Consul::start());
+    let mut operator = Operator::start(&cluster, &[ONLY_DNS]);
+    cluster.add_node(AGENT, "192.0.2.1", &json!({}));
+    cluster.add_node("shop-2", "192.0.2.2", &json!({}));
+    let provider = provide(&cluster, "consul", consul.spec(&cluster));
+    let sync = json!({"selector": {"matchLabels": {"consul": "yes"}}, "nameTemplate": "{service}-{namespace}"});
+    edit(&cluster, &provider, json!({"consul": {"syncServices": sync}}));
+
+    three_ports_two_nodes_and_two_namespaces_give_12_instances(&cluster, &consul);
+    anti_entropy_removes_nothing_though_a_node_has_an_agents_name(&consul, || {
+        a_denied_service_holds_up_no_other_and_a_large_one_is_split(&cluster, &consul);
+        a_restart_with_300_services_rewrites_nothing(&cluster, &consul, &mut operator);
+    });
+
+    edit(&cluster, &provider, json!({"consul": {"nodeName": AGENT}}));
+    assert!(ready(&cluster, &provider, "False/Conflict").contains("nodeName"));
+    put_secret(&cluster, "consul", &[("token", "00000000-0000-0000-0000-00000000dead")]);
+    assert!(ready(&cluster, &provider, "False/Unauthorized").contains("ACL token"));
+    edit(&cluster, &provider, json!({"consul": {"address": format!("https://{}", consul.http)}}));
+    ready(&cluster, &provider, "False/Unreachable");
+}
+
+fn add_node_port(cluster: &Cluster, namespace: &str, name: &str, ports: Value) {
+    let spec = json!({"type": "NodePort", "ports": ports});
+    add_service(cluster, namespace, json!({"name": name, "labels": {"consul": "yes"}}), spec);
+}
+
+fn three_ports_two_nodes_and_two_namespaces_give_12_instances(cluster: &Cluster, consul: &Consul) {
+    let mut expected = Vec::new();
+    add_service(
+        cluster,
+        "default",
+        json!({"name": "unselected"}),
+        json!({"type": "NodePort", "ports": [{"port": 80}]}),
+    );
+    for (namespace, first_port) in [("east", 30010), ("west", 30020)] {
+        let ports = ["admin", "grpc", "http"].into_iter().zip(first_port..);
+        for (name, port) in ports.clone() {
+            expected.extend([1, 2].map(|node| format!("web-{namespace}-{name} 192.0.2.{node} {port}")));
+        }
+        cluster.add_namespace(namespace);
+        add_node_port(
+            cluster,
+            namespace,
+            "web",
+            ports.map(|(name, port)| json!({"name": name, "port": port, "nodePort": port})).collect(),
+        );
+    }
+    let seen = || {
+        let line = |found: &Value| format!("{} {} {}", text(&found["Service"]), text(&found["Address"]), found["Port"]);
+        let mut lines: Vec<_> = consul.instances().iter().map(line).collect();
+        lines.sort();
+        lines
+    };
+    wait::until_eq("the instances", seen, expected);
+    assert!(!json!(consul.instances()).to_string().contains("\"k8s\""));
+    let srv = dns::values(consul.dns, "web-west-http.service.consul", "SRV");
+    assert_eq!(srv.iter().map(|srv| srv.split(' ').nth(2).unwrap()).collect::<Vec<_>>(), ["30022"; 2]);
+}
+
+fn anti_entropy_removes_nothing_though_a_node_has_an_agents_name(consul: &Consul, meanwhile: impl FnOnce()) {
+    // One that is put on the agent's node shows when anti-entropy has run, which takes one to two minutes.
+    let bait = json!({"Node": AGENT, "Address": "127.0.0.1", "SkipNodeUpdate": true, "Service": {"Service": "bait"}});
+    consul.call("PUT /v1/catalog/register", &bait);
+    let before = consul.instances();
+    meanwhile();
+    wait::until_eq("anti-entropy", || consul.call("GET /v1/catalog/service/bait", &Value::Null), json!([]));
+    let after = consul.instances();
+    assert!(before.iter().all(|instance| after.contains(instance)));
+}
+
+fn a_denied_service_holds_up_no_other_and_a_large_one_is_split(cluster: &Cluster, consul: &Consul) {
+    let targets: Vec<_> = (1..=90).map(|n| format!("198.51.100.{n}")).collect();
+    let mut spec = pointing(&["vault.service.consul", "big.service.consul", "a.b.service.consul"], &[]);
+    json_patch::merge(&mut spec, &json!({"source": {"targets": targets}, "tags": ["blue"]}));
+    let path = bind(cluster, "big", spec);
+    ready(cluster, &path, "False");
+    assert_eq!(problems(cluster, &path), ["a.b.service.consul InvalidName", "vault.service.consul ProviderError"]);
+    assert_eq!(dns::over_tcp(consul.dns, &dns::question("blue.big.service.consul", "A")).unwrap().values().len(), 90);
+    remove(cluster, &path);
+    assert_eq!(consul.instances().len(), 12);
+}
+
+fn a_restart_with_300_services_rewrites_nothing(cluster: &Cluster, consul: &Consul, operator: &mut Operator) {
+    (2..300).for_each(|n| add_node_port(cluster, "default", &format!("s{n}"), json!([{"port": 80}])));
+    wait::until_eq("the instances", || consul.instances().len(), 12 + 298 * 2);
+    let (settled, before) = (cluster.settled_writes(), consul.instances());
+    let services = || {
+        let all = consul.call("GET /v1/catalog/services", &Value::Null);
+        all.as_object().unwrap().keys().filter(|name| !["consul", "bait"].contains(&name.as_str())).count()
+    };
+    throughout(
+        "every service was there",
+        || services() == 6 + 298,
+        || {
+            operator.relaunch();
+            operator.wait_until_ready();
+            wait::until_eq("the provider", || operator.metric("dns_provider_up"), 1.0);
+            assert_eq!(cluster.settled_writes(), settled);
+        },
+    );
+    // They carry their ModifyIndex.
+    assert_eq!(consul.instances(), before);
+}

@@ -1,0 +1,123 @@
+//! Route 53's paging, limits, throttling and spelling, on moto.
+
+use serde_json::json;
+
+use super::{
+    ONLY_DNS, bind, edit, pointing, problems, provide, ready, remove,
+    servers::moto::{KEY_ID, Moto},
+};
+use crate::support::{cluster::Cluster, operator::Operator, process::Process, programs};
+
+#[test]
+fn route53_is_used_within_the_limits_that_aws_documents() {
+    if !programs::needs(&["moto_server"]) {
+        return;
+    }
+    let (cluster, moto) = (Cluster::start(), Moto::start());
+    let mut operator = Operator::start(&cluster, &[ONLY_DNS]);
+    let provider = provide(&cluster, "aws", moto.spec(&cluster));
+    ready(&cluster, &provider, "True");
+
+    strangers_are_left_and_an_alias_of_external_dns_is_adopted(&cluster, &moto, &provider);
+    let large = many_names_and_a_large_set_fit_the_limits(&cluster, &moto);
+    refusals_are_waited_out_or_explained(&cluster, &moto, &provider, &large);
+
+    // A new operator, with the standard chain, pages through it all and finds nothing to change.
+    operator.process.stop();
+    moto.front.lock().unwrap().requests.clear();
+    edit(&cluster, &provider, json!({"route53": {"credentialsSecretRef": null}}));
+    let _operator = operator_with_credentials_in_its_environment(&cluster, &operator);
+    ready(&cluster, &provider, "True");
+    let front = moto.front.lock().unwrap();
+    assert!(front.requests.iter().any(|request| request.contains("&type=")), "{:?}", front.requests);
+    assert!(front.requests.iter().all(|request| request.starts_with("GET")), "{:?}", front.requests);
+    assert_eq!(front.violations, [""; 0]);
+}
+
+/// The environment is the first link of the chain, and is all that this process has, so no other link is tried.
+fn operator_with_credentials_in_its_environment(cluster: &Cluster, stopped: &Operator) -> Process {
+    let mut command = programs::moorline();
+    command.env_clear().envs([("AWS_ACCESS_KEY_ID", KEY_ID), ("AWS_SECRET_ACCESS_KEY", "none")]);
+    command.env("AWS_EC2_METADATA_DISABLED", "true").env("HOME", cluster.plane.folder());
+    command.args(["operator", ONLY_DNS, "--kubeconfig"]).arg(cluster.account_kubeconfig("moorline-operator"));
+    command.args([format!("--metrics-listen={}", stopped.metrics), format!("--dns-listen={}", stopped.dns)]);
+    Process::start("operator", cluster.plane.folder(), &mut command)
+}
+
+fn strangers_are_left_and_an_alias_of_external_dns_is_adopted(cluster: &Cluster, moto: &Moto, provider: &str) {
+    let record =
+        "<TTL>60</TTL><ResourceRecords><ResourceRecord><Value>203.0.113.2</Value></ResourceRecord></ResourceRecords>";
+    moto.upsert("theirs.example.com", "A", "203.0.113.1");
+    moto.upsert_fields(
+        "weighted.example.com",
+        "A",
+        &format!("<SetIdentifier>x</SetIdentifier><Weight>1</Weight>{record}"),
+    );
+    let strangers = moto.records();
+    let alias = "<HostedZoneId>Z1</HostedZoneId><DNSName>lb.example.net.</DNSName><EvaluateTargetHealth>true</EvaluateTargetHealth>";
+    moto.upsert_fields("old.example.com", "A", &format!("<AliasTarget>{alias}</AliasTarget>"));
+    moto.upsert("cname-old.example.com", "TXT", "\"heritage=external-dns,external-dns/owner=legacy\"");
+    edit(cluster, provider, json!({"adopt": {"owners": ["legacy"]}}));
+    ready(cluster, provider, "True");
+
+    let names = ["theirs.example.com", "weighted.example.com", "old.example.com", "*.apps.example.com"];
+    let path = bind(cluster, "few", pointing(&names, &["lb.example.net"]));
+    ready(cluster, &path, "False");
+    assert_eq!(problems(cluster, &path), ["theirs.example.com Conflict", "weighted.example.com Conflict"]);
+    assert_eq!(moto.values("old.example.com", "CNAME"), ["lb.example.net"]);
+    assert_eq!(moto.values("\\052.apps.example.com", "CNAME"), ["lb.example.net"]);
+    // A changed provider has forgotten what it wrote, so the wildcard must be recognised when it is read back.
+    edit(cluster, provider, json!({"adopt": null}));
+    remove(cluster, &path);
+    assert_eq!(moto.records(), strangers);
+}
+
+/// Returns the path of the binding with the large set.
+fn many_names_and_a_large_set_fit_the_limits(cluster: &Cluster, moto: &Moto) -> String {
+    let names: Vec<_> = (0..250).map(|n| format!("name-{n}.example.com")).collect();
+    let targets = ["192.0.2.1", "192.0.2.2", "192.0.2.3", "192.0.2.4"];
+    ready(cluster, &bind(cluster, "many", json!({"names": names, "source": {"targets": targets}})), "True");
+    assert_eq!(moto.records().iter().filter(|line| line.starts_with("name-")).count(), 1000);
+
+    let addresses = |last: u16| -> Vec<_> {
+        let both = |n: u16| {
+            [
+                format!("198.{last}.{}.{}", 100 + n / 100, 100 + n % 100),
+                format!("2001:db80:aaaa:bbbb:cccc:dddd:{}:{}", 1000 + n, 1000 + last),
+            ]
+        };
+        (0..450).flat_map(both).collect()
+    };
+    let spec = json!({"names": ["large.example.com"], "maxAddresses": 2000, "source": {"targets": addresses(100)}});
+    let path = bind(cluster, "large", spec);
+    assert!(ready(cluster, &path, "True/Capped").contains("240"));
+    edit(cluster, &path, json!({"source": {"targets": addresses(101)}}));
+    ready(cluster, &path, "True/Capped");
+    assert_eq!(moto.values("large.example.com", "A").iter().filter(|value| value.starts_with("198.101.")).count(), 240);
+    path
+}
+
+fn refusals_are_waited_out_or_explained(cluster: &Cluster, moto: &Moto, provider: &str, binding: &str) {
+    let throttled = [(400, "Throttling", "Rate exceeded"), (400, "PriorRequestNotComplete", "")];
+    let earlier = moto.front.lock().unwrap().requests.len();
+    moto.front.lock().unwrap().refusals.extend(throttled);
+    edit(cluster, binding, json!({"source": {"targets": ["192.0.2.9"]}}));
+    ready(cluster, binding, "True");
+    assert_eq!(moto.values("large.example.com", "A"), ["192.0.2.9"]);
+    assert_eq!(
+        moto.front.lock().unwrap().requests[earlier..].iter().filter(|line| line.starts_with("POST")).count(),
+        3
+    );
+
+    for (ttl, refusal, reason) in [
+        (61, (403, "SignatureDoesNotMatch", "Signature expired: 20200101T000000Z is now earlier than"), "ClockSkew"),
+        (62, (403, "InvalidClientTokenId", "The security token is invalid."), "Unauthorized"),
+    ] {
+        moto.front.lock().unwrap().refusals.extend([refusal; 1000]);
+        edit(cluster, binding, json!({"ttl": ttl}));
+        ready(cluster, provider, &format!("False/{reason}"));
+        moto.front.lock().unwrap().refusals.clear();
+        ready(cluster, binding, "True");
+        ready(cluster, provider, "True");
+    }
+}
