@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use super::{
     Hub, Name,
     catalog::{Rules, Table},
-    extra::{Extra, State},
+    extra::Extra,
     graph::Footing,
     sources::Sources,
 };
@@ -166,6 +166,9 @@ impl Engine {
             }
             _ => Footing::Stale,
         };
+        if footing == Footing::Stale {
+            self.extras.iter_mut().for_each(|extra| extra.waiting_since = tokio::time::Instant::now());
+        }
 
         let mut graph = self.hub.graph.lock();
         graph.set_footing(footing);
@@ -219,11 +222,7 @@ impl Engine {
         let mut failure = None;
         for rule in &plan.extra {
             let extra = self.extras.iter().find(|extra| extra.rule == *rule)?;
-            match &*extra.state.borrow() {
-                State::Pending => return None,
-                State::Served => {}
-                State::Failed(verdict) => _ = failure.get_or_insert_with(|| verdict.clone()),
-            }
+            failure = failure.or(extra.outcome()?.err());
             rules.extras.push(extra.table);
         }
         let verdict = failure.unwrap_or_else(|| Verdict::yes("Serving", "The hub serves the selected nodes."));

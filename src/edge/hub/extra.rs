@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
-use tokio::sync::watch;
+use tokio::{sync::watch, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
@@ -27,12 +27,16 @@ use crate::{
     },
 };
 
+/// How long a kind that cannot be read may hold up all else that its nodes need.
+const PATIENCE: Duration = Duration::from_secs(8);
 const DISCOVERY_PAUSE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, PartialEq)]
-pub enum State {
+enum State {
     /// Not known yet, which is not the same as empty.
     Pending,
+    /// Not known yet, and the last attempt to learn it failed.
+    Failing(ApiError),
     Served,
     Failed(Verdict),
 }
@@ -40,7 +44,9 @@ pub enum State {
 pub struct Extra {
     pub rule: ExtraObjects,
     pub table: Table,
-    pub state: watch::Receiver<State>,
+    state: watch::Receiver<State>,
+    /// Since when the rest of the cluster has been answering.
+    pub waiting_since: Instant,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -49,7 +55,21 @@ impl Extra {
         hub.graph.lock().catalog.open(table);
         let (sender, state) = watch::channel(State::Pending);
         let task = AbortOnDropHandle::new(tokio::spawn(follow(hub, rule.clone(), table, sender)));
-        Self { rule, table, state, _task: task }
+        Self { rule, table, state, waiting_since: Instant::now(), _task: task }
+    }
+
+    /// `None` while its nodes are to wait for it.
+    pub fn outcome(&self) -> Option<Result<(), Verdict>> {
+        match &*self.state.borrow() {
+            State::Served => Some(Ok(())),
+            State::Failed(verdict) => Some(Err(verdict.clone())),
+            State::Failing(error) if self.waiting_since.elapsed() > PATIENCE => {
+                let ExtraObjects { api_version, kind, .. } = &self.rule;
+                let why = format!("{kind} in {api_version} cannot be read ({error}). Mend that API, or spec.extra.");
+                Some(Err(Verdict::no("ExtraUnavailable", why)))
+            }
+            State::Pending | State::Failing(_) => None,
+        }
     }
 }
 
@@ -61,8 +81,7 @@ async fn follow(hub: Arc<Hub>, rule: ExtraObjects, table: Table, state: watch::S
     let (resource, selector) = loop {
         match resolve(&hub.operator.cluster, &rule).await {
             Ok(resolved) => break resolved,
-            Err(Some(verdict)) => set(State::Failed(verdict)),
-            Err(None) => {}
+            Err(state) => set(state),
         }
         tokio::time::sleep(DISCOVERY_PAUSE).await;
     };
@@ -90,7 +109,8 @@ async fn follow(hub: Arc<Hub>, rule: ExtraObjects, table: Table, state: watch::S
             Some(ApiError::Forbidden(_)) => set(State::Failed(forbidden(&kind))),
             Some(ApiError::KindMissing(_)) => set(State::Failed(unknown(&kind.api_version, &kind.name))),
             _ if is_synced => set(State::Served),
-            _ => {}
+            Some(error) => set(State::Failing(error)),
+            None => {}
         }
         tokio::select! {
             _ = trouble.changed() => {}
@@ -99,11 +119,10 @@ async fn follow(hub: Arc<Hub>, rule: ExtraObjects, table: Table, state: watch::S
     }
 }
 
-/// The error is `None` if the API server could not tell.
-async fn resolve(cluster: &Cluster, rule: &ExtraObjects) -> Result<(Resource, Selector), Option<Verdict>> {
-    let selector = Selector::new(rule.selector.as_ref()).map_err(|why| Verdict::no("Invalid", why))?;
+async fn resolve(cluster: &Cluster, rule: &ExtraObjects) -> Result<(Resource, Selector), State> {
+    let selector = Selector::new(rule.selector.as_ref()).map_err(|why| State::Failed(Verdict::no("Invalid", why)))?;
     let api_version = rule.api_version.trim().to_lowercase();
-    let missing = || Some(unknown(&rule.api_version, &rule.kind));
+    let missing = || State::Failed(unknown(&rule.api_version, &rule.kind));
     let is_word = |part: &str| {
         part.starts_with(|c: char| c.is_ascii_alphanumeric())
             && part.chars().all(|c| c.is_ascii_alphanumeric() || ".-".contains(c))
@@ -116,7 +135,7 @@ async fn resolve(cluster: &Cluster, rule: &ExtraObjects) -> Result<(Resource, Se
     let listed: APIResourceList = match cluster.call(Call::get(&kind::CONFIG_MAP, path)).await {
         Ok(json) => serde_json::from_str(&json).map_err(|_| missing())?,
         Err(ApiError::KindMissing(_) | ApiError::NotFound(_)) => return Err(missing()),
-        Err(_) => return Err(None),
+        Err(error) => return Err(State::Failing(error)),
     };
     let found = listed.resources.into_iter().find(|resource| {
         [&resource.kind, &resource.name].iter().any(|name| name.eq_ignore_ascii_case(rule.kind.trim()))
@@ -127,7 +146,7 @@ async fn resolve(cluster: &Cluster, rule: &ExtraObjects) -> Result<(Resource, Se
     // The schema refuses the plain spellings. This check is on what would really be read.
     if kind::group_of(&api_version).is_empty() && found.name == kind::SECRET.plural {
         let why = "spec.extra names Secrets, but a node gets only those that its pods refer to. Mount them in a pod.";
-        return Err(Some(Verdict::no("ExtraRefused", why)));
+        return Err(State::Failed(Verdict::no("ExtraRefused", why)));
     }
     let resource = Resource {
         group_version: api_version,

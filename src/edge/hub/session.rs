@@ -90,9 +90,14 @@ impl Session<'_> {
             inventory = self.expect(|message| message.inventory).await?;
         }
 
-        let mut is_first = true;
+        let (mut is_first, mut waiting_since) = (true, None);
         loop {
             let updates = self.hub.graph.lock().take(self.node, &self.wake, &mut inventory)?;
+            waiting_since = updates.is_none().then(|| waiting_since.unwrap_or_else(Instant::now));
+            // With no session the node follows its pods at the API server, which is better than waiting.
+            if waiting_since.is_some_and(|since| since.elapsed() > BEHIND_AFTER) {
+                return Err(Refusal::new("this replica is still reading the node's objects").into());
+            }
             if let Some(updates) = updates.filter(|updates| is_first || !updates.is_empty()) {
                 self.transact(updates, std::mem::take(&mut is_first)).await?;
                 continue;

@@ -98,7 +98,8 @@ impl<'a> Autonomy<'a> {
     /// Whether no patched pod is still to be changed.
     pub async fn is_taken_back(&self) -> bool {
         let _no_patches = self.patching.write().await;
-        let is_pending = |pod: &Item| pod.has_patched_tolerations() && self.plan(pod).is_some();
+        let is_in_doubt = |pod: &Item| pod.node.as_deref().is_some_and(|node| !self.asked_for(node).1);
+        let is_pending = |pod: &Item| pod.has_patched_tolerations() && (is_in_doubt(pod) || self.plan(pod).is_some());
         self.caches.pods.is_synced() && !self.caches.pods.all().iter().any(|pod| is_pending(pod))
     }
 

@@ -10,7 +10,12 @@ use tokio::time::Instant;
 use super::{Node, overlay::Pin, upstream::Reach};
 use crate::{
     edge::object::Id,
-    runtime::{error::ApiError, kind::POD, writer::PatchType},
+    runtime::{
+        error::{ApiError, Class},
+        kind::POD,
+        queue::backoff,
+        writer::PatchType,
+    },
 };
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
@@ -28,7 +33,7 @@ pub async fn keep(node: &Node) {
 
 async fn lift(node: &Node) {
     let (mut in_sync, mut changes) = (node.in_sync.subscribe(), node.store.changes());
-    let mut calm_since = Instant::now();
+    let (mut calm_since, mut next_delivery, mut failures) = (Instant::now(), Instant::now(), 0);
     loop {
         if in_sync.has_changed().unwrap_or(false) | !*in_sync.borrow_and_update() {
             calm_since = Instant::now();
@@ -38,16 +43,32 @@ async fn lift(node: &Node) {
             overlay.release(objects, &node.name, calm_since.elapsed());
             (finished, overlay.is_empty())
         });
-        for (id, pin) in finished {
-            if let Err(error) = report_finished(node, &id, pin).await {
-                tracing::debug!("cannot report that {id} has finished: {error}");
-            }
+        if !finished.is_empty() && Instant::now() >= next_delivery {
+            failures = if deliver(node, finished).await { 0 } else { failures + 1 };
+            next_delivery = Instant::now() + backoff(Class::Permanent, failures);
         }
         tokio::time::sleep(CHECK_EVERY).await;
         if is_lifted {
             let _ = changes.changed().await;
         }
     }
+}
+
+/// Returns whether the API server took them all.
+async fn deliver(node: &Node, finished: Vec<(Id, Pin)>) -> bool {
+    let mut is_complete = true;
+    for (id, pin) in finished {
+        match report_finished(node, &id, pin).await {
+            Ok(_) | Err(ApiError::NotFound(_)) => {
+                node.store.edit_overlay(|overlay, _| _ = overlay.pods.entry(id).and_modify(|pin| pin.delivered = true));
+            }
+            Err(error) => {
+                tracing::warn!("cannot report that the pod {} has finished: {error}", id.key());
+                is_complete = false;
+            }
+        }
+    }
+    is_complete
 }
 
 /// The kubelet will not, since the local API already shows it this status.

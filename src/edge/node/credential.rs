@@ -3,7 +3,8 @@
 use std::{
     net::{Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, Once},
+    time::{Duration, Instant},
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -24,6 +25,8 @@ use crate::{
 };
 
 const LOCAL: &str = "moorline-edge";
+/// How long a replaced credential still counts. The kubelet looks for a new one every 10 seconds.
+const OVERLAP: Duration = Duration::from_secs(30);
 
 pub struct Credential {
     pub config: kube::Config,
@@ -90,6 +93,11 @@ impl Credential {
         }
     }
 
+    fn has_expired(&self) -> bool {
+        let certified = tls::certificates(&self.certificate).first().and_then(tls::node_in);
+        certified.is_some_and(|(_, expiry)| expiry < k8s_openapi::jiff::Timestamp::now().as_second())
+    }
+
     fn is_same(&self, other: &Self) -> bool {
         (&self.certificate, &self.key, &self.token) == (&other.certificate, &other.key, &other.token)
             && (&self.config.cluster_url, &self.config.root_cert)
@@ -121,7 +129,7 @@ pub struct Keyring {
     pub current: watch::Sender<Arc<Credential>>,
     pub local_url: String,
     /// The kubelet goes on using it for a moment after a rotation.
-    previous: Mutex<Option<Arc<Credential>>>,
+    previous: Mutex<Option<(Arc<Credential>, Instant)>>,
     reloading: tokio::sync::Mutex<()>,
     kubeconfig: Option<PathBuf>,
     folder: StateFolder,
@@ -214,7 +222,7 @@ impl Keyring {
         };
         tracing::info!("the node's credential has changed");
         let new = Arc::new(new);
-        *self.previous.lock() = Some(known);
+        *self.previous.lock() = Some((known, Instant::now()));
         self.current.send_replace(new.clone());
         if let Err(error) = self.write_kubelet_kubeconfig() {
             tracing::warn!("{error}");
@@ -223,13 +231,28 @@ impl Keyring {
     }
 
     pub async fn identify(&self, shown: Shown<'_>) -> Option<Caller> {
-        if self.current.borrow().accepts(shown) || self.previous.lock().as_ref().is_some_and(|old| old.accepts(shown)) {
+        if self.current.borrow().accepts(shown)
+            || self
+                .previous
+                .lock()
+                .as_ref()
+                .is_some_and(|(old, replaced)| replaced.elapsed() < OVERLAP && old.accepts(shown))
+        {
             return Some(Caller::Kubelet);
         }
         if tls::same_secret(shown.token.as_bytes(), self.reader_token.as_bytes()) {
             return Some(Caller::Reader);
         }
         let has_shown_something = shown.certificate.is_some() || !shown.token.is_empty();
+        if !has_shown_something && self.current.borrow().has_expired() {
+            static SAID: Once = Once::new();
+            SAID.call_once(|| {
+                tracing::error!(
+                    "the node's certificate has expired, and a kubelet that rotates certificates then shows none; \
+                     restart it with --rotate-certificates=false until the certificate is renewed"
+                );
+            });
+        }
         (has_shown_something && self.reload().await.accepts(shown)).then_some(Caller::Kubelet)
     }
 }

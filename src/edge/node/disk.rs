@@ -25,6 +25,7 @@ const FORMAT: &str = "1";
 const OBJECTS: TableDefinition<&str, (u64, &[u8])> = TableDefinition::new("objects");
 const NOTES: TableDefinition<&str, &str> = TableDefinition::new("notes");
 const INDEX: &str = "index.redb";
+const DAMAGED: &str = "damaged.redb";
 const CACHE_BYTES: usize = 512 << 10;
 
 pub type Objects = BTreeMap<Id, Object>;
@@ -77,7 +78,7 @@ impl Disk {
                 return Err(format!("cannot open the store in {} ({why}); mend that", disk.folder.display()).into());
             }
             Err(Fault::Damaged(why)) => {
-                let aside = state.path("damaged.redb");
+                let aside = state.path(DAMAGED);
                 tracing::error!(
                     "the store cannot be used ({why}); it is set aside as {}, and the hub will fill a new one",
                     aside.display()
@@ -210,6 +211,7 @@ impl Disk {
     pub fn erase(&mut self) -> io::Result<()> {
         self.database = None;
         let _ = fs::remove_file(self.folder.join(INDEX));
+        let _ = fs::remove_file(self.folder.with_file_name(DAMAGED));
         fs::remove_dir_all(&self.folder)
     }
 }
@@ -263,12 +265,15 @@ mod tests {
     }
 
     #[test]
-    fn a_store_of_a_later_version_or_of_another_node_is_set_aside_without_its_secrets() {
+    fn a_store_of_a_later_version_or_of_another_node_is_set_aside_until_the_copy_is_dropped() {
         for (format, node) in [("2", "shop-1"), ("1", "shop-2")] {
             let (_scratch, folder) = sample(format);
-            assert!(Disk::open(&folder, node).unwrap().1.is_empty());
+            let (mut disk, objects, _) = Disk::open(&folder, node).unwrap();
+            assert!(objects.is_empty());
             assert!(folder.path("damaged.redb").exists());
             assert_eq!(fs::read_dir(folder.path("store")).unwrap().count(), 0);
+            disk.erase().unwrap();
+            assert!(!folder.path("damaged.redb").exists());
         }
     }
 }

@@ -37,8 +37,11 @@ pub struct Pin {
     pub ready: bool,
     /// Whether the kubelet said so. If not, it is how things stood when the link went.
     pub reported: bool,
-    /// A status that the cluster has not been told.
+    /// A status that the copy does not show.
     pub status: Option<Value>,
+    /// Whether the API server has taken that status.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub delivered: bool,
 }
 
 impl Pin {
@@ -51,7 +54,7 @@ impl Pin {
         }
         addresses.retain(|_| !is_finished(status));
         let ready = is_ready(status) && !addresses.is_empty();
-        Self { uid: text(&pod["metadata"]["uid"]).into(), addresses, ready, reported: false, status: None }
+        Self { uid: text(&pod["metadata"]["uid"]).into(), addresses, ready, ..Self::default() }
     }
 
     fn agrees_with(&self, other: &Self) -> bool {
@@ -111,7 +114,7 @@ impl Overlay {
 
     /// Shows the kubelet the cluster's statuses again, so that it sees what differs and sends that itself.
     /// A finished pod keeps its status until the cluster has it too, or a reboot could run it again.
-    /// Returns those pods.
+    /// Returns those of which it has yet to be told.
     pub fn hand_back(&mut self, objects: &Objects) -> Vec<(Id, Pin)> {
         self.node_status = None;
         self.pods.retain(|id, pin| {
@@ -119,7 +122,11 @@ impl Overlay {
             pin.status.take_if(|status| !is_finished(status) || is_finished(&pod["status"]));
             true
         });
-        self.pods.iter().filter(|(_, pin)| pin.status.is_some()).map(|(id, pin)| (id.clone(), pin.clone())).collect()
+        self.pods
+            .iter()
+            .filter(|(_, pin)| pin.status.is_some() && !pin.delivered)
+            .map(|(id, pin)| (id.clone(), pin.clone()))
+            .collect()
     }
 
     /// Lets go of the pods that the cluster has caught up with, having been in touch for `calm`.

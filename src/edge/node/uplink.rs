@@ -47,14 +47,18 @@ pub async fn keep(node: &Node, hubs: &[HubUrl], metrics: &Metrics) {
         let started = Instant::now();
         let Err(error) = uplink.follow(stream).await;
         gauge.set(0);
-        node.store.edit_overlay(|overlay, objects| overlay.hold(objects, &node.name));
-        node.in_sync.send_replace(false);
+        fall_out_of_sync(node);
         node.upstream.doubt();
         uplink.problem.set(Some(format!("lost the hub: {error}")));
         if started.elapsed() > LONGEST_PAUSE {
             uplink.pause = FIRST_PAUSE;
         }
     }
+}
+
+fn fall_out_of_sync(node: &Node) {
+    node.store.edit_overlay(|overlay, objects| overlay.hold(objects, &node.name));
+    node.in_sync.send_replace(false);
 }
 
 struct Uplink<'a> {
@@ -186,6 +190,7 @@ impl Uplink<'_> {
             }
             if commit {
                 while let Err(error) = store.commit(&staged) {
+                    fall_out_of_sync(self.node);
                     self.problem.set(Some(error.to_string()));
                     output.send(ToHub { store_failed: true, ..ToHub::default() }).await?;
                     tokio::time::sleep(STORE_PAUSE).await;

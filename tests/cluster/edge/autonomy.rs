@@ -44,7 +44,13 @@ fn the_longest_toleration_is_patched_in_and_taken_back() {
     cluster.kubectl(&format!("label node {NODE} {EDGE_LABEL}="));
     expect(900);
 
-    cluster.kubectl("delete edgesync shops");
+    add_unreadable_edge_sync(&cluster);
+    cluster.wait_for_condition(&SHOPS.replace("shops", "bad"), "Ready", "False/Invalid");
+    cluster.delete(SHOPS);
+    cluster.settled_writes();
+    assert!(!cluster.get(SHOPS).is_null(), "the unreadable one may be what keeps the tolerations");
+    cluster.kubectl("delete edgesync bad");
+    wait::until("the EdgeSync to go", || cluster.get(SHOPS).is_null());
     let after = cluster.get(&format!("{PODS}/till"));
     assert_eq!((&after["spec"], &after["metadata"]["annotations"]), (&usual["spec"], &Value::Null));
     let strays = |write: &&String| write.contains("/pods/") && !write.contains("/pods/till");

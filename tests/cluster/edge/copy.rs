@@ -71,13 +71,7 @@ fn heartbeats_cost_nothing_a_bad_edge_sync_hurts_only_itself_and_a_deleted_nodes
     (0..20).for_each(|_| beat());
     assert_eq!((cluster.settled_writes(), node()), before);
 
-    let definition = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/edgesyncs.moorline.dev";
-    let mut versions = cluster.get(definition)["spec"]["versions"].take();
-    versions[0]["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]["autonomy"] =
-        json!({"type": "string"});
-    cluster.patch(definition, &json!({"spec": {"versions": versions}}));
-    let manifest = "{apiVersion: moorline.dev/v1alpha1, kind: EdgeSync, metadata: {name: bad}, spec: {autonomy: long}}";
-    wait::until_ok("the looser schema", || cluster.try_apply(&format!("---\n{manifest}")));
+    add_unreadable_edge_sync(cluster);
     let bad = cluster.wait_for_condition(&SHOPS.replace("shops", "bad"), "Ready", "False/Invalid");
     assert!(text(&condition(&bad, "Ready")["message"]).contains("cannot be read"));
     add_service(cluster, "default", "still-served", &json!({}));

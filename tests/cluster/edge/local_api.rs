@@ -32,6 +32,7 @@ fn the_local_api_is_good_enough_for_client_go() {
     each_caller_gets_only_its_share(&site);
 
     assert_eq!(site.local.send("POST", "/api/v1/namespaces/default/events", "", vec![b' '; (3 << 20) + 1]).0, 413);
+    assert!([0, 431].contains(&site.local.send("GET", SERVICES, &"a".repeat(200_000), Vec::new()).0));
     silent_caller.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
     assert_eq!(silent_caller.read(&mut [0]).unwrap(), 0, "a caller that shows no credential is hung up on");
     assert_eq!(site.local.code(SERVICES), 200);
@@ -157,9 +158,11 @@ fn a_rotated_credential_is_taken_up_and_an_expired_one_still_opens_the_local_api
     let lease = format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{NODE}");
     assert_eq!(Client::new(&edge.kubelet_kubeconfig()).code(&lease), 200, "it is answered as if offline");
 
+    let with_the_old = Client::new(&edge.kubelet_kubeconfig());
     rotate(4001);
     add_service(&cluster, "default", "after", &json!({}));
     let local = Client::new(&edge.kubelet_kubeconfig());
     local.wait_for_names(SERVICES, &["after", "kubernetes"]);
     wait::until_eq("the API server's own answer", || local.code(&lease), 404);
+    wait::until_eq("the answer to the replaced credential", || with_the_old.code(SERVICES), 401);
 }

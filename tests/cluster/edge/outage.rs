@@ -76,6 +76,7 @@ fn endpoints(slices: &Value) -> Vec<String> {
 #[test]
 fn local_endpoints_follow_the_pods_offline_and_never_flap_when_the_cloud_catches_up() {
     let mut site = Site::start();
+    add_pod(&site.cluster, "early", NODE, &json!({}));
     for name in ["till", "late", "job"] {
         add_pod(&site.cluster, name, NODE, &json!({}));
         add_service(&site.cluster, "default", name, &json!({}));
@@ -90,8 +91,14 @@ fn local_endpoints_follow_the_pods_offline_and_never_flap_when_the_cloud_catches
         endpoints(&site.local.get(&format!("{SLICES}?labelSelector=kubernetes.io/service-name={service}")))
     };
 
+    // The API server takes this one, and the hub's word of it never arrives.
+    site.edge.hub_link.set(State::Silent);
+    report(&site.local, "early", &json!({"status": {"phase": "Failed"}}));
+    assert_eq!(site.cluster.get(&format!("{PODS}/early"))["status"]["phase"], "Failed");
+
     site.edge.set_uplink(State::Cut);
     site.edge.restart();
+    assert_eq!(site.local.get(&format!("{PODS}/early"))["status"]["phase"], "Failed");
     let mut moved = status("10.80.1.6", true);
     moved["status"]["podIPs"].as_array_mut().unwrap().push(json!({"$patch": "delete", "ip": "10.80.1.5"}));
     report(&site.local, "till", &moved);
@@ -136,6 +143,10 @@ fn local_endpoints_follow_the_pods_offline_and_never_flap_when_the_cloud_catches
     for event in slices.events() {
         assert_eq!(endpoints(&json!({"items": [event["object"]]}))[0], "10.80.1.6 true");
     }
+    let reports = |pod| {
+        site.cluster.requests_by(NODE).iter().filter(|request| request.contains(&format!("/{pod}/status"))).count()
+    };
+    assert_eq!((reports("early"), reports("job")), (1, 1));
     assert!(job.events().iter().all(|event| event["object"]["status"]["phase"] == "Succeeded"));
     wait::until_eq("the pods that are still held", || metric(site.edge.metrics, "edge_held_pods"), 0.0);
     set_slice("10.80.1.6", false);

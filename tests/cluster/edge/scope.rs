@@ -35,6 +35,8 @@ fn edge_syncs_scope_services_add_up_and_let_nodes_go() {
     backend_pods_come_cut_down(&site);
     extra_objects_come_but_never_secrets(&site);
 
+    an_extra_whose_api_is_down_holds_nothing_else_up(&site);
+
     let second = add_edge_sync(cluster, "all", &json!({}));
     site.local.wait_for_names(ALL_SERVICES, &["kube-dns", "kubernetes", "payroll", "reports", "till"]);
     cluster.delete(&second);
@@ -93,6 +95,31 @@ fn extra_objects_come_but_never_secrets(site: &Site) {
     site.edge.set_uplink(State::Cut);
     assert!(site.edge.kubectl("get pc").contains("system-node-critical"));
     site.edge.set_uplink(State::Up);
+}
+
+fn an_extra_whose_api_is_down_holds_nothing_else_up(site: &Site) {
+    let cluster = &site.cluster;
+    let spec = json!({
+        "group": "down.example.com", "version": "v1", "groupPriorityMinimum": 1, "versionPriority": 1,
+        "service": {"namespace": "default", "name": "absent"},
+    });
+    let services = "/apis/apiregistration.k8s.io/v1/apiservices";
+    cluster.create(services, &json!({"metadata": {"name": "v1.down.example.com"}, "spec": spec}));
+    wait::until_eq(
+        "its discovery",
+        || cluster.request("GET", "/apis/down.example.com/v1", &json!(null)).map_err(|(code, _)| code),
+        Err(503),
+    );
+    let extra = json!([{"apiVersion": "down.example.com/v1", "kind": "Thing", "selector": {}}]);
+    let down = add_edge_sync(cluster, "down", &json!({"extra": extra}));
+    cluster.wait_for_condition(&down, "Ready", "False/ExtraUnavailable");
+    add_pod(cluster, "meanwhile", NODE, &json!({}));
+    site.local.wait_for_names(ALL_SERVICES, &["kube-dns", "kubernetes", "payroll", "reports", "till"]);
+    site.local.wait_for_names(PODS, &["meanwhile"]);
+    remove_pod(cluster, "meanwhile");
+    cluster.delete(&down);
+    cluster.delete(&format!("{services}/v1.down.example.com"));
+    site.local.wait_for_names(ALL_SERVICES, &["kube-dns", "kubernetes", "till"]);
 }
 
 fn a_node_that_leaves_is_answered_by_the_api_server_and_never_with_an_empty_list(site: &Site) {

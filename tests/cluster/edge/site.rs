@@ -133,3 +133,14 @@ pub fn add_slice(cluster: &Cluster, service: &str, endpoints: &[Value]) {
     cluster
         .create(SLICES, &json!({"metadata": metadata, "addressType": "IPv4", "endpoints": endpoints, "ports": ports}));
 }
+
+/// Loosens the schema, as another release might, and stores an EdgeSync `bad` under it.
+pub fn add_unreadable_edge_sync(cluster: &Cluster) {
+    let definition = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/edgesyncs.moorline.dev";
+    let mut versions = cluster.get(definition)["spec"]["versions"].take();
+    versions[0]["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]["autonomy"] =
+        json!({"type": "string"});
+    cluster.patch(definition, &json!({"spec": {"versions": versions}}));
+    let manifest = "{apiVersion: moorline.dev/v1alpha1, kind: EdgeSync, metadata: {name: bad}, spec: {autonomy: long}}";
+    wait::until_ok("the looser schema", || cluster.try_apply(&format!("---\n{manifest}")));
+}

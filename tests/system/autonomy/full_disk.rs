@@ -1,10 +1,16 @@
-use std::fs;
+use std::{fs, io::Write};
 
 use serde_json::json;
 
 use crate::{
     lab,
-    support::{cluster::Cluster, edge::Edge, link::State, operator::Operator, wait},
+    support::{
+        cluster::Cluster,
+        edge::Edge,
+        link::State,
+        operator::{Operator, metric},
+        wait,
+    },
 };
 
 #[test]
@@ -29,18 +35,24 @@ fn a_full_disk_leaves_the_old_state_whole_and_says_so() {
         edge.wait_for_copy();
 
         let filler = edge.state_dir.join("filler");
-        assert!(fs::write(&filler, vec![1; 9 << 20]).is_err());
+        let fill = || {
+            let mut file = fs::File::options().create(true).append(true).open(&filler).unwrap();
+            assert!(file.write_all(&vec![1; 9 << 20]).is_err());
+        };
+        fill();
         add_pod("new");
         cluster.wait_for_condition("/apis/moorline.dev/v1alpha1/edgesyncs/shops", "InSync", "False/StoreFailed");
+        edge.kubectl(r#"patch pod old --subresource=status -p {"status":{"podIP":"10.80.1.5"}}"#);
+        assert_eq!(metric(edge.metrics, "edge_held_pods"), 1.0, "its endpoints must follow the kubelet meanwhile");
         edge.set_uplink(State::Cut);
         for _before_and_after_a_restart in 0..2 {
             // Tops it up with whatever the failed writes have freed.
-            assert!(fs::write(&filler, vec![1; 9 << 20]).is_err());
+            fill();
             assert_eq!(edge.kubectl("get pods,secrets -o name"), "pod/old\nsecret/old\n");
             edge.restart();
         }
 
-        fs::remove_file(filler).unwrap();
+        fs::remove_file(&filler).unwrap();
         edge.set_uplink(State::Up);
         let both = "pod/new\npod/old\nsecret/new\nsecret/old\n";
         wait::until_eq("the copy", || edge.kubectl("get pods,secrets -o name"), both);

@@ -26,7 +26,7 @@ use super::{
 use crate::{
     edge::{
         node::{Node, merge, overlay::Pin, tokens::Purpose, upstream::NODE_LEASES},
-        object::elements,
+        object::{elements, is_finished},
         resource::{CSI_NODE, SERVICE_ACCOUNT},
     },
     runtime::kind::{EVENT, Kind, LEASE, NODE, POD},
@@ -201,7 +201,12 @@ fn note_report(node: &Node, call: &Call, target: &Target) {
             pin.ready |= held.ready && !names_readiness && !pin.addresses.is_empty();
             pin.status.clone_from(&held.status);
         }
-        if held.is_some() || !in_sync {
+        // The copy may never hear of it, and a reboot would then run the pod again.
+        if is_finished(&pod["status"]) {
+            pin.delivered = held.is_none_or(|held| held.status.is_none() || held.delivered);
+            pin.status = Some(pod["status"].clone());
+        }
+        if held.is_some() || pin.status.is_some() || !in_sync {
             overlay.pods.insert(target.id(), pin);
         }
     });
