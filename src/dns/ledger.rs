@@ -9,7 +9,7 @@ use std::{
 use tokio::sync::Notify;
 
 use super::{
-    model::{Delta, Model, Provider, Slot},
+    model::{Delta, Model, Provider, Slot, Wanted},
     name::Name,
     records::Fault,
 };
@@ -98,6 +98,11 @@ impl Ledger {
         for (provider, book) in self.books.extract_if(|name, _| !is_outside(name)).collect::<Vec<_>>() {
             book.open.into_keys().for_each(|name| self.forget_leavers(&Slot { provider: provider.clone(), name }));
         }
+        // A successor that some name was waiting for may be gone.
+        for book in self.books.values_mut() {
+            book.due.extend(book.open.keys().cloned());
+            book.wake.notify_one();
+        }
         for provider in model.providers.iter() {
             self.providers.add(ObjectKey::global(provider.name.clone()));
             if !provider.is_builtin()
@@ -165,6 +170,25 @@ impl Ledger {
         }
     }
 
+    /// Whether a name has moved to a provider that does not have it yet. It stays here until that one does.
+    pub fn awaits_successor(&self, model: &Model, slot: &Slot) -> bool {
+        model.claims.get(slot).is_none()
+            && model.elsewhere(slot).any(|next| !matches!(self.progress(&next), Progress::Accepted))
+    }
+
+    /// The names to send now, each with what it should hold.
+    pub fn take_due(&mut self, model: &Model, provider: &Arc<str>, failed_too: bool) -> Vec<(Name, Option<Wanted>)> {
+        let Some(book) = self.books.get_mut(provider) else { return Vec::new() };
+        let mut due = std::mem::take(&mut book.due);
+        due.extend(failed_too.then(|| book.open.keys().cloned()).into_iter().flatten());
+        let slots = due.into_iter().map(|name| Slot { provider: provider.clone(), name });
+        let (held_back, slots): (Vec<_>, Vec<_>) = slots.partition(|slot| self.awaits_successor(model, slot));
+        if let Some(book) = self.books.get_mut(provider) {
+            book.open.extend(held_back.into_iter().map(|slot| (slot.name, None)));
+        }
+        slots.into_iter().map(|slot| (slot.name.clone(), model.order(&slot))).collect()
+    }
+
     /// Records how sending a name went, unless it has changed again since.
     pub fn report(&mut self, model: &Model, slot: &Slot, outcome: Result<(), Fault>) {
         let Some(book) = self.books.get_mut(&slot.provider) else { return };
@@ -182,6 +206,10 @@ impl Ledger {
         }
         if accepted {
             self.forget_leavers(slot);
+            for book in self.books.values_mut().filter(|book| book.open.get(&slot.name) == Some(&None)) {
+                book.due.insert(slot.name.clone());
+                book.wake.notify_one();
+            }
         }
     }
 

@@ -157,7 +157,7 @@ impl Snapshot {
         session.provider.check().await?;
         let wanted: Vec<Name> = self.model.claims.at(provider).map(|(name, _)| name.clone()).collect();
         for name in session.survey(&wanted).await?.into_iter().collect::<BTreeSet<_>>() {
-            let wanted = self.model.wanted(&Slot { provider: provider.clone(), name: name.clone() }).cloned();
+            let wanted = self.model.order(&Slot { provider: provider.clone(), name: name.clone() });
             match session.plan(&(name.clone(), wanted)).await {
                 Ok(None) => {}
                 Ok(Some(change)) => {

@@ -43,6 +43,10 @@ impl Publisher {
         if self.keeps_records() && self.provider.spec.dns_endpoint.is_none() {
             return self.finish();
         }
+        // Its names in a misspelt zone look unwanted, so nothing is changed until it is mended.
+        if let Some(flaw) = self.provider.flaw.as_ref().filter(|_| !self.provider.deleting) {
+            return self.set_health(Err(Fault::new("Invalid", flaw)));
+        }
         let watch = |name: &String| operator.watches.cache(Scope::one(&kind::SECRET, &operator.cluster.own_key(name)));
         let secrets: Vec<Cache<Secret>> = provider::secret_names(&self.provider.spec).into_iter().map(watch).collect();
         let rotated = Arc::new(Notify::new());
@@ -157,11 +161,7 @@ impl Publisher {
 
     /// Returns whether any name failed that is worth another try.
     async fn send_due<P: Provider>(&self, session: &mut Session<P>, failed_too: bool) -> Result<bool, Fault> {
-        let tasks = self.with_book(|model, book| {
-            let mut due = std::mem::take(&mut book.due);
-            due.extend(failed_too.then(|| book.open.keys().cloned()).into_iter().flatten());
-            due.into_iter().map(|name| (name.clone(), model.wanted(&self.slot(name)).cloned())).collect::<Vec<_>>()
-        });
+        let tasks = self.with_ledger(|model, ledger| ledger.take_due(model, &self.provider.name, failed_too));
         let (provider, mut any_failed) = (&self.provider.name, false);
         let permit = |change: &Change<P::Held>| {
             if self.provider.spec.dry_run {

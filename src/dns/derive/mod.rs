@@ -30,6 +30,7 @@ use crate::{
         owner::{self, Identity},
         queue::{Outcome, Queue},
         selector::{Labels, Selector},
+        settings::config_key,
         view,
         writer::{PatchType, Writer},
     },
@@ -40,9 +41,12 @@ const CONCURRENT_WRITES: usize = 4;
 /// Runs for one term, and starts afresh whenever the rules change.
 pub async fn run(shared: &Shared, writer: &Writer) {
     let (mut settings, mut rerouted) = (shared.operator.settings.clone(), shared.rerouted.subscribe());
+    let configs = shared.operator.watches.cache(Scope::one(&kind::MOORLINE_CONFIG, &config_key()));
+    let (sender, mut reconfigured) = tokio::sync::watch::channel(());
+    let _subscription = configs.subscribe(move |_| sender.send_replace(()));
     let mut parents = BTreeMap::new();
     loop {
-        let rules = current_rules(shared);
+        let rules = current_rules(shared, &configs);
         parents.retain(|kind, _| rules.reads(*kind));
         for kind in ParentKind::ALL.into_iter().filter(|kind| rules.reads(*kind)) {
             let watch =
@@ -50,8 +54,8 @@ pub async fn run(shared: &Shared, writer: &Writer) {
             parents.entry(kind).or_insert_with(watch);
         }
         let outdated = async {
-            while current_rules(shared) == rules {
-                tokio::select! { Ok(()) = settings.changed() => {}, _ = rerouted.changed() => {} }
+            while current_rules(shared, &configs) == rules {
+                tokio::select! { Ok(()) = settings.changed() => {}, _ = rerouted.changed() => {}, _ = reconfigured.changed() => {} }
             }
         };
         let (children, external_nodes) = Default::default();
@@ -60,7 +64,7 @@ pub async fn run(shared: &Shared, writer: &Writer) {
     }
 }
 
-fn current_rules(shared: &Shared) -> Rules {
+fn current_rules(shared: &Shared, configs: &Cache<view::MoorlineConfig>) -> Rules {
     let sync = |provider: &Arc<Provider>| {
         let sync = provider.spec.consul.as_ref()?.sync_services.as_ref().filter(|_| !provider.deleting)?;
         Some(ServiceSync {
@@ -70,7 +74,12 @@ fn current_rules(shared: &Shared) -> Rules {
         })
     };
     let styles = shared.operator.settings.borrow().dns.annotations.clone();
-    Rules { styles, syncs: shared.state.lock().model.providers.iter().filter_map(sync).collect() }
+    // The settings follow the config a moment later, so it counts only once they say the same.
+    let lists_them = |config: Arc<view::MoorlineConfig>| {
+        Some(config.spec.as_ref().ok()?.dns.as_ref()?.annotations.as_ref()? == &styles)
+    };
+    let is_explicit = configs.get(&config_key()).and_then(lists_them) == Some(true);
+    Rules { styles, is_explicit, syncs: shared.state.lock().model.providers.iter().filter_map(sync).collect() }
 }
 
 struct Deriver<'a> {
@@ -160,6 +169,19 @@ impl Deriver<'_> {
             self.children.lock().get(&key).filter(|child| !wanted.contains(child)).cloned().collect();
         for child in unwanted.iter().filter_map(|child| shared.bindings.get(child)).filter(|child| !child.meta.deleting)
         {
+            let owner = child.meta.controller.as_ref().map(|owner| Identity {
+                kind: key.0.kind(),
+                namespace: None,
+                name: &owner.name,
+                uid: &owner.uid,
+            });
+            if self
+                .rules
+                .spared_roles()
+                .any(|role| owner.is_some_and(|owner| child_name(owner, role) == *child.meta.key.name))
+            {
+                continue;
+            }
             if parent
                 .as_ref()
                 .zip(child.meta.controller.as_ref())

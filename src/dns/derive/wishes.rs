@@ -20,6 +20,8 @@ const MAX_TARGETS: usize = 2000;
 pub struct Rules {
     pub styles: Vec<AnnotationStyle>,
     pub syncs: Vec<ServiceSync>,
+    /// The MoorlineConfig itself lists the styles. Falling back to the flags must not withdraw any name.
+    pub is_explicit: bool,
 }
 
 #[derive(PartialEq)]
@@ -38,6 +40,18 @@ pub struct Wishes {
 }
 
 impl Rules {
+    /// The roles whose bindings are left as they are.
+    pub fn spared_roles(&self) -> impl Iterator<Item = &'static str> {
+        let roles = [
+            (AnnotationStyle::Kops, ["kops-internal", "kops-external"]),
+            (AnnotationStyle::ExternalDns, ["hostname", "internal-hostname"]),
+        ];
+        roles
+            .into_iter()
+            .filter(|(style, _)| !self.is_explicit && !self.styles.contains(style))
+            .flat_map(|(_, roles)| roles)
+    }
+
     pub fn reads(&self, kind: ParentKind) -> bool {
         match kind {
             ParentKind::Service => !self.styles.is_empty() || !self.syncs.is_empty(),
@@ -208,7 +222,7 @@ mod tests {
         let metadata = json!({"namespace": "shop", "name": "web", "annotations": annotations});
         let object = json!({"metadata": metadata, "spec": {"type": type_, "clusterIPs": ["10.96.0.9"]}});
         let parent = ParentKind::Service.decode(&object.to_string()).unwrap().unwrap();
-        let rules = Rules { styles: vec![AnnotationStyle::Kops, AnnotationStyle::ExternalDns], syncs: vec![] };
+        let rules = Rules { styles: vec![AnnotationStyle::Kops, AnnotationStyle::ExternalDns], ..Rules::default() };
         rules.wishes(&parent, AddressType::External)
     }
 

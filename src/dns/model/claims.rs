@@ -42,6 +42,8 @@ pub struct Wanted {
     pub holder_uid: Arc<str>,
     /// Its binding is suspended or unreadable, so what the provider has must stay.
     pub frozen: bool,
+    /// Other providers that want the name too. What one of them has marked is not to be adopted.
+    pub rivals: Vec<Arc<str>>,
 }
 
 #[derive(Default)]
@@ -93,7 +95,7 @@ impl Claims {
         let Some(names) = self.slots.get_mut(&slot.provider) else { return false };
         let Some(contest) = names.get_mut(&slot.name) else { return false };
         let living = contest.claims.iter().filter_map(|((key, _), claim)| Some((binding(key)?, claim)));
-        let (wanted, losers) = decide(&slot.name, living.filter(|(binding, _)| !binding.meta.deleting).collect());
+        let (wanted, losers) = decide(slot, living.filter(|(binding, _)| !binding.meta.deleting).collect());
         let sets = |wanted: &Option<Wanted>| wanted.as_ref().map_or(0, |wanted| wanted.records.sets().count());
         let count = self.set_counts.entry(slot.provider.clone()).or_default();
         *count = *count + sets(&wanted) - sets(&contest.wanted);
@@ -110,17 +112,36 @@ pub fn is_frozen(binding: &view::DnsBinding) -> bool {
     binding.spec.as_ref().map_or(true, |spec| spec.suspend)
 }
 
-/// The status is the record of who holds what, so all replicas agree, before and after a restart.
-fn holds(binding: &view::DnsBinding, name: &Name, claim: &Claim) -> bool {
-    binding.status.held_names.iter().any(|title| **title == *claim.title)
-        && !binding.status.problems.iter().any(|problem| *problem.name == **name && problem.reason == "Conflict")
+/// How well a binding holds a name. The status is the record of this, so all replicas agree, before and
+/// after a restart.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Hold {
+    VeryName,
+    /// It holds the template, or the name from which this one is made. That may be news to it.
+    Title,
+    None,
 }
 
-fn decide(name: &Name, mut claims: Vec<(&view::DnsBinding, &Claim)>) -> (Option<Wanted>, Vec<ObjectKey>) {
-    claims.sort_by_cached_key(|(binding, claim)| (!holds(binding, name, claim), binding.meta.created));
+fn hold(binding: &view::DnsBinding, Slot { provider, name }: &Slot, claim: &Claim) -> Hold {
+    let status = &binding.status;
+    let is_listed = status.records.iter().any(|record| *record.name == **name && *record.provider == **provider);
+    if status.problems.iter().any(|problem| *problem.name == **name && problem.reason == "Conflict") {
+        Hold::None
+    } else if is_listed || status.held_names.iter().any(|title| title.split_once('/') == Some((provider, name))) {
+        Hold::VeryName
+    } else if status.held_names.iter().any(|title| **title == *claim.title) {
+        Hold::Title
+    } else {
+        Hold::None
+    }
+}
+
+fn decide(slot: &Slot, mut claims: Vec<(&view::DnsBinding, &Claim)>) -> (Option<Wanted>, Vec<ObjectKey>) {
+    claims.sort_by_cached_key(|(binding, claim)| (hold(binding, slot, claim), binding.meta.created));
     let Some(((holder, held), others)) = claims.split_first() else { return (None, Vec::new()) };
     let is_shared = |binding: &view::DnsBinding| binding.spec.as_ref().is_ok_and(|spec| spec.shared);
-    let (mut joined, mut losers) = (Vec::new(), Vec::new());
+    let (mut joined, mut losers) = (vec![*held], Vec::new());
+    let mut live = (!is_frozen(holder)).then_some(*held);
     // A host name or an SRV record cannot be joined with anything but its like.
     let sole = |values: &[Value]| values.first().filter(|value| !matches!(value, Value::Address(_))).cloned();
     let mut shape = Some(&held.records.values).filter(|values| !values.is_empty()).map(|values| sole(values));
@@ -129,17 +150,23 @@ fn decide(name: &Name, mut claims: Vec<(&view::DnsBinding, &Claim)>) -> (Option<
         let shares = is_shared(holder) && is_shared(other) && holder.meta.key.namespace == other.meta.key.namespace;
         if shares && (values.is_empty() || *shape.get_or_insert_with(|| sole(values)) == sole(values)) {
             joined.push(*claim);
+            live = live.or((!is_frozen(other)).then_some(*claim));
         } else {
             losers.push(other.meta.key.clone());
         }
     }
-    let records = if joined.is_empty() { held.records.clone() } else { Arc::new(join(name, held, &joined)) };
-    let (frozen, meta) = (is_frozen(holder), &holder.meta);
-    (Some(Wanted { records, holder: meta.key.clone(), holder_uid: meta.uid.as_str().into(), frozen }), losers)
+    let records = if joined.len() == 1 {
+        held.records.clone()
+    } else {
+        Arc::new(join(&slot.name, live.unwrap_or(held), &joined))
+    };
+    let (holder, holder_uid) = (holder.meta.key.clone(), holder.meta.uid.as_str().into());
+    (Some(Wanted { records, holder, holder_uid, frozen: live.is_none(), rivals: Vec::new() }), losers)
 }
 
-fn join(name: &Name, held: &Claim, others: &[&Claim]) -> Records {
-    let values = || others.iter().chain([&held]).flat_map(|claim| &claim.records.values);
+/// `held` gives all but the values.
+fn join(name: &Name, held: &Claim, all: &[&Claim]) -> Records {
+    let values = || all.iter().flat_map(|claim| &claim.records.values);
     let ring: Ring =
         values().filter_map(|value| if let Value::Address(ip) = value { Some(*ip) } else { None }).collect();
     let addresses = ring.subset(name, held.limit as usize).0.into_iter().map(Value::Address);

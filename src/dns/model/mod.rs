@@ -63,6 +63,8 @@ pub struct Binding {
     pub parts: BTreeMap<Option<Arc<str>>, Part>,
     /// No node is Ready, so all are published.
     pub falls_back: bool,
+    /// It has more nodes than can be given names.
+    overflows: bool,
     group: Option<GroupId>,
     service: Option<ObjectKey>,
     per_node: bool,
@@ -99,6 +101,18 @@ pub struct Model {
 impl Model {
     pub fn wanted(&self, slot: &Slot) -> Option<&Wanted> {
         self.claims.get(slot)?.wanted.as_ref()
+    }
+
+    /// The other providers at which a slot's name should have records.
+    pub fn elsewhere<'a>(&'a self, slot: &'a Slot) -> impl Iterator<Item = Slot> + 'a {
+        let others = self.providers.iter().filter(|other| other.name != slot.provider);
+        let slots = others.map(|other| Slot { provider: other.name.clone(), name: slot.name.clone() });
+        slots.filter(|slot| self.wanted(slot).is_some_and(|wanted| !wanted.records.values.is_empty()))
+    }
+
+    /// What a provider is to be told of a slot.
+    pub fn order(&self, slot: &Slot) -> Option<Wanted> {
+        Some(Wanted { rivals: self.elsewhere(slot).map(|slot| slot.provider).collect(), ..self.wanted(slot)?.clone() })
     }
 
     /// Why a binding does not get a slot that it claims, if it does not.
@@ -145,9 +159,11 @@ impl Model {
         if let (Some(known), Some(new)) = (self.bindings.get_mut(&key), &object) {
             let old = std::mem::replace(&mut known.object, new.clone());
             let same = (&old.meta.uid, old.meta.deleting, &old.spec) == (&new.meta.uid, new.meta.deleting, &new.spec);
-            if !same || (&old.status.held_names, &old.status.problems) != (&new.status.held_names, &new.status.problems)
-            {
-                self.unsettled.extend(known.parts.values().flat_map(|part| &part.slots).cloned());
+            // The status says who holds a name, which matters only where several want it.
+            let is_contested = |slot: &&Slot| self.claims.get(slot).is_some_and(|contest| contest.claims.len() > 1);
+            if !same || old.status != new.status {
+                let slots = known.parts.values().flat_map(|part| &part.slots);
+                self.unsettled.extend(slots.filter(|slot| !same || is_contested(slot)).cloned());
             }
             if same && !is_frozen(new) {
                 return;
@@ -172,7 +188,10 @@ impl Model {
         }
         if let Some(object) = object {
             service.iter().for_each(|service| self.service_users.insert(service.clone(), key.clone()));
-            self.bindings.insert(key.clone(), Binding { object, parts, falls_back: false, group, service, per_node });
+            self.bindings.insert(
+                key.clone(),
+                Binding { object, parts, falls_back: false, overflows: false, group, service, per_node },
+            );
             self.stale.insert(key, Stale::Whole);
         }
     }
@@ -227,41 +246,43 @@ impl Model {
 
     fn refresh(&mut self, key: &ObjectKey, stale: &Stale, delta: &mut Delta) {
         let Some(binding) = self.bindings.get(key) else { return };
-        let object = &*binding.object;
-        let mut drafts = BTreeMap::new();
-        if let Stale::Whole = stale {
-            delta.bindings.insert(key.clone());
-            drafts.extend(binding.parts.keys().map(|node| (node.clone(), Draft::default())));
+        let (object, frozen) = (&*binding.object, is_frozen(&binding.object));
+        // The status lists all that is frozen only once the leader has seen the freeze.
+        if frozen && !binding.parts.is_empty() && object.status.observed_generation != Some(object.meta.generation) {
+            return;
         }
-        let mut falls_back = false;
-        // A status that was cut short cannot stand for what is frozen, and names that it left out would be swept away.
-        let listed: usize = object.status.records.iter().map(|record| record.values.len()).sum();
-        let is_lost = binding.parts.is_empty() && listed < object.status.value_count as usize;
-        match &object.spec {
-            Ok(spec) if !spec.suspend || is_lost => {
-                let source = Source::of(self, key, spec, binding.group.as_ref().and_then(|id| self.nodes.group(id)));
-                falls_back = source.as_ref().is_ok_and(|source| source.falls_back);
-                let group = source.as_ref().ok().and_then(Source::group).filter(|_| binding.per_node);
-                let resolver = Resolver { model: self, binding: object, spec, source };
-                let draft = |node: &Arc<str>| {
-                    let is_member = group.is_some_and(|group| group.members.contains_key(node));
-                    (Some(node.clone()), if is_member { resolver.draft(Some(node)) } else { Draft::default() })
-                };
-                match stale {
-                    Stale::Whole => drafts.extend(group.iter().flat_map(|group| group.members.keys()).map(draft)),
-                    Stale::Nodes(nodes) => drafts.extend(nodes.iter().map(draft)),
-                }
-                drafts.insert(None, resolver.draft(None));
+        let mut drafts = BTreeMap::new();
+        let (mut falls_back, mut overflows, mut is_whole) = (false, false, matches!(stale, Stale::Whole));
+        if let Ok(spec) = &object.spec {
+            let source = Source::of(self, key, spec, binding.group.as_ref().and_then(|id| self.nodes.group(id)));
+            falls_back = source.as_ref().is_ok_and(|source| source.falls_back);
+            let group = source.as_ref().ok().and_then(Source::group).filter(|_| binding.per_node);
+            let resolver = Resolver::new(self, object, spec, source);
+            overflows = group.is_some_and(|group| group.members.len() > resolver.max_nodes);
+            is_whole |= overflows || binding.overflows;
+            let draft = |node: &Arc<str>| {
+                let is_member = group.is_some_and(|group| group.members.contains_key(node));
+                (Some(node.clone()), if is_member { resolver.draft(Some(node)) } else { Draft::default() })
+            };
+            match stale {
+                Stale::Nodes(nodes) if !is_whole => drafts.extend(nodes.iter().map(draft)),
+                _ => drafts.extend(group.iter().flat_map(|g| g.members.keys()).take(resolver.max_nodes).map(draft)),
             }
-            // The status lists all that is frozen only once the leader has seen the freeze.
-            _ if !binding.parts.is_empty() && object.status.observed_generation != Some(object.meta.generation) => {
-                return;
+            let mut plain = resolver.draft(None);
+            plain.faults.extend(overflows.then(|| ("{node}".into(), resolve::too_many())));
+            drafts.insert(None, plain);
+        }
+        if frozen {
+            resolve::freeze(self, object, &mut drafts);
+        }
+        if is_whole {
+            delta.bindings.insert(key.clone());
+            for node in binding.parts.keys() {
+                drafts.entry(node.clone()).or_default();
             }
-            _ if matches!(stale, Stale::Nodes(_)) => return,
-            _ => drop(drafts.insert(None, resolve::from_status(self, object))),
         }
         if let Some(binding) = self.bindings.get_mut(key) {
-            binding.falls_back = falls_back;
+            (binding.falls_back, binding.overflows) = (falls_back, overflows);
         }
         drafts.into_iter().for_each(|(node, draft)| self.set_part(key, node, draft, delta));
     }

@@ -30,6 +30,8 @@ pub struct Provider {
     pub zones: Vec<Name>,
     /// Those that earlier versions of the spec had. They may still hold records of ours.
     pub former_zones: Vec<Name>,
+    /// An entry that was left out, as a message. The rest stays in force, so that a typo withdraws little.
+    pub flaw: Option<String>,
     pub deleting: bool,
     pub nameservers: Vec<Name>,
     pub secondaries: Vec<ServerAddress>,
@@ -46,22 +48,19 @@ impl Provider {
     }
 
     fn new(name: Arc<str>, spec: DnsProviderSpec) -> Result<Self, String> {
-        let bad = |field: &str, text: &str, fault| format!("{text:?} in {field} cannot be used: {fault}. Mend it.");
-        let hosts = |field, texts: &[String]| -> Result<Vec<_>, _> {
-            texts.iter().map(|text| Name::host(text).map_err(|fault| bad(field, text, fault))).collect()
-        };
-        let pattern = |text: &String| name::normalized(text).map_err(|fault| bad("allowedNames", text, fault));
-        let builtin = spec.builtin.clone().unwrap_or_default();
+        let (builtin, mut flaw) = (spec.builtin.clone().unwrap_or_default(), None);
+        let patterns = spec.allowed_names.as_ref();
         Ok(Self {
             name,
-            zones: hosts("zones", &spec.zones)?,
+            zones: usable("zones", &spec.zones, Name::host, &mut flaw),
             former_zones: Vec::new(),
             deleting: false,
-            nameservers: hosts("nameservers", &builtin.nameservers)?,
-            secondaries: builtin.notify.iter().map(|text| ServerAddress::parse(text)).collect::<Result<_, _>>()?,
+            nameservers: usable("nameservers", &builtin.nameservers, Name::host, &mut flaw),
+            secondaries: usable("notify", &builtin.notify, ServerAddress::parse, &mut flaw),
             created: Timestamp::MAX,
             namespaces: Selector::new(Some(&spec.namespace_selector))?,
-            patterns: spec.allowed_names.as_ref().map(|texts| texts.iter().map(pattern).collect()).transpose()?,
+            patterns: patterns.map(|texts| usable("allowedNames", texts, name::normalized, &mut flaw)),
+            flaw,
             spec,
         })
     }
@@ -102,6 +101,14 @@ impl Provider {
         }
         Ok(())
     }
+}
+
+fn usable<T>(field: &str, texts: &[String], parse: fn(&str) -> Result<T, String>, flaw: &mut Option<String>) -> Vec<T> {
+    let parsed = |text: &String| {
+        let mut note = |fault| *flaw = Some(format!("{text:?} in {field} cannot be used: {fault}. Mend it."));
+        parse(text).map_err(&mut note).ok()
+    };
+    texts.iter().filter_map(parsed).collect()
 }
 
 pub fn type_name(spec: &DnsProviderSpec) -> &'static str {

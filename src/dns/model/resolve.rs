@@ -25,11 +25,22 @@ pub struct Draft {
     pub faults: Vec<(String, Fault)>,
 }
 
+/// Names, nodes and ports multiply, and every replica holds the result in memory.
+const MAX_NAMES: usize = 50_000;
+const MAX_CONSUL_INSTANCES: usize = 200_000;
+
 pub struct Resolver<'a> {
-    pub model: &'a Model,
-    pub binding: &'a view::DnsBinding,
-    pub spec: &'a DnsBindingSpec,
-    pub source: Result<Source<'a>, Fault>,
+    model: &'a Model,
+    binding: &'a view::DnsBinding,
+    spec: &'a DnsBindingSpec,
+    source: Result<Source<'a>, Fault>,
+    /// For how many nodes its `{node}` names may be drafted.
+    pub max_nodes: usize,
+}
+
+pub fn too_many() -> Fault {
+    let limits = format!("{MAX_NAMES} names or {MAX_CONSUL_INSTANCES} Consul instances");
+    Fault::new("TooManyNames", format!("The binding comes to over {limits}. Use fewer names, nodes or ports."))
 }
 
 fn invalid(fault: impl std::fmt::Display) -> Fault {
@@ -42,7 +53,19 @@ fn admit(model: &Model, binding: &view::DnsBinding, provider: &Provider, name: &
     provider.admit(name, namespace, model.namespaces.get(namespace).map_or(&NONE, |found| &found.metadata.labels))
 }
 
-impl Resolver<'_> {
+impl<'a> Resolver<'a> {
+    pub fn new(
+        model: &'a Model,
+        binding: &'a view::DnsBinding,
+        spec: &'a DnsBindingSpec,
+        source: Result<Source<'a>, Fault>,
+    ) -> Self {
+        let each = 1 + source.as_ref().map_or(0, |source| source.ports.len());
+        let per_node = spec.names.iter().filter(|name| name::is_per_node(name)).count();
+        let room = MAX_NAMES.checked_sub((spec.names.len() - per_node) * each);
+        let max_nodes = room.unwrap_or(0) / (per_node * each).max(1);
+        Self { model, binding, spec, source: room.ok_or_else(too_many).and(source), max_nodes }
+    }
     pub fn draft(&self, node: Option<&str>) -> Draft {
         let mut draft = Draft::default();
         for written in &self.spec.names {
@@ -144,20 +167,45 @@ impl Resolver<'_> {
         let Some((service, _)) = name.split_once('.').filter(|(service, rest)| *rest == zone && *service != "*") else {
             return Err(invalid(format!("in Consul a name is one label followed by {zone}")));
         };
+        if self.spec.names.len() * source.ports.len() * records.values.len() > MAX_CONSUL_INSTANCES {
+            return Err(too_many());
+        }
         let on = |port| Records { port, tags: self.spec.tags.clone(), ..records.clone() };
         if source.ports.len() < 2 {
             return Ok(vec![(name.clone(), on(source.ports.first().map(|port| port.number)))]);
         }
         let per_port = source.ports.iter().map(|port| {
             let suffix = if port.name.is_empty() { port.number.to_string() } else { port.name.clone() };
-            Ok((Name::parse(&format!("{service}-{suffix}.{zone}")).map_err(invalid)?, on(Some(port.number))))
+            let name = Name::parse(&format!("{service}-{suffix}.{zone}")).map_err(invalid)?;
+            admit(self.model, self.binding, provider, &name).map_err(|fault| Fault {
+                message: format!("For its port {suffix} it needs {name}. {}", fault.message),
+                ..fault
+            })?;
+            Ok((name, on(Some(port.number))))
         });
         per_port.collect()
     }
 }
 
-/// What a suspended or unreadable binding had published, as its status tells it.
-pub fn from_status(model: &Model, binding: &view::DnsBinding) -> Draft {
+/// Turns what a suspended or unreadable binding would want into what it had published. It still claims the
+/// names of its spec, so that they are neither swept away nor taken when its status does not list them.
+pub fn freeze(model: &Model, binding: &view::DnsBinding, drafts: &mut BTreeMap<Option<Arc<str>>, Draft>) {
+    // A status that was cut short cannot stand for what was published, and the spec is the next best.
+    let listed: usize = binding.status.records.iter().map(|record| record.values.len()).sum();
+    let is_complete = listed >= binding.status.value_count as usize || binding.spec.is_err();
+    for draft in drafts.values_mut() {
+        draft.faults.clear();
+        draft.claims.retain(|slot, _| model.providers.get(&slot.provider).is_some_and(|provider| !provider.deleting));
+        for claim in draft.claims.values_mut().filter(|_| is_complete) {
+            (claim.records, claim.capped) = (Arc::default(), false);
+        }
+    }
+    if is_complete {
+        drafts.entry(None).or_default().claims.extend(from_status(model, binding));
+    }
+}
+
+fn from_status(model: &Model, binding: &view::DnsBinding) -> BTreeMap<Slot, Claim> {
     let mut published = BTreeMap::<Slot, (u32, Vec<Value>)>::new();
     for record in &binding.status.records {
         let (Ok(name), Some(provider)) = (Name::parse(&record.name), model.providers.get(&record.provider)) else {
@@ -165,8 +213,7 @@ pub fn from_status(model: &Model, binding: &view::DnsBinding) -> Draft {
         };
         let values: Vec<_> = record.values.iter().filter_map(|text| Value::parse(text)).collect();
         let judged = if let Some(Value::Srv { target, .. }) = values.first() { target } else { &name };
-        // Consul's names for ports are made from one that was allowed, and need not match a pattern themselves.
-        let allowed = provider.spec.consul.is_some() || admit(model, binding, provider, judged).is_ok();
+        let allowed = admit(model, binding, provider, judged).is_ok();
         if allowed && !provider.deleting && name.zone_among(&provider.zones).is_some() {
             let slot = Slot { provider: provider.name.clone(), name };
             published.entry(slot).or_insert((record.ttl, Vec::new())).1.extend(values);
@@ -176,5 +223,5 @@ pub fn from_status(model: &Model, binding: &view::DnsBinding) -> Draft {
         let title = format!("{}/{}", slot.provider, slot.name).into();
         (slot, Claim { records: Arc::new(Records::new(ttl, values)), title, limit: u32::MAX, capped: false })
     };
-    Draft { claims: published.into_iter().map(claim).collect(), faults: Vec::new() }
+    published.into_iter().map(claim).collect()
 }

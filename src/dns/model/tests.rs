@@ -156,6 +156,62 @@ fn the_holder_keeps_a_name_against_an_older_binding_and_shared_ones_join() {
     assert_eq!(table(&model), ["x.test 10.0.0.2", "x.test 10.0.0.3"]);
 }
 
+fn edited(
+    (key, object): (ObjectKey, Option<Arc<view::DnsBinding>>),
+    edit: impl FnOnce(&mut view::DnsBinding),
+) -> (ObjectKey, Option<Arc<view::DnsBinding>>) {
+    let mut object = Arc::unwrap_or_clone(object.unwrap());
+    edit(&mut object);
+    (key, Some(Arc::new(object)))
+}
+
+fn wanted<'a>(model: &'a Model, name: &str) -> Option<&'a Wanted> {
+    model.wanted(&Slot { provider: "(built-in)".into(), name: name::Name::parse(name).unwrap() })
+}
+
+#[test]
+fn one_binding_gets_no_more_than_50000_names() {
+    let names: Vec<_> = (0..250).map(|n| format!("{{node}}.{n}.test")).collect();
+    let nodes = (1..=201).map(|number| node(number, true, "a")).collect();
+    let mut model =
+        model(Inputs { nodes, ..with_bindings([binding("a", json!({"names": names, "source": {"nodes": {}}}))]) });
+    assert_eq!((model.claims.set_count("(built-in)"), reasons(&model)), (50_000, vec!["TooManyNames"]));
+    model.apply(with_nodes([(ObjectKey::global("n1"), None)]));
+    assert_eq!((model.claims.set_count("(built-in)"), reasons(&model)), (50_000, vec![]));
+}
+
+#[test]
+fn an_older_template_does_not_take_a_held_name_when_a_node_joins() {
+    let holding = |title: &'static str| {
+        move |object: &mut view::DnsBinding| object.status.held_names = vec![format!("(built-in)/{title}")]
+    };
+    let older =
+        edited(binding("a", json!({"names": ["{node}.test"], "source": {"nodes": {}}})), holding("{node}.test"));
+    let holder =
+        edited(binding("b", json!({"names": ["n1.test"], "source": {"targets": ["192.0.2.1"]}})), holding("n1.test"));
+    let model = model(Inputs { nodes: [node(1, true, "a")].into(), ..with_bindings([older, holder]) });
+    assert_eq!(table(&model), ["n1.test 192.0.2.1"]);
+}
+
+#[test]
+fn a_suspended_binding_with_no_status_freezes_its_names_but_not_those_who_share_them() {
+    let spec =
+        |suspend| json!({"names": ["x.test"], "source": {"targets": ["10.0.0.1"]}, "shared": true, "suspend": suspend});
+    let mut model = model(with_bindings([binding("a", spec(true))]));
+    assert_eq!((wanted(&model, "x.test").map(|wanted| wanted.frozen), table(&model).len()), (Some(true), 0));
+    model.apply(with_bindings([binding("b", spec(false))]));
+    assert_eq!((wanted(&model, "x.test").map(|wanted| wanted.frozen), table(&model).len()), (Some(false), 1));
+}
+
+#[test]
+fn a_provider_with_a_typo_keeps_its_other_zones() {
+    let providers = [provider("p", json!({"zones": ["a..b", "example.com"], "builtin": {"notify": ["x:y"]}}))].into();
+    let spec = json!({"names": ["x.example.com"], "source": {"targets": ["192.0.2.1"]}});
+    let model = model(Inputs { providers, ..with_bindings([binding("a", spec)]) });
+    assert_eq!(table(&model), ["p x.example.com 192.0.2.1"]);
+    assert!(model.providers.get("p").unwrap().flaw.is_some());
+}
+
 fn change() -> impl Strategy<Value = (bool, u8, u8, bool)> {
     (any::<bool>(), 1..5_u8, 0..5_u8, any::<bool>())
 }

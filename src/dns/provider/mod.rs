@@ -123,6 +123,13 @@ impl Error {
     }
 }
 
+fn held_by(rival: &str) -> Fault {
+    Fault::new(
+        "Conflict",
+        format!("A binding holds this name through DnsProvider {rival}. Choose another, or remove it there."),
+    )
+}
+
 fn invalid(message: impl Into<String>) -> Fault {
     Fault::new("Invalid", message)
 }

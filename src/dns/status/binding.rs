@@ -70,16 +70,20 @@ fn plan(model: &Model, ledger: &Ledger, binding: &Binding, now: Timestamp) -> Pl
     let given_up = slots.iter().copied().filter(|slot| object.meta.deleting && model.wanted(slot).is_none());
     for slot in given_up.chain(ledger.leaving(&object.meta.key)) {
         let is_real = model.providers.get(&slot.provider).is_some_and(|provider| !provider.spec.dry_run);
-        tally.outside |= is_real && !tally.is_accepted(ledger, slot);
+        tally.outside |= is_real && (ledger.awaits_successor(model, slot) || !tally.is_accepted(ledger, slot));
     }
     let (generation, finalizer) = (object.meta.generation, tally.outside);
-    if tally.pending || (object.meta.deleting && !finalizer) {
+    if tally.pending || (object.meta.deleting && tally.faults.is_empty()) {
         return Plan { status: None, finalizer };
     }
     let ready = tally.verdict(binding);
     let mut status = if object.meta.deleting { object.status.clone() } else { tally.status };
     if is_frozen(object) {
         status.held_names.clone_from(&object.status.held_names);
+        // They are frozen again if their provider comes back.
+        let is_away =
+            |record: &&PublishedRecord| model.providers.get(&record.provider).is_none_or(|found| found.deleting);
+        status.records.extend(object.status.records.iter().filter(|_| !object.meta.deleting).filter(is_away).cloned());
     } else if !object.meta.deleting {
         status.held_names = tally.held.into_iter().take(512).collect();
     }

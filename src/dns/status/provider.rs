@@ -52,6 +52,9 @@ fn plan(model: &Model, ledger: &Ledger, zones: &Zones, object: &view::DnsProvide
             (Some(Verdict::no("Invalid", message)), object.meta.has_finalizer(FINALIZER) && !object.meta.deleting)
         }
         Ok(provider) if model.providers.get(name).is_none_or(|known| !known.is_same(&provider)) => return None,
+        Ok(Provider { flaw: Some(flaw), deleting: false, spec, .. }) => {
+            (Some(Verdict::no("Invalid", flaw)), spec.builtin.is_none())
+        }
         Ok(provider) if provider.is_builtin() => (Some(builtin(model, &provider)), false),
         Ok(provider) => outside(ledger, &provider)?,
     };

@@ -48,6 +48,11 @@ fn annotated_objects_get_bindings_for_as_long_as_they_ask() {
     cluster.report_node("n1", "True");
     cluster.kubectl("annotate --all --all-namespaces dnsbindings,services,ingresses poke=1");
     assert_eq!(cluster.settled_writes(), settled);
+    let made = bindings(&cluster).len();
+    cluster.delete(&config);
+    ready(&cluster, &config, "True");
+    cluster.settled_writes();
+    assert_eq!(bindings(&cluster).len(), made, "falling back to the flags must withdraw nothing");
     edit(&cluster, &config, json!({"dns": {"annotations": []}}));
     wait::until_eq("the bindings", || bindings(&cluster).len(), 0);
     a_provider_serves_only_the_namespaces_that_it_selects(&cluster, &operator);

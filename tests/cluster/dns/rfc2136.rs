@@ -255,3 +255,49 @@ fn a_bind_secondary_follows_the_builtin_server_by_notify_and_transfer() {
         cluster.get(&provider)["status"]["zones"][0]["serial"] == secondary.serial()
     });
 }
+
+#[test]
+fn a_name_moves_between_providers_with_no_gap_and_is_not_taken_through_one() {
+    let Some(Scene { cluster, server, .. }) = &scene(true) else { return };
+    let (name, through) = ("web.example.com", |provider| json!({"provider": provider}));
+    let path = bind(cluster, "web", pointing(&[name], &["192.0.2.1"]));
+    ready(cluster, &path, "True");
+    let mut spec = server.spec(cluster);
+    spec["rfc2136"]["tsig"]["secretRef"]["name"] = json!("later");
+    let second = provide(cluster, "second", spec);
+    throughout(
+        "the name had its address",
+        || server.values(name, "A") == ["192.0.2.1"],
+        || {
+            edit(cluster, &path, through("second"));
+            ready(cluster, &path, "False/ProviderError");
+            edit(cluster, &second, server.spec(cluster));
+            ready(cluster, &path, "True");
+            assert!(server.values("_moorline.web.example.com", "TXT")[0].contains("provider=second"));
+
+            let rival = bind(cluster, "rival", pointing(&[name], &["192.0.2.2"]));
+            assert!(ready(cluster, &rival, "False/Conflict").contains("DnsProvider second"));
+            remove(cluster, &rival);
+        },
+    );
+    remove(cluster, &path);
+    assert_eq!(server.values(name, "A"), [""; 0]);
+}
+
+#[test]
+fn uninstall_removes_the_records_unless_told_to_keep_them() {
+    for (flags, left) in [(&[][..], 0), (&["--keep-records"], 1)] {
+        let Some(Scene { cluster, server, .. }) = &scene(true) else { return };
+        ready(cluster, &bind(cluster, "web", pointing(&["web.example.com"], &["192.0.2.1"])), "True");
+        let mut uninstall = programs::moorline();
+        let output = uninstall
+            .args(["uninstall", "--yes"])
+            .args(flags)
+            .arg("--kubeconfig")
+            .arg(&cluster.admin_kubeconfig)
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{output:?}");
+        assert_eq!(server.values("web.example.com", "A").len(), left, "{flags:?}");
+    }
+}

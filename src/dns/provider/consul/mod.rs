@@ -176,6 +176,12 @@ impl Provider for Consul {
     }
 
     fn plan(&self, name: &Name, held: &Held, wanted: Option<&Wanted>) -> Planned<Held> {
+        let marks = |rival: &str| {
+            held.values().any(|instance| instance.meta.get(catalog::PROVIDER).is_some_and(|p| p == rival))
+        };
+        if let Some(rival) = wanted.iter().flat_map(|wanted| &wanted.rivals).find(|rival| marks(rival)) {
+            return Err(super::held_by(rival));
+        }
         let mut new = held.clone();
         match wanted {
             Some(wanted) => new = catalog::instances(&self.owner, &self.provider, name, &wanted.records),

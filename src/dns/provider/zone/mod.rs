@@ -8,7 +8,7 @@ use std::collections::HashMap;
 
 use marker::Marker;
 
-use super::{Change, Planned, Setup, Verb};
+use super::{Change, Planned, Setup, Verb, held_by};
 use crate::{
     api::Adoption,
     dns::{
@@ -186,7 +186,13 @@ impl Ownership {
         let mut new = held.clone();
         let (verb, owned) = match marker {
             Some(marker) if is_own => (Verb::Change, marker.types),
-            Some(marker) if marker.owner == self.own.owner => (Verb::Adopt, marker.types),
+            Some(marker) if marker.owner == self.own.owner => {
+                let mut rivals = wanted.iter().flat_map(|wanted| &wanted.rivals);
+                match rivals.find(|rival| Marker::new("", rival).provider == marker.provider) {
+                    Some(rival) => return Err(held_by(rival)),
+                    None => (Verb::Adopt, marker.types),
+                }
+            }
             Some(marker) => self.may_adopt("Moorline", &marker.owner).map(|()| (Verb::Adopt, marker.types))?,
             None if held.set(&place, Type::Txt).is_some() => {
                 return Err(conflict(format!("{place} holds a marker that this release cannot read. Remove it.")));

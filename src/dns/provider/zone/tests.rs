@@ -17,7 +17,13 @@ fn plan(zone: &[&str], targets: &[&str]) -> Result<Option<(Verb, Vec<String>)>, 
     let adoption = Adoption { owners: vec!["old".into()], ..Adoption::default() };
     let (ownership, name) = (Ownership { own: Marker::new("us", "p"), adoption }, Name::parse("w.test").unwrap());
     let records = Arc::new(Records::new(300, targets.iter().filter_map(|text| Value::parse(text)).collect()));
-    let wanted = Wanted { records, holder: Default::default(), holder_uid: Default::default(), frozen: false };
+    let wanted = Wanted {
+        records,
+        holder: Default::default(),
+        holder_uid: Default::default(),
+        frozen: false,
+        rivals: vec!["busy".into()],
+    };
     let planned = ownership.plan(&name, &ownership.held(&name, &listing), (!targets.is_empty()).then_some(&wanted));
     let lines = |held: Held| held.describe().iter().map(|line| line.replace(" 300", "").replace('"', "")).collect();
     planned.map(|change| change.map(|(verb, new)| (verb, lines(new)))).map_err(|fault| fault.message)
@@ -53,6 +59,7 @@ fn what_stands_in_the_way_is_named() {
     let a1 = "w.test A 10.0.0.1";
     for (zone, target, cause) in [
         (vec![a1], "10.0.0.1", "type A"),
+        (vec![a1, &OURS.replace("=p,", "=busy,")], "10.0.0.1", "DnsProvider busy"),
         (vec!["w.test AAAA fd00::1"], "10.0.0.1", "type AAAA"),
         (vec!["w.test CNAME lb.test", OURS], "10.0.0.1", "type CNAME"),
         (vec![a1, OURS, "w.test TXT v=spf1 -all"], "lb.test", "type TXT"),
