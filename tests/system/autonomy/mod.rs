@@ -1,3 +1,4 @@
+mod expiry;
 mod full_disk;
 mod reboot;
 mod shop;

@@ -23,6 +23,7 @@ pub struct Shop {
     pub worker: Worker,
     agent_kubeconfig: PathBuf,
     logs: PathBuf,
+    pub rotates_certificates: bool,
 }
 
 /// The flags that a file in config/edge gives on the line that starts with `setting`.
@@ -41,7 +42,7 @@ impl Shop {
         write_kubeadms_files(cluster, &worker);
         install_add_ons(cluster, &worker);
         let (agent_kubeconfig, logs) = (cluster.account_kubeconfig("moorline-agent"), cluster.plane.folder().into());
-        let mut shop = Self { services: Vec::new(), worker, agent_kubeconfig, logs };
+        let mut shop = Self { services: Vec::new(), worker, agent_kubeconfig, logs, rotates_certificates: true };
         shop.start_services();
         shop
     }
@@ -60,7 +61,8 @@ impl Shop {
 
         let flags = shipped_flags("20-moorline-edge.conf", "Environment=\"KUBELET_KUBECONFIG_ARGS=");
         let kubeconfig = flags[0].strip_prefix("--kubeconfig=").unwrap();
-        self.worker.start_kubelet(kubeconfig.as_ref(), &[&flags[1], "--rotate-certificates"]);
+        let rotation = format!("--rotate-certificates={}", self.rotates_certificates);
+        self.worker.start_kubelet(kubeconfig.as_ref(), &[&flags[1], &rotation]);
     }
 
     /// Kills everything, clears the kernel's network state, and starts again.
@@ -74,6 +76,14 @@ impl Shop {
         fs::read_link(self.worker.path(CURRENT_CERTIFICATE)).is_ok_and(|target| !target.ends_with("first.pem"))
     }
 
+    /// As if years had passed.
+    pub fn expire_its_certificate(&self, cluster: &Cluster) {
+        let current = self.worker.path(CURRENT_CERTIFICATE);
+        fs::write(current.with_file_name("expired.pem"), certificate_and_key(cluster, -1)).unwrap();
+        fs::remove_file(&current).unwrap();
+        symlink("expired.pem", current).unwrap();
+    }
+
     /// Runs kubectl on the node, against the local API.
     pub fn kubectl(&self, arguments: &str) -> Result<String, String> {
         let mut kubectl = self.worker.command("kubectl");
@@ -82,11 +92,15 @@ impl Shop {
     }
 }
 
-fn write_kubeadms_files(cluster: &Cluster, worker: &Worker) {
+fn certificate_and_key(cluster: &Cluster, years_left: i32) -> String {
     let mut params = Authority::client_params(&format!("system:node:{NAME}"), "system:nodes");
     let year = k8s_openapi::jiff::Timestamp::now().to_zoned(k8s_openapi::jiff::tz::TimeZone::UTC).year();
-    params.not_after = rcgen::date_time_ymd(i32::from(year) + 2, 1, 1);
+    params.not_after = rcgen::date_time_ymd(i32::from(year) + years_left, 1, 1);
     let Credential { certificate, key } = cluster.plane.authority.issue(&params);
+    certificate + &key
+}
+
+fn write_kubeadms_files(cluster: &Cluster, worker: &Worker) {
     let kubeconfig = json!({
         "apiVersion": "v1", "kind": "Config", "current-context": "default",
         "contexts": [{"name": "default", "context": {"cluster": "default", "user": "default"}}],
@@ -94,7 +108,7 @@ fn write_kubeadms_files(cluster: &Cluster, worker: &Worker) {
         "users": [{"name": "default", "user": {"client-certificate": CURRENT_CERTIFICATE, "client-key": CURRENT_CERTIFICATE}}],
     });
     for (path, content) in [
-        ("/var/lib/kubelet/pki/first.pem", certificate + &key),
+        ("/var/lib/kubelet/pki/first.pem", certificate_and_key(cluster, 2)),
         ("/etc/kubernetes/kubelet.conf", kubeconfig.to_string()),
     ] {
         fs::create_dir_all(worker.path(path).parent().unwrap()).unwrap();

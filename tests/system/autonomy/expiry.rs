@@ -1,0 +1,36 @@
+use serde_json::json;
+
+use super::shop::{NAME, Shop};
+use crate::{
+    lab,
+    support::{cluster::API, operator::Operator, programs, wait},
+    worker::{self, BUSYBOX, wait_for_pod},
+};
+
+#[test]
+fn with_rotation_off_a_node_whose_certificate_has_expired_starts_its_pods_offline() {
+    lab::run(|lab| {
+        if !worker::can_run() || !programs::needs(&["kube-proxy", "coredns", "nft", "cnitool"]) {
+            return;
+        }
+        let cluster = lab.cluster();
+        let _controllers = worker::start_controllers(&cluster, &[]);
+        let operator = Operator::start(&cluster, &["--controllers=edge"]);
+        let config = format!("{API}/moorlineconfigs/default");
+        cluster.wait_for_condition(&config, "Ready", "True");
+        cluster.patch(&config, &json!({"spec": {"edge": {"hubURLs": [operator.hub]}}}));
+        cluster.kubectl("apply -f examples/edge-sync.yaml");
+        let mut shop = Shop::join(&cluster, &lab.machine(NAME));
+        cluster.wait_for_condition(&format!("{API}/edgesyncs/shops"), "InSync", "True/InSync");
+        let spec = json!({"nodeName": NAME, "hostNetwork": true, "containers": [{"name": "main", "image": BUSYBOX}]});
+        let pod = json!({"metadata": {"name": "till"}, "spec": spec});
+        wait::until_ok("the default account", || cluster.request("POST", "/api/v1/namespaces/default/pods", &pod));
+        wait_for_pod(&cluster, "default", "till");
+
+        shop.worker.machine.drop_uplink();
+        shop.expire_its_certificate(&cluster);
+        shop.rotates_certificates = false;
+        shop.reboot();
+        wait::until_eq("the running containers", || shop.worker.containers("till").len(), 1);
+    });
+}
