@@ -15,7 +15,7 @@ use std::{
     process::ExitCode,
 };
 
-use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 
 use crate::runtime::cluster::{self, Cluster, KubeconfigError};
 
@@ -70,6 +70,12 @@ struct ClusterArgs {
     /// The operator's namespace
     #[arg(long, short, global = true, default_value = crate::install::NAMESPACE)]
     namespace: String,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Output {
+    Text,
+    Json,
 }
 
 impl ClusterArgs {

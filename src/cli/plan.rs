@@ -6,9 +6,9 @@ use std::{
     time::Duration,
 };
 
-use clap::{Args, ValueEnum};
+use clap::Args;
 
-use super::{ClusterArgs, Error};
+use super::{ClusterArgs, Error, Output};
 use crate::{
     dns::preview::{Preview, Problem, Snapshot},
     runtime::{cache::Watches, health::Health, metrics::Metrics},
@@ -19,12 +19,6 @@ pub struct PlanArgs {
     /// The form of the output
     #[arg(long, short, value_enum, default_value = "text", ignore_case = true)]
     output: Output,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Output {
-    Text,
-    Json,
 }
 
 pub async fn run(args: PlanArgs, cluster: &ClusterArgs) -> Result<ExitCode, Error> {

@@ -78,6 +78,10 @@ impl Cluster {
         for plural in ["dnsbindings", "dnsproviders", "edgesyncs", "moorlineconfigs", "subnetleases", "subnetpools"] {
             wait::until_ok(plural, || self.request("GET", &format!("{API}/{plural}"), &Value::Null));
         }
+        // This also refreshes kubectl's cache, without which `bindings` means Kubernetes' own kind.
+        let known =
+            || self.try_kubectl("api-resources --api-group=moorline.dev -o name").map(|kinds| kinds.lines().count());
+        wait::until_eq("the kinds in discovery", known, Ok(6));
     }
 
     /// Brings the API server back after `plane.kill_api_server()`.

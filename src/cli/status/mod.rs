@@ -5,9 +5,9 @@ mod text;
 
 use std::{io::IsTerminal, process::ExitCode};
 
-use clap::{Args, ValueEnum};
+use clap::Args;
 
-use super::{ClusterArgs, Error, print};
+use super::{ClusterArgs, Error, Output, print};
 use crate::runtime::{
     cache::{Scope, list},
     election,
@@ -34,12 +34,6 @@ pub struct StatusArgs {
     /// The form of the output
     #[arg(long, short, value_enum, default_value = "text", ignore_case = true)]
     output: Output,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Output {
-    Text,
-    Json,
 }
 
 pub async fn run(args: StatusArgs, cluster: &ClusterArgs) -> Result<ExitCode, Error> {
