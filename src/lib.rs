@@ -9,6 +9,9 @@ mod agent;
 mod cli;
 mod dns;
 mod edge;
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub mod fuzzing;
 mod install;
 mod runtime;
 mod subnet;
