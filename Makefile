@@ -24,6 +24,7 @@ chaos: ## Run the seeded fault tests at length; needs root
 lint: ## Check formatting, lints and generated files
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
+	cargo clippy --locked --lib -- --cfg fuzzing -D warnings
 	shellcheck --external-sources .ci/run $$(find scripts -name '*.sh')
 	cargo run --locked --quiet -- manifests --check
 

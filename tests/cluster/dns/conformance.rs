@@ -179,7 +179,7 @@ fn dns_endpoints_conform() {
         cluster.delete(&format!("{collection}/{}", text(&object["metadata"]["name"])));
         wait::until_eq(
             "it to be put back",
-            || cluster.get(collection)["items"][0]["spec"].take(),
+            || cluster.get(collection)["items"][0]["spec"].clone(),
             object["spec"].clone(),
         );
 

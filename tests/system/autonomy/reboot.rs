@@ -131,7 +131,7 @@ fn reconnect(cluster: &Cluster, shop: &Shop, till: &Value, address: &str) {
     let node = || cluster.get(&format!("/api/v1/nodes/{NAME}"));
     let endpoint = || {
         let slices = "/apis/discovery.k8s.io/v1/endpointslices?labelSelector=kubernetes.io/service-name=till";
-        let endpoint = cluster.list(slices).remove(0)["endpoints"][0].take();
+        let endpoint = cluster.list(slices).remove(0)["endpoints"][0].clone();
         format!("{} {}", text(&endpoint["addresses"][0]), endpoint["conditions"]["ready"])
     };
     wait::until("the taint that evicts", || node()["spec"]["taints"].to_string().contains("NoExecute"));

@@ -135,7 +135,7 @@ pub fn backend_data(mac: &str) -> String {
 /// `Null` if there is no such device.
 pub fn device(machine: &Machine, name: &str) -> Value {
     let shown = machine.try_run(&format!("ip -json -details link show {name}"));
-    shown.map_or(Value::Null, |json| serde_json::from_str::<Value>(&json).unwrap()[0].take())
+    shown.map_or(Value::Null, |json| serde_json::from_str::<Value>(&json).unwrap()[0].clone())
 }
 
 /// The interface of the route to exactly this subnet, or nothing.
