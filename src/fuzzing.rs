@@ -1,4 +1,4 @@
-//! The bodies of the targets in fuzz/. Each hands any bytes to a parser, and asserts what must hold of the outcome.
+//! The bodies of the targets in .fuzz/. Each hands any bytes to a parser, and asserts what must hold of the outcome.
 #![allow(clippy::unwrap_used, reason = "a panic is how a target fails")]
 
 use std::sync::{Arc, LazyLock};
