@@ -18,7 +18,6 @@ mod tls;
 
 use std::sync::Arc;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{net::TcpListener, sync::watch};
 
 use crate::runtime::{
@@ -30,7 +29,6 @@ use crate::runtime::{
 use hub::{Engine, Hub};
 
 pub async fn run(operator: Operator, ready: Gate, listener: TcpListener) {
-    allow_many_files();
     let syncs = operator.watches.cache::<view::EdgeSync>(Scope::all(&kind::EDGE_SYNC));
     syncs.synced().await;
     let hub = Arc::new(Hub::new(operator, &listener));
@@ -39,12 +37,6 @@ pub async fn run(operator: Operator, ready: Gate, listener: TcpListener) {
         () = leader::keep_trust(&hub) => {}
         () = work_while_asked(&hub, syncs, ready) => {}
     }
-}
-
-/// systemd and containerd start a process with room for 1,024 files, and leave it to ask for more.
-fn allow_many_files() {
-    let limit = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 }
 
 /// Watches the cluster only for as long as an EdgeSync exists.

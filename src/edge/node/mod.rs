@@ -64,7 +64,6 @@ pub struct Node {
 }
 
 pub async fn run(options: Options, health: Health, metrics: Metrics, ready: Gate) -> Result<(), Error> {
-    super::allow_many_files();
     let credential = Credential::load(options.kubeconfig.as_deref()).await?;
     let name = credential.node_name(options.node_name.as_deref())?;
     let folder = StateFolder::open(&options.state_dir)?;
