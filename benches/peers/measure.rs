@@ -31,8 +31,16 @@ pub fn resident_kib(process: &Process) -> f64 {
 }
 
 /// The most memory that has been resident, the program's own pages included.
+pub fn peak_kib(process: &Process) -> f64 {
+    status_kib(process, "VmHWM:")
+}
+
 pub fn peak(process: &Process) -> String {
-    format!("{:.1} MiB", status_kib(process, "VmHWM:") / 1024.0)
+    mib(peak_kib(process))
+}
+
+pub fn mib(kib: f64) -> String {
+    format!("{:.1} MiB", kib / 1024.0)
 }
 
 /// Of the threads that are alive, which for Moorline are all that matter.

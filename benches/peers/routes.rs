@@ -60,7 +60,7 @@ pub fn run(table: &mut Table) {
         let mut command = programs::moorline();
         command.current_dir(folder).arg("agent").arg("--kubeconfig").arg(kubeconfig).arg("--iface=uplink");
         command.args(["--state-dir=agent", "--cni-conf-dir=net.d", "--subnet-file=subnet.env", "--cni-bin-dir=cni"]);
-        command.arg("--cni-plugin-source").arg(programs::find("cnitool").unwrap().with_file_name("../lib/cni"));
+        command.arg("--cni-plugin-source").arg(programs::cni_plugins());
         command
     });
     let flannel = std::env::var_os("FLANNELD").map(|flanneld| {
@@ -74,6 +74,8 @@ pub fn run(table: &mut Table) {
                 "--iface=uplink",
                 "--net-config-path=net.json",
             ]);
+            // With the default of 5,000, the nodes that it lists at its start fill the queue, and it hangs.
+            command.env("EVENT_QUEUE_DEPTH", (2 * PEERS).to_string());
             command.arg("--subnet-file").arg(folder.join("flannel.env")).arg("--kubeconfig-file").arg(kubeconfig);
             command
         })

@@ -62,13 +62,15 @@ pub fn run(table: &mut Table) {
         std::thread::sleep(std::time::Duration::from_millis(20));
     }
     row("300 changes of one endpoint", &edge);
-    assert_eq!(edge.kubectl("get endpointslices -o name").lines().count(), SERVICES);
-    let peak = measure::peak(&edge.process);
+    let peak_before_restart = measure::peak_kib(&edge.process);
 
     drop(coredns);
     edge.restart();
     edge.process.wait_for_log("in sync with the hub");
     let _coredns = start_coredns();
     row("a restart", &edge);
+    // Last, since kubectl's discovery goes over the uplink.
+    assert_eq!(edge.kubectl("get endpointslices -o name").lines().count(), SERVICES);
+    let peak = measure::mib(measure::peak_kib(&edge.process).max(peak_before_restart));
     table.row("the edge process's peak memory", peak, String::new());
 }

@@ -28,7 +28,7 @@ impl Inbox {
         self.arrived.notify_one();
     }
 
-    /// Call it first when every peer has been posted: the keeper is given nothing before.
+    /// Post every peer before the first call, which lets the keeper take the news.
     pub fn post_local(&self, local: Option<Local>, announced_macs: Macs) {
         let mut news = self.news.lock();
         news.local = local.or(news.local.take());

@@ -190,7 +190,7 @@ impl Keeper {
         if let Some(unsaved) = &mut self.unsaved {
             unsaved.extend(changes);
         }
-        self.wiring.meters.set_peers(self.router.peers.len() - self.router.skipped.len(), self.router.skipped.len());
+        self.count_peers();
         self.due.files = Instant::now();
     }
 
@@ -224,6 +224,11 @@ impl Keeper {
         }
     }
 
+    fn count_peers(&self) {
+        let skipped = self.router.skipped.len();
+        self.wiring.meters.set_peers(self.router.peers.len() - skipped, skipped);
+    }
+
     fn keep_kernel(&mut self, local: &Local) {
         let (tunnels, routes) = match self.router.converge(local, &mut self.state.macs) {
             Ok(findings) => {
@@ -241,7 +246,7 @@ impl Keeper {
         }
         self.faults.note(Part::Tunnel, tunnels);
         self.faults.note(Part::Routes, routes);
-        self.wiring.meters.set_peers(self.router.peers.len() - self.router.skipped.len(), self.router.skipped.len());
+        self.count_peers();
     }
 
     fn keep_rules(&mut self, local: &Local, routes_changed: bool) {

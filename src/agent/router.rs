@@ -31,7 +31,7 @@ pub struct Router {
     pub layout: Layout,
     pub peers: Peers,
     pub skipped: BTreeMap<Arc<str>, String>,
-    /// The interfaces of the IPv6 default routes.
+    /// The interfaces of the IPv6 default routes, and the uplinks, whose router may not have advertised one yet.
     pub ipv6_exits: Vec<String>,
     table: Table,
     /// Some family has no path, so any new interface or address may matter.
@@ -83,8 +83,9 @@ impl Router {
         let attached = survey.addresses.iter().filter(|held| Some(held.link) != bridge && is_network(held.net));
         let attached = attached.map(|held| held.net.trunc()).collect();
         self.layout = Layout { backend: local.backend, direct_routing: local.direct_routing, paths, attached };
-        let exits = survey.default_routes.iter().filter(|(family, _)| *family == Family::V6);
-        self.ipv6_exits = exits.filter_map(|(_, index)| Some(survey.link(*index)?.name.clone())).collect();
+        let defaults = survey.default_routes.iter().filter(|(family, _)| *family == Family::V6);
+        let exits = defaults.map(|(_, index)| *index).chain(self.layout.paths.iter().map(|path| path.uplink.index));
+        self.ipv6_exits = exits.filter_map(|index| Some(survey.link(index)?.name.clone())).collect();
         self.replan();
 
         let (table, tunnels) = (&self.table, self.layout.tunnels());
@@ -179,7 +180,7 @@ impl Router {
         };
         match event {
             Event::Missed => true,
-            Event::Link(link) => is_used(link.index),
+            Event::Link(index) => is_used(*index),
             Event::Address(address) => is_used(address.link) || is_network(address.net),
             Event::Reach { link, is_default } => *is_default || is_used(*link),
             Event::Made(entry) => match self.table.wanted(*entry) {

@@ -4,12 +4,12 @@ use std::{fs, path::PathBuf, process::ExitCode};
 
 use clap::Args;
 
-use super::Error;
-use crate::install::manifests;
+use super::{ClusterArgs, Error};
+use crate::install::{NAMESPACE, manifests};
 
 #[derive(Args)]
 pub struct ManifestsArgs {
-    /// The folder that holds crds/ and config/
+    /// The folder that holds crds/, config/ and docs/
     #[arg(long, value_name = "DIR", default_value = ".")]
     dir: PathBuf,
     /// The image that the manifests name
@@ -20,7 +20,10 @@ pub struct ManifestsArgs {
     check: bool,
 }
 
-pub fn run(args: &ManifestsArgs) -> Result<ExitCode, Error> {
+pub fn run(args: &ManifestsArgs, cluster: &ClusterArgs) -> Result<ExitCode, Error> {
+    if cluster.namespace != NAMESPACE {
+        return Err(format!("the manifests always name {NAMESPACE}; for another namespace, install with Helm").into());
+    }
     let mut stale = Vec::new();
     for (name, content) in manifests::files(args.image.trim())? {
         let path = args.dir.join(&name);

@@ -17,10 +17,11 @@ use std::{
 
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 
-use crate::runtime::cluster::{self, Cluster, KubeconfigError};
-
-/// Its message is all that the user sees, so it names the cause and the cure.
-type Error = Box<dyn std::error::Error + Send + Sync>;
+use crate::runtime::{
+    cluster::Cluster,
+    error::Error,
+    kubeconfig::{self, KubeconfigError},
+};
 
 const EXAMPLES: &str = "Examples:
   moorline status                  What is wrong in the cluster, and what to do about it
@@ -51,7 +52,7 @@ enum Command {
     Status(status::StatusArgs),
     /// Show what would change at each DNS provider
     Plan(plan::PlanArgs),
-    /// Write crds/ and the derived files in config/
+    /// Write crds/, docs/api.md and the derived files in config/
     Manifests(manifests::ManifestsArgs),
     /// Remove DNS records, finalizers and all that the operator has made
     Uninstall(uninstall::UninstallArgs),
@@ -80,7 +81,7 @@ enum Output {
 
 impl ClusterArgs {
     async fn connect(&self) -> Result<Cluster, KubeconfigError> {
-        Cluster::new(cluster::load_config(self.kubeconfig.as_deref()).await?, &self.namespace)
+        Cluster::new(kubeconfig::load(self.kubeconfig.as_deref()).await?, &self.namespace)
     }
 }
 
@@ -112,7 +113,7 @@ fn run(Cli { command, cluster }: Cli) -> Result<ExitCode, Error> {
             Command::Agent(args) => agent::run(args, &cluster).await,
             Command::Edge(args) => edge::run(args, &cluster).await,
             Command::Plan(args) => plan::run(args, &cluster).await,
-            Command::Manifests(args) => manifests::run(&args),
+            Command::Manifests(args) => manifests::run(&args, &cluster),
             Command::Status(args) => status::run(args, &cluster).await,
             Command::Uninstall(args) => uninstall::run(args, &cluster).await,
             Command::Completions { shell } => {

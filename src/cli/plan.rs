@@ -43,10 +43,9 @@ pub async fn run(args: PlanArgs, cluster: &ClusterArgs) -> Result<ExitCode, Erro
 
 /// A watch tries again for ever, but someone at a terminal wants to hear at once.
 async fn first_problem(health: &Health) -> String {
-    let _closed = health.gate("plan");
     loop {
-        if let Some(problem) = health.readiness().err().as_deref().and_then(|text| text.lines().nth(1)) {
-            return problem.into();
+        if let Some(problem) = health.first_problem() {
+            return problem;
         }
         tokio::time::sleep(Duration::from_millis(50)).await;
     }

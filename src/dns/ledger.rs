@@ -184,7 +184,10 @@ impl Ledger {
         let slots = due.into_iter().map(|name| Slot { provider: provider.clone(), name });
         let (held_back, slots): (Vec<_>, Vec<_>) = slots.partition(|slot| self.awaits_successor(model, slot));
         if let Some(book) = self.books.get_mut(provider) {
-            book.open.extend(held_back.into_iter().map(|slot| (slot.name, None)));
+            book.open.extend(held_back.iter().map(|slot| (slot.name.clone(), None)));
+        }
+        if !held_back.is_empty() {
+            self.providers.add_after(ObjectKey::global(provider.clone()), STATUS_DELAY);
         }
         slots.into_iter().map(|slot| (slot.name.clone(), model.order(&slot))).collect()
     }

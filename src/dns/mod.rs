@@ -4,13 +4,15 @@
 //!                      ┌─▶ server                          on every replica
 //! caches ─▶ gather ─▶ model
 //!    ▲                 └─▶ ledger ◀─▶ publisher ─▶ provider    on the leader
-//!    ├─────── status ◀───────┘
+//!    ├─────── leader ◀───────┘
 //!    └─────── derive ◀── annotations, syncServices
 //! ```
 
 mod address;
 pub mod derive;
 mod gather;
+mod hash;
+mod leader;
 mod ledger;
 mod metrics;
 pub mod model;
@@ -20,7 +22,7 @@ pub mod provider;
 mod publisher;
 mod records;
 pub mod server;
-mod status;
+mod tcp;
 #[cfg(test)]
 mod testing;
 mod views;
@@ -90,7 +92,7 @@ async fn follow(operator: Operator, ready: Gate, server: Arc<Server>) {
     };
     tokio::select! {
         () = keep_current => {}
-        () = shared.operator.leadership.each_term(|writer| status::lead(&shared, writer)) => {}
+        () = shared.operator.leadership.each_term(|writer| leader::lead(&shared, writer)) => {}
     }
 }
 

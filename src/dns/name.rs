@@ -49,13 +49,17 @@ impl Name {
 
     /// Whether it is `zone` or lies below it.
     pub fn is_in(&self, zone: &str) -> bool {
-        self.strip_suffix(zone).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+        is_in(self, zone)
     }
 
     /// The longest of `zones` that holds it.
     pub fn zone_among<'a>(&self, zones: &'a [Name]) -> Option<&'a Name> {
         zones.iter().filter(|zone| self.is_in(zone)).max_by_key(|zone| zone.len())
     }
+}
+
+pub fn is_in(name: &str, zone: &str) -> bool {
+    name.strip_suffix(zone).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
 }
 
 /// A name, and then each name above it.

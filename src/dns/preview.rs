@@ -138,6 +138,7 @@ impl Snapshot {
         watches: &Watches,
         preview: &mut ProviderPreview,
     ) -> Result<(), Fault> {
+        provider.check_usable()?;
         let mut secrets = Secrets { namespace: cluster.namespace.clone(), found: BTreeMap::new() };
         for name in provider::secret_names(&provider.spec) {
             let secret = cluster.get(&kind::SECRET, &cluster.own_key(name)).await;

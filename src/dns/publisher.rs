@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use k8s_openapi::jiff::Timestamp;
 use tokio::{
     sync::Notify,
     time::{Instant, sleep, sleep_until},
@@ -29,6 +30,7 @@ use crate::{
 const DEFAULT_RESYNC: Duration = Duration::from_secs(300);
 const SHORTEST_RESYNC: Duration = Duration::from_secs(1);
 const CHECK_EVERY: Duration = Duration::from_secs(30);
+const TIME_TO_DERIVE: Duration = Duration::from_secs(60);
 
 pub struct Publisher {
     pub shared: Arc<Shared>,
@@ -43,9 +45,8 @@ impl Publisher {
         if self.keeps_records() && self.provider.spec.dns_endpoint.is_none() {
             return self.finish();
         }
-        // Its names in a misspelt zone look unwanted, so nothing is changed until it is mended.
-        if let Some(flaw) = self.provider.flaw.as_ref().filter(|_| !self.provider.deleting) {
-            return self.set_health(Err(Fault::new("Invalid", flaw)));
+        if let Err(fault) = self.provider.check_usable() {
+            return self.set_health(Err(fault));
         }
         let watch = |name: &String| operator.watches.cache(Scope::one(&kind::SECRET, &operator.cluster.own_key(name)));
         let secrets: Vec<Cache<Secret>> = provider::secret_names(&self.provider.spec).into_iter().map(watch).collect();
@@ -119,8 +120,9 @@ impl Publisher {
                 check_at = Instant::now() + CHECK_EVERY;
             }
             if Instant::now() >= sweep_at {
-                self.sweep(session).await?;
-                sweep_at = Instant::now() + jittered(resync);
+                let spared_for = self.leftovers_spared_for();
+                self.sweep(session, spared_for.is_none()).await?;
+                sweep_at = Instant::now() + jittered(resync).min(spared_for.unwrap_or(resync));
             }
             let is_retry = retry_at.take_if(|when| Instant::now() >= *when).is_some();
             if self.send_due(session, is_retry).await? && (is_retry || retry_at.is_none()) {
@@ -149,13 +151,23 @@ impl Publisher {
         }
     }
 
-    async fn sweep<P: Provider>(&self, session: &mut Session<P>) -> Result<(), Fault> {
+    /// Records that an earlier provider kept may belong to bindings that are only now being derived.
+    fn leftovers_spared_for(&self) -> Option<Duration> {
+        let model::Provider { spec, created, deleting, .. } = &*self.provider;
+        let derives = spec.consul.as_ref().is_some_and(|consul| consul.sync_services.is_some())
+            || !self.shared.operator.settings.borrow().dns.annotations.is_empty();
+        let age = Timestamp::now().duration_since(*created).unsigned_abs();
+        TIME_TO_DERIVE.checked_sub(age).filter(|_| derives && !deleting)
+    }
+
+    async fn sweep<P: Provider>(&self, session: &mut Session<P>, leftovers_too: bool) -> Result<(), Fault> {
         let wanted = self.with_book(|model, book| {
             let claimed = model.claims.at(&self.provider.name).map(|(name, _)| name);
             claimed.chain(book.open.keys()).cloned().collect::<Vec<_>>()
         });
-        let names = session.survey(&wanted.unwrap_or_default()).await.map_err(Error::into_fault)?;
-        self.with_book(|_, book| book.due.extend(names));
+        let wanted = wanted.unwrap_or_default();
+        let found = session.survey(&wanted).await.map_err(Error::into_fault)?;
+        self.with_book(|_, book| book.due.extend(if leftovers_too { found } else { wanted }));
         Ok(())
     }
 

@@ -43,6 +43,10 @@ pub enum Value {
 pub const SRV_WEIGHT: u16 = 50;
 
 impl Value {
+    pub fn address(&self) -> Option<IpAddr> {
+        if let Self::Address(address) = self { Some(*address) } else { None }
+    }
+
     pub fn type_(&self) -> Type {
         match self {
             Self::Address(IpAddr::V4(_)) => Type::A,
@@ -114,15 +118,6 @@ impl Fault {
     }
 }
 
-/// The same in every release and on every replica, since subsets, digests and object names depend on it.
-/// FNV-1a, with a last mix that spreads near inputs apart.
-pub fn stable_hash(bytes: impl AsRef<[u8]>) -> u64 {
-    let step = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x0100_0000_01b3);
-    let hash = bytes.as_ref().iter().fold(0xcbf2_9ce4_8422_2325, step);
-    let hash = (hash ^ (hash >> 33)).wrapping_mul(0xff51_afd7_ed55_8ccd);
-    hash ^ (hash >> 33)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -132,10 +127,5 @@ mod tests {
         for text in ["192.0.2.1", "2001:db8::1", "lb.example.com", "0 50 30080 web.example.com"] {
             assert_eq!(Value::parse(text).unwrap().to_string(), text);
         }
-    }
-
-    #[test]
-    fn the_hash_never_changes() {
-        assert_eq!(stable_hash("web.example.com"), 0x4db9_e98a_204f_67f8);
     }
 }

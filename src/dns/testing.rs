@@ -37,6 +37,7 @@ pub fn provider(name: &str, spec: Value) -> Entry<DnsProvider> {
 /// `n<number>`, at `10.0.0.<number>`.
 pub fn node(number: u8, ready: bool, site: &str) -> Entry<Node> {
     let name: Arc<str> = format!("n{number}").into();
-    let (labels, internal_ips) = ([("site".into(), site.into())].into(), vec![[10, 0, 0, number].into()]);
+    let (labels, internal_ips) =
+        ([("site".into(), site.into())].into_iter().collect(), vec![[10, 0, 0, number].into()]);
     (ObjectKey::global(name.clone()), Some(Arc::new(Node { name, labels, internal_ips, ready, ..Node::default() })))
 }

@@ -12,7 +12,7 @@ use super::{
     object::{Id, Object, text},
     protocol::Delta,
     references::{self, named},
-    resource::{VOLUME, VOLUME_ATTACHMENT, VOLUME_CLAIM},
+    resource::{CSI_NODE, VOLUME, VOLUME_ATTACHMENT, VOLUME_CLAIM},
 };
 use crate::runtime::kind::{self, Kind};
 
@@ -78,16 +78,17 @@ impl Item {
 }
 
 #[derive(Default)]
-pub struct Reach {
+pub struct Reached {
     /// All that was looked for, whether or not it exists.
     pub sought: BTreeSet<Id>,
     pub found: Items,
 }
 
-/// Follows references from `roots`.
-pub fn reach(roots: impl IntoIterator<Item = Id>, find: impl Fn(&Id) -> Option<Arc<Item>>) -> Reach {
-    let mut reach = Reach::default();
-    let mut open: Vec<(Option<Id>, Id)> = roots.into_iter().map(|root| (None, root)).collect();
+/// Follows references from a node's own Node and CSINode, and from what is `placed` on it.
+pub fn reach(node: &str, placed: impl Iterator<Item = Id>, find: impl Fn(&Id) -> Option<Arc<Item>>) -> Reached {
+    let mut reach = Reached::default();
+    let roots = placed.chain([&kind::NODE, &CSI_NODE].map(|kind| Id::new(kind, "", node)));
+    let mut open: Vec<(Option<Id>, Id)> = roots.map(|root| (None, root)).collect();
     while let Some((referrer, id)) = open.pop() {
         reach.sought.insert(id.clone());
         // Anyone can write a volume's name into a claim. It counts once the volume names that claim too.

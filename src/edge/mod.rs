@@ -27,6 +27,7 @@ use crate::runtime::{
     kind, view,
 };
 use hub::{Engine, Hub};
+pub use leader::{MAX_LAGGING, explain_lag};
 
 pub async fn run(operator: Operator, ready: Gate, listener: TcpListener) {
     let syncs = operator.watches.cache::<view::EdgeSync>(Scope::all(&kind::EDGE_SYNC));

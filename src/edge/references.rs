@@ -11,9 +11,10 @@ use crate::runtime::kind::{CONFIG_MAP, Kind, SECRET};
 
 const DRIVERS_WITH_SECRET_REF: [&str; 7] = ["cephfs", "cinder", "flexVolume", "iscsi", "rbd", "scaleIO", "storageos"];
 
-/// Some of these fields take any text, and a slash must not lead into another namespace.
+/// Some of these fields take any text. A slash must not lead into another namespace, and a name that no object
+/// can have must not be waited for.
 pub fn named(kind: &Kind, namespace: &str, name: &str) -> Option<Id> {
-    let is_segment = |part: &str| !part.is_empty() && !part.contains('/');
+    let is_segment = |part: &str| !matches!(part, "" | "." | "..") && !part.contains(['/', '%']);
     (is_segment(name) && (is_segment(namespace) || *kind == VOLUME)).then(|| Id::new(kind, namespace, name))
 }
 
@@ -88,8 +89,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_name_with_a_slash_refers_to_nothing() {
-        let volumes = json!([{"secret": {"secretName": "../bank/key"}}, {"secret": {"secretName": "mine"}}]);
+    fn a_name_that_no_object_can_have_refers_to_nothing() {
+        let volumes = ["../bank/key", "..", "%NAME%", "mine"].map(|name| json!({"secret": {"secretName": name}}));
         let pod = json!({"metadata": {"namespace": "shop"}, "spec": {"volumes": volumes}});
         assert_eq!(of_pod(&pod), [Id::new(&SECRET, "shop", "mine")]);
     }

@@ -5,13 +5,12 @@ use std::sync::Arc;
 use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyPair};
 use rustls::{
     RootCertStore, ServerConfig,
-    crypto::CryptoProvider,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::{NoServerSessionStorage, danger::ClientCertVerifier},
 };
 use x509_parser::prelude::{FromDer, X509Certificate};
 
-pub type Error = Box<dyn std::error::Error + Send + Sync>;
+use crate::runtime::{error::Error, tls::provider};
 
 /// In PEM.
 #[derive(Clone, PartialEq)]
@@ -36,9 +35,20 @@ impl Authority {
         Ok(Self { certificate: params.self_signed(&key)?.pem(), key: key.serialize_pem() })
     }
 
+    /// A secret that all who hold the key agree on, and that tells nothing about the key.
+    pub fn derive_secret(&self, purpose: &str) -> Vec<u8> {
+        let key = ring::hmac::Key::new(ring::hmac::HMAC_SHA256, self.key.as_bytes());
+        ring::hmac::sign(&key, purpose.as_bytes()).as_ref().into()
+    }
+
     /// Serves under a new certificate for `names`.
     pub fn server(&self, names: Vec<String>, clients: Arc<dyn ClientCertVerifier>) -> Result<ServerConfig, Error> {
-        let issuer = Issuer::from_ca_cert_pem(&self.certificate, KeyPair::from_pem(&self.key)?)?;
+        let (signer, own) =
+            (KeyPair::from_pem(&self.key)?, CertificateDer::from_pem_slice(self.certificate.as_bytes())?);
+        if *X509Certificate::from_der(&own)?.1.public_key().subject_public_key.data != *signer.public_key_raw() {
+            return Err("the key is not that of the certificate".into());
+        }
+        let issuer = Issuer::from_ca_cert_der(&own, signer)?;
         let key = KeyPair::generate()?;
         let certificate = params("moorline", names)?.signed_by(&key, &issuer)?;
         let mut config = ServerConfig::builder_with_provider(provider())
@@ -50,11 +60,6 @@ impl Authority {
         config.send_tls13_tickets = 0;
         Ok(config)
     }
-}
-
-#[allow(deprecated, reason = "ring has no post-quantum key exchange, but it is what the Kubernetes client uses too")]
-pub fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
 }
 
 pub fn certificates(pem: &[u8]) -> Vec<CertificateDer<'static>> {
@@ -91,6 +96,16 @@ pub fn same_secret(one: &[u8], other: &[u8]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_authority_with_the_key_of_another_is_refused() {
+        let [one, other] = ["one", "other"].map(|name| Authority::generate(name).unwrap());
+        let serve = |authority: &Authority| {
+            authority.server(Vec::new(), rustls::server::WebPkiClientVerifier::no_client_auth())
+        };
+        assert!(serve(&one).is_ok());
+        assert!(serve(&Authority { key: other.key, ..one }).is_err());
+    }
 
     #[test]
     fn certificates_are_valid_on_a_clock_that_shows_1970() {

@@ -1,7 +1,5 @@
 //! Makes the MoorlineConfig if it is missing, keeps what it owns, and sums that up in its status.
 
-use std::time::Duration;
-
 use k8s_openapi::{
     api::{
         admissionregistration::v1::{ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding},
@@ -15,7 +13,7 @@ use parking_lot::Mutex;
 use super::{
     AGENT, DNS_SERVICE, HUB_SERVICE,
     agents::{self, FailingPod},
-    children::{Slot, daemon_set, policy, service},
+    children::{ROLLOUT_DELAY, Slot, daemon_set, policy, service},
     pod, standing_down,
 };
 use crate::{
@@ -34,9 +32,6 @@ use crate::{
         writer::Writer,
     },
 };
-
-/// Keeps a rollout over many nodes from rewriting the status once per pod.
-const POD_DELAY: Duration = Duration::from_secs(1);
 
 /// What this operator runs, and so what the MoorlineConfig must provide for.
 #[derive(Clone, Copy)]
@@ -92,16 +87,16 @@ pub async fn run(operator: Operator, live: LiveSettings, serves: Serves, agent_i
     operator.leadership.each_term(term).await;
 }
 
-/// The first message stands: a refusal's text may differ each time, and each new status wakes another pass.
-fn write_failed(config: &view::MoorlineConfig, error: &ApiError) -> Verdict {
-    const REASON: &str = "WriteFailed";
-    let standing = conditions::find(&config.status.conditions, READY)
-        .filter(|ready| ready.reason == REASON && ready.observed_generation == Some(config.meta.generation));
-    Verdict::no(
-        REASON,
-        standing
-            .map_or_else(|| format!("An object that it owns cannot be kept: {error}."), |ready| ready.message.clone()),
-    )
+/// A refusal's text may differ each time, and each new status wakes another pass. So a message stands for as
+/// long as the new one begins alike.
+fn steady(config: &view::MoorlineConfig, reason: &'static str, message: String) -> Verdict {
+    const BEGINNING: usize = 80;
+    let standing = conditions::find(&config.status.conditions, READY).filter(|ready| {
+        ready.reason == reason
+            && ready.observed_generation == Some(config.meta.generation)
+            && ready.message.bytes().take(BEGINNING).eq(message.bytes().take(BEGINNING))
+    });
+    Verdict::no(reason, standing.map_or(message, |ready| ready.message.clone()))
 }
 
 impl ConfigLoop<'_> {
@@ -127,18 +122,26 @@ impl ConfigLoop<'_> {
         {
             return Err(error.into());
         }
-        let failed = error.as_ref().map(|error| write_failed(&config, error));
+        let failed = error
+            .as_ref()
+            .map(|error| steady(&config, "WriteFailed", format!("An object that it owns cannot be kept: {error}.")));
         let faults = failed.into_iter().chain(outcomes.into_iter().flatten().flatten());
         let ready = uninstalled.into_iter().chain((!applied.holds).then(|| applied.clone())).chain(faults).next();
         let generation = config.meta.generation;
-        let verdicts = [(READY, ready.unwrap_or(applied))];
-        let status = MoorlineConfigStatus {
+        let status = |ready, effective| MoorlineConfigStatus {
             observed_generation: Some(generation),
-            effective: Some(settings.to_spec()),
+            effective,
             agents,
-            conditions: conditions::build(&config.status.conditions, generation, Timestamp::now(), verdicts),
+            conditions: conditions::build(&config.status.conditions, generation, Timestamp::now(), [(READY, ready)]),
         };
-        self.writer.set_status(configs, &config, status).await?;
+        let in_force = status(ready.unwrap_or(applied), Some(settings.to_spec()));
+        let written = self.writer.set_status(configs, &config, in_force).await;
+        // `effective` has the spec's schema, which no flag has been held to.
+        if let Err(refusal @ ApiError::Refused(_)) = &written {
+            let invalid = steady(&config, "Invalid", format!("A flag of the operator cannot be used: {refusal}."));
+            self.writer.set_status(configs, &config, status(invalid, config.status.effective.clone())).await?;
+        }
+        written?;
         error.map_or(Ok(None), |error| Err(error.into()))
     }
 
@@ -197,7 +200,7 @@ impl ConfigLoop<'_> {
             Scope::all(&kind::POD).in_namespace(Some(&cluster.namespace)).with_labels(&pod::selector_text("agent"));
         let (pods, queue) =
             (watches.cache_with(scope, |key, json| FailingPod::decode(&key.name, json)), self.queue.clone());
-        let subscription = pods.subscribe(move |_| queue.add_after(config_key(), POD_DELAY));
+        let subscription = pods.subscribe(move |_| queue.add_after(config_key(), ROLLOUT_DELAY));
         (pods, subscription)
     }
 

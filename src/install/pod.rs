@@ -1,5 +1,7 @@
 //! What the operator's pods and the agent's have in common.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::{
     api::core::v1::{
         Capabilities, Container, ContainerPort, EnvVar, EnvVarSource, HTTPGetAction, NodeAffinity, NodeSelector,
@@ -12,17 +14,15 @@ use k8s_openapi::{
     },
 };
 
-use crate::runtime::selector::Labels;
-
 pub const APP: (&str, &str) = ("app.kubernetes.io/name", "moorline");
 const COMPONENT: &str = "app.kubernetes.io/component";
 
 /// Selectors use these, so they can never change.
-pub fn labels(component: &str) -> Labels {
+pub fn labels(component: &str) -> BTreeMap<String, String> {
     [APP, (COMPONENT, component)].map(|(key, value)| (key.into(), value.into())).into()
 }
 
-pub fn app_label() -> Labels {
+pub fn app_label() -> BTreeMap<String, String> {
     [(APP.0.into(), APP.1.into())].into()
 }
 

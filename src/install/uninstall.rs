@@ -35,7 +35,7 @@ const ANSWER_TIME: Duration = Duration::from_secs(3);
 pub struct Options {
     pub keep_records: bool,
     pub dry_run: bool,
-    /// Removes the finalizers that the operator has not removed in time.
+    /// Goes on when a wait runs out, removing the finalizers that the operator has not.
     pub force: bool,
     pub patience: Duration,
 }
@@ -49,6 +49,8 @@ pub enum Error {
          or pass --force to leave behind what it stands for"
     )]
     Held(String, String),
+    #[error("{0} is made again as soon as it is deleted; stop what makes it, or pass --force")]
+    MadeAgain(String),
     #[error("the operator has not stood down; look at its log, or stop it, and run this again")]
     StillRunning,
     #[error("Moorline is installed in the namespace {0}; run this with --namespace {0}")]
@@ -95,6 +97,8 @@ impl Uninstall<'_> {
         self.delete_through_operator(&kind::DNS_BINDING).await?;
         self.delete_through_operator(&kind::EDGE_SYNC).await?;
         self.stand_operator_down().await?;
+        // Those that it made from annotations in its last moments.
+        self.remove(&kind::DNS_BINDING, Scope::all).await?;
 
         let made_here = |kind: &Kind| Scope::all(kind).in_namespace(Some(&self.cluster.namespace)).with_labels(&ours);
         for kind in [&kind::DAEMON_SET, &kind::SERVICE, &kind::CONFIG_MAP, &kind::SECRET] {
@@ -170,10 +174,13 @@ impl Uninstall<'_> {
         let deadline = Instant::now() + self.options.patience;
         let mut objects = self.find(kind, Scope::all).await?;
         objects.iter().for_each(|object| (self.announce)(&format!("delete {}", describe(kind, &object.key))));
+        let mut has_tried = false;
         while let Some(held) = objects.first().filter(|_| !self.options.dry_run) {
-            if held.deleting && Instant::now() > deadline {
-                if !self.options.force {
-                    return Err(Error::Held(describe(kind, &held.key), held.finalizers.join(", ")));
+            if std::mem::replace(&mut has_tried, true) && Instant::now() > deadline {
+                match (self.options.force, describe(kind, &held.key)) {
+                    (false, object) if held.deleting => return Err(Error::Held(object, held.finalizers.join(", "))),
+                    (false, object) => return Err(Error::MadeAgain(object)),
+                    (true, _) => {}
                 }
                 (self.announce)("stop waiting for the operator");
                 return self.remove(kind, Scope::all).await;

@@ -1,59 +1,23 @@
 //! Calls to the API server, each with a deadline.
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use http::{Method, Request, Response, StatusCode, header};
 use http_body_util::BodyExt;
-use kube::{
-    client::Body,
-    config::{KubeConfigOptions, Kubeconfig},
-    core::Status,
-};
+use kube::{client::Body, core::Status};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
     error::{ApiError, root_cause},
     key::ObjectKey,
     kind::{self, Kind},
+    kubeconfig::KubeconfigError,
 };
 
 /// For the head of an answer, and then for each piece of its body.
 const DEADLINE: Duration = Duration::from_secs(15);
 const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
 pub const JSON: &str = "application/json";
-
-#[derive(Debug, thiserror::Error)]
-pub enum KubeconfigError {
-    #[error("cannot use the kubeconfig {path} ({cause}); mend it, or name another with --kubeconfig")]
-    Unusable { path: String, cause: String },
-    #[error("found no cluster ({0}); pass --kubeconfig, set KUBECONFIG, or run in a pod")]
-    Missing(String),
-}
-
-/// Finds the cluster: in `path`, else in `KUBECONFIG` or the usual file, else from inside a pod.
-pub async fn load_config(path: Option<&Path>) -> Result<kube::Config, KubeconfigError> {
-    let (named, kubeconfig) = match (path, std::env::var("KUBECONFIG")) {
-        (Some(path), _) => (path.display().to_string(), Kubeconfig::read_from(path)),
-        (None, Ok(paths)) if !paths.is_empty() => (paths, Kubeconfig::read()),
-        (None, _) => match Kubeconfig::read() {
-            Err(kube::config::KubeconfigError::ReadConfig(..) | kube::config::KubeconfigError::FindPath) => {
-                return kube::Config::incluster().map_err(|_| KubeconfigError::Missing("no ~/.kube/config".into()));
-            }
-            read => ("~/.kube/config".into(), read),
-        },
-    };
-    let unusable = |error: kube::config::KubeconfigError| {
-        let cause = match error {
-            // The parser's message quotes the lines around the fault, which may hold a key.
-            kube::config::KubeconfigError::Parse(_) => "it is not valid kubeconfig YAML".into(),
-            error => root_cause(&error),
-        };
-        KubeconfigError::Unusable { path: named.clone(), cause }
-    };
-    kube::Config::from_custom_kubeconfig(kubeconfig.map_err(unusable)?, &KubeConfigOptions::default())
-        .await
-        .map_err(unusable)
-}
 
 /// One request, about `kind`.
 pub struct Call<'a> {

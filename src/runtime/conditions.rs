@@ -8,6 +8,15 @@ use k8s_openapi::{
 use crate::api;
 
 pub const READY: &str = "Ready";
+// The operator writes these, and agents or `moorline status` act on them.
+pub const ANNOUNCED: &str = "Announced";
+pub const NO_AGENT: &str = "NoAgent";
+pub const BAD_ANNOUNCEMENT: &str = "BadAnnouncement";
+pub const EXPIRED: &str = "Expired";
+pub const OVERLAP: &str = "Overlap";
+pub const EXHAUSTED: &str = "Exhausted";
+pub const FOREIGN_ALLOCATOR: &str = "ForeignAllocator";
+
 const MAX_MESSAGE_BYTES: usize = 2048;
 
 /// Whether a condition holds, and why. A message says what is wrong and what to do.

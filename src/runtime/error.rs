@@ -1,6 +1,7 @@
 //! Failures, sorted by what to do about them.
 
-use std::error::Error;
+/// Its message is all that the user sees, so it names the cause and the cure.
+pub type Error = Box<dyn std::error::Error + Send + Sync>;
 
 /// Decides how soon an object is tried again, and labels the metrics.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,6 +97,6 @@ pub fn place_of(error: &serde_json::Error) -> String {
 }
 
 /// The innermost cause, which is the one that people can act on.
-pub fn root_cause(error: &(dyn Error + 'static)) -> String {
+pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
     std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
 }

@@ -24,7 +24,7 @@ pub enum Severity {
 }
 
 pub fn event(about: Identity, severity: Severity, reason: &str, note: &str, replica: &str) -> Event {
-    let stem = about.name[..about.name.floor_char_boundary(200)].trim_end_matches(['-', '.']);
+    let stem = about.stem();
     Event {
         metadata: ObjectMeta {
             name: Some(format!("{stem}.{:016x}", fastrand::u64(..))),

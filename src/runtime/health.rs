@@ -29,6 +29,10 @@ impl Health {
         Problem { health: self.clone(), sentence: None }
     }
 
+    pub fn first_problem(&self) -> Option<String> {
+        self.0.lock().problems.keys().next().cloned()
+    }
+
     /// The error says what is awaited and why.
     pub fn readiness(&self) -> Result<(), String> {
         let state = self.0.lock();

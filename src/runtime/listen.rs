@@ -1,17 +1,13 @@
-//! Listening sockets, with a limit on connections.
+//! The addresses that the daemons listen on, and their sockets.
 
 use std::{
     fmt, io,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     str::FromStr,
-    time::Duration,
 };
 
 use socket2::{Domain, Socket, Type};
-use tokio::{
-    net::{TcpListener, TcpStream},
-    task::JoinSet,
-};
+use tokio::net::TcpListener;
 
 /// `ip:port`, or `:port` for every address of both families.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,31 +82,6 @@ impl ListenAddress {
         socket.set_nonblocking(true)?;
         socket.bind(&address.into())?;
         Ok(socket)
-    }
-}
-
-/// Serves each connection on a task of its own, and closes at once those beyond `limit`.
-/// Dropping the future ends them all.
-pub async fn accept<F>(listener: TcpListener, limit: usize, mut serve: impl FnMut(TcpStream, SocketAddr) -> F)
-where
-    F: Future<Output = ()> + Send + 'static,
-{
-    let mut connections = JoinSet::new();
-    loop {
-        match listener.accept().await {
-            Ok((stream, peer)) => {
-                while connections.try_join_next().is_some() {}
-                if connections.len() < limit {
-                    let _ = stream.set_nodelay(true);
-                    connections.spawn(serve(stream, SocketAddr::new(peer.ip().to_canonical(), peer.port())));
-                }
-            }
-            Err(error) => {
-                // Most likely out of file descriptors, which only time mends.
-                tracing::warn!("cannot accept a connection: {error}");
-                tokio::time::sleep(Duration::from_millis(250)).await;
-            }
-        }
     }
 }
 

@@ -6,6 +6,7 @@
 //!      └──────────────────────────┴── each answer is cached at once ── Writer ◀─┘
 //! ```
 
+pub mod accept;
 pub mod cache;
 pub mod claim;
 pub mod cluster;
@@ -13,10 +14,13 @@ pub mod conditions;
 pub mod election;
 pub mod error;
 pub mod events;
+pub mod files;
 pub mod flannel;
 pub mod health;
+pub mod hub;
 pub mod key;
 pub mod kind;
+pub mod kubeconfig;
 pub mod listen;
 pub mod metrics;
 pub mod multimap;
@@ -25,6 +29,7 @@ pub mod probes;
 pub mod queue;
 pub mod selector;
 pub mod settings;
+pub mod tls;
 pub mod view;
 pub mod writer;
 

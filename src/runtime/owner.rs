@@ -47,6 +47,11 @@ pub struct Identity<'a> {
 }
 
 impl Identity<'_> {
+    /// The name, cut so that another object's name can be built on it.
+    pub fn stem(&self) -> &str {
+        self.name[..self.name.floor_char_boundary(200)].trim_end_matches(['-', '.'])
+    }
+
     pub fn controls(&self, child: Option<&Controller>) -> bool {
         child.is_some_and(|controller| controller.name_if(self.kind) == Some(self.name) && controller.uid == self.uid)
     }

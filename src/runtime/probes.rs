@@ -1,15 +1,20 @@
 //! Serves `/metrics`, `/healthz` and `/readyz`.
 
-use std::{collections::VecDeque, convert::Infallible, time::Duration};
+use std::{convert::Infallible, time::Duration};
 
 use http::{HeaderValue, Request, Response, StatusCode, header};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::{net::TcpListener, sync::oneshot};
+use tokio::net::TcpListener;
 
-use super::{health::Health, listen, metrics::Metrics};
+use super::{
+    accept::{Limits, accept},
+    health::Health,
+    metrics::Metrics,
+};
 
-const MAX_CONNECTIONS: usize = 256;
+/// Every caller is a stranger, and has no grace: the kubelet gives a probe one second.
+const LIMITS: Limits = Limits { connections: usize::MAX, strangers: 256, grace: Duration::ZERO };
 const MAX_REQUEST_BYTES: usize = 16 * 1024;
 const REQUEST_DEADLINE: Duration = Duration::from_secs(5);
 const CONNECTION_DEADLINE: Duration = Duration::from_secs(30);
@@ -17,15 +22,7 @@ const TEXT: &str = "text/plain; charset=utf-8";
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 pub async fn serve(listener: TcpListener, health: Health, metrics: Metrics) {
-    // A newcomer takes the place of the oldest, so that idle connections cannot fail the kubelet's probes.
-    let mut places = VecDeque::new();
-    listen::accept(listener, usize::MAX, |stream, _| {
-        let (place, displaced) = oneshot::channel::<()>();
-        places.retain(|place: &oneshot::Sender<()>| !place.is_closed());
-        places.push_back(place);
-        if places.len() > MAX_CONNECTIONS {
-            places.pop_front();
-        }
+    accept(listener, LIMITS, |stream, _, stranger| {
         let (health, metrics) = (health.clone(), metrics.clone());
         let service = service_fn(move |request: Request<Incoming>| {
             std::future::ready(Ok::<_, Infallible>(answer(request.uri().path(), &health, &metrics)))
@@ -37,10 +34,8 @@ pub async fn serve(listener: TcpListener, health: Health, metrics: Metrics) {
             .keep_alive(false)
             .serve_connection(TokioIo::new(stream), service);
         async move {
-            tokio::select! {
-                _ = tokio::time::timeout(CONNECTION_DEADLINE, connection) => {}
-                _ = displaced => {}
-            }
+            let _stranger = stranger;
+            let _ = tokio::time::timeout(CONNECTION_DEADLINE, connection).await;
         }
     })
     .await;

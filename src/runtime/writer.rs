@@ -72,7 +72,7 @@ impl Writer {
         self.cluster.call(call).await
     }
 
-    /// Leaves the cache no older than what the write found, whether or not it went through.
+    /// Caches the answer. After a conflict it reads the object again.
     async fn send_for<T: View>(&self, cache: &Cache<T>, key: &ObjectKey, call: Call<'_>) -> Result<(), ApiError> {
         let answer = self.send(call).await;
         if let Err(ApiError::Conflict(_)) = answer {

@@ -8,7 +8,7 @@ use std::{
 use crate::{
     api::AnnouncedBackend,
     runtime::{
-        conditions::Verdict,
+        conditions::{ANNOUNCED, BAD_ANNOUNCEMENT, NO_AGENT, Verdict},
         flannel::{self, Mac},
         view::Node,
     },
@@ -42,13 +42,13 @@ impl Announcement {
                 ..parsed
             },
             Some(Err(key)) => unannounced(Verdict::no(
-                "BadAnnouncement",
+                BAD_ANNOUNCEMENT,
                 format!(
                     "The Node's annotation {key} is missing or malformed. Restart its agent or flannel to rewrite it."
                 ),
             )),
             None => unannounced(Verdict::no(
-                "NoAgent",
+                NO_AGENT,
                 "No agent has announced this node. That is expected if the cluster has another pod network.",
             )),
         }
@@ -76,7 +76,7 @@ impl Announcement {
             public_ip: address(node, flannel::PUBLIC_IP)?,
             public_ipv6: address(node, flannel::PUBLIC_IPV6)?,
             backend: Some(backend),
-            announced: Verdict::yes("Announced", "The node's agent has said how to reach its pods."),
+            announced: Verdict::yes(ANNOUNCED, "The node's agent has said how to reach its pods."),
         })
     }
 }

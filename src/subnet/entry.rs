@@ -1,9 +1,10 @@
 //! All that exists under one node's name.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
+use litemap::LiteMap;
 
 use super::{
     announcement::{self, Announcement, Tunnel},
@@ -20,7 +21,7 @@ use crate::runtime::{
 pub struct Entry {
     pub node: Option<Arc<Node>>,
     pub lease: Option<Arc<SubnetLease>>,
-    pub claims: BTreeMap<IpNet, Arc<Claim>>,
+    pub claims: LiteMap<IpNet, Arc<Claim>>,
     /// Chosen from a pool, with the claims still on their way.
     pub reserved: Vec<IpNet>,
     /// Claimed before, so that deleting a claim together with its lease hands nothing to a rival.
@@ -42,11 +43,11 @@ pub enum Title {
 /// What an entry puts into the ledger's indexes.
 #[derive(Clone, Default, PartialEq)]
 pub struct Footprint {
-    pub subnets: BTreeMap<IpNet, Title>,
+    pub subnets: LiteMap<IpNet, Title>,
     /// Its lease has been refused, so a range of its that is wider than a node's cannot drain a pool.
     pub is_refused: bool,
     pub addresses: Vec<IpNet>,
-    pub tunnels: BTreeMap<Tunnel, Title>,
+    pub tunnels: LiteMap<Tunnel, Title>,
 }
 
 impl Entry {
@@ -150,7 +151,7 @@ impl Entry {
             let has_it = self.once_claimed.contains(subnet) || (self.is_ready() && reported.contains(subnet));
             if has_it { Title::Incumbent } else { Title::Candidate }
         };
-        let mut subnets = BTreeMap::new();
+        let mut subnets = LiteMap::new();
         subnets
             .extend(self.pin().iter().chain(&reported).chain(&self.reserved).map(|subnet| (*subnet, Title::Bystander)));
         subnets.extend(self.wanted().iter().map(|subnet| (*subnet, title(subnet))));

@@ -15,7 +15,7 @@ use k8s_openapi::{
 use super::{
     Context, Gauges, Name,
     entry::Entry,
-    lease_status::{self, EXPIRED},
+    lease_status,
     plan::{Planner, RELEASE_AFTER, Step},
 };
 use crate::{
@@ -23,7 +23,7 @@ use crate::{
     runtime::{
         cache::{Cache, Subscription},
         claim,
-        conditions::{self, READY, Verdict},
+        conditions::{self, EXPIRED, READY, Verdict},
         error::{ApiError, Class},
         key::ObjectKey,
         kind,
@@ -50,7 +50,9 @@ pub async fn reconcile(context: &Context<'_>, name: Name) -> Outcome {
         (entry, step)
     };
     let again = if let Step::Report(report) = &step { report.again } else { None };
-    let is_allocation = matches!(step, Step::CreateClaims(..) | Step::Assign(..)) && entry.pod_cidrs().is_empty();
+    // A lease that is in use stays Ready, or every peer would drop its routes.
+    let is_in_use = !entry.pod_cidrs().is_empty() && !entry.ready_reason().is_empty();
+    let is_allocation = matches!(step, Step::CreateClaims(..) | Step::Assign(..)) && !is_in_use;
     let Err(error) = apply(context, &name, &entry, step).await else { return Ok(again) };
 
     // Once only, since each status write wakes another pass and the message may differ each time.

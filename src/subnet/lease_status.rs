@@ -8,13 +8,10 @@ use super::{announcement::Announcement, plan::Planner};
 use crate::{
     api::SubnetLeaseStatus,
     runtime::{
-        conditions::{self, READY, Verdict},
+        conditions::{self, ANNOUNCED, EXPIRED, READY, Verdict},
         view::SubnetLease,
     },
 };
-
-pub const EXPIRED: &str = "Expired";
-const ANNOUNCED: &str = "Announced";
 
 #[derive(Debug, PartialEq)]
 pub struct Report {

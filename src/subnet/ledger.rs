@@ -21,7 +21,8 @@ use crate::runtime::{
 };
 
 /// Unspecified, loopback, IPv4-mapped, link-local and multicast addresses.
-const UNROUTABLE: [&str; 6] = ["0.0.0.0/8", "127.0.0.0/8", "224.0.0.0/4", "::/64", "fe80::/10", "ff00::/8"];
+const UNROUTABLE: [&str; 7] =
+    ["0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/4", "::/64", "fe80::/10", "ff00::/8"];
 
 /// Why a range can be no pod's.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -6,7 +6,7 @@ use super::{Context, Gauges, Name, ledger::Ledger, pool::Pool};
 use crate::{
     api::SubnetPoolStatus,
     runtime::{
-        conditions::{self, READY, Verdict},
+        conditions::{self, EXHAUSTED, FOREIGN_ALLOCATOR, OVERLAP, READY, Verdict},
         queue::Outcome,
     },
 };
@@ -37,7 +37,7 @@ pub fn status(ledger: &Ledger, pool: &Pool, now: Timestamp) -> SubnetPoolStatus 
         Some(family) => {
             let family = if family.is_v4 { "IPv4" } else { "IPv6" };
             Verdict::yes(
-                "Exhausted",
+                EXHAUSTED,
                 format!("No {family} subnet is free. Add a range to spec.cidrs, or delete unused Nodes."),
             )
         }
@@ -45,7 +45,7 @@ pub fn status(ledger: &Ledger, pool: &Pool, now: Timestamp) -> SubnetPoolStatus 
     };
     let foreign = match pool.served_by_others.first() {
         Some(example) => Verdict::yes(
-            "ForeignAllocator",
+            FOREIGN_ALLOCATOR,
             format!(
                 "Nodes that this pool selects, such as {example}, have subnets that no pool gave them. If new nodes \
                  do too, start kube-controller-manager with --allocate-node-cidrs=false."
@@ -63,7 +63,7 @@ pub fn status(ledger: &Ledger, pool: &Pool, now: Timestamp) -> SubnetPoolStatus 
             "It overlaps {cidr} of the older pool {}, so it gives nothing. Delete one of them, or list the shared range under exclude in one.",
             older.name()
         );
-        Verdict::no("Overlap", message)
+        Verdict::no(OVERLAP, message)
     } else if let Some(member) = pool.members.first().filter(|_| pool.object.meta.deleting) {
         let message = format!(
             "It is being deleted, and waits for its nodes, such as {member}, to go. \
@@ -79,7 +79,7 @@ pub fn status(ledger: &Ledger, pool: &Pool, now: Timestamp) -> SubnetPoolStatus 
     };
     let usage = |is_v4| pool.families.iter().find(|family| family.is_v4 == is_v4).map(|family| family.usage());
     let (meta, previous) = (&pool.object.meta, &pool.object.status.conditions);
-    let verdicts = [(READY, ready), ("Exhausted", exhausted), ("ForeignAllocator", foreign)];
+    let verdicts = [(READY, ready), (EXHAUSTED, exhausted), (FOREIGN_ALLOCATOR, foreign)];
     SubnetPoolStatus {
         observed_generation: Some(meta.generation),
         ipv4: usage(true),

@@ -273,3 +273,8 @@ pub fn condition<'a>(object: &'a Value, type_: &str) -> &'a Value {
 pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
+
+/// Empty if the value is not a list.
+pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}

@@ -24,8 +24,6 @@ pub struct Edge {
     pub address: SocketAddr,
     pub metrics: SocketAddr,
     pub state_dir: PathBuf,
-    /// The node's own, which leads through `api_link`.
-    pub node_kubeconfig: PathBuf,
     /// What [`Self::restart`] runs.
     pub command: Command,
 }
@@ -59,7 +57,7 @@ impl Edge {
             format!("--metrics-listen={metrics}"),
         ]);
         let process = run(&mut command, &state_dir);
-        Self { process, hub_link, api_link, address, metrics, state_dir, node_kubeconfig, command }
+        Self { process, hub_link, api_link, address, metrics, state_dir, command }
     }
 
     #[track_caller]

@@ -5,6 +5,7 @@ pub mod api_proxy;
 pub mod authority;
 pub mod cluster;
 pub mod control_plane;
+pub mod crowd;
 pub mod dns;
 pub mod edge;
 pub mod link;

@@ -26,6 +26,11 @@ pub fn find(program: &str) -> Option<PathBuf> {
     SEARCH_PATH.iter().map(|folder| folder.join(program)).find(|path| path.is_file())
 }
 
+/// The folder of the standard CNI plugins.
+pub fn cni_plugins() -> PathBuf {
+    find("cnitool").unwrap().ancestors().nth(2).unwrap().join("lib/cni")
+}
+
 pub fn command(program: &str) -> Command {
     Command::new(find(program).unwrap_or_else(|| panic!("{program} is not installed; `make test` gets it")))
 }

@@ -8,12 +8,12 @@ use crate::{
         plan::peer::is_unicast,
         wanted::{End, Family, Macs, backend_name},
     },
-    runtime::flannel::{
-        self, BACKEND_DATA, BACKEND_TYPE, BACKEND_V6_DATA, PREFIX, PUBLIC_IP, PUBLIC_IPV6, SUBNET_MANAGER,
+    runtime::{
+        flannel::{self, BACKEND_DATA, BACKEND_TYPE, BACKEND_V6_DATA, PREFIX, PUBLIC_IP, PUBLIC_IPV6, SUBNET_MANAGER},
+        selector::Annotations,
     },
 };
 
-type Annotations = BTreeMap<String, String>;
 /// `None` removes one.
 pub type Changes = BTreeMap<&'static str, Option<String>>;
 
@@ -122,7 +122,7 @@ mod tests {
         settle(&mut present, &report(2));
         settle(&mut present, &report(1));
         assert_eq!(present.keys().collect::<Vec<_>>(), [BACKEND_DATA, BACKEND_TYPE, SUBNET_MANAGER, PUBLIC_IP]);
-        assert_eq!(present[BACKEND_DATA].trim(), r#"{"VNI":1,"VtepMAC":"02:aa:00:00:00:04"}"#);
+        assert_eq!(present.get(BACKEND_DATA).unwrap().trim(), r#"{"VNI":1,"VtepMAC":"02:aa:00:00:00:04"}"#);
     }
 
     #[test]
@@ -132,7 +132,7 @@ mod tests {
         for (overwrite, announced) in [(" 198.51.100.1\n", "198.51.100.1"), ("2001:db8::1", "192.0.2.11")] {
             present.insert(format!("{PUBLIC_IP}-overwrite"), overwrite.into());
             assert_eq!(settle(&mut present, &report(2)), [BACKEND_V6_DATA, PUBLIC_IP]);
-            assert_eq!((&*present[PUBLIC_IP], macs(&present).len()), (announced, 2));
+            assert_eq!((present.get(PUBLIC_IP).unwrap().as_str(), macs(&present).len()), (announced, 2));
         }
     }
 }

@@ -11,10 +11,13 @@ use serde::Deserialize;
 use crate::{
     agent::wanted::{End, Family, Grant, Peer},
     api::{AnnouncedBackend, Cidr, MoorlineConfigSpec},
-    runtime::{conditions::READY, flannel, settings::Settings},
+    runtime::{
+        conditions::{ANNOUNCED, NO_AGENT, OVERLAP, READY},
+        flannel,
+        settings::Settings,
+    },
 };
 
-const ANNOUNCED: &str = "Announced";
 pub const NETWORK_UNAVAILABLE: &str = "NetworkUnavailable";
 
 #[derive(Deserialize)]
@@ -70,7 +73,7 @@ impl<'a> Status<'a> {
 
 pub fn peer(json: &str) -> serde_json::Result<Peer> {
     let status = Status::of(json)?;
-    if status.condition(ANNOUNCED).is_some_and(|announced| announced.reason == "NoAgent") {
+    if status.condition(ANNOUNCED).is_some_and(|announced| announced.reason == NO_AGENT) {
         return Ok(Peer::Silent);
     }
     for type_ in [READY, ANNOUNCED] {
@@ -132,6 +135,10 @@ pub fn pool_ranges(json: &str) -> serde_json::Result<Option<Vec<IpNet>>> {
         #[serde(default)]
         exclude: Vec<Cidr>,
     }
+    // A pool that was refused, perhaps for a mistyped range, must change no rule.
+    if Status::of(json)?.condition(READY).is_none_or(|ready| ready.reason == OVERLAP) {
+        return Ok(None);
+    }
     let Spec { cidrs, exclude } = serde_json::from_str::<Pool>(json)?.spec;
     let (mut open, mut kept): (Vec<_>, _) = (cidrs.into_iter().map(Cidr::net).collect(), Vec::new());
     while let Some(range) = open.pop() {
@@ -147,14 +154,23 @@ pub fn pool_ranges(json: &str) -> serde_json::Result<Option<Vec<IpNet>>> {
     Ok(Some(IpNet::aggregate(&kept)))
 }
 
-/// `None` until the operator has said which settings are in force.
-pub fn settings(json: &str) -> serde_json::Result<Option<Settings>> {
+/// `None` until the operator has said which settings are in force. `enabled` is the last that enabled agents.
+pub fn settings(json: &str, enabled: &mut Option<Settings>) -> serde_json::Result<Option<Settings>> {
     #[derive(Default, Deserialize)]
     struct Status {
         effective: Option<MoorlineConfigSpec>,
     }
     let effective = serde_json::from_str::<Object<Status>>(json)?.status.effective;
-    Ok(effective.map(|spec| Settings::default().overlaid(&MoorlineConfigSpec { dns: None, edge: None, ..spec })))
+    let Some(spec) = effective else { return Ok(None) };
+    let mut settings = Settings::default().overlaid(&MoorlineConfigSpec { dns: None, edge: None, ..spec });
+    let network = &mut settings.network;
+    if network.agent.enabled {
+        *enabled = Some(settings.clone());
+    } else if let Some(Settings { network: last, .. }) = enabled {
+        // Agents that are being stopped leave the tunnel as it is, whatever the flags say of it.
+        (network.backend, network.vni, network.port) = (last.backend, last.vni, last.port);
+    }
+    Ok(Some(settings))
 }
 
 #[cfg(test)]
@@ -162,10 +178,25 @@ mod tests {
     use super::*;
 
     #[test]
-    fn what_a_pool_excludes_is_no_pod_range() {
-        let pool = r#"{"spec": {"cidrs": ["10.80.0.0/16", "fd00::/48"], "exclude": ["10.80.0.0/18", "fd00::/40"]}}"#;
+    fn what_a_pool_excludes_is_no_pod_range_and_nor_is_a_refused_pool() {
+        let ranges = |reason: &str| {
+            let spec = r#"{"cidrs": ["10.80.0.0/16", "fd00::/48"], "exclude": ["10.80.0.0/18", "fd00::/40"]}"#;
+            let status = format!(r#"{{"conditions": [{{"type": "Ready", "reason": "{reason}"}}]}}"#);
+            pool_ranges(&format!(r#"{{"spec": {spec}, "status": {status}}}"#)).unwrap()
+        };
         let expected = ["10.80.64.0/18", "10.80.128.0/17"].map(|range| range.parse::<IpNet>().unwrap());
-        assert_eq!(pool_ranges(pool).unwrap().unwrap(), expected);
+        assert_eq!((ranges("Usable"), ranges("Overlap")), (Some(expected.into()), None));
+    }
+
+    #[test]
+    fn settings_that_disable_running_agents_leave_their_tunnel_alone() {
+        let mut last = None;
+        let mut vni_after = |enabled: bool, vni: u32| {
+            let network = format!(r#"{{"agent": {{"enabled": {enabled}}}, "vni": {vni}}}"#);
+            let config = format!(r#"{{"status": {{"effective": {{"network": {network}}}}}}}"#);
+            settings(&config, &mut last).unwrap().unwrap().network.vni
+        };
+        assert_eq!([vni_after(false, 5), vni_after(true, 7), vni_after(false, 1), vni_after(true, 9)], [5, 7, 7, 9]);
     }
 
     #[test]

@@ -1,32 +1,17 @@
-//! Files that a reader sees whole or not at all.
+//! The agent's files, each replaced in one step.
 
 use std::{
-    fs::{self, File, Permissions},
+    fs::{self, File},
     io::{self, Write},
-    os::unix::fs::PermissionsExt,
     path::Path,
 };
 
-use crate::agent::fault::Fault;
+use crate::{agent::fault::Fault, runtime::files};
 
 pub fn replace(path: &Path, mode: u32, fill: impl FnOnce(&mut File) -> io::Result<()>) -> Result<(), Fault> {
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    // Container runtimes load every file that ends in .conf, .conflist or .json.
-    let draft = folder.join(format!(".{}.tmp", path.file_name().unwrap_or_default().display()));
-    let write = || {
-        fs::create_dir_all(folder)?;
-        let mut file = File::create(&draft)?;
-        fill(&mut file)?;
-        file.set_permissions(Permissions::from_mode(mode))?;
-        file.sync_all()?;
-        drop(file);
-        fs::rename(&draft, path)?;
-        File::open(folder)?.sync_all()
-    };
-    write().map_err(|error| {
-        let _ = fs::remove_file(&draft);
-        Fault::unwritable(path, &error)
-    })
+    let folder = files::folder_of(path);
+    let written = fs::create_dir_all(folder).and_then(|()| files::replace(path, mode, fill));
+    written.and_then(|()| files::sync_folder(folder)).map_err(|error| Fault::unwritable(path, &error))
 }
 
 pub fn ensure(path: &Path, text: &str) -> Result<usize, Fault> {

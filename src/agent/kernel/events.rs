@@ -13,15 +13,13 @@ use rustix::io::Errno;
 use super::{
     entries::{Route, read_neighbour},
     netlink::{DATAGRAM_BYTES, messages},
-    survey::{read_address, read_link},
+    survey::read_address,
 };
-use crate::agent::plan::{
-    entry::Entry,
-    uplink::{Address, Link},
-};
+use crate::agent::plan::{entry::Entry, uplink::Address};
 
 pub enum Event {
-    Link(Link),
+    /// By its index.
+    Link(u32),
     Address(Address),
     /// A default route, or one with no gateway, came or went on this interface.
     Reach {
@@ -82,7 +80,7 @@ fn read(message: Message, mut each: impl FnMut(Event)) {
     let is_new = matches!(message, Message::NewRoute(_) | Message::NewNeighbour(_));
     let about = |entry, is_sound| if is_new && is_sound { Event::Made(entry) } else { Event::Gone(entry) };
     let event = match message {
-        Message::NewLink(link) | Message::DelLink(link) => Some(Event::Link(read_link(link))),
+        Message::NewLink(link) | Message::DelLink(link) => Some(Event::Link(link.header.index)),
         Message::NewAddress(address) | Message::DelAddress(address) => read_address(&address).map(Event::Address),
         Message::NewNeighbour(row) | Message::DelNeighbour(row) => {
             read_neighbour(row).map(|(entry, is_sound)| about(entry, is_sound))

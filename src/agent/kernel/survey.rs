@@ -46,7 +46,7 @@ pub fn links(netlink: &mut Netlink) -> io::Result<Vec<Link>> {
     })
 }
 
-pub fn read_link(LinkMessage { header, attributes, .. }: LinkMessage) -> Link {
+fn read_link(LinkMessage { header, attributes, .. }: LinkMessage) -> Link {
     let (up, loopback) = (header.flags.contains(LinkFlags::Up), header.flags.contains(LinkFlags::Loopback));
     let mut link = Link { index: header.index, up, loopback, ..Link::default() };
     for attribute in attributes {

@@ -7,8 +7,9 @@ use serde::Serialize;
 
 use crate::{
     api::{AgentCounts, Cidr, LaggingNode, NodeCounts, PoolUsage, PublishedRecord},
+    edge,
     runtime::{
-        conditions::{self, READY, Status},
+        conditions::{self, BAD_ANNOUNCEMENT, EXHAUSTED, EXPIRED, FOREIGN_ALLOCATOR, READY, Status},
         election,
         kind::{self, Kind},
         selector::Selector,
@@ -93,7 +94,7 @@ pub struct EdgeSync {
 }
 
 /// Conditions besides `Ready` that are bad when they hold.
-const ALARMS: [&str; 3] = ["Expired", "Exhausted", "ForeignAllocator"];
+const ALARMS: [&str; 3] = [EXPIRED, EXHAUSTED, FOREIGN_ALLOCATOR];
 
 /// Collects the problems of the objects that it turns into rows.
 #[derive(Default)]
@@ -123,7 +124,7 @@ impl Problems {
         }
         let is_bad = |condition: &&Condition| match condition.status.as_str() {
             "True" => ALARMS.contains(&&*condition.type_),
-            _ => (condition.type_ == READY && ready.is_some()) || condition.reason == "BadAnnouncement",
+            _ => (condition.type_ == READY && ready.is_some()) || condition.reason == BAD_ANNOUNCEMENT,
         };
         all.iter().filter(is_bad).for_each(|bad| self.add(&kind.name, &name, &bad.reason, &bad.message));
         let reason = ready.map_or("Pending", |ready| &ready.reason).into();
@@ -183,10 +184,10 @@ impl Report {
         for sync in &edge_syncs {
             for LaggingNode { name, reason, since } in &sync.details.lagging {
                 let message = format!(
-                    "Its copy for {} has not been current since {}. {}",
+                    "Its copy for {} has not been current since {}. It {}.",
                     sync.name,
                     since.0,
-                    cure_for_lag(reason)
+                    edge::explain_lag(reason)
                 );
                 problems.add("Node", name, reason, &message);
             }
@@ -198,9 +199,11 @@ impl Report {
 
     /// The same report, cut down to the node's lease, the records that point at it, and the EdgeSyncs that select it.
     pub fn of_node(mut snapshot: Snapshot, node: &Node) -> Self {
+        // For a pin whose Node is absent, `node` has only its name.
+        let exists = !node.uid.is_empty();
         let addresses: Vec<_> = node.internal_ips.iter().chain(&node.external_ips).map(IpAddr::to_string).collect();
         let selects = |selector: Option<&LabelSelector>| {
-            Selector::new(selector).is_ok_and(|selector| selector.matches(&node.labels))
+            exists && Selector::new(selector).is_ok_and(|selector| selector.matches(&node.labels))
         };
         for binding in &mut snapshot.bindings {
             binding.status.records.retain(|record| record.values.iter().any(|value| addresses.contains(value)));
@@ -221,7 +224,7 @@ impl Report {
         (snapshot.config, snapshot.pools, snapshot.providers) = Default::default();
 
         let mut report = Self { node: Some(node.name.to_string()), ..Self::of_cluster(&snapshot) };
-        if !node.ready && !node.uid.is_empty() {
+        if exists && !node.ready {
             let message = "It is left out of the DNS names that follow readiness. Check its kubelet and its uplink.";
             report.problems.push(Problem {
                 kind: "Node".into(),
@@ -231,13 +234,5 @@ impl Report {
             });
         }
         report
-    }
-}
-
-fn cure_for_lag(reason: &str) -> &'static str {
-    match reason {
-        "NoHubURL" => "Set spec.edge.hubURLs in the MoorlineConfig, or give `moorline edge` --hub.",
-        "Disconnected" => "Check that `moorline edge` runs there and can reach the hub.",
-        _ => "Look at the log of `moorline edge` there, and at its disk and uplink.",
     }
 }

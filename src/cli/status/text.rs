@@ -121,7 +121,8 @@ pub fn render(report: &Report, has_colour: bool) -> String {
         (Some(_), records) => [joined(records.iter().map(|record| format!("{} {}", record.name, record.type_)))],
     });
     page.table("Edge syncs", &report.edge_syncs, |sync| {
-        let (nodes, is_cut_short) = (sync.nodes, sync.nodes.selected.saturating_sub(sync.nodes.in_sync) > 32);
+        let (nodes, is_cut_short) =
+            (sync.nodes, sync.nodes.selected.saturating_sub(sync.nodes.in_sync) as usize > crate::edge::MAX_LAGGING);
         [match (&report.node, sync.lagging.first()) {
             (None, _) => {
                 format!("{} selected, {} connected, {} in sync", nodes.selected, nodes.connected, nodes.in_sync)

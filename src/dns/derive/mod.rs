@@ -18,7 +18,7 @@ use serde::Serialize;
 use parent::{Parent, ParentKey, ParentKind};
 use wishes::{Rules, ServiceSync, Wishes};
 
-use super::{Shared, model::Provider, records::stable_hash};
+use super::{Shared, hash::stable_hash, model::Provider};
 use crate::{
     api::{AddressType, AnnotationStyle, DnsBinding, DnsBindingSpec},
     runtime::{
@@ -164,6 +164,9 @@ impl Deriver<'_> {
                 wanted.push(child);
             }
         }
+        if outcome.is_err() {
+            return outcome;
+        }
         // Only now that their successors exist, so that a name that both have is never missing.
         let unwanted: Vec<_> =
             self.children.lock().get(&key).filter(|child| !wanted.contains(child)).cloned().collect();
@@ -230,7 +233,7 @@ impl Deriver<'_> {
 
 /// The hash covers the UID, so an object that is made anew never gets the children of its predecessor.
 fn child_name(parent: Identity, role: &str) -> String {
-    let stem = parent.name[..parent.name.floor_char_boundary(200)].trim_end_matches(['-', '.']);
+    let stem = parent.stem();
     let hash = stable_hash(format!("{}/{role}", parent.uid)) as u32;
     format!("{}-{stem}-{hash:08x}", parent.kind.name.to_ascii_lowercase())
 }

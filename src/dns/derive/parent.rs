@@ -1,6 +1,6 @@
 //! What is read of the objects for which bindings are made.
 
-use std::{collections::BTreeMap, fmt};
+use std::fmt;
 
 use k8s_openapi::api::networking::v1::{IngressSpec, IngressStatus};
 use serde::Deserialize;
@@ -10,7 +10,7 @@ use crate::{
     runtime::{
         key::ObjectKey,
         kind::{self, Kind},
-        selector::Labels,
+        selector::{Annotations, Labels},
         view::{Bare, Meta},
     },
 };
@@ -43,7 +43,7 @@ pub struct Parent {
     pub key: ObjectKey,
     pub uid: String,
     /// Only kops' and external-dns's.
-    pub annotations: BTreeMap<String, String>,
+    pub annotations: Annotations,
     pub shape: Shape,
 }
 

@@ -255,6 +255,21 @@ mod tests {
     proptest! {
         #![proptest_config(seeded())]
         #[test]
+        fn a_consul_template_gets_the_services_names_and_nothing_else_changes(
+            pieces in prop::collection::vec(prop::sample::select(
+                &[("{service}", "web"), ("{namespace}", "shop"), ("{", "{"), ("-}", "-}"), ("é", "é"), ("service", "service")][..],
+            ), 0..8),
+        ) {
+            let (template, expected): (String, String) = pieces.into_iter().unzip();
+            let object = json!({"metadata": {"namespace": "shop", "name": "web"}, "spec": {"type": "NodePort"}});
+            let parent = ParentKind::Service.decode(&object.to_string()).unwrap().unwrap();
+            let sync = ServiceSync { provider: "consul".into(), selector: Selector::new(None).unwrap(), template };
+            let wishes = Rules { syncs: vec![sync], ..Rules::default() }.wishes(&parent, AddressType::Internal);
+            let names: Vec<_> = wishes.bindings.into_iter().flat_map(|(_, spec)| spec.unwrap().names).collect();
+            prop_assert_eq!(names, [expected]);
+        }
+
+        #[test]
         fn any_annotations_give_a_binding_that_the_schema_takes(
             names in "([a-cé.*{} ,:/]|\\PC){0,20}",
             target in "([0-9a.:, ]|10\\.0\\.0\\.1,){0,9}",

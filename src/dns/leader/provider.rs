@@ -7,7 +7,8 @@ use crate::{
     api::{DnsProviderStatus, ZoneStatus},
     dns::{
         ledger::Ledger,
-        model::{Model, Provider, type_name},
+        model::{Model, Provider, Slot, type_name},
+        records::Fault,
         server::Zones,
     },
     runtime::{
@@ -56,7 +57,7 @@ fn plan(model: &Model, ledger: &Ledger, zones: &Zones, object: &view::DnsProvide
             (Some(Verdict::no("Invalid", flaw)), spec.builtin.is_none())
         }
         Ok(provider) if provider.is_builtin() => (Some(builtin(model, &provider)), false),
-        Ok(provider) => outside(ledger, &provider)?,
+        Ok(provider) => outside(model, ledger, &provider)?,
     };
     let status = ready.map(|ready| DnsProviderStatus {
         observed_generation: Some(generation),
@@ -84,16 +85,19 @@ fn builtin(model: &Model, provider: &Provider) -> Verdict {
 }
 
 /// The verdict, and whether the finalizer must stay.
-fn outside(ledger: &Ledger, provider: &Provider) -> Option<(Option<Verdict>, bool)> {
+fn outside(model: &Model, ledger: &Ledger, provider: &Provider) -> Option<(Option<Verdict>, bool)> {
     let book = ledger.book(&provider.name)?;
     if provider.deleting {
         let stuck = book.health.iter().filter_map(|health| health.as_ref().err());
+        let fault = stuck.chain(book.open.values().flatten().min_by_key(|fault| &fault.message)).next().cloned();
+        let mut open = book.open.keys().map(|name| Slot { provider: provider.name.clone(), name: name.clone() });
+        let handing_over = || {
+            let message = "Another DnsProvider has yet to accept its names. If that lasts, mend that one.";
+            open.any(|slot| ledger.awaits_successor(model, &slot)).then(|| Fault::new("ProviderError", message))
+        };
+        let way_out = "Deletion waits until its records are removed; to leave them, set deletionPolicy: Retain.";
         let verdict =
-            stuck.chain(book.open.values().flatten().min_by_key(|fault| &fault.message)).next().map(|fault| {
-                let way_out =
-                    "Deletion waits until its records are removed; to leave them, set deletionPolicy: Retain.";
-                Verdict::no(fault.reason, format!("{way_out} {}", fault.message))
-            });
+            fault.or_else(handing_over).map(|fault| Verdict::no(fault.reason, format!("{way_out} {}", fault.message)));
         return Some((verdict, !book.retired));
     }
     let verdict = book.health.as_ref().map(|health| match health {

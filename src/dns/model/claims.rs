@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use super::nodes::Ring;
+use super::ring::Ring;
 use crate::{
     dns::{
         name::Name,
@@ -167,8 +167,7 @@ fn decide(slot: &Slot, mut claims: Vec<(&view::DnsBinding, &Claim)>) -> (Option<
 /// `held` gives all but the values.
 fn join(name: &Name, held: &Claim, all: &[&Claim]) -> Records {
     let values = || all.iter().flat_map(|claim| &claim.records.values);
-    let ring: Ring =
-        values().filter_map(|value| if let Value::Address(ip) = value { Some(*ip) } else { None }).collect();
+    let ring: Ring = values().filter_map(Value::address).collect();
     let addresses = ring.subset(name, held.limit as usize).0.into_iter().map(Value::Address);
     let rest = values().filter(|value| !matches!(value, Value::Address(_))).cloned();
     let Records { ttl, values, .. } = Records::new(held.records.ttl, addresses.chain(rest).collect());

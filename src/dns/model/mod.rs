@@ -5,9 +5,11 @@
 //! ```
 
 mod claims;
+mod freeze;
 mod nodes;
 mod providers;
 mod resolve;
+mod ring;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -26,7 +28,7 @@ use source::Source;
 use super::{
     name,
     records::Fault,
-    views::{Namespace, Service, Slice},
+    views::{Exposure, Namespace, Service, Slice},
 };
 use crate::runtime::{key::ObjectKey, multimap::MultiMap, view};
 
@@ -215,16 +217,23 @@ impl Model {
 
     fn set_slice(&mut self, key: ObjectKey, slice: Option<Arc<Slice>>) {
         if let Some(service) = self.service_of_slice.remove(&key) {
-            self.wake_users_of(&service);
+            self.wake_readers_of_slices(&service);
             if self.slices.get_mut(&service).is_some_and(|all| all.remove(&key.name).is_some() && all.is_empty()) {
                 self.slices.remove(&service);
             }
         }
         if let Some(slice) = slice {
             let service = ObjectKey::new(key.namespace.clone(), slice.service.clone());
-            self.wake_users_of(&service);
+            self.wake_readers_of_slices(&service);
             self.slices.entry(service.clone()).or_default().insert(key.name.clone(), slice);
             self.service_of_slice.insert(key, service);
+        }
+    }
+
+    fn wake_readers_of_slices(&mut self, service: &ObjectKey) {
+        let exposure = self.services.get(service).map(|service| &service.exposure);
+        if matches!(exposure, Some(Exposure::Headless | Exposure::NodePort { local: true })) {
+            self.wake_users_of(service);
         }
     }
 
@@ -235,6 +244,12 @@ impl Model {
     fn set_node(&mut self, name: &Arc<str>, node: Option<Arc<view::Node>>) {
         self.nodes.set(name, node, |group, flipped| {
             for (user, binding) in group.users.iter().filter_map(|user| self.bindings.get_key_value(user)) {
+                let is_node_port = |key| {
+                    self.services.get(key).is_some_and(|service| matches!(service.exposure, Exposure::NodePort { .. }))
+                };
+                if !binding.service.as_ref().is_none_or(is_node_port) {
+                    continue;
+                }
                 match self.stale.entry(user.clone()).or_insert(Stale::Nodes(BTreeSet::new())) {
                     stale if flipped => *stale = Stale::Whole,
                     Stale::Nodes(nodes) if binding.per_node => drop(nodes.insert(name.clone())),
@@ -273,7 +288,7 @@ impl Model {
             drafts.insert(None, plain);
         }
         if frozen {
-            resolve::freeze(self, object, &mut drafts);
+            freeze::freeze(self, object, &mut drafts);
         }
         if is_whole {
             delta.bindings.insert(key.clone());

@@ -35,7 +35,7 @@ pub struct Provider {
     pub deleting: bool,
     pub nameservers: Vec<Name>,
     pub secondaries: Vec<ServerAddress>,
-    created: Timestamp,
+    pub created: Timestamp,
     namespaces: Selector,
     patterns: Option<Vec<String>>,
 }
@@ -45,6 +45,11 @@ impl Provider {
     pub fn of(object: &view::DnsProvider) -> Result<Self, String> {
         let provider = Self::new(object.meta.key.name.clone(), object.spec.clone()?)?;
         Ok(Self { deleting: object.meta.deleting, created: object.meta.created, ..provider })
+    }
+
+    /// Its names in a misspelt zone look unwanted, so nothing outside is changed until it is mended.
+    pub fn check_usable(&self) -> Result<(), Fault> {
+        self.flaw.as_ref().filter(|_| !self.deleting).map_or(Ok(()), |flaw| Err(Fault::new("Invalid", flaw)))
     }
 
     fn new(name: Arc<str>, spec: DnsProviderSpec) -> Result<Self, String> {

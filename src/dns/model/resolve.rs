@@ -47,7 +47,7 @@ fn invalid(fault: impl std::fmt::Display) -> Fault {
     Fault::new("InvalidName", format!("It is not a usable DNS name: {fault}. Mend it."))
 }
 
-fn admit(model: &Model, binding: &view::DnsBinding, provider: &Provider, name: &Name) -> Result<(), Fault> {
+pub fn admit(model: &Model, binding: &view::DnsBinding, provider: &Provider, name: &Name) -> Result<(), Fault> {
     static NONE: Labels = Labels::new();
     let namespace = &binding.meta.key.namespace;
     provider.admit(name, namespace, model.namespaces.get(namespace).map_or(&NONE, |found| &found.metadata.labels))
@@ -185,43 +185,4 @@ impl<'a> Resolver<'a> {
         });
         per_port.collect()
     }
-}
-
-/// Turns what a suspended or unreadable binding would want into what it had published. It still claims the
-/// names of its spec, so that they are neither swept away nor taken when its status does not list them.
-pub fn freeze(model: &Model, binding: &view::DnsBinding, drafts: &mut BTreeMap<Option<Arc<str>>, Draft>) {
-    // A status that was cut short cannot stand for what was published, and the spec is the next best.
-    let listed: usize = binding.status.records.iter().map(|record| record.values.len()).sum();
-    let is_complete = listed >= binding.status.value_count as usize || binding.spec.is_err();
-    for draft in drafts.values_mut() {
-        draft.faults.clear();
-        draft.claims.retain(|slot, _| model.providers.get(&slot.provider).is_some_and(|provider| !provider.deleting));
-        for claim in draft.claims.values_mut().filter(|_| is_complete) {
-            (claim.records, claim.capped) = (Arc::default(), false);
-        }
-    }
-    if is_complete {
-        drafts.entry(None).or_default().claims.extend(from_status(model, binding));
-    }
-}
-
-fn from_status(model: &Model, binding: &view::DnsBinding) -> BTreeMap<Slot, Claim> {
-    let mut published = BTreeMap::<Slot, (u32, Vec<Value>)>::new();
-    for record in &binding.status.records {
-        let (Ok(name), Some(provider)) = (Name::parse(&record.name), model.providers.get(&record.provider)) else {
-            continue;
-        };
-        let values: Vec<_> = record.values.iter().filter_map(|text| Value::parse(text)).collect();
-        let judged = if let Some(Value::Srv { target, .. }) = values.first() { target } else { &name };
-        let allowed = admit(model, binding, provider, judged).is_ok();
-        if allowed && !provider.deleting && name.zone_among(&provider.zones).is_some() {
-            let slot = Slot { provider: provider.name.clone(), name };
-            published.entry(slot).or_insert((record.ttl, Vec::new())).1.extend(values);
-        }
-    }
-    let claim = |(slot, (ttl, values)): (Slot, _)| {
-        let title = format!("{}/{}", slot.provider, slot.name).into();
-        (slot, Claim { records: Arc::new(Records::new(ttl, values)), title, limit: u32::MAX, capped: false })
-    };
-    published.into_iter().map(claim).collect()
 }

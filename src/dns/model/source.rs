@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::{
     Model,
-    nodes::{Choice, Group, Ring},
+    nodes::{Choice, Group},
+    ring::Ring,
 };
 use crate::{
     api::{DnsBindingSpec, DnsSource, WhenNoneReady},
@@ -77,7 +78,7 @@ impl<'a> Source<'a> {
     }
 
     fn at(values: &[Value]) -> Self {
-        let addresses = values.iter().filter_map(|value| if let Value::Address(ip) = value { Some(*ip) } else { None });
+        let addresses = values.iter().filter_map(Value::address);
         let targets = match values {
             [Value::Host(host)] => Targets::Host(host.clone()),
             _ => Targets::Addresses(addresses.collect()),

@@ -10,14 +10,10 @@ use tokio::sync::mpsc;
 use super::{Change, Error, Planned, Provider, Setup, Survey, Verb};
 use crate::{
     api::DnsEndpointProvider,
-    dns::{
-        model::Wanted,
-        name::Name,
-        records::{Value, stable_hash},
-    },
+    dns::{hash::stable_hash, model::Wanted, name::Name, records::Value},
     runtime::{
         cache::{Cache, Scope, Subscription},
-        error::{ApiError, Class},
+        error::ApiError,
         key::ObjectKey,
         kind::{self, Kind},
         multimap::MultiMap,
@@ -76,16 +72,9 @@ pub struct DnsEndpoint {
     _subscription: Subscription,
 }
 
-impl From<ApiError> for Error {
-    fn from(error: ApiError) -> Self {
-        match (&error, error.class()) {
-            (ApiError::KindMissing(_), _) => {
-                Self::down("ZoneRefused", "The cluster does not serve DNSEndpoints. Install external-dns's CRD.")
-            }
-            (ApiError::Forbidden(_), _) => Self::down("Unauthorized", error.to_string()),
-            (_, Class::Transient) => Self::down("Unreachable", error.to_string()),
-            _ => Self::rejected(error.to_string()),
-        }
+impl Stored {
+    fn name(&self) -> Option<Name> {
+        Name::parse(self.metadata.annotations.get(NAME_ANNOTATION)?).ok()
     }
 }
 
@@ -101,8 +90,7 @@ impl DnsEndpoint {
         let ((sender, edits), index, own) = (mpsc::unbounded_channel(), by_name.clone(), label.clone());
         let _subscription = cache.subscribe(move |change| {
             for (stored, is_new) in [(change.old, false), (change.new, true)] {
-                let name =
-                    stored.and_then(|stored| Name::parse(stored.metadata.annotations.get(NAME_ANNOTATION)?).ok());
+                let name = stored.and_then(|stored| stored.name());
                 // A copy that someone made of our object has our label too.
                 let Some(name) = name.filter(|name| *change.key.name == object_name(&own, name)) else { continue };
                 match is_new {
@@ -128,7 +116,7 @@ impl DnsEndpoint {
 
     fn names(&self) -> Vec<Name> {
         let stored = self.cache.all();
-        stored.iter().filter_map(|stored| Name::parse(stored.metadata.annotations.get(NAME_ANNOTATION)?).ok()).collect()
+        stored.iter().filter_map(|stored| stored.name()).collect()
     }
 
     fn writer(&self) -> Result<&Writer, ApiError> {

@@ -1,6 +1,6 @@
 //! The HTTP client of the Consul and Route 53 providers. It follows no redirect.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Request, Response, Uri};
@@ -18,7 +18,7 @@ use rustls::{
 use super::{Error, invalid};
 use crate::{
     dns::records::Fault,
-    runtime::{conditions::clipped, error::root_cause},
+    runtime::{conditions::clipped, error::root_cause, tls::provider},
 };
 
 const DEADLINE: Duration = Duration::from_secs(20);
@@ -48,8 +48,7 @@ impl Http {
             Some(pem) => certificates(pem, "ca.crt")?,
             None => rustls_native_certs::load_native_certs().certs,
         });
-        #[expect(deprecated, reason = "the whole binary uses ring, which needs no C toolchain beyond cc")]
-        let builder = ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()));
+        let builder = ClientConfig::builder_with_provider(provider());
         let builder = builder.with_safe_default_protocol_versions().map_err(|error| invalid(error.to_string()))?;
         let builder = builder.with_root_certificates(roots);
         let config = match tls.certificate_and_key {

@@ -21,7 +21,11 @@ use super::{
     name::Name,
     records::Fault,
 };
-use crate::runtime::{cache::Watches, writer::Writer};
+use crate::runtime::{
+    cache::Watches,
+    error::{ApiError, Class},
+    writer::Writer,
+};
 
 pub trait Provider {
     /// What it has at one name, whoever's that is.
@@ -106,6 +110,19 @@ pub enum Error {
     Down(Fault),
     /// This request was refused, and others may go through.
     Rejected(Fault),
+}
+
+impl From<ApiError> for Error {
+    fn from(error: ApiError) -> Self {
+        match (&error, error.class()) {
+            (ApiError::KindMissing(_), _) => {
+                Self::down("ZoneRefused", "The cluster does not serve DNSEndpoints. Install external-dns's CRD.")
+            }
+            (ApiError::Forbidden(_), _) => Self::down("Unauthorized", error.to_string()),
+            (_, Class::Transient) => Self::down("Unreachable", error.to_string()),
+            _ => Self::rejected(error.to_string()),
+        }
+    }
 }
 
 impl Error {

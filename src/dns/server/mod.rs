@@ -13,7 +13,6 @@ use std::{io, net::IpAddr, sync::Arc, time::Duration};
 use parking_lot::RwLock;
 use prometheus_client::metrics::{counter::Counter, family::Family};
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
     time::timeout,
 };
@@ -23,12 +22,15 @@ pub use notify::Notifier;
 use wire::Rcode;
 pub use zones::Zones;
 
+use super::tcp::{read_message, write_message};
 use crate::runtime::{
-    listen::{self, ListenAddress, ListenError},
+    accept::{Limits, Stranger, accept},
+    listen::{ListenAddress, ListenError},
     metrics::{Labels, Metrics},
 };
 
-const MAX_CONNECTIONS: usize = 512;
+/// Only a secondary that has begun a transfer is no stranger.
+const LIMITS: Limits = Limits { connections: 1024, strangers: 512, grace: Duration::from_millis(250) };
 const MAX_TCP_QUERY_BYTES: usize = 4096;
 /// For a whole query to arrive, and for each message of its answer to be taken.
 const IDLE: Duration = Duration::from_secs(10);
@@ -72,10 +74,10 @@ impl Server {
         if let Err(error) = udp::start(listeners.udp, self) {
             return tracing::error!("cannot serve DNS over UDP ({error}); check the limits on threads and open files");
         }
-        listen::accept(listeners.tcp, MAX_CONNECTIONS, |stream, peer| {
+        accept(listeners.tcp, LIMITS, |stream, peer, stranger| {
             let server = self.clone();
             // An error only says how the client went away.
-            async move { drop(server.converse(stream, peer.ip()).await) }
+            async move { drop(server.converse(stream, peer.ip(), stranger).await) }
         })
         .await;
     }
@@ -91,7 +93,8 @@ impl Server {
         outcome
     }
 
-    async fn converse(&self, mut stream: TcpStream, client: IpAddr) -> io::Result<()> {
+    async fn converse(&self, mut stream: TcpStream, client: IpAddr, stranger: Stranger) -> io::Result<()> {
+        let mut stranger = Some(stranger);
         loop {
             let packet = timeout(IDLE, read_message(&mut stream, MAX_TCP_QUERY_BYTES)).await??;
             let mut out = Vec::new();
@@ -99,6 +102,7 @@ impl Server {
                 Outcome::Ignored => return Ok(()),
                 Outcome::Answered(_) => timeout(IDLE, write_message(&mut stream, &out)).await??,
                 Outcome::Transfer(transfer) => {
+                    stranger.take();
                     for message in transfer.messages(&packet) {
                         timeout(IDLE, write_message(&mut stream, &message)).await??;
                     }
@@ -106,20 +110,4 @@ impl Server {
             }
         }
     }
-}
-
-/// Over TCP each message follows its length.
-pub async fn read_message(stream: &mut TcpStream, limit: usize) -> io::Result<Vec<u8>> {
-    let length = usize::from(stream.read_u16().await?);
-    if length > limit {
-        return Err(io::ErrorKind::InvalidData.into());
-    }
-    let mut message = vec![0; length];
-    stream.read_exact(&mut message).await?;
-    Ok(message)
-}
-
-pub async fn write_message(stream: &mut TcpStream, message: &[u8]) -> io::Result<()> {
-    let length = u16::try_from(message.len()).map_err(io::Error::other)?;
-    stream.write_all(&[&length.to_be_bytes(), message].concat()).await
 }

@@ -7,9 +7,10 @@ use ipnet::IpNet;
 use crate::{
     api::ZoneStatus,
     dns::{
+        hash::stable_hash,
         model::{Delta, Model, Provider},
         name::{Name, lineage},
-        records::{Records, stable_hash},
+        records::Records,
     },
 };
 

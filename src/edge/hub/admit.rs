@@ -10,13 +10,13 @@ use k8s_openapi::{
 use tokio::{io::AsyncWriteExt, net::TcpStream};
 use tokio_rustls::server::TlsStream;
 
-use super::{Hub, fleet, identity::Identity, session};
+use super::{Hub, identity::Identity, replicas, session};
 use crate::{
     edge::{
         protocol::{GREETING_DEADLINE, Hello, Refusal, ToNode, VERSION, frame},
         tls,
     },
-    runtime::{cluster::Call, error::ApiError, kind::Kind},
+    runtime::{accept::Stranger, cluster::Call, error::ApiError, kind::Kind},
 };
 
 static TOKEN_REVIEW: Kind = Kind::new("authentication.k8s.io/v1", "TokenReview", "tokenreviews");
@@ -32,15 +32,16 @@ enum Caller {
     Replica,
 }
 
-pub async fn serve(hub: Arc<Hub>, stream: TcpStream, peer: SocketAddr) {
+pub async fn serve(hub: Arc<Hub>, stream: TcpStream, peer: SocketAddr, stranger: Stranger) {
     hub.needed.send_if_modified(|needed| !std::mem::replace(needed, true));
     let Ok(Some((mut stream, caller))) = tokio::time::timeout(GREETING_DEADLINE, Box::pin(greet(&hub, stream))).await
     else {
         hub.meters.refusals.inc();
         return;
     };
+    let _unless_admitted = caller.is_err().then_some(stranger);
     let refusal = match caller {
-        Ok(Caller::Replica) => return fleet::listen_to_replica(&hub, &mut stream).await,
+        Ok(Caller::Replica) => return replicas::listen_to_replica(&hub, &mut stream).await,
         Ok(Caller::Node { name, trusted_for }) => {
             match tokio::time::timeout(trusted_for, session::run(&hub, &name, &mut stream)).await {
                 Ok(session::End::Refused(refusal)) => refusal,
@@ -60,7 +61,6 @@ pub async fn serve(hub: Arc<Hub>, stream: TcpStream, peer: SocketAddr) {
 }
 
 async fn greet(hub: &Hub, stream: TcpStream) -> Option<(Stream, Result<Caller, Refusal>)> {
-    let _place = hub.strangers.try_acquire().ok()?;
     let identity = hub.identity.subscribe().wait_for(Option::is_some).await.ok()?.clone()?;
     let mut stream = identity.acceptor.accept(stream).await.ok()?;
     let hello: Hello = frame::receive(&mut stream, frame::MAX_HELLO_BYTES).await.ok()?;

@@ -92,7 +92,8 @@ pub struct Engine {
 
 impl Engine {
     pub async fn start(hub: Arc<Hub>, syncs: Cache<view::EdgeSync>) -> Self {
-        hub.graph.lock().set_footing(Footing::Stale);
+        // What an earlier engine left there has no cache behind it.
+        hub.graph.lock().clear(false);
         hub.verdicts.send_replace(BTreeMap::new());
         let nodes = hub.operator.watches.cache::<view::Node>(Scope::all(&kind::NODE));
         nodes.synced().await;

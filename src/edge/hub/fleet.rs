@@ -1,27 +1,13 @@
-//! The sessions of all replicas. Each tells the leader its own over a connection to the leader's hub,
-//! so nothing is written to the cluster, and a dead replica's sessions go with its connection.
+//! The sessions of all replicas.
 
 use std::{
     collections::{BTreeMap, HashMap},
-    convert::Infallible,
-    net::{Ipv4Addr, SocketAddr},
     sync::atomic::{AtomicU64, Ordering},
-    time::Duration,
 };
 
 use tokio::sync::watch;
 
-use super::{Hub, admit::Stream, identity::Identity};
-use crate::{
-    edge::{
-        protocol::{self, HEARTBEAT, Hello, Report, Standing, ToHub, ToNode, VERSION, frame},
-        tls,
-    },
-    runtime::{queue::jittered, settings::HubUrl},
-};
-
-const REPORT_PAUSE: Duration = Duration::from_millis(500);
-const REDIAL_PAUSE: Duration = Duration::from_secs(2);
+use crate::edge::protocol::{Report, Standing};
 
 #[derive(Default)]
 pub struct Fleet {
@@ -43,14 +29,20 @@ pub struct SeatHandle<'a> {
 
 impl Fleet {
     pub fn seat(&self, node: &str) -> Seat<'_> {
-        let number = self.numbers.fetch_add(1, Ordering::Relaxed);
+        let number = self.next_number();
         self.own.send_modify(|own| _ = own.insert(number, (node.into(), Standing::Syncing)));
         Seat(SeatHandle { fleet: self, number })
     }
 
-    fn report(&self) -> Report {
-        let own = self.own.borrow();
-        Report { sessions: own.values().map(|(node, standing)| (node.clone(), (*standing).into())).collect() }
+    pub fn next_number(&self) -> u64 {
+        self.numbers.fetch_add(1, Ordering::Relaxed)
+    }
+
+    pub fn report(&self) -> Report {
+        let mut own: Vec<_> = self.own.borrow().values().cloned().collect();
+        // The best of a node's sessions comes last, and so stays.
+        own.sort_by_key(|(_, standing)| *standing);
+        Report { sessions: own.into_iter().map(|(node, standing)| (node, standing.into())).collect() }
     }
 
     /// Of two sessions of one node, one is about to end, and the better counts.
@@ -91,83 +83,5 @@ impl SeatHandle<'_> {
             own.get_mut(&self.number)
                 .is_some_and(|(_, standing)| std::mem::replace(standing, new(*standing)) != *standing)
         });
-    }
-}
-
-/// The address at which other replicas reach a listener.
-pub fn reachable(listener: SocketAddr) -> SocketAddr {
-    if !listener.ip().is_unspecified() {
-        return listener;
-    }
-    let in_pod = || {
-        // Connecting a UDP socket sends nothing. It only picks the address that leads into the cluster.
-        let cluster: std::net::IpAddr = std::env::var("KUBERNETES_SERVICE_HOST").ok()?.parse().ok()?;
-        let socket = std::net::UdpSocket::bind(if cluster.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).ok()?;
-        socket.connect((cluster, 443)).ok()?;
-        Some(socket.local_addr().ok()?.ip())
-    };
-    SocketAddr::new(in_pod().unwrap_or(Ipv4Addr::LOCALHOST.into()), listener.port())
-}
-
-pub async fn listen_to_replica(hub: &Hub, stream: &mut Stream) {
-    let (others, number) = (&hub.fleet.others, hub.fleet.numbers.fetch_add(1, Ordering::Relaxed));
-    while let Ok(message) = frame::receive::<ToHub>(stream, frame::MAX_BYTES).await
-        && frame::send(stream, &ToNode::default()).await.is_ok()
-    {
-        if let Some(report) = message.report {
-            others.send_modify(|others| _ = others.insert(number, report));
-        }
-    }
-    others.send_modify(|others| _ = others.remove(&number));
-}
-
-pub async fn report_to_leader(hub: &Hub) {
-    let (mut identities, mut problem) = (hub.identity.subscribe(), hub.operator.health.problem());
-    let own_address = hub.address.and_then(|address| address.to_string().parse().ok());
-    loop {
-        let identity = identities.borrow_and_update().clone();
-        let report = async {
-            let Some((identity, leader)) = identity.as_ref().and_then(|identity| {
-                Some((identity, identity.leader.as_ref().filter(|leader| Some(*leader) != own_address.as_ref())?))
-            }) else {
-                return std::future::pending().await;
-            };
-            for failures in 0.. {
-                let Err(error) = report(&hub.fleet, identity, leader, || problem.set(None)).await;
-                // A few failures are usual while one leader gives way to the next.
-                if failures % 16 == 15 {
-                    problem.set(Some(format!(
-                        "cannot report to the leader at {leader} ({error}), so EdgeSyncs do not count this replica's \
-                         nodes; let the replicas reach each other on the hub's port"
-                    )));
-                }
-                tokio::time::sleep(jittered(REDIAL_PAUSE)).await;
-            }
-        };
-        tokio::select! {
-            () = report => {}
-            _ = identities.changed() => problem.set(None),
-        }
-    }
-}
-
-async fn report(
-    fleet: &Fleet,
-    identity: &Identity,
-    leader: &HubUrl,
-    mut on_answer: impl FnMut(),
-) -> Result<Infallible, tls::Error> {
-    let hello = Hello { versions: vec![VERSION], replica_key: identity.replica_key.clone(), ..Hello::default() };
-    let mut stream = protocol::dial(leader, &identity.trust.authorities, None, &hello).await?;
-    let mut own = fleet.own.subscribe();
-    own.mark_changed();
-    loop {
-        let has_changed = tokio::time::timeout(HEARTBEAT, own.changed()).await.is_ok();
-        frame::send(&mut stream, &ToHub { report: has_changed.then(|| fleet.report()), ..ToHub::default() }).await?;
-        if let Some(refusal) = frame::receive::<ToNode>(&mut stream, frame::MAX_HELLO_BYTES).await?.refusal {
-            return Err(refusal.message.into());
-        }
-        on_answer();
-        tokio::time::sleep(REPORT_PAUSE).await;
     }
 }

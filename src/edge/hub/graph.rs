@@ -20,12 +20,8 @@ use crate::{
         item::{self, Item, Items},
         object::Id,
         protocol::{Delta, Inventory, Refusal, digest},
-        resource::CSI_NODE,
     },
-    runtime::{
-        kind::{NODE, POD},
-        multimap::MultiMap,
-    },
+    runtime::{kind::POD, multimap::MultiMap},
 };
 
 /// How far the hub's picture of the cluster can be trusted.
@@ -234,8 +230,7 @@ impl Graph {
             let pods = pods_of(&name);
             // Waiting for all pods lets one list fetch all that they refer to.
             let placed = self.catalog.on_node(&name).filter(|_| self.wants.is_known(&pods)).cloned();
-            let roots = placed.chain([Id::new(&NODE, "", &name), Id::new(&CSI_NODE, "", &name)]);
-            let mut reach = item::reach(roots, |id| self.catalog.get(Table::Main, id).cloned());
+            let mut reach = item::reach(&name, placed, |id| self.catalog.get(Table::Main, id).cloned());
             reach.sought.retain(|id| reach.found.get(id).is_none_or(|item| item.node.is_none()) && !id.is(&POD));
             reach.sought.insert(pods);
             self.wants.replace(&name, &node.wanted, &reach.sought);

@@ -15,14 +15,16 @@ use crate::{
     },
     runtime::{
         cache::Scope,
+        error::Error,
+        hub::CA_SECRET,
         key::ObjectKey,
         kind,
         settings::{HubUrl, Settings},
+        tls::provider,
     },
 };
 
-pub const CA_SECRET: &str = "moorline-hub-ca";
-/// On that Secret: where the other replicas report their sessions.
+/// On the CA's Secret: where the other replicas report their sessions.
 pub const LEADER_ADDRESS: &str = "moorline.dev/leader-address";
 
 pub struct Identity {
@@ -52,21 +54,18 @@ pub fn leader_address(secret: &Secret) -> Option<&String> {
 }
 
 impl Identity {
-    fn new(secret: &Secret, client_authorities: &str, settings: &Settings) -> Result<Self, tls::Error> {
+    fn new(secret: &Secret, client_authorities: &str, settings: &Settings) -> Result<Self, Error> {
         let roots = tls::roots(client_authorities);
         let clients = if roots.is_empty() {
             WebPkiClientVerifier::no_client_auth()
         } else {
-            WebPkiClientVerifier::builder_with_provider(roots.into(), tls::provider())
-                .allow_unauthenticated()
-                .build()?
+            WebPkiClientVerifier::builder_with_provider(roots.into(), provider()).allow_unauthenticated().build()?
         };
         let authority = Authority { certificate: field(secret, "tls.crt"), key: field(secret, "tls.key") };
-        let key = ring::hmac::Key::new(ring::hmac::HMAC_SHA256, authority.key.as_bytes());
         Ok(Self {
             acceptor: Arc::new(authority.server(vec![HUB_NAME.into()], clients)?).into(),
             trust: trust(secret, settings),
-            replica_key: ring::hmac::sign(&key, b"replica").as_ref().into(),
+            replica_key: authority.derive_secret("replica"),
             leader: leader_address(secret).and_then(|address| address.parse().ok()),
         })
     }

@@ -15,11 +15,12 @@ mod graph;
 #[cfg(test)]
 mod graph_tests;
 pub mod identity;
+mod replicas;
 mod session;
 mod sources;
 mod wants;
 
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use prometheus_client::metrics::{
@@ -32,15 +33,18 @@ use tokio::{
     sync::{Notify, Semaphore, watch},
 };
 
-use crate::runtime::{Operator, conditions::Verdict, listen};
+use crate::runtime::{
+    Operator,
+    accept::{Limits, accept},
+    conditions::Verdict,
+};
 pub use engine::{Caches, Engine, node_selector};
 use fleet::Fleet;
 use graph::Graph;
 use identity::Identity;
 
-const MAX_CONNECTIONS: usize = 16_384;
-/// Of those, how many may have yet to show who they are.
-const MAX_STRANGERS: usize = 1024;
+/// The grace lets a node on a satellite link finish its handshake.
+const LIMITS: Limits = Limits { connections: 16_384, strangers: 1024, grace: Duration::from_secs(3) };
 const MAX_TOKEN_REVIEWS: usize = 16;
 
 pub type Name = Arc<str>;
@@ -58,7 +62,6 @@ pub struct Hub {
     pub address: Option<SocketAddr>,
     /// Wakes the engine.
     work: Notify,
-    strangers: Semaphore,
     token_reviews: Semaphore,
     meters: Meters,
 }
@@ -90,22 +93,22 @@ impl Hub {
             verdicts: watch::Sender::default(),
             identity: watch::Sender::default(),
             needed: watch::Sender::default(),
-            address: listener.local_addr().ok().map(fleet::reachable),
+            address: listener.local_addr().ok().map(replicas::reachable),
             work: Notify::new(),
-            strangers: Semaphore::new(MAX_STRANGERS),
             token_reviews: Semaphore::new(MAX_TOKEN_REVIEWS),
             meters,
         }
     }
 
     pub async fn serve(self: Arc<Self>, listener: TcpListener) {
+        let admit = |stream, peer, stranger| admit::serve(self.clone(), stream, peer, stranger);
         tokio::select! {
-            () = listen::accept(listener, MAX_CONNECTIONS, |stream, peer| admit::serve(self.clone(), stream, peer)) => {}
+            () = accept(listener, LIMITS, admit) => {}
             () = identity::follow(&self) => {}
         }
     }
 
     pub async fn report_to_leader(&self) {
-        fleet::report_to_leader(self).await;
+        replicas::report_to_leader(self).await;
     }
 }

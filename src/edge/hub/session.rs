@@ -83,7 +83,9 @@ impl Session<'_> {
         self.send(ToNode { welcome: Some(welcome), trust: trust.clone(), ..ToNode::default() }).await?;
 
         let digest = self.expect(|message| Some(message.digest).filter(|digest| !digest.is_empty())).await?;
-        let differing = self.hub.graph.lock().attach(self.node, &self.wake, &{ digest })?;
+        let differing = self.hub.graph.lock().attach(self.node, &self.wake, &digest)?;
+        // A session keeps whatever lives across a wait.
+        drop(digest);
         let mut inventory = Default::default();
         if !differing.is_empty() {
             self.send(ToNode { differing, ..ToNode::default() }).await?;
@@ -161,7 +163,8 @@ impl Session<'_> {
     }
 
     async fn send(&mut self, message: ToNode) -> io::Result<()> {
-        let frame = frame::encode(&{ message });
+        let frame = frame::encode(&message);
+        drop(message);
         self.hub.meters.sent_bytes.inc_by(frame.len() as u64);
         frame::write(&mut self.output, &frame).await
     }

@@ -21,6 +21,7 @@ use crate::{
     runtime::{
         cache::{Cache, Scope, Subscription},
         error::ApiError,
+        health::Problem,
         key::ObjectKey,
         kind::{ENDPOINT_SLICE, Kind, NAMESPACE, POD, SERVICE, SERVICE_CIDR},
         queue::{backoff, jittered},
@@ -142,9 +143,12 @@ impl Sources {
                 let marker = self.hub.operator.watches.cache_with(scope_of(kind), |_, _| Ok(None::<()>));
                 self.started.push(async move { marker.synced().map(|()| fetches).await }.boxed());
             } else {
-                let turns = &self.turns;
-                self.started
-                    .extend(fetches.into_iter().map(|fetch| fetch_one(cache.clone(), turns.clone(), fetch).boxed()));
+                let (turns, health) = (&self.turns, &self.hub.operator.health);
+                self.started.extend(
+                    fetches
+                        .into_iter()
+                        .map(|fetch| fetch_one(cache.clone(), turns.clone(), health.problem(), fetch).boxed()),
+                );
             }
         }
     }
@@ -163,7 +167,7 @@ impl Sources {
     }
 }
 
-async fn fetch_one(cache: Cache<Item>, turns: Arc<Semaphore>, fetch: Fetch) -> Vec<Fetch> {
+async fn fetch_one(cache: Cache<Item>, turns: Arc<Semaphore>, mut problem: Problem, fetch: Fetch) -> Vec<Fetch> {
     cache.synced().await;
     for failures in 0.. {
         let turn = turns.acquire().await;
@@ -174,10 +178,12 @@ async fn fetch_one(cache: Cache<Item>, turns: Arc<Semaphore>, fetch: Fetch) -> V
         };
         drop(turn);
         match outcome {
+            Ok(()) => break,
             // A name that no object can have is refused, and must not hold up the node's other pods.
-            Ok(()) | Err(ApiError::KindMissing(_) | ApiError::Refused(_)) => break,
+            // But pods that cannot be listed must never pass for none.
+            Err(ApiError::KindMissing(_) | ApiError::Refused(_)) if !fetch.id.is(&POD) => break,
             Err(error) => {
-                tracing::debug!("cannot read {}: {error}", fetch.id);
+                problem.set(Some(format!("edge nodes wait for {} that cannot be read: {error}", cache.kind())));
                 tokio::time::sleep(jittered(backoff(error.class(), failures))).await;
             }
         }

@@ -5,7 +5,7 @@ mod status;
 mod tolerations;
 mod trust;
 
-pub use status::NodeGauges;
+pub use status::{MAX_LAGGING, NodeGauges, explain_lag};
 pub use trust::keep_trust;
 
 use super::hub::{Caches, Hub};

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
+    sync::Arc,
     time::Duration,
 };
 
@@ -27,7 +28,7 @@ use crate::{
 };
 
 const IN_SYNC: &str = "InSync";
-const MAX_LAGGING: usize = 32;
+pub const MAX_LAGGING: usize = 32;
 /// Gathers a burst of sessions into one pass.
 const GATHER: Duration = Duration::from_millis(300);
 /// However the fleet flaps, one generation of one EdgeSync is written at most this often.
@@ -60,6 +61,8 @@ struct Loop<'a> {
     writer: &'a Writer,
     autonomy: &'a Autonomy<'a>,
     written: Mutex<HashMap<ObjectKey, Instant>>,
+    /// Worked out once for all EdgeSyncs; `None` since the last change.
+    standings: Mutex<Option<Arc<BTreeMap<String, Standing>>>>,
 }
 
 impl Drop for Loop<'_> {
@@ -69,7 +72,7 @@ impl Drop for Loop<'_> {
 }
 
 pub async fn run(hub: &Hub, caches: &Caches, gauges: &NodeGauges, writer: &Writer, autonomy: &Autonomy<'_>) {
-    let this = Loop { hub, caches, gauges, writer, autonomy, written: Mutex::default() };
+    let this = Loop { hub, caches, gauges, writer, autonomy, written: Mutex::default(), standings: Mutex::default() };
     let queue = Queue::new("edgesync", &hub.operator.metrics);
     let _subscription = caches.syncs.subscribe({
         let queue = queue.clone();
@@ -79,6 +82,7 @@ pub async fn run(hub: &Hub, caches: &Caches, gauges: &NodeGauges, writer: &Write
         let (mut own, mut others) = (hub.fleet.own.subscribe(), hub.fleet.others.subscribe());
         let (mut verdicts, mut settings) = (hub.verdicts.subscribe(), hub.operator.settings.clone());
         loop {
+            this.standings.lock().take();
             caches.syncs.all().iter().for_each(|sync| queue.add_after(sync.meta.key.clone(), GATHER));
             tokio::select! {
                 _ = own.changed() => {}
@@ -103,6 +107,12 @@ impl Loop<'_> {
             return Ok(None);
         };
         if sync.meta.deleting && !self.autonomy.is_taken_back().await {
+            let message = "It waits until its nodes' pods have their own tolerations again. If that lasts, mend any \
+                           EdgeSync that is Invalid, and see the operator's log.";
+            let (generation, verdicts) = (sync.meta.generation, [(READY, Verdict::no("Deleting", message))]);
+            let conditions = conditions::build(&sync.status.conditions, generation, Timestamp::now(), verdicts);
+            let status = EdgeSyncStatus { observed_generation: Some(generation), conditions, ..sync.status.clone() };
+            self.writer.set_status(syncs, &sync, status).await?;
             return Ok(Some(CLEAN_UP_PAUSE));
         }
         if sync.meta.deleting || (sync.spec.is_ok() && !sync.meta.has_finalizer(FINALIZER)) {
@@ -114,7 +124,8 @@ impl Loop<'_> {
         let Some((_, ready)) = verdict.filter(|(judged, _)| *judged == generation) else { return Ok(None) };
         let nodes = self.hub.graph.lock().members(&key.name);
         let has_url = !self.hub.operator.settings.borrow().edge.hub_urls.is_empty();
-        let facts = Facts { generation, ready, nodes, standings: self.hub.fleet.standings(), has_url };
+        let standings = self.standings.lock().get_or_insert_with(|| self.hub.fleet.standings().into()).clone();
+        let facts = Facts { generation, ready, nodes, standings, has_url };
         let status = plan(&sync.status, facts, Timestamp::now());
         self.gauges.set(&key.name, Some(status.nodes));
         if status == sync.status {
@@ -134,20 +145,31 @@ struct Facts {
     generation: i64,
     ready: Verdict,
     nodes: Vec<Name>,
-    standings: BTreeMap<String, Standing>,
+    standings: Arc<BTreeMap<String, Standing>>,
     has_url: bool,
 }
 
-/// Why a node is not current, and the cure.
-fn lag(standing: Option<&Standing>, has_url: bool) -> Option<(&'static str, &'static str)> {
+/// Why a node is not current.
+fn lag(standing: Option<&Standing>, has_url: bool) -> Option<&'static str> {
     Some(match standing {
         Some(Standing::InSync) => return None,
-        Some(Standing::Syncing) => ("Syncing", "is receiving its copy"),
-        Some(Standing::Behind) => ("Behind", "is slow to take changes; check its uplink"),
-        Some(Standing::StoreFailed) => ("StoreFailed", "cannot write to its disk; free some space there"),
-        None if has_url => ("Disconnected", "has no session; check its uplink and `journalctl -u moorline-edge`"),
-        None => ("NoHubURL", "has no session; set spec.edge.hubURLs in the MoorlineConfig, or pass it --hub"),
+        Some(Standing::Syncing) => "Syncing",
+        Some(Standing::Behind) => "Behind",
+        Some(Standing::StoreFailed) => "StoreFailed",
+        None if has_url => "Disconnected",
+        None => "NoHubURL",
     })
+}
+
+/// What follows the node's name in a sentence, with the cure.
+pub fn explain_lag(reason: &str) -> &'static str {
+    match reason {
+        "Syncing" => "is receiving its copy",
+        "Behind" => "is slow to take changes; check its uplink",
+        "StoreFailed" => "cannot write to its disk; free some space there",
+        "NoHubURL" => "has no session; set spec.edge.hubURLs in the MoorlineConfig, or pass it --hub",
+        _ => "has no session; check its uplink and `journalctl -u moorline-edge`",
+    }
 }
 
 fn plan(previous: &EdgeSyncStatus, facts: Facts, now: Timestamp) -> EdgeSyncStatus {
@@ -159,13 +181,14 @@ fn plan(previous: &EdgeSyncStatus, facts: Facts, now: Timestamp) -> EdgeSyncStat
         connected: count(nodes.iter().filter(|node| standings.contains_key(&***node)).count()),
         in_sync: count(nodes.len() - lags.len()),
     };
-    let lagging = lags.iter().take(MAX_LAGGING).map(|(node, (reason, _))| {
+    let lagging = lags.iter().take(MAX_LAGGING).map(|(node, reason)| {
         let known = previous.lagging.iter().find(|known| *known.name == ***node && known.reason == *reason);
         let since = known.map_or_else(|| conditions::stored(now), |known| known.since.clone());
         LaggingNode { name: node.to_string(), reason: (*reason).into(), since }
     });
     let in_sync = match lags.first() {
-        Some((node, (reason, why))) => {
+        Some((node, reason)) => {
+            let why = explain_lag(reason);
             Verdict::no(reason, format!("{} of {} nodes are not current. {node} {why}.", lags.len(), nodes.len()))
         }
         None if !ready.holds => Verdict::no("NotReady", "Not all that the spec names is served; see Ready."),
@@ -190,7 +213,7 @@ mod tests {
             generation: 1,
             ready: Verdict::yes("Serving", ""),
             nodes: (100..200).map(|n| n.to_string().into()).collect(),
-            standings: [("100".into(), Standing::InSync), ("101".into(), Standing::Behind)].into(),
+            standings: Arc::new([("100".into(), Standing::InSync), ("101".into(), Standing::Behind)].into()),
             has_url: true,
         };
         let status = plan(&EdgeSyncStatus::default(), facts(), Timestamp::UNIX_EPOCH);

@@ -14,15 +14,15 @@ use crate::{
     edge::{
         hub::{
             Hub,
-            identity::{self, CA_SECRET, LEADER_ADDRESS},
+            identity::{self, LEADER_ADDRESS},
         },
-        protocol::TRUST_CONFIG_MAP,
         tls::Authority,
     },
     runtime::{
         cache::{Cache, Scope},
         cluster::Call,
         error::{ApiError, Class, Failure},
+        hub::{CA_SECRET, TRUST_CONFIG_MAP},
         key::ObjectKey,
         kind::{CONFIG_MAP, MOORLINE_CONFIG, SECRET},
         owner,

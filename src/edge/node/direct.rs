@@ -12,14 +12,14 @@ use tokio::{sync::Notify, time::Instant};
 use super::{Node, disk::Changes, overlay::own_pods, upstream::Reach};
 use crate::{
     edge::{
-        item::{self, Item, Reach as Reached},
+        item::{self, Item, Reached},
         object::{Id, within},
-        resource::{self, CSI_NODE, VOLUME_CLAIM},
+        resource::{self, VOLUME_CLAIM},
     },
     runtime::{
         cache::{Cache, Scope, Subscription, Watches},
         cluster::Call,
-        error::ApiError,
+        error::{ApiError, Error},
         key::ObjectKey,
         kind::{CONFIG_MAP, Kind, NODE, POD, SECRET},
         metrics::Metrics,
@@ -77,11 +77,15 @@ impl<'a> Direct<'a> {
     async fn run(mut self) {
         let pods = self.watch(&POD, Scope::all(&POD).with_field("spec.nodeName", &self.node.name));
         pods.cache.synced().await;
+        let mut problem = self.node.health.problem();
         loop {
-            let pause = match self.gather(&pods.cache).await {
-                Some(reached) if self.node.store.commit(&self.changes(&reached)).is_ok() => REREAD_EVERY,
-                _ => RETRY_PAUSE,
+            let outcome = match self.gather(&pods.cache).await {
+                Ok(Some(reached)) => self.node.store.commit(&self.changes(&reached)).map(|()| REREAD_EVERY),
+                Ok(None) => Ok(RETRY_PAUSE),
+                Err(error) => Err(error),
             };
+            problem.set(outcome.as_ref().err().map(|error| format!("cannot keep this node's pods current: {error}")));
+            let pause = outcome.unwrap_or(RETRY_PAUSE);
             let _ = tokio::time::timeout(pause, self.changed.notified()).await;
         }
     }
@@ -94,10 +98,9 @@ impl<'a> Direct<'a> {
     }
 
     /// `None` while something that a pod refers to is not known yet.
-    async fn gather(&mut self, pods: &Cache<Item>) -> Option<Reached> {
+    async fn gather(&mut self, pods: &Cache<Item>) -> Result<Option<Reached>, Error> {
         self.read.retain(|_, (when, _)| when.elapsed() < REREAD_EVERY);
         loop {
-            let roots = [Id::new(&NODE, "", &self.node.name), Id::new(&CSI_NODE, "", &self.node.name)];
             let own = pods.all().into_iter().map(|pod| Id::of(&POD, &pod.object.key()));
             let find = |id: &Id| if id.is(&POD) { pods.get(&id.key()) } else { self.find(id) };
             // Asked before the walk, so that a cache which syncs during it is not read as empty.
@@ -107,35 +110,35 @@ impl<'a> Direct<'a> {
                 .filter(|(_, watched)| watched.cache.is_synced())
                 .map(|(id, _)| id.clone())
                 .collect();
-            let reached = item::reach(own.chain(roots), find);
+            let reached = item::reach(&self.node.name, own, find);
             let is_new = |id: &&Id| !id.is(&POD) && !self.watched.contains_key(*id) && !self.read.contains_key(*id);
             let new: Vec<Id> = reached.sought.iter().filter(is_new).cloned().collect();
             if new.is_empty() {
                 self.watched.retain(|id, _| reached.sought.contains(id));
-                return self.watched.keys().all(|id| synced.contains(id)).then_some(reached);
+                return Ok(self.watched.keys().all(|id| synced.contains(id)).then_some(reached));
             }
             for id in new {
-                let kind = resource::built_in_kind(id.resource())?;
+                let kind = resource::built_in_kind(id.resource()).ok_or_else(|| format!("{id} is of no known kind"))?;
                 if [&SECRET, &CONFIG_MAP, &NODE].contains(&kind) {
                     self.watched.insert(id.clone(), self.watch(kind, Scope::one(kind, &id.key())));
                 } else {
-                    let item = self.get(kind, &id.key()).await?;
+                    let item = self.get(kind, &id.key()).await.map_err(|error| format!("reading {id}: {error}"))?;
                     self.read.insert(id, (Instant::now(), item.map(Arc::new)));
                 }
             }
         }
     }
 
-    async fn get(&self, kind: &Kind, key: &ObjectKey) -> Option<Option<Item>> {
+    async fn get(&self, kind: &Kind, key: &ObjectKey) -> Result<Option<Item>, ApiError> {
         match self.node.upstream.cluster().call(Call::get(kind, kind.object_path(key))).await {
-            Ok(json) => Item::decode(kind, &json).ok().map(Some),
-            Err(ApiError::NotFound(_) | ApiError::KindMissing(_)) => Some(None),
+            Ok(json) => Ok(Some(Item::decode(kind, &json)?)),
+            Err(ApiError::NotFound(_) | ApiError::KindMissing(_)) => Ok(None),
             // The API server takes a moment to see that a new pod gives the node its claim.
             Err(ApiError::Forbidden(_)) if *kind != VOLUME_CLAIM => {
                 let stored = self.node.store.with_objects(|objects| objects.get(&Id::of(kind, key)).cloned());
-                Some(stored.and_then(|stored| Item::new(kind, stored.read()).ok()))
+                Ok(stored.and_then(|stored| Item::new(kind, stored.read()).ok()))
             }
-            Err(_) => None,
+            Err(error) => Err(error),
         }
     }
 

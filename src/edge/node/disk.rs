@@ -13,11 +13,12 @@ use redb::{Database, ReadableDatabase, ReadableTable, StorageBackend, TableDefin
 
 use super::files::{self, StateFolder};
 use crate::{
-    edge::{
-        object::{Id, Object},
-        tls::Error,
+    edge::object::{Id, Object},
+    runtime::{
+        error::Error,
+        files::sync_folder,
+        kind::{CONFIG_MAP, SECRET},
     },
-    runtime::kind::{CONFIG_MAP, SECRET},
 };
 
 const FORMAT: &str = "1";
@@ -84,7 +85,8 @@ impl Disk {
                     aside.display()
                 );
                 disk.database = None;
-                fs::rename(disk.folder.join(INDEX), aside)?;
+                fs::rename(disk.folder.join(INDEX), &aside)
+                    .map_err(|error| format!("cannot make {} ({error}); check that disk", aside.display()))?;
                 Default::default()
             }
         };
@@ -197,7 +199,7 @@ impl Disk {
             }
         }
         if has_files {
-            files::sync_folder(&self.folder)?;
+            sync_folder(&self.folder)?;
         }
         transaction.commit()?;
         self.database = Some(database);
@@ -211,8 +213,12 @@ impl Disk {
     pub fn erase(&mut self) -> io::Result<()> {
         self.database = None;
         let _ = fs::remove_file(self.folder.join(INDEX));
-        let _ = fs::remove_file(self.folder.with_file_name(DAMAGED));
         fs::remove_dir_all(&self.folder)
+    }
+
+    /// It may hold tokens.
+    pub fn erase_damaged(&self) {
+        let _ = fs::remove_file(self.folder.with_file_name(DAMAGED));
     }
 }
 
@@ -220,7 +226,7 @@ impl Disk {
 mod tests {
     use super::*;
     use crate::{
-        edge::node::{overlay::Overlay, tokens::Purpose},
+        edge::node::{overlay::Overlay, store::Store, tokens::Purpose},
         runtime::kind::SERVICE,
     };
 
@@ -268,11 +274,11 @@ mod tests {
     fn a_store_of_a_later_version_or_of_another_node_is_set_aside_until_the_copy_is_dropped() {
         for (format, node) in [("2", "shop-1"), ("1", "shop-2")] {
             let (_scratch, folder) = sample(format);
-            let (mut disk, objects, _) = Disk::open(&folder, node).unwrap();
-            assert!(objects.is_empty());
+            let store = Store::open(&folder, node, &Default::default()).unwrap();
+            assert!(store.with_objects(|objects| objects.is_empty()));
             assert!(folder.path("damaged.redb").exists());
-            assert_eq!(fs::read_dir(folder.path("store")).unwrap().count(), 0);
-            disk.erase().unwrap();
+            assert!(!folder.path("store/6a3ab93ba31557ca.json").exists());
+            store.clear();
             assert!(!folder.path("damaged.redb").exists());
         }
     }

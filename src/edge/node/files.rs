@@ -1,13 +1,16 @@
 //! The state folder. Only its owner can read anything in it.
 
 use std::{
-    fs::{self, DirBuilder, File, OpenOptions},
+    fs::{self, DirBuilder, OpenOptions},
     io::{self, Write},
     os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
-use crate::edge::tls::Error;
+use crate::runtime::{
+    error::Error,
+    files::{self, PRIVATE, sync_folder},
+};
 
 #[derive(Clone)]
 pub struct StateFolder(PathBuf);
@@ -50,22 +53,10 @@ pub fn make_folder(path: &Path) -> io::Result<()> {
 
 pub fn private_file() -> OpenOptions {
     let mut options = OpenOptions::new();
-    options.read(true).write(true).create(true).mode(0o600);
+    options.read(true).write(true).create(true).mode(PRIVATE);
     options
 }
 
-/// A crash leaves the old file or the new one.
 pub fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
-    let draft = path.with_extension("draft");
-    let write = || {
-        let mut file = private_file().truncate(true).open(&draft)?;
-        file.write_all(content)?;
-        file.sync_all()?;
-        fs::rename(&draft, path)
-    };
-    write().inspect_err(|_| _ = fs::remove_file(&draft))
-}
-
-pub fn sync_folder(path: &Path) -> io::Result<()> {
-    File::open(path)?.sync_all()
+    files::replace(path, PRIVATE, |file| file.write_all(content))
 }

@@ -8,6 +8,7 @@
 //!  └───────────────── upstream ◀──────────────────┘
 //! ```
 
+mod any_certificate;
 pub mod api;
 mod catch_up;
 mod credential;
@@ -15,6 +16,7 @@ mod direct;
 mod disk;
 mod endpoints;
 mod files;
+mod keyring;
 mod merge;
 mod overlay;
 mod store;
@@ -28,15 +30,16 @@ use std::{path::PathBuf, sync::Arc};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::tls::Error;
 use crate::runtime::{
+    error::Error,
     health::{Gate, Health},
     listen::ListenAddress,
     metrics::Metrics,
     settings::HubUrl,
 };
-use credential::{Credential, Keyring};
+use credential::Credential;
 use files::StateFolder;
+use keyring::Keyring;
 use store::Store;
 use tokens::Tokens;
 use upstream::Upstream;

@@ -10,7 +10,7 @@ use super::{
     overlay::Overlay,
     view::View,
 };
-use crate::{edge::tls::Error, runtime::metrics::Metrics};
+use crate::runtime::{error::Error, metrics::Metrics};
 
 /// What is kept beside the objects.
 #[derive(Clone, Copy)]
@@ -142,6 +142,7 @@ impl Store {
     pub fn clear(&self) {
         block_in_place(|| {
             let state = &mut *self.state.lock();
+            state.disk.erase_damaged();
             if state.objects.is_empty() {
                 return;
             }

@@ -138,7 +138,10 @@ pub async fn keep(node: &Node) {
             node.upstream.until(|reach| reach == Reach::Up).await;
         };
         let pods_changed = |(): &()| {
-            node.store.view().events_after("v1/pods", version).is_none_or(|mut events| events.next().is_some())
+            node.store.view().events_after("v1/pods", version).is_none_or(|events| {
+                let mut pods = events.flat_map(|event| event.new.iter().chain(event.old.iter().map(|old| &old.object)));
+                pods.any(|pod| pod.mentions_node(&node.name))
+            })
         };
         tokio::select! {
             _ = changes.wait_for(pods_changed) => {}

@@ -16,13 +16,11 @@ use super::{Node, direct, disk::Changes, upstream::Reach};
 use crate::{
     edge::{
         object::{Id, Object},
-        protocol::{
-            self, Change, HEARTBEAT, Hello, Inventory, Refusal, TRUST_CONFIG_MAP, ToHub, ToNode, Trust, VERSION,
-            digest, frame,
-        },
-        tls::Error,
+        protocol::{self, Change, HEARTBEAT, Hello, Inventory, Refusal, ToHub, ToNode, Trust, VERSION, digest, frame},
     },
-    runtime::{health::Problem, kind::CONFIG_MAP, metrics::Metrics, settings::HubUrl},
+    runtime::{
+        error::Error, health::Problem, hub::TRUST_CONFIG_MAP, kind::CONFIG_MAP, metrics::Metrics, settings::HubUrl,
+    },
 };
 
 const TRUST_FILE: &str = "hub.json";
@@ -111,7 +109,8 @@ impl Uplink<'_> {
             }
         }
         let unknown = "the hub's address is not known; set spec.edge.hubURLs in the MoorlineConfig, or pass --hub";
-        Err(failures.into_iter().min().unwrap_or_else(|| unknown.into()).into())
+        failures.sort();
+        Err(if failures.is_empty() { unknown.into() } else { failures.join("; ").into() })
     }
 
     async fn greet(&mut self, url: &HubUrl, trust: &Trust) -> Result<Stream, Error> {

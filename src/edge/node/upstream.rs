@@ -8,17 +8,14 @@ use parking_lot::RwLock;
 use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::{Notify, watch};
 
-use super::{Node, credential::Keyring, store::Note};
-use crate::{
-    edge::tls::Error,
-    runtime::{
-        cluster::{Call, Cluster},
-        error::ApiError,
-        key::ObjectKey,
-        kind::{LEASE, NODE},
-        metrics::Metrics,
-        queue::jittered,
-    },
+use super::{Node, keyring::Keyring, store::Note};
+use crate::runtime::{
+    cluster::{Call, Cluster},
+    error::{ApiError, Error},
+    key::ObjectKey,
+    kind::{LEASE, NODE},
+    metrics::Metrics,
+    queue::jittered,
 };
 
 /// Half of the kubelet's own, so that it gets an answer from here rather than none.
@@ -73,14 +70,20 @@ impl Upstream {
         self.reach.send_if_modified(|known| std::mem::replace(known, reach) != reach);
     }
 
-    /// `None` if no API server has dealt with the request.
-    pub async fn send(&self, request: Request<Body>, patience: Duration) -> Option<Response<Body>> {
-        let answer = tokio::time::timeout(patience, self.cluster().send(request)).await.ok().and_then(Result::ok);
-        let answer = answer.filter(|answer| !matches!(answer.status().as_u16(), 401 | 502..=504));
-        if answer.is_none() {
-            self.set(Reach::Down);
+    /// `None` if no API server has dealt with the request. With no `patience`, the client's own deadline holds.
+    pub async fn send(&self, request: Request<Body>, patience: Option<Duration>) -> Option<Response<Body>> {
+        let asked = format!("{} {}", request.method(), request.uri().path());
+        let cause = match tokio::time::timeout(patience.unwrap_or(Duration::MAX), self.cluster().send(request)).await {
+            Ok(Ok(answer)) if !matches!(answer.status().as_u16(), 401 | 502..=504) => return Some(answer),
+            Ok(Ok(answer)) => answer.status().to_string(),
+            Ok(Err(error)) => error.to_string(),
+            Err(_) => "no answer in time".into(),
+        };
+        if self.is(Reach::Up) {
+            tracing::warn!("{asked} failed ({cause}); answering here until the API server does again");
         }
-        answer
+        self.set(Reach::Down);
+        None
     }
 
     /// Asks through new connections, since the old may lead into a dead link or carry an old certificate.

@@ -31,14 +31,13 @@ use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
 use super::tls;
-use crate::runtime::settings::HubUrl;
+use crate::runtime::{error::Error, settings::HubUrl, tls::provider};
 pub use delta::Delta;
 
 pub const VERSION: u32 = 1;
 /// The name in the hub's certificate, whatever address it is reached at.
 pub const HUB_NAME: &str = "hub.moorline.internal";
 /// The ConfigMap that holds a [`Trust`].
-pub const TRUST_CONFIG_MAP: &str = "moorline-hub";
 pub const HEARTBEAT: Duration = Duration::from_secs(8);
 /// For dialling, TLS and the Hello together.
 pub const GREETING_DEADLINE: Duration = Duration::from_secs(10);
@@ -179,8 +178,8 @@ pub async fn dial(
     authorities: &str,
     certificate: Option<ClientCertificate>,
     hello: &Hello,
-) -> Result<TlsStream<TcpStream>, tls::Error> {
-    let config = ClientConfig::builder_with_provider(tls::provider())
+) -> Result<TlsStream<TcpStream>, Error> {
+    let config = ClientConfig::builder_with_provider(provider())
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .with_root_certificates(tls::roots(authorities));
     let config = match certificate {

@@ -4,7 +4,7 @@ pub mod daemon_set;
 pub mod policy;
 pub mod service;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use k8s_openapi::{Metadata, apimachinery::pkg::apis::meta::v1::ObjectMeta};
@@ -26,6 +26,8 @@ use crate::runtime::{
 /// A digest of what was wanted and of what the API server made of it. While it matches, the child
 /// needs no write, whatever defaults or webhooks have added.
 const SEAL: &str = "moorline.dev/applied";
+/// Every agent watches the MoorlineConfig, so a rollout must not rewrite its status once per pod.
+pub const ROLLOUT_DELAY: Duration = Duration::from_secs(1);
 
 pub trait Child: Metadata<Ty = ObjectMeta> + Clone + Serialize + DeserializeOwned + View {
     /// The fields that are put back when they are edited.
@@ -60,7 +62,14 @@ impl<K: Child> Slot<K> {
 
     pub fn wake(&self, queue: &Queue<ObjectKey>) -> Subscription {
         let queue = queue.clone();
-        self.cache.subscribe(move |_| queue.add(config_key()))
+        self.cache.subscribe(move |change| {
+            let is_same_spec = |(old, new): (&Arc<Present<K>>, &Arc<Present<K>>)| {
+                new.meta.generation > 0 && old.meta.generation == new.meta.generation
+            };
+            let delay =
+                if change.old.zip(change.new).is_some_and(is_same_spec) { ROLLOUT_DELAY } else { Duration::ZERO };
+            queue.add_after(config_key(), delay);
+        })
     }
 
     pub fn present(&self) -> Option<Arc<Present<K>>> {

@@ -14,7 +14,7 @@ pub fn dns(type_: ServiceType, listening_on: u16) -> Service {
 }
 
 pub fn hub(type_: ServiceType, listening_on: u16) -> Service {
-    service(type_, listening_on, &[("hub", "TCP", 10443)])
+    service(type_, listening_on, &[("hub", "TCP", crate::runtime::hub::PORT.into())])
 }
 
 fn service(type_: ServiceType, target: u16, ports: &[(&str, &str, i32)]) -> Service {

@@ -39,7 +39,7 @@ fn role_ref(grant: &Grant, kind: &str) -> RoleRef {
     RoleRef { api_group: RBAC_GROUP.into(), kind: kind.into(), name: grant.name.into() }
 }
 
-pub fn cluster_wide(grant: &Grant) -> Option<(ClusterRole, ClusterRoleBinding)> {
+fn cluster_wide(grant: &Grant) -> Option<(ClusterRole, ClusterRoleBinding)> {
     let (metadata, rules) = (metadata(grant.name, None), Some(grant.cluster_wide.clone()));
     let role = ClusterRole { metadata: metadata.clone(), rules, aggregation_rule: None };
     let binding = ClusterRoleBinding {

@@ -1,15 +1,29 @@
-use super::{Grant, Grantee, READ, rule};
-use crate::runtime::kind::GROUP;
+use super::{Grant, Grantee, KEEP, READ, named_rule, rule};
+use crate::{install::AGENT, runtime::kind::GROUP};
 
 pub fn grants() -> Vec<Grant> {
-    vec![Grant {
-        name: "moorline-agent",
-        to: Grantee::Agent,
-        cluster_wide: vec![
-            rule(GROUP, &["subnetleases", "subnetpools", "moorlineconfigs"], &["list", "watch"]),
-            rule("", &["nodes"], READ),
-            rule("", &["nodes/status"], &["patch"]),
-        ],
-        in_own_namespace: vec![rule("coordination.k8s.io", &["leases"], &["patch"])],
-    }]
+    vec![
+        Grant {
+            name: "moorline-agent",
+            to: Grantee::Agent,
+            cluster_wide: vec![
+                rule(GROUP, &["subnetleases", "subnetpools", "moorlineconfigs"], &["list", "watch"]),
+                rule("", &["nodes"], READ),
+                rule("", &["nodes/status"], &["patch"]),
+            ],
+            in_own_namespace: vec![rule("coordination.k8s.io", &["leases"], &["patch"])],
+        },
+        for_running_agents(),
+    ]
+}
+
+/// What the operator needs to run the agents.
+fn for_running_agents() -> Grant {
+    let admission = |resource| named_rule("admissionregistration.k8s.io", resource, &[AGENT], KEEP);
+    Grant {
+        name: "moorline-agent-manager",
+        to: Grantee::Operator,
+        cluster_wide: vec![admission("validatingadmissionpolicies"), admission("validatingadmissionpolicybindings")],
+        in_own_namespace: vec![named_rule("apps", "daemonsets", &[AGENT], KEEP), rule("", &["pods"], READ)],
+    }
 }

@@ -1,11 +1,8 @@
-use super::{Grant, Grantee, READ, named_rule, rule};
+use super::{Grant, Grantee, KEEP, READ, named_rule, rule};
 use crate::{
-    install::{AGENT, DNS_SERVICE, HUB_SERVICE},
+    install::{DNS_SERVICE, HUB_SERVICE},
     runtime::{election::LEASE_NAME, kind::GROUP},
 };
-
-/// A child is made by server-side apply, for which even `create` can be held to a name.
-const KEEP: &[&str] = &["get", "list", "watch", "create", "update", "patch", "delete"];
 
 pub fn grants() -> Vec<Grant> {
     vec![Grant {
@@ -23,15 +20,4 @@ pub fn grants() -> Vec<Grant> {
             named_rule("", "services", &[DNS_SERVICE, HUB_SERVICE], KEEP),
         ],
     }]
-}
-
-/// What the operator needs to run the agents.
-pub fn for_running_agents() -> Grant {
-    let admission = |resource| named_rule("admissionregistration.k8s.io", resource, &[AGENT], KEEP);
-    Grant {
-        name: "moorline-agent-manager",
-        to: Grantee::Operator,
-        cluster_wide: vec![admission("validatingadmissionpolicies"), admission("validatingadmissionpolicybindings")],
-        in_own_namespace: vec![named_rule("apps", "daemonsets", &[AGENT], KEEP), rule("", &["pods"], READ)],
-    }
 }

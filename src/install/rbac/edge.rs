@@ -1,5 +1,8 @@
 use super::{Grant, Grantee, READ, named_rule, rule};
-use crate::runtime::kind::GROUP;
+use crate::runtime::{
+    hub::{CA_SECRET, TRUST_CONFIG_MAP},
+    kind::GROUP,
+};
 
 pub fn grants() -> Vec<Grant> {
     let copied = [
@@ -31,15 +34,15 @@ pub fn grants() -> Vec<Grant> {
             ],
             in_own_namespace: vec![
                 rule("", &["configmaps", "secrets"], &["create"]),
-                named_rule("", "configmaps", &["moorline-hub"], &["update"]),
-                named_rule("", "secrets", &["moorline-hub-ca"], &["get", "patch"]),
+                named_rule("", "configmaps", &[TRUST_CONFIG_MAP], &["update"]),
+                named_rule("", "secrets", &[CA_SECRET], &["get", "patch"]),
             ],
         },
         Grant {
             name: "moorline-edge-node",
             to: Grantee::Nodes,
             cluster_wide: vec![],
-            in_own_namespace: vec![named_rule("", "configmaps", &["moorline-hub"], READ)],
+            in_own_namespace: vec![named_rule("", "configmaps", &[TRUST_CONFIG_MAP], READ)],
         },
     ]
 }

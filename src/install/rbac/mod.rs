@@ -11,6 +11,8 @@ use k8s_openapi::api::rbac::v1::PolicyRule;
 use crate::runtime::kind::GROUP;
 
 const READ: &[&str] = &["get", "list", "watch"];
+/// A child is made by server-side apply, for which even `create` can be held to a name.
+const KEEP: &[&str] = &["get", "list", "watch", "create", "update", "patch", "delete"];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Grantee {
@@ -33,7 +35,7 @@ pub fn parts() -> [(&'static str, Vec<Grant>); 5] {
     [
         ("core", core::grants()),
         ("subnet", subnet::grants()),
-        ("agent", agent::grants().into_iter().chain([core::for_running_agents()]).collect()),
+        ("agent", agent::grants()),
         ("dns", dns::grants()),
         ("edge", edge::grants()),
     ]

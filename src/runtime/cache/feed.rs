@@ -4,11 +4,12 @@
 //! with 410 for ever, it does not say when it has recovered, and it logs bodies that it cannot decode.
 
 use std::{
+    panic::AssertUnwindSafe,
     sync::{Arc, Weak},
     time::Duration,
 };
 
-use futures::{AsyncBufReadExt, TryStreamExt};
+use futures::{AsyncBufReadExt, FutureExt, TryStreamExt};
 use http::StatusCode;
 use http_body_util::BodyExt;
 use kube::core::Status;
@@ -89,7 +90,9 @@ impl Feed {
             turn: RwLock::default(),
             trouble: watch::Sender::new(None),
         });
-        let task = AbortOnDropHandle::new(tokio::spawn(source.clone().run(health)));
+        let run = AssertUnwindSafe(source.clone().run(health)).catch_unwind();
+        // Decoders and subscribers run on this task. A cache that has stopped must not pass for a current one.
+        let task = AbortOnDropHandle::new(tokio::spawn(run.map(|_panic| std::process::exit(101))));
         Arc::new(Self { source, _task: task })
     }
 
@@ -134,7 +137,11 @@ impl Source {
                 None => self.list().await.map(|listed| version = Some(listed)),
                 Some(cursor) => tokio::select! {
                     outcome = self.watch(cursor, || report(None)) => outcome,
-                    () = self.relist.notified() => Err(ApiError::Gone),
+                    () = self.relist.notified() => {
+                        // A new cache waits for this list, and nothing has failed, so there is no pause.
+                        version = None;
+                        continue;
+                    }
                 },
             };
             if started.elapsed() > LONGEST_PAUSE {
@@ -168,7 +175,7 @@ impl Source {
 
     fn begin_list(&self) -> Vec<Arc<dyn Sink>> {
         // This list serves all who have asked for one so far.
-        let _ = futures::FutureExt::now_or_never(self.relist.notified());
+        let _ = self.relist.notified().now_or_never();
         self.sinks.lock().append(&mut self.newcomers.lock());
         let sinks = self.live_sinks();
         sinks.iter().for_each(|sink| sink.begin_list());

@@ -1,5 +1,7 @@
 //! Every setting, with its flag and its default.
 
+use std::collections::BTreeMap;
+
 use clap::{ArgAction, Args};
 use k8s_openapi::{
     api::core::v1::{ResourceRequirements, Toleration},
@@ -8,10 +10,7 @@ use k8s_openapi::{
 use serde::{Serialize, de::DeserializeOwned};
 use serde_yaml::Value;
 
-use crate::{
-    api::{AnnotationStyle, Backend, Cidr, Duration, ServiceType},
-    runtime::selector::Labels,
-};
+use crate::api::{AnnotationStyle, Backend, Cidr, Duration, ServiceType};
 
 /// Keeps clap from reading the whole list as one flag given many times.
 type Tolerations = Vec<Toleration>;
@@ -140,7 +139,7 @@ fn unknown_key(given: &Value, kept: &Value) -> Option<String> {
 
 /// Takes plain labels too, as a pod's `nodeSelector` does.
 fn selector(text: &str) -> Result<LabelSelector, String> {
-    match yaml::<Labels>(text) {
+    match yaml::<BTreeMap<String, String>>(text) {
         Ok(labels) if !labels.is_empty() => Ok(LabelSelector { match_labels: Some(labels), match_expressions: None }),
         _ => yaml(text),
     }

@@ -2,7 +2,7 @@ use std::{fmt, str::FromStr};
 
 use http::Uri;
 
-const HUB_PORT: u16 = 10443;
+use crate::runtime::hub;
 
 /// Where a hub is reached. With no port, `https://host` means 443 and a bare `host` the hub's own.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,7 +22,7 @@ impl FromStr for HubUrl {
             let port = match (authority.strip_prefix(host)?, uri.scheme_str()) {
                 (_, Some(scheme)) if scheme != "https" => return None,
                 ("", Some(_)) => 443,
-                ("", None) => HUB_PORT,
+                ("", None) => hub::PORT,
                 (port, _) => port.strip_prefix(':')?.parse().ok().filter(|port| *port != 0)?,
             };
             let is_plain = matches!(uri.path(), "" | "/") && uri.query().is_none() && !host.is_empty();

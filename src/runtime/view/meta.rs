@@ -10,7 +10,7 @@ use crate::runtime::{
     key::ObjectKey,
     kind::Kind,
     owner::{Controller, Identity},
-    selector::Labels,
+    selector::{Annotations, Labels},
 };
 
 /// An object's metadata, less its managed fields and kubectl's copy of its manifest.
@@ -26,7 +26,7 @@ pub struct Meta {
     pub created: Timestamp,
     pub deleting: bool,
     pub labels: Labels,
-    pub annotations: BTreeMap<String, String>,
+    pub annotations: Annotations,
     pub finalizers: Vec<String>,
     pub controller: Option<Controller>,
 }
@@ -47,7 +47,7 @@ struct Raw {
     generation: i64,
     creation_timestamp: Option<Time>,
     deletion_timestamp: Option<Time>,
-    labels: Labels,
+    labels: BTreeMap<String, String>,
     annotations: BTreeMap<String, String>,
     finalizers: Vec<String>,
     owner_references: Vec<OwnerReference>,
@@ -63,7 +63,8 @@ impl From<Raw> for Meta {
             generation: raw.generation,
             created: raw.creation_timestamp.map(|time| time.0).unwrap_or_default(),
             deleting: raw.deletion_timestamp.is_some(),
-            labels: raw.labels,
+            // Collected from a map of known size, the list has no spare room.
+            labels: raw.labels.into_iter().collect(),
             annotations: raw.annotations.into_iter().filter(is_kept).collect(),
             finalizers: raw.finalizers,
             controller: Controller::among(raw.owner_references),

@@ -1,13 +1,15 @@
-use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
+use std::{net::IpAddr, sync::Arc};
 
 use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
 
 use super::Meta;
-use crate::runtime::{flannel, kind, owner::Identity, selector::Labels};
-
-const KOPS_PREFIX: &str = "dns.alpha.kubernetes.io/";
+use crate::runtime::{
+    flannel, kind,
+    owner::Identity,
+    selector::{Annotations, Labels},
+};
 
 /// A Node, with no field that a heartbeat changes.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -18,14 +20,12 @@ pub struct Node {
     pub created: Timestamp,
     pub deleting: bool,
     pub labels: Labels,
-    /// Only flannel's and kops'.
-    pub annotations: BTreeMap<String, String>,
+    /// Only flannel's.
+    pub annotations: Annotations,
     pub pod_cidrs: Vec<IpNet>,
     pub internal_ips: Vec<IpAddr>,
     pub external_ips: Vec<IpAddr>,
     pub ready: bool,
-    /// The status of the condition `NetworkUnavailable`, if the Node has it.
-    pub network_unavailable: Option<bool>,
 }
 
 impl Node {
@@ -78,11 +78,7 @@ impl From<Raw> for Node {
             let of_type = status.addresses.iter().filter(|address| address.r#type == wanted);
             of_type.filter_map(|address| address.address.trim().parse().ok()).collect()
         };
-        let holds = |wanted: &str| {
-            let condition = status.conditions.iter().find(|condition| condition.r#type == wanted);
-            condition.map(|condition| condition.status == "True")
-        };
-        let is_read = |(key, _): &(String, String)| key.starts_with(flannel::PREFIX) || key.starts_with(KOPS_PREFIX);
+        let is_read = |(key, _): &(String, String)| key.starts_with(flannel::PREFIX);
         let pod_cidrs = spec.pod_cidrs.unwrap_or_else(|| spec.pod_cidr.into_iter().collect());
         Self {
             name: metadata.key.name,
@@ -94,8 +90,7 @@ impl From<Raw> for Node {
             pod_cidrs: pod_cidrs.iter().filter_map(|cidr| cidr.parse().ok()).map(|net: IpNet| net.trunc()).collect(),
             internal_ips: addresses("InternalIP"),
             external_ips: addresses("ExternalIP"),
-            ready: holds("Ready") == Some(true),
-            network_unavailable: holds("NetworkUnavailable"),
+            ready: status.conditions.iter().any(|condition| condition.r#type == "Ready" && condition.status == "True"),
         }
     }
 }

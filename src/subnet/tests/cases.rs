@@ -108,6 +108,7 @@ fn subnets_that_would_draw_other_traffic_are_out_of_range() {
         ("192.0.2.0/24", "", "OutOfRange"),
         ("0.0.0.0/0", "", "OutOfRange"),
         ("ff02::/64", "", "OutOfRange"),
+        ("169.254.169.0/24", "", "OutOfRange"),
         ("198.51.100.0/24", "", "Held"),
         ("198.51.100.0/24", "172.16.0.0/12", "OutOfRange"),
         ("172.16.1.0/24", "172.16.0.0/12", "Held"),

@@ -57,7 +57,14 @@ impl World {
         let (key, uid) = (ObjectKey::global(name), self.now.to_string());
         let child = owner.map(|owner| owner.child(&key)).unwrap_or_default();
         let controller = Controller::among(child.owner_references.unwrap_or_default());
-        Meta { key, uid, created: self.now, labels: child.labels.unwrap_or_default(), controller, ..Meta::default() }
+        Meta {
+            key,
+            uid,
+            created: self.now,
+            labels: child.labels.into_iter().flatten().collect(),
+            controller,
+            ..Meta::default()
+        }
     }
 
     pub fn wake(&mut self, woken: Woken) {

@@ -1,10 +1,6 @@
 //! The built-in server, with no outside provider.
 
-use std::{
-    io::{Read, Write},
-    net::TcpStream,
-    time::Duration,
-};
+use std::net::TcpStream;
 
 use hickory_proto::{op::Edns, rr::rdata::opt::EdnsOption};
 use serde_json::json;
@@ -12,6 +8,7 @@ use serde_json::json;
 use super::{ONLY_DNS, bind, binding_path, edit, pointing, provide, ready};
 use crate::support::{
     cluster::{API, Cluster},
+    crowd::{Crowd, assert_flood_is_cut_off},
     dns,
     operator::Operator,
     wait,
@@ -118,25 +115,17 @@ fn a_suspended_binding_keeps_all_its_records_through_a_restart(cluster: &Cluster
 }
 
 fn clients_past_the_limits_are_dropped(operator: &Operator) {
-    let connect = || TcpStream::connect(operator.dns).unwrap();
-    let is_closed_within = |mut stream: &TcpStream, seconds| {
-        stream.set_read_timeout(Some(Duration::from_secs(seconds))).unwrap();
-        matches!(stream.read(&mut [0]), Ok(0))
-    };
-    let mut oversized = connect();
-    oversized.write_all(&4097_u16.to_be_bytes()).unwrap();
-    assert!(is_closed_within(&oversized, 8));
+    assert_flood_is_cut_off(&mut TcpStream::connect(operator.dns).unwrap(), &4097_u16.to_be_bytes());
 
     let (mut padded, mut edns) = (dns::question(SHOPS, "A"), Edns::new());
     edns.options_mut().insert(EdnsOption::Unknown(65_001, vec![0; 5000]));
     padded.set_edns(edns);
     assert_eq!(dns::over_udp(operator.dns, &padded).unwrap().status(), "FORMERR");
 
-    let idle: Vec<_> = (0..512).map(|_| connect()).collect();
-    assert!(is_closed_within(&connect(), 8));
+    let crowd = Crowd::beyond(512, operator.dns);
     assert_eq!(dns::values(operator.dns, SHOPS, "A").len(), 3);
-    assert!(idle.iter().all(|stream| is_closed_within(stream, 60)));
     assert_eq!(dns::over_tcp(operator.dns, &dns::question(SHOPS, "A")).unwrap().values().len(), 3);
+    crowd.wait_until_hung_up_on();
 }
 
 #[test]

@@ -11,7 +11,7 @@ use super::{
     throughout,
 };
 use crate::support::{
-    cluster::{Cluster, text},
+    cluster::{API, Cluster, text},
     dns,
     operator::Operator,
     programs, wait,
@@ -34,7 +34,9 @@ fn node_port_services_are_synced_into_consul_and_stay_there() {
     anti_entropy_removes_nothing_though_a_node_has_an_agents_name(&consul, || {
         a_denied_service_holds_up_no_other_and_a_large_one_is_split(&cluster, &consul);
         a_restart_with_300_services_rewrites_nothing(&cluster, &consul, &mut operator);
+        a_provider_that_is_made_again_rewrites_nothing_that_was_kept(&cluster, &consul, &provider);
     });
+    the_next_change_shows_that_consul_has_lost_everything(&cluster, &consul);
 
     edit(&cluster, &provider, json!({"consul": {"nodeName": AGENT}}));
     assert!(ready(&cluster, &provider, "False/Conflict").contains("nodeName"));
@@ -125,4 +127,25 @@ fn a_restart_with_300_services_rewrites_nothing(cluster: &Cluster, consul: &Cons
     );
     // They carry their ModifyIndex.
     assert_eq!(consul.instances(), before);
+}
+
+fn a_provider_that_is_made_again_rewrites_nothing_that_was_kept(cluster: &Cluster, consul: &Consul, provider: &str) {
+    edit(cluster, provider, json!({"deletionPolicy": "Retain"}));
+    let (spec, before) = (cluster.get(provider)["spec"].take(), consul.instances());
+    let bindings = || cluster.list(&format!("{API}/dnsbindings")).len();
+    remove(cluster, provider);
+    wait::until_eq("the derived bindings", bindings, 0);
+    provide(cluster, "consul", spec);
+    wait::until_eq("the derived bindings", bindings, 300);
+    cluster.settled_writes();
+    assert_eq!(consul.instances(), before);
+}
+
+fn the_next_change_shows_that_consul_has_lost_everything(cluster: &Cluster, consul: &Consul) {
+    let count = consul.instances().len();
+    for node in consul.nodes().into_iter().filter(|node| node != AGENT) {
+        consul.call("PUT /v1/catalog/deregister", &json!({"Node": node}));
+    }
+    add_node_port(cluster, "default", "newcomer", json!([{"port": 80}]));
+    wait::until_eq("the instances", || consul.instances().len(), count + 2);
 }

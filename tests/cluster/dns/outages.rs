@@ -10,7 +10,13 @@ use super::{
     },
     throughout,
 };
-use crate::support::{api_proxy::ApiProxy, cluster::Cluster, dns, operator::Operator, programs, wait};
+use crate::support::{
+    api_proxy::ApiProxy,
+    cluster::Cluster,
+    dns,
+    operator::{Operator, http_get},
+    programs, wait,
+};
 
 #[test]
 fn a_provider_that_cannot_be_used_says_why_holds_up_nothing_else_and_catches_up() {
@@ -37,6 +43,10 @@ fn a_provider_that_cannot_be_used_says_why_holds_up_nothing_else_and_catches_up(
     put_secret(&cluster, "tsig", &[("secret", SECRET)]);
     ready(&cluster, &provider, "True");
 
+    edit(&cluster, &provider, json!({"zones": ["example..com"]}));
+    assert!(matches!(run_plan(&cluster, &[]), (false, output) if output.contains("corp [rfc2136]: cannot be read")));
+    edit(&cluster, &provider, spec.clone());
+
     let denied = bind(&cluster, "denied", pointing(&["denied.example.com"], &["192.0.2.1"]));
     assert!(ready(&cluster, &denied, "False/ProviderError").contains("update-policy"));
     remove(&cluster, &denied);
@@ -51,7 +61,7 @@ fn a_provider_that_cannot_be_used_says_why_holds_up_nothing_else_and_catches_up(
     let late = bind(&cluster, "late", pointing(&["late.example.com", "late.moorline.internal"], &["192.0.2.2"]));
     assert!(ready(&cluster, &late, "False/ProviderError").contains("cannot be reached"));
     ready(&cluster, &provider, "False/Unreachable");
-    assert_eq!(operator.metric("dns_provider_up{provider=\"corp\"}"), 0.0);
+    assert!(http_get(operator.metrics, "/metrics").unwrap().1.contains("dns_provider_up{provider=\"corp\"} 0\n"));
     assert_eq!(dns::values(operator.dns, "late.moorline.internal", "A"), ["192.0.2.2"]);
     assert!(matches!(run_plan(&cluster, &[]), (false, output) if output.contains("corp [rfc2136]: cannot be read")));
 
@@ -124,4 +134,24 @@ fn nothing_is_deleted_while_the_cluster_cannot_be_read() {
     dns::wait_for(server.address, "all.example.com", "A", &["192.0.2.2"]);
     proxy.release_watches();
     remove(&cluster, &path);
+}
+
+#[test]
+fn a_provider_whose_names_wait_for_another_says_so_while_it_is_deleted() {
+    if !programs::needs(&["named"]) {
+        return;
+    }
+    let (cluster, old, mut new) = (Cluster::start(), Nameserver::bind(true, ""), Nameserver::bind(true, ""));
+    let _operator = Operator::start(&cluster, &[ONLY_DNS]);
+    let leaving = provide(&cluster, "a-old", old.spec(&cluster));
+    ready(&cluster, &bind(&cluster, "web", pointing(&["web.example.com"], &["192.0.2.1"])), "True");
+    new.process.stop();
+    ready(&cluster, &provide(&cluster, "b-new", new.spec(&cluster)), "False/Unreachable");
+
+    cluster.delete(&leaving);
+    assert!(ready(&cluster, &leaving, "False/ProviderError").contains("has yet to accept its names"));
+    assert_eq!(old.values("web.example.com", "A"), ["192.0.2.1"]);
+    new.start_again();
+    wait::until_eq("the deletion", || cluster.get(&leaving), Value::Null);
+    assert_eq!([&old, &new].map(|server| server.values("web.example.com", "A").len()), [0, 1]);
 }

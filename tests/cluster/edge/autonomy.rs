@@ -47,6 +47,7 @@ fn the_longest_toleration_is_patched_in_and_taken_back() {
     add_unreadable_edge_sync(&cluster);
     cluster.wait_for_condition(&SHOPS.replace("shops", "bad"), "Ready", "False/Invalid");
     cluster.delete(SHOPS);
+    cluster.wait_for_condition(SHOPS, "Ready", "False/Deleting");
     cluster.settled_writes();
     assert!(!cluster.get(SHOPS).is_null(), "the unreadable one may be what keeps the tolerations");
     cluster.kubectl("delete edgesync bad");

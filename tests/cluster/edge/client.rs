@@ -1,7 +1,6 @@
 //! A client of the local API that shows exactly what was answered.
 
 use std::{
-    net::{SocketAddr, TcpStream},
     path::Path,
     sync::{Arc, Mutex},
 };
@@ -10,7 +9,6 @@ use futures::{AsyncBufReadExt, StreamExt, TryStreamExt};
 use http::Request;
 use http_body_util::BodyExt;
 use kube::config::Kubeconfig;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::Value;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -117,20 +115,6 @@ impl Watch {
     pub fn has_ended(&self) -> bool {
         self.task.is_finished()
     }
-}
-
-/// Opens more silent connections than `limit`. Those beyond it must be closed while the rest still have their time.
-pub fn assert_turns_away_beyond(limit: usize, server: SocketAddr) -> Vec<TcpStream> {
-    let files = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
-    let callers: Vec<_> = (0..limit + 8).map(|_| TcpStream::connect(server).unwrap()).collect();
-    callers.iter().for_each(|caller| caller.set_nonblocking(true).unwrap());
-    let closed = wait::until_ok("the callers beyond the limit to be turned away", || {
-        let closed = callers.iter().filter(|caller| caller.peek(&mut [0]).is_ok()).count();
-        if closed >= 8 { Ok(closed) } else { Err(closed) }
-    });
-    assert!(closed < 32, "{closed} were closed");
-    callers
 }
 
 pub fn version_of(object: &Value) -> u64 {

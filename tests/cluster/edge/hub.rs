@@ -13,14 +13,13 @@ use rustls::{
 };
 use serde_json::json;
 
-use super::{
-    client::{Client, assert_turns_away_beyond},
-    site::*,
-};
+use super::{client::Client, site::*};
 use crate::support::{
+    api_proxy::ApiProxy,
     authority::{Authority, Credential},
     cluster::{Cluster, NAMESPACE, text},
     control_plane::{Login, Options},
+    crowd::{Crowd, assert_flood_is_cut_off},
     edge::Edge,
     operator::Operator,
     wait,
@@ -29,9 +28,8 @@ use crate::support::{
 /// Version 1 of the stream: a plain frame with a Hello from the node shop-2.
 const HELLO: &[u8] = b"\0\0\0\x0b\0\x0a\x01\x01\x12\x06shop-2";
 
-/// Sends `bytes`, and gives all that the hub says until it hangs up.
 #[allow(deprecated, reason = "it picks the only provider there is")]
-fn call(site: &Site, credential: Option<&Credential>, bytes: &[u8]) -> String {
+fn connect(site: &Site, credential: Option<&Credential>) -> StreamOwned<ClientConnection, TcpStream> {
     let published = site.cluster.get(&format!("/api/v1/namespaces/{NAMESPACE}/configmaps/moorline-hub"));
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_slice(text(&published["data"]["ca.crt"]).as_bytes()).unwrap()).unwrap();
@@ -46,7 +44,12 @@ fn call(site: &Site, credential: Option<&Credential>, bytes: &[u8]) -> String {
     let socket = TcpStream::connect(site.operator.hub).unwrap();
     socket.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
     let connection = ClientConnection::new(Arc::new(config), "hub.moorline.internal".try_into().unwrap()).unwrap();
-    let (mut stream, mut said) = (StreamOwned::new(connection, socket), Vec::new());
+    StreamOwned::new(connection, socket)
+}
+
+/// Sends `bytes`, and gives all that the hub says until it hangs up.
+fn call(site: &Site, credential: Option<&Credential>, bytes: &[u8]) -> String {
+    let (mut stream, mut said) = (connect(site, credential), Vec::new());
     let outcome = stream.write_all(bytes).and_then(|()| stream.read_to_end(&mut said));
     assert!(!outcome.is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock), "the hub did not hang up");
     String::from_utf8_lossy(&said).into()
@@ -90,22 +93,47 @@ fn the_hub_admits_only_a_nodes_own_credential_and_hangs_up_on_nonsense() {
     {
         assert_eq!(call(&site, Some(&own), nonsense), "");
     }
-    call(&site, Some(&own), &[HELLO, b"\x7f\xff\xff\xff\0"].concat());
+    let too_long = b"\x7f\xff\xff\xff\0";
+    assert_flood_is_cut_off(&mut connect(&site, None), too_long);
+    assert_flood_is_cut_off(&mut connect(&site, Some(&own)), &[HELLO, too_long].concat());
 
+    let crowd = Crowd::beyond(1024, site.operator.hub);
     let by_token = Edge::launch(&site.cluster, &site.operator, "shop-2", |server| {
         site.cluster.plane.kubeconfig(server, Login::Token("of-a-node"))
     });
     by_token.wait_for_copy();
-    let crowd = assert_turns_away_beyond(1024, site.operator.hub);
     add_service(&site.cluster, "default", "after", &json!({}));
     for local in [&site.local, &Client::new(&by_token.kubelet_kubeconfig())] {
         local.wait_for_names(SERVICES, &["after", "kubernetes"]);
     }
 
-    drop(crowd);
+    crowd.wait_until_hung_up_on();
     site.cluster.plane.kill_api_server();
     wait::until_eq("the sessions of a replica whose watches are stale", || site.operator.metric("hub_sessions"), 0.0);
     assert_eq!(site.local.names(SERVICES), ["after", "kubernetes"]);
     site.cluster.restart_api_server();
     wait::until_eq("the sessions", || site.operator.metric("hub_sessions"), 2.0);
+}
+
+#[test]
+fn pods_that_cannot_be_listed_never_pass_for_none() {
+    let cluster = Cluster::start();
+    let proxy = ApiProxy::start(&cluster);
+    let operator = Operator::launch(&cluster, &proxy.kubeconfig, EDGE_ONLY);
+    let site = Site::on(cluster, operator);
+    site.cluster.add_node("shop-2", "192.0.2.2", &json!({}));
+    add_pod(&site.cluster, "till", "shop-2", &json!({}));
+    // Once a later pod has arrived, the hub has seen this one and dropped it.
+    add_pod(&site.cluster, "later", NODE, &json!({}));
+    site.local.wait_for_names(PODS, &["later"]);
+
+    proxy.fail(|request| request.contains("spec.nodeName").then_some(400));
+    site.cluster.kubectl(&format!("label node shop-2 {EDGE_LABEL}="));
+    let second =
+        Edge::launch(&site.cluster, &site.operator, "shop-2", |server| site.cluster.node_kubeconfig("shop-2", server));
+    second.process.wait_for_log("still reading the node's objects");
+    site.operator.process.wait_for_log("that cannot be read");
+    proxy.fail(|_| None);
+    second.wait_for_copy();
+    assert_eq!(Client::new(&second.kubelet_kubeconfig()).names(PODS), ["till"]);
 }

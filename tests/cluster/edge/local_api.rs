@@ -1,16 +1,17 @@
 //! What client-go, kubectl and the kubelet ask of an API server.
 
-use std::{fs, io::Read, net::TcpStream, time::Duration};
+use std::{fs, net::TcpStream};
 
 use serde_json::json;
 
 use super::{
-    client::{Client, assert_turns_away_beyond, version_of},
+    client::{Client, version_of},
     site::*,
 };
 use crate::support::{
     authority::Credential,
     cluster::{Cluster, kubectl_with, text},
+    crowd::{Crowd, assert_flood_is_cut_off},
     edge::Edge,
     operator::Operator,
     wait,
@@ -19,7 +20,6 @@ use crate::support::{
 #[test]
 fn the_local_api_is_good_enough_for_client_go() {
     let site = Site::start();
-    let mut silent_caller = TcpStream::connect(site.edge.address).unwrap();
     for name in ["a", "b", "c"] {
         add_service(&site.cluster, "default", name, &json!({"name": name}));
     }
@@ -33,11 +33,12 @@ fn the_local_api_is_good_enough_for_client_go() {
 
     assert_eq!(site.local.send("POST", "/api/v1/namespaces/default/events", "", vec![b' '; (3 << 20) + 1]).0, 413);
     assert!([0, 431].contains(&site.local.send("GET", SERVICES, &"a".repeat(200_000), Vec::new()).0));
-    silent_caller.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
-    assert_eq!(silent_caller.read(&mut [0]).unwrap(), 0, "a caller that shows no credential is hung up on");
+    assert_flood_is_cut_off(&mut TcpStream::connect(site.edge.address).unwrap(), b"\x16\x03\x01\x40\0\x01\xff\xff\xff");
     assert_eq!(site.local.code(SERVICES), 200);
-    let _crowd = assert_turns_away_beyond(1024, site.edge.address);
+    let crowd = Crowd::beyond(256, site.edge.address);
     assert_eq!(site.local.code(SERVICES), 200, "the kubelet's connection is still served");
+    assert_eq!(Client::new(&site.edge.reader_kubeconfig()).code(SERVICES), 200, "and so is a new one");
+    crowd.wait_until_hung_up_on();
 }
 
 fn selectors_select(site: &Site) {

@@ -13,7 +13,10 @@ use std::process::Output;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::support::{cluster::Cluster, programs};
+use crate::support::{
+    cluster::{Cluster, items},
+    programs,
+};
 
 const CONFIG: &str = "/apis/moorline.dev/v1alpha1/moorlineconfigs/default";
 const AGENTS: &str = "/apis/apps/v1/namespaces/moorline-system/daemonsets/moorline-agent";
@@ -23,10 +26,6 @@ const WITH_AGENTS: [&str; 2] = ["--agent-enabled", "--agent-image=example.com/mo
 fn documents(yaml: &str) -> Vec<Value> {
     let all = serde_yaml::Deserializer::from_str(yaml).map(|document| Value::deserialize(document).unwrap());
     all.filter(|document| !document.is_null()).collect()
-}
-
-fn items(array: &Value) -> impl Iterator<Item = &Value> {
-    array.as_array().into_iter().flatten()
 }
 
 /// Runs a command as the administrator, and gives its exit code with all that it printed.

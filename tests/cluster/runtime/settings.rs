@@ -31,3 +31,11 @@ fn the_config_is_laid_over_the_flags_and_a_bad_one_leaves_the_last_good_settings
     cluster.delete(CONFIG);
     assert_eq!(effective("True"), from_flags);
 }
+
+#[test]
+fn a_flag_that_the_schema_refuses_shows_in_ready() {
+    let cluster = Cluster::start();
+    let _operator = Operator::start(&cluster, &["--agent-resources={limits: {memory: 64MB}}"]);
+    let config = cluster.wait_for_condition(CONFIG, "Ready", "False/Invalid");
+    assert!(text(&condition(&config, "Ready")["message"]).contains("resources.limits.memory"), "{config}");
+}

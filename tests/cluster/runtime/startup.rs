@@ -1,6 +1,5 @@
 use std::{
     fs,
-    io::{Read, Write},
     net::{TcpListener, TcpStream},
 };
 
@@ -9,8 +8,9 @@ use serde_json::{Value, json};
 use crate::support::{
     cluster::{API, Cluster},
     control_plane::{Login, Options},
+    crowd::{Crowd, assert_flood_is_cut_off},
     operator::{Operator, http_get},
-    programs, wait,
+    ports, programs, wait,
 };
 
 fn errors(operator: &Operator) -> Vec<String> {
@@ -102,22 +102,28 @@ fn bad_arguments_end_it_at_once_with_the_cause_and_the_cure() {
 }
 
 #[test]
+fn kubeconfig_may_list_a_file_that_is_missing_as_for_kubectl() {
+    let folder = tempfile::tempdir().unwrap();
+    let server = format!("http://{}", ports::reserve());
+    let config = json!({
+        "current-context": "a",
+        "contexts": [{"name": "a", "context": {"cluster": "a"}}],
+        "clusters": [{"name": "a", "cluster": {"server": server}}],
+    });
+    fs::write(folder.path().join("valid"), config.to_string()).unwrap();
+    for (paths, expected) in [("absent:valid", &*server), ("absent", "cannot use the kubeconfig absent")] {
+        let output = programs::moorline().current_dir(&folder).env("KUBECONFIG", paths).arg("status").output().unwrap();
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(said.contains(expected), "{paths}: {said}");
+    }
+}
+
+#[test]
 fn the_probes_refuse_what_is_past_their_limits_and_still_serve_others() {
     let cluster = Cluster::start();
     let operator = Operator::start(&cluster, &[]);
-    let connect = || TcpStream::connect(operator.metrics).unwrap();
-    let answer_to = |mut stream: TcpStream| {
-        let mut answer = String::new();
-        let _ = stream.read_to_string(&mut answer);
-        answer
-    };
-    let mut huge = connect();
-    let _ = huge.write_all(format!("GET /healthz HTTP/1.1\r\nx: {}\r\n\r\n", "x".repeat(20_000)).as_bytes());
-    assert!(!answer_to(huge).contains("ok"));
-    operator.wait_until_ready();
-
-    // More than it takes, none of which says anything. Each is closed, and the kubelet's probe gets through.
-    let idle: Vec<_> = (0..300).map(|_| connect()).collect();
+    assert_flood_is_cut_off(&mut TcpStream::connect(operator.metrics).unwrap(), b"GET /healthz HTTP/1.1\r\nx: ");
+    let crowd = Crowd::beyond(256, operator.metrics);
     assert_eq!(http_get(operator.metrics, "/healthz"), Some((200, "ok\n".into())));
-    assert!(idle.into_iter().all(|stream| !answer_to(stream).contains("ok")));
+    crowd.wait_until_hung_up_on();
 }

@@ -25,6 +25,10 @@ fn killing_the_operator_and_failing_node_patches_leaves_no_overlap_and_no_leak()
     cluster.wait_for_condition(&lease("node-0"), "Ready", "False/WriteFailed");
     // These have a claim, and never get to use it.
     (0..5).for_each(|number| cluster.delete(&node(&format!("node-{number}"))));
+    proxy.fail(|request| (request.starts_with("POST") && request.ends_with("/leases")).then_some(400));
+    cluster.add_node("served", "192.0.2.250", &json!({"spec": {"podCIDR": "10.81.0.0/24"}}));
+    cluster.wait_for_condition(&lease("served"), "Ready", "False/WriteFailed");
+    cluster.delete(&node("served"));
     proxy.fail(|_| None);
 
     for round in 0..11 {

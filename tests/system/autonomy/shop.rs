@@ -54,7 +54,7 @@ impl Shop {
         let edge = Process::start("edge", &self.logs, &mut edge);
         edge.wait_for_log("serving the local API");
 
-        let plugins = programs::find("cnitool").unwrap().ancestors().nth(2).unwrap().join("lib/cni");
+        let plugins = programs::cni_plugins();
         let mut agent = self.worker.command(&moorline);
         agent.args(["agent", "--node-name", NAME, "--kubeconfig"]).arg(&self.agent_kubeconfig);
         self.services = vec![edge, Process::start("agent", &self.logs, agent.arg("--cni-plugin-source").arg(plugins))];

@@ -19,10 +19,10 @@ use super::{
     Facts,
     churn::{KEPT, NODES, secret_prefix},
     model::{self, name},
-    observed::{self, elements},
+    observed,
     stage::{BIND_ZONE, BUILT_IN_ZONE, Stage},
 };
-use crate::support::cluster::text;
+use crate::support::cluster::{items, text};
 
 const PAUSE: Duration = Duration::from_millis(200);
 
@@ -107,7 +107,7 @@ impl Invariants {
 fn overlaps(nodes: &[Value]) -> Vec<String> {
     let (mut held, mut faults) = (Vec::<(IpNet, &str)>::new(), Vec::new());
     for node in nodes {
-        for subnet in elements(&node["spec"]["podCIDRs"]).map(|subnet| text(subnet).parse::<IpNet>().unwrap()) {
+        for subnet in items(&node["spec"]["podCIDRs"]).map(|subnet| text(subnet).parse::<IpNet>().unwrap()) {
             let clashes = held.iter().filter(|(other, _)| other.contains(&subnet) || subnet.contains(other));
             faults
                 .extend(clashes.map(|(other, holder)| format!("{holder} holds {other}, and {} {subnet}", name(node))));

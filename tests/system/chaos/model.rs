@@ -9,10 +9,9 @@ use serde_json::Value;
 use super::{
     Facts,
     churn::{BINDINGS, FLANNEL, NODES},
-    observed::elements,
     stage::{STRANGERS_INSTANCE, STRANGERS_RECORDS},
 };
-use crate::support::cluster::{Cluster, condition, text};
+use crate::support::cluster::{Cluster, condition, items, text};
 
 const PODS: &str = "/api/v1/pods";
 const SECRETS: &str = "/api/v1/secrets";
@@ -75,7 +74,7 @@ fn service_of(slice: &Value) -> &str {
 impl Model {
     pub fn read(cluster: &Cluster) -> Result<Self, String> {
         let list = |path: &'static str| match cluster.request("GET", path, &Value::Null) {
-            Ok(list) => Ok((path, elements(&list["items"]).cloned().collect())),
+            Ok(list) => Ok((path, items(&list["items"]).cloned().collect())),
             Err((_, error)) => Err(format!("{path} cannot be listed: {error}")),
         };
         COPIED.into_iter().chain([BINDINGS]).map(list).collect::<Result<_, _>>().map(Self)
@@ -114,7 +113,7 @@ impl Model {
             } else if source["nodes"].is_object() {
                 entries.push(plain(label, nodes.map(address).collect()));
             } else if source["targets"].is_array() {
-                entries.push(plain(label, elements(&source["targets"]).map(|target| text(target).into()).collect()));
+                entries.push(plain(label, items(&source["targets"]).map(|target| text(target).into()).collect()));
             } else if let Some(service) = self.all(SERVICES).find(|found| name(found) == source["service"]["name"]) {
                 let (spec, port) = (&service["spec"], &service["spec"]["ports"][0]);
                 let is_node_port = spec["type"] == "NodePort";
@@ -133,7 +132,7 @@ impl Model {
 
     fn ready_endpoints(&self, service: &str) -> Vec<String> {
         let slices = self.all(SLICES).filter(|slice| service_of(slice) == service);
-        let ready = slices.flat_map(|slice| elements(&slice["endpoints"])).filter(|e| e["conditions"]["ready"] == true);
+        let ready = slices.flat_map(|slice| items(&slice["endpoints"])).filter(|e| e["conditions"]["ready"] == true);
         ready.map(|endpoint| text(&endpoint["addresses"][0]).into()).collect()
     }
 
@@ -177,7 +176,7 @@ impl Model {
 
     pub fn copy(&self, node: &str) -> Facts {
         let is_own = |pod: &Value| pod["spec"]["nodeName"] == node;
-        let volumes = self.all(PODS).filter(|pod| is_own(pod)).flat_map(|pod| elements(&pod["spec"]["volumes"]));
+        let volumes = self.all(PODS).filter(|pod| is_own(pod)).flat_map(|pod| items(&pod["spec"]["volumes"]));
         let mounted: BTreeSet<_> = volumes
             .flat_map(|volume| [&volume["secret"]["secretName"], &volume["configMap"]["name"]])
             .map(text)

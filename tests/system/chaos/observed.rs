@@ -14,7 +14,7 @@ use crate::{
     lab::Machine,
     support::{
         TOKIO,
-        cluster::{client_for, text},
+        cluster::{client_for, items, text},
         dns,
         edge::Edge,
     },
@@ -44,7 +44,7 @@ pub fn zone(server: SocketAddr, zone: &str) -> Result<Facts, String> {
 pub fn catalog(server: SocketAddr) -> Result<Facts, String> {
     let get = |path: &str| consul::try_call(server, &format!("GET /v1/catalog/{path}?consistent"), &Value::Null);
     let mut facts = Facts::new();
-    for node in elements(&get("nodes")?).map(|node| text(&node["Node"])).filter(|node| *node != consul::AGENT) {
+    for node in items(&get("nodes")?).map(|node| text(&node["Node"])).filter(|node| *node != consul::AGENT) {
         for instance in get(&format!("node/{node}"))?["Services"].as_object().into_iter().flat_map(|all| all.values()) {
             let fact = format!("{} {} {}", text(&instance["Service"]), text(&instance["Address"]), instance["Port"]);
             if let Some(twin) = facts.replace(fact) {
@@ -65,11 +65,11 @@ pub fn routes(machine: &Machine) -> Result<Facts, String> {
     ] {
         let shown: Value =
             serde_json::from_str(&machine.try_run(&format!("{line} dev flannel.1"))?).unwrap_or_default();
-        facts.extend(elements(&shown).map(|entry| format!("{word} {}", fields.map(|key| text(&entry[key])).join(" "))));
+        facts.extend(items(&shown).map(|entry| format!("{word} {}", fields.map(|key| text(&entry[key])).join(" "))));
     }
     let shown: Value =
         serde_json::from_str(&machine.try_run("ip -4 -json address show flannel.1")?).unwrap_or_default();
-    facts.extend(elements(&shown[0]["addr_info"]).map(|address| format!("address {}", text(&address["local"]))));
+    facts.extend(items(&shown[0]["addr_info"]).map(|address| format!("address {}", text(&address["local"]))));
     Ok(facts)
 }
 
@@ -88,10 +88,6 @@ pub fn lister(kubeconfig: &Path) -> impl Fn(&str) -> Result<Vec<Value>, String> 
     move |path| {
         let request = http::Request::get(path).body(Vec::new()).unwrap();
         let list: Value = TOKIO.block_on(client.request(request)).map_err(|error| format!("{path}: {error}"))?;
-        Ok(elements(&list["items"]).cloned().collect())
+        Ok(items(&list["items"]).cloned().collect())
     }
-}
-
-pub fn elements(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }

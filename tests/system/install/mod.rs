@@ -22,7 +22,7 @@ fn image() -> Image {
     let image = Image::new(concat!("localhost/moorline:", env!("CARGO_PKG_VERSION")));
     image.add(Path::new(programs::moorline().get_program()), "/usr/local/bin/moorline").add_program("nft");
     for plugin in ["bridge", "host-local", "loopback", "portmap"] {
-        image.add(&agent::plugins().join(plugin), &format!("/usr/lib/moorline/cni/{plugin}"));
+        image.add(&programs::cni_plugins().join(plugin), &format!("/usr/lib/moorline/cni/{plugin}"));
     }
     image.finish_as("65532:65532", &["moorline"])
 }

@@ -6,7 +6,6 @@
 //!        first machine, eth0            second machine, eth0
 //!     192.0.2.11  2001:db8::11       192.0.2.12  2001:db8::12
 //! ```
-#![allow(dead_code, reason = "a kit of parts, of which each test takes a few")]
 
 mod isolation;
 mod machine;

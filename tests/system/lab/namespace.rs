@@ -67,22 +67,6 @@ impl Namespace {
         command
     }
 
-    /// The same program, arguments, environment and folder, run in it.
-    pub fn wrap(&self, outside: &Command) -> Command {
-        let mut command = self.command(outside.get_program());
-        command.args(outside.get_args());
-        for (name, value) in outside.get_envs() {
-            match value {
-                Some(value) => command.env(name, value),
-                None => command.env_remove(name),
-            };
-        }
-        if let Some(folder) = outside.get_current_dir() {
-            command.current_dir(folder);
-        }
-        command
-    }
-
     /// Runs a command line that is split at spaces, and gives its output.
     #[track_caller]
     pub fn run(&self, line: &str) -> String {

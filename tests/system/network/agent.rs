@@ -26,11 +26,6 @@ pub fn can_run() -> bool {
     programs::needs(&["nft", "iptables", "cnitool"])
 }
 
-/// The folder of the standard CNI plugins.
-pub fn plugins() -> PathBuf {
-    programs::find("cnitool").unwrap().ancestors().nth(2).unwrap().join("lib/cni")
-}
-
 /// Where a machine keeps what a real one has in /etc, /opt, /run and /var.
 #[derive(Clone)]
 pub struct Disk {
@@ -69,7 +64,7 @@ pub fn command(machine: &Machine, disk: &Disk, kubeconfig: &Path, capabilities: 
         ("--state-dir", &disk.state_dir),
         ("--cni-conf-dir", &disk.cni_conf_dir),
         ("--cni-bin-dir", &disk.cni_bin_dir),
-        ("--cni-plugin-source", &plugins()),
+        ("--cni-plugin-source", &programs::cni_plugins()),
         ("--subnet-file", &disk.subnet_file),
     ] {
         command.arg(flag).arg(path);

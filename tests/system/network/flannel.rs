@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use serde_json::{Value, json};
 
 use super::{
-    agent::{self, Disk},
+    agent::Disk,
     pod::Pod,
     site::{Site, backend_data, device},
 };
@@ -48,7 +48,11 @@ impl<'a> FlannelNode<'a> {
         fs::write(disk.cni_conf_dir.join("10-flannel.conflist"), list.to_string()).unwrap();
         fs::create_dir(&disk.cni_bin_dir).unwrap();
         for plugin in ["bridge", "host-local"] {
-            std::os::unix::fs::symlink(agent::plugins().join(plugin), disk.cni_bin_dir.join(plugin)).unwrap();
+            std::os::unix::fs::symlink(
+                crate::support::programs::cni_plugins().join(plugin),
+                disk.cni_bin_dir.join(plugin),
+            )
+            .unwrap();
         }
         Self { site, machine, disk, subnets: subnets.iter().map(|subnet| subnet.parse().unwrap()).collect() }
     }

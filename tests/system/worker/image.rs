@@ -63,11 +63,6 @@ impl Image {
         self.add(&programs::find(program).unwrap(), &format!("/usr/local/bin/{program}"))
     }
 
-    pub fn link(&self, path: &str, target: &str) -> &Self {
-        symlink(target, self.place(path)).unwrap();
-        self
-    }
-
     /// Its containers run as root.
     pub fn finish(self, entrypoint: &[&str]) -> Self {
         self.finish_as("0", entrypoint)

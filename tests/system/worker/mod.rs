@@ -2,7 +2,6 @@
 //!
 //! Each has mounts and processes of its own, so the usual paths and `hostPath` volumes work, and
 //! switching it off ends its pods too. What it keeps on disk outlasts that.
-#![allow(dead_code, reason = "a kit of parts, of which each test takes a few")]
 
 mod image;
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::dns::records::{Records, stable_hash};
+use crate::dns::{hash::stable_hash, records::Records};
 
 pub const VERSION: (&str, &str) = ("moorline-version", "1");
 pub const OWNER: &str = "moorline-owner";

@@ -115,7 +115,9 @@ impl Consul {
                 format!("The Consul node {} is not Moorline's. {cure}", self.node.node),
             ));
         }
-        self.node_exists = found.is_some();
+        if std::mem::replace(&mut self.node_exists, found.is_some()) && found.is_none() {
+            return Err(Error::down("Unreachable", "Consul has lost Moorline's node. It is being filled again."));
+        }
         Ok(found)
     }
 
@@ -156,11 +158,7 @@ impl Provider for Consul {
     type Held = Held;
 
     async fn check(&mut self) -> Result<(), Error> {
-        let existed = self.node_exists;
-        if self.read(Some("consul")).await?.is_none() && existed {
-            return Err(Error::down("Unreachable", "Consul has lost Moorline's node. It is being filled again."));
-        }
-        Ok(())
+        self.read(Some("consul")).await.map(drop)
     }
 
     async fn survey(&mut self, wanted: &[Name]) -> Result<Survey<Held>, Error> {

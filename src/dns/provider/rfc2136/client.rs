@@ -21,7 +21,7 @@ use crate::{
         name,
         provider::{Error, Secrets, invalid},
         records::Fault,
-        server::{read_message, write_message},
+        tcp::{read_message, write_message},
     },
 };
 
@@ -73,15 +73,16 @@ impl Client {
         if was_open && answer.is_err() {
             answer = self.transmit(Some(&request)).await;
         }
-        self.accept(answer)
+        self.accept(answer).inspect_err(|_| self.hang_up())
     }
 
     /// The next message of a zone transfer.
     pub async fn more(&mut self) -> Result<Message, Error> {
         let answer = self.transmit(None).await;
-        self.accept(answer)
+        self.accept(answer).inspect_err(|_| self.hang_up())
     }
 
+    /// The rest of an answer that was not read to its end must not be taken for the next one.
     pub fn hang_up(&mut self) {
         self.stream = None;
     }

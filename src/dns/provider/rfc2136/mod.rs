@@ -15,7 +15,7 @@ use records::{text_name, whole_set, wire_name, wire_type};
 
 use super::{
     Change, Error, Planned, Provider, Setup, Survey, invalid,
-    zone::{Held, Listing, Ownership},
+    zone::{Held, Listing, Ownership, marker},
 };
 use crate::{
     api::Rfc2136Provider,
@@ -126,10 +126,10 @@ impl Rfc2136 {
         loop {
             count += message.answers.len();
             if message.response_code != ResponseCode::NoError || message.answers.is_empty() {
-                return Err(Error::rejected(format!("It refuses to transfer {zone}")));
+                return Err(Error::rejected(format!("It refuses to transfer {zone}. Let the key do so.")));
             }
             if count > MAX_TRANSFER_RECORDS {
-                return Err(Error::rejected(format!("{zone} has over {MAX_TRANSFER_RECORDS} records")));
+                return Err(Error::rejected(format!("{zone} has over {MAX_TRANSFER_RECORDS} records.")));
             }
             soas += message.answers.iter().filter(|record| record.record_type() == RecordType::SOA).count();
             message.answers.iter().for_each(|record| records::read(record, &mut listing));
@@ -174,8 +174,7 @@ impl Provider for Rfc2136 {
                 }
                 Err(Error::Rejected(fault)) => {
                     self.client.hang_up();
-                    let cause = fault.message.trim_end_matches('.');
-                    remarks.push(format!("{cause}, so leftovers there are not found. Let the key transfer it."));
+                    remarks.push(format!("Leftovers in {zone} are not found: {}", fault.message));
                 }
                 Err(down) => return Err(down),
             }
@@ -184,7 +183,7 @@ impl Provider for Rfc2136 {
     }
 
     async fn inspect(&mut self, name: &Name) -> Result<Held, Error> {
-        let (mut listing, place) = (Listing::default(), Ownership::marker_place(name));
+        let (mut listing, place) = (Listing::default(), marker::place(name));
         let Some(zone) = self.zone_of(name).filter(|_| place.len() <= name::MAX_BYTES) else {
             return Ok(Held::default());
         };
@@ -193,7 +192,7 @@ impl Provider for Rfc2136 {
             self.look_up(&zone, name, type_, &mut listing).await?;
         }
         for place in self.ownership.other_places(name, &self.ownership.held(name, &listing)) {
-            if name::lineage(&place).any(|parent| *parent == *zone) {
+            if name::is_in(&place, &zone) {
                 self.look_up(&zone, &place, Type::Txt, &mut listing).await?;
             }
         }

@@ -22,6 +22,7 @@ use crate::{
         provider::{Error, Secrets, http::Http},
         records::Fault,
     },
+    runtime::error::root_cause,
 };
 
 /// Temporary credentials are fetched again this long before they end.
@@ -54,10 +55,17 @@ impl Signer {
             |credentials: &Credentials| credentials.expiry().is_some_and(|end| end < SystemTime::now() + MARGIN);
         if let Some(chain) = self.chain.as_ref().filter(|_| self.current.as_ref().is_none_or(ends_soon)) {
             let fetched = tokio::time::timeout(CHAIN_DEADLINE, chain.provide_credentials()).await;
-            self.current = fetched.ok().and_then(Result::ok);
+            match fetched.map_err(|_| "no answer in time".into()).and_then(|found| found.map_err(|e| root_cause(&e))) {
+                Ok(credentials) => self.current = Some(credentials),
+                Err(cause) => {
+                    // Not for the status, since it may differ at each try.
+                    tracing::warn!("the standard chain gave no AWS credentials: {cause}");
+                    self.current.take_if(|last| last.expiry().is_some_and(|end| end < SystemTime::now()));
+                }
+            }
         }
         self.current.clone().ok_or_else(|| {
-            let cure = "Set route53.credentialsSecretRef, or give the operator's service account a role.";
+            let cure = "Set route53.credentialsSecretRef, or give the operator's service account a role; its log has the cause.";
             Error::down("Unauthorized", format!("The standard chain gave no AWS credentials. {cure}"))
         })
     }

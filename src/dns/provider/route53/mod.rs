@@ -13,7 +13,7 @@ use super::{
     Change, Error, Planned, Provider, Setup, Survey,
     http::{Http, Tls, base_url, excerpt},
     invalid,
-    zone::{Held, Listing, Ownership},
+    zone::{Held, Listing, Ownership, marker},
 };
 use crate::{
     api::Route53Provider,
@@ -164,13 +164,13 @@ impl Provider for Route53 {
     }
 
     async fn inspect(&mut self, name: &Name) -> Result<Held, Error> {
-        let (mut listing, place) = (Listing::default(), Ownership::marker_place(name));
+        let (mut listing, place) = (Listing::default(), marker::place(name));
         if place.len() <= name::MAX_BYTES {
             self.list(Some(name), &mut listing).await?;
             self.list(Some(&place), &mut listing).await?;
         }
         for place in self.ownership.other_places(name, &self.ownership.held(name, &listing)) {
-            if self.zones.iter().any(|zone| name::lineage(&place).any(|parent| *parent == **zone)) {
+            if self.zones.iter().any(|zone| name::is_in(&place, zone)) {
                 self.list(Some(&place), &mut listing).await?;
             }
         }

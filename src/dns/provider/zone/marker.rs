@@ -4,11 +4,7 @@ use std::fmt;
 
 use crate::{
     api::Adoption,
-    dns::{
-        model::MARKER_LABEL,
-        name::Name,
-        records::{Type, stable_hash},
-    },
+    dns::{hash::stable_hash, model::MARKER_LABEL, name::Name, records::Type},
 };
 
 const WILDCARD: &str = "-wildcard";

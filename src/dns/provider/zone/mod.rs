@@ -139,10 +139,6 @@ impl Ownership {
         (&marker.owner, &marker.provider) == (&self.own.owner, &self.own.provider)
     }
 
-    pub fn marker_place(name: &Name) -> String {
-        marker::place(name)
-    }
-
     fn places_for(&self, set: &RecordSet) -> Vec<String> {
         let is_alias = matches!(set.data[..], [Datum::Alias(_)]);
         marker::external_dns_places(&self.adoption, &set.name, set.type_, is_alias)

@@ -13,7 +13,7 @@ use super::{
     request::Call,
 };
 use crate::edge::{
-    node::{Node, credential::Caller, store::Note},
+    node::{Node, keyring::Caller, store::Note},
     resource::Resource,
 };
 

@@ -1,7 +1,5 @@
 //! Passes requests to the API server, under the node's credential.
 
-use std::time::Duration;
-
 use bytes::Bytes;
 use futures::StreamExt;
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
@@ -44,7 +42,7 @@ async fn send(node: &Node, call: &Call, wait: Wait) -> Option<Response<Body>> {
             request = request.header(name, value);
         }
     }
-    let patience = if has_copy && matches!(wait, Wait::Briefly) { PATIENCE } else { Duration::from_secs(60) };
+    let patience = (has_copy && matches!(wait, Wait::Briefly)).then_some(PATIENCE);
     node.upstream.send(request.body(call.body.clone().into()).ok()?, patience).await
 }
 

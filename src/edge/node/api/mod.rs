@@ -3,8 +3,8 @@
 pub mod body;
 mod discovery;
 mod forward;
-mod offline;
 mod read;
+mod relay;
 mod render;
 mod reply;
 pub mod request;
@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 use http::Method;
 
-use super::{Node, credential::Caller, upstream::Reach};
+use super::{Node, keyring::Caller, upstream::Reach};
 use crate::{
     edge::resource,
     runtime::kind::{ENDPOINT_SLICE, NAMESPACE, NODE, SERVICE, SERVICE_CIDR},
@@ -25,7 +25,7 @@ use crate::{
 use reply::{Answer, Refused};
 use request::{Call, Target};
 use select::Filter;
-pub use server::{AnyCertificate, serve};
+pub use server::serve;
 
 async fn route(node: &Arc<Node>, caller: Caller, call: &Call) -> Answer {
     let Some(target) = Target::parse(call.uri.path()) else {
@@ -44,7 +44,7 @@ async fn route(node: &Arc<Node>, caller: Caller, call: &Call) -> Answer {
     let copied = copied.filter(|_| is_read && !is_fresher_upstream);
     let Some(resource) = copied else {
         return match caller {
-            Caller::Kubelet => offline::pass_or_answer(node, call, &target).await,
+            Caller::Kubelet => relay::pass_or_answer(node, call, &target).await,
             // It must not be given what only the node's credential may see.
             Caller::Reader => Err(Refused::unavailable()),
         };
@@ -61,7 +61,7 @@ async fn route(node: &Arc<Node>, caller: Caller, call: &Call) -> Answer {
         // `extra` copies some objects of a kind, and the node may have rights to others.
         Some(name) => match read::get(node, &resource, &target, name, call) {
             Err(missing) if resource::built_in_kind(&target.resource()).is_none() => {
-                let elsewhere = offline::pass_or_answer(node, call, &target).await;
+                let elsewhere = relay::pass_or_answer(node, call, &target).await;
                 elsewhere.ok().filter(|reply| reply.status().is_success()).ok_or(missing)
             }
             answer => answer,

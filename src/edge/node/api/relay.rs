@@ -1,5 +1,5 @@
-//! The kubelet's writes. They go to the API server, and are answered here when it cannot be reached.
-//! None is replayed: the kubelet sends what still matters once it sees the cluster's state again.
+//! Calls that the copy cannot answer go to the API server. When that cannot be reached, those that the kubelet
+//! needs are answered here. None is replayed: the kubelet sends what still matters once it sees the cluster again.
 
 use std::sync::Arc;
 

@@ -165,7 +165,7 @@ mod tests {
 
     #[test]
     fn label_selectors_mean_what_they_mean_to_the_api_server() {
-        let labels: Labels = [("app".into(), "web".into()), ("tier".into(), "2".into())].into();
+        let labels: Labels = [("app".into(), "web".into()), ("tier".into(), "2".into())].into_iter().collect();
         for (selector, holds) in [
             ("", true),
             ("app = web, tier==2", true),

@@ -44,8 +44,6 @@ pub fn files(definitions: &[CustomResourceDefinition], image: &str) -> Result<Ve
                 .into_iter()
                 .flat_map(|(role, binding)| [manifest(&role), manifest(&binding)]),
         );
-        let for_nodes = roles::cluster_wide(grant).filter(|_| roles::account(grant.to).is_none());
-        manifests.extend(for_nodes.into_iter().flat_map(|(role, binding)| [manifest(&role), manifest(&binding)]));
     }
     let mut files = manifests.into_iter().collect::<Result<Vec<_>, _>>()?;
 

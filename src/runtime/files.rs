@@ -1,0 +1,34 @@
+//! Files that a reader, or the next boot, sees whole or not at all.
+
+use std::{
+    fs::{self, File, Permissions},
+    io,
+    os::unix::fs::{OpenOptionsExt, PermissionsExt},
+    path::Path,
+};
+
+pub const PRIVATE: u32 = 0o600;
+
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// A power cut may bring back the old file until [`sync_folder`] has been called.
+pub fn replace(path: &Path, mode: u32, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
+    // Container runtimes load every file that ends in .conf, .conflist or .json.
+    let draft = folder_of(path).join(format!(".{}.tmp", path.file_name().unwrap_or_default().display()));
+    let write = || {
+        let mut file = File::options().write(true).create(true).truncate(true).mode(PRIVATE).open(&draft)?;
+        fill(&mut file)?;
+        file.set_permissions(Permissions::from_mode(mode))?;
+        file.sync_all()?;
+        // A program that is still open for writing cannot be run.
+        drop(file);
+        fs::rename(&draft, path)
+    };
+    write().inspect_err(|_| _ = fs::remove_file(&draft))
+}
+
+pub fn sync_folder(path: &Path) -> io::Result<()> {
+    File::open(path)?.sync_all()
+}
