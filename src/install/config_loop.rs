@@ -87,16 +87,21 @@ pub async fn run(operator: Operator, live: LiveSettings, serves: Serves, agent_i
     operator.leadership.each_term(term).await;
 }
 
-/// A refusal's text may differ each time, and each new status wakes another pass. So a message stands for as
-/// long as the new one begins alike.
-fn steady(config: &view::MoorlineConfig, reason: &'static str, message: String) -> Verdict {
-    const BEGINNING: usize = 80;
+/// A refusal's text may differ each time, and each new status wakes another pass. So the first message stands
+/// for as long as the `opening` is the same.
+fn steady(config: &view::MoorlineConfig, reason: &'static str, opening: &str, error: &ApiError) -> Verdict {
     let standing = conditions::find(&config.status.conditions, READY).filter(|ready| {
-        ready.reason == reason
-            && ready.observed_generation == Some(config.meta.generation)
-            && ready.message.bytes().take(BEGINNING).eq(message.bytes().take(BEGINNING))
+        ready.observed_generation == Some(config.meta.generation) && ready.message.starts_with(opening)
     });
-    Verdict::no(reason, standing.map_or(message, |ready| ready.message.clone()))
+    Verdict::no(reason, standing.map_or_else(|| format!("{opening}: {error}."), |ready| ready.message.clone()))
+}
+
+fn write_failed(config: &view::MoorlineConfig, error: &ApiError) -> Verdict {
+    let opening = match error.class() {
+        Class::Permanent => "An object that it owns is refused",
+        Class::Conflict | Class::Transient => "An object that it owns cannot be kept for now",
+    };
+    steady(config, "WriteFailed", opening, error)
 }
 
 impl ConfigLoop<'_> {
@@ -122,9 +127,7 @@ impl ConfigLoop<'_> {
         {
             return Err(error.into());
         }
-        let failed = error
-            .as_ref()
-            .map(|error| steady(&config, "WriteFailed", format!("An object that it owns cannot be kept: {error}.")));
+        let failed = error.as_ref().map(|error| write_failed(&config, error));
         let faults = failed.into_iter().chain(outcomes.into_iter().flatten().flatten());
         let ready = uninstalled.into_iter().chain((!applied.holds).then(|| applied.clone())).chain(faults).next();
         let generation = config.meta.generation;
@@ -138,7 +141,7 @@ impl ConfigLoop<'_> {
         let written = self.writer.set_status(configs, &config, in_force).await;
         // `effective` has the spec's schema, which no flag has been held to.
         if let Err(refusal @ ApiError::Refused(_)) = &written {
-            let invalid = steady(&config, "Invalid", format!("A flag of the operator cannot be used: {refusal}."));
+            let invalid = steady(&config, "Invalid", "A flag of the operator cannot be used", refusal);
             self.writer.set_status(configs, &config, status(invalid, config.status.effective.clone())).await?;
         }
         written?;

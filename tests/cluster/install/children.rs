@@ -173,6 +173,8 @@ fn a_child_that_cannot_be_written_shows_in_ready_and_causes_no_storm() {
     let before = passes();
     wait::until("more attempts, each refused in other words", || passes() >= before + 2.0);
     assert_eq!(condition(&cluster.get(CONFIG), "Ready"), condition(&failing, "Ready"));
+    proxy.fail(|request| (request.starts_with("PATCH") && request.contains("/services/moorline-dns")).then_some(400));
+    wait::until("the lasting cause", || condition(&cluster.get(CONFIG), "Ready").to_string().contains("is refused"));
     proxy.fail(|_| None);
     cluster.wait_for_condition(CONFIG, "Ready", "False/AgentsUpdating");
 }
