@@ -25,6 +25,9 @@ use crate::{
     support::{TOKIO, cluster::text, operator::Operator},
 };
 
+#[path = "../../src/runtime/tls.rs"]
+mod tls;
+
 const SESSIONS: usize = 2000;
 const SERVICES: usize = 100;
 
@@ -106,8 +109,8 @@ pub fn run(table: &mut Table) {
     cluster.kubectl("wait --for=condition=Ready edgesync/shops");
     measure::when_still(|| operator.metric("api_writes_total"));
     let trust = cluster.get("/api/v1/namespaces/moorline-system/configmaps/moorline-hub");
-    #[allow(deprecated, reason = "it is the provider that `moorline edge` uses")]
-    let builder = rustls::ClientConfig::builder();
+    let builder =
+        rustls::ClientConfig::builder_with_provider(tls::provider()).with_safe_default_protocol_versions().unwrap();
     let mut roots = rustls::RootCertStore::empty();
     roots
         .add_parsable_certificates(CertificateDer::pem_slice_iter(text(&trust["data"]["ca.crt"]).as_bytes()).flatten());

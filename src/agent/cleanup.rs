@@ -33,7 +33,7 @@ pub fn clean_machine(paths: &Paths, extent: Extent) -> Result<(), Fault> {
     }
     if extent == Extent::Everything {
         let routes = entries::read(&mut netlink, &[], |entry| entry.is_ours(&[]))?;
-        entries::apply(&mut netlink, &routes.into_iter().map(Step::Remove).collect::<Vec<_>>())?;
+        entries::apply(&mut netlink, routes.into_iter().map(Step::Remove))?;
         atomic::remove(&paths.subnet_file)?;
         let installed = store.load().map(|(header, _)| header.installed_plugins).unwrap_or_default();
         for plugin in cni::PLUGINS.into_iter().filter(|plugin| installed.iter().any(|name| name == plugin)) {

@@ -95,10 +95,8 @@ impl Router {
             _ => entry.is_ours(&tunnels) || table.wanted(entry).is_some(),
         };
         let steps = table.mend(entries::read(&mut self.netlink, &tunnels, matters)?, &tunnels);
-        for step in &steps {
-            *findings.changes.entry(step.entry().kind()).or_default() += 1;
-        }
-        findings.routes = entries::apply(&mut self.netlink, &steps);
+        let counted = steps.inspect(|step| *findings.changes.entry(step.entry().kind()).or_default() += 1);
+        findings.routes = entries::apply(&mut self.netlink, counted);
         Ok(findings)
     }
 
@@ -164,7 +162,7 @@ impl Router {
             }
         }
         let direct = old.iter().chain(&new).copied().filter_map(direct_subnet).collect();
-        (direct, entries::apply(&mut self.netlink, &self.table.swap(&old, &new)))
+        (direct, entries::apply(&mut self.netlink, self.table.swap(&old, &new)))
     }
 
     /// The peers' subnets that are reached outside the tunnel.

@@ -28,9 +28,14 @@ fn params(common_name: &str, names: Vec<String>) -> Result<CertificateParams, Er
     Ok(params)
 }
 
+/// On P-256 as the kubelet's are, since each handshake signs and checks with these.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
 impl Authority {
     pub fn generate(name: &str) -> Result<Self, Error> {
-        let (key, mut params) = (KeyPair::generate()?, params(name, Vec::new())?);
+        let (key, mut params) = (new_key()?, params(name, Vec::new())?);
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         Ok(Self { certificate: params.self_signed(&key)?.pem(), key: key.serialize_pem() })
     }
@@ -49,7 +54,7 @@ impl Authority {
             return Err("the key is not that of the certificate".into());
         }
         let issuer = Issuer::from_ca_cert_der(&own, signer)?;
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         let certificate = params("moorline", names)?.signed_by(&key, &issuer)?;
         let mut config = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()?

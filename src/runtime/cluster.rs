@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use http::{Method, Request, Response, StatusCode, header};
 use http_body_util::BodyExt;
 use kube::{client::Body, core::Status};
@@ -103,12 +104,16 @@ impl Cluster {
         }
     }
 
+    pub async fn next_piece(&self, body: &mut Body) -> Result<Option<Bytes>, ApiError> {
+        let frame = tokio::time::timeout(DEADLINE, body.frame()).await.map_err(|_| self.silent())?;
+        let frame = frame.transpose().map_err(|error| self.unreachable(root_cause(&error)))?;
+        Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
+    }
+
     async fn read_to_end(&self, mut body: Body) -> Result<String, ApiError> {
         let mut bytes = Vec::new();
-        while let Some(frame) = tokio::time::timeout(DEADLINE, body.frame()).await.map_err(|_| self.silent())? {
-            if let Some(data) = frame.map_err(|error| self.unreachable(root_cause(&error)))?.data_ref() {
-                bytes.extend_from_slice(data);
-            }
+        while let Some(piece) = self.next_piece(&mut body).await? {
+            bytes.extend_from_slice(&piece);
         }
         String::from_utf8(bytes).map_err(|_| ApiError::Garbled("it is not text".into()))
     }

@@ -45,7 +45,8 @@ use views::{Claim, ServiceRange};
 /// The name of a node and of its lease, or of a pool.
 type Name = Arc<str>;
 
-const CONCURRENT_WRITES: usize = 24;
+/// Each takes a connection, and with it some 60 KiB.
+const CONCURRENT_WRITES: usize = 16;
 /// Keeps a burst of joining nodes from rewriting their pool's status once each.
 const POOL_STATUS_DELAY: Duration = Duration::from_millis(250);
 

@@ -20,11 +20,16 @@ fn params(name: &str) -> CertificateParams {
     params
 }
 
+/// Of the kind that a kubelet makes.
+fn new_key() -> KeyPair {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap()
+}
+
 impl Authority {
     pub fn new(name: &str) -> Self {
         let mut params = params(name);
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
+        Self(CertifiedIssuer::self_signed(params, new_key()).unwrap())
     }
 
     pub fn pem(&self) -> String {
@@ -55,7 +60,7 @@ impl Authority {
     }
 
     pub fn issue(&self, params: &CertificateParams) -> Credential {
-        let key = KeyPair::generate().unwrap();
+        let key = new_key();
         Credential { certificate: params.signed_by(&key, &self.0).unwrap().pem(), key: key.serialize_pem() }
     }
 }

@@ -125,9 +125,10 @@ pub fn read(netlink: &mut Netlink, tunnels: &[u32], matters: impl Fn(Entry) -> b
 }
 
 /// Takes every step that the kernel allows, and reports the first that it does not.
-pub fn apply(netlink: &mut Netlink, steps: &[Step]) -> Result<(), Fault> {
-    let mut outcome = Ok(());
-    for batch in steps.chunks(BATCH) {
+pub fn apply(netlink: &mut Netlink, steps: impl IntoIterator<Item = Step>) -> Result<(), Fault> {
+    let (mut outcome, mut steps) = (Ok(()), steps.into_iter().peekable());
+    while steps.peek().is_some() {
+        let batch: Vec<_> = steps.by_ref().take(BATCH).collect();
         let refused = netlink.batch(batch.iter().map(|step| request(*step)).collect());
         for (place, error) in refused.map_err(|error| Fault::kernel("change the routes", &error))? {
             let is_gone = error.kind() == io::ErrorKind::NotFound || Errno::from_io_error(&error) == Some(Errno::SRCH);

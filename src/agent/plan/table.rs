@@ -45,21 +45,21 @@ impl Table {
                 Some(_) => {}
             }
         }
-        make_before_break(missing, stale)
+        make_before_break(missing, stale).collect()
     }
 
     /// The steps from what the kernel has to what it should have.
-    pub fn mend(&self, mut found: Vec<Entry>, tunnels: &[u32]) -> Vec<Step> {
+    pub fn mend(&self, mut found: Vec<Entry>, tunnels: &[u32]) -> impl Iterator<Item = Step> {
         found.sort_unstable();
-        let missing = self.entries().filter(|entry| found.binary_search(entry).is_err());
         let stale = found.iter().copied().filter(|entry| entry.is_ours(tunnels) && self.wanted(*entry).is_none());
-        make_before_break(missing, stale.collect())
+        let stale = stale.collect();
+        make_before_break(self.entries().filter(move |entry| found.binary_search(entry).is_err()), stale)
     }
 }
 
 /// Both lists are sorted. No route ever points at an entry that is not there.
-fn make_before_break(missing: impl IntoIterator<Item = Entry>, stale: Vec<Entry>) -> Vec<Step> {
-    missing.into_iter().map(Step::Put).chain(stale.into_iter().rev().map(Step::Remove)).collect()
+fn make_before_break(missing: impl IntoIterator<Item = Entry>, stale: Vec<Entry>) -> impl Iterator<Item = Step> {
+    missing.into_iter().map(Step::Put).chain(stale.into_iter().rev().map(Step::Remove))
 }
 
 #[cfg(test)]
@@ -78,7 +78,7 @@ mod tests {
         let ours = route("10.244.2.0/24", 2, "192.0.2.12", PROTOCOL);
         let flannels = route("10.244.3.0/24", TUNNEL, "10.244.3.0", 3);
         let others = [route("172.16.0.0/16", TUNNEL, "10.244.3.0", 3), route("10.244.4.0/24", 2, "192.0.2.14", 3)];
-        let steps = Table::default().mend([&others[..], &[ours, flannels]].concat(), &[TUNNEL]);
+        let steps: Vec<_> = Table::default().mend([&others[..], &[ours, flannels]].concat(), &[TUNNEL]).collect();
         assert_eq!(steps, [Step::Remove(flannels), Step::Remove(ours)]);
     }
 
@@ -104,7 +104,7 @@ mod tests {
             }
             let mut fresh = Table::default();
             peers.iter().flatten().for_each(|entry| fresh.add(*entry));
-            assert_eq!(fresh.mend(kernel.values().copied().collect(), &[TUNNEL]), []);
+            assert_eq!(fresh.mend(kernel.values().copied().collect(), &[TUNNEL]).next(), None);
         }
     }
 }

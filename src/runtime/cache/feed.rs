@@ -19,10 +19,7 @@ use serde_json::value::RawValue;
 use tokio::sync::{Notify, RwLock, watch};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{
-    Scope,
-    list::{Page, pages},
-};
+use super::{Scope, list};
 use crate::runtime::{
     cluster::{Cluster, refusal},
     error::ApiError,
@@ -185,20 +182,16 @@ impl Source {
     async fn list(&self) -> Result<String, ApiError> {
         let _turn = self.turn.write().await;
         self.metrics.count_list(&self.scope.kind);
-        let mut begun = false;
-        pages(&self.cluster, &self.scope, |page| {
-            // Begun only now, so that caches made while the first page travelled need no second list.
-            let sinks = if std::mem::replace(&mut begun, true) { self.live_sinks() } else { self.begin_list() };
-            for item in page.items.iter().flatten() {
-                let head = Head::of(item.get())?;
-                sinks.iter().for_each(|sink| sink.listed(&head, item.get()));
-            }
-            if page.metadata.r#continue.is_empty() {
-                sinks.iter().for_each(|sink| sink.end_list(&page.metadata.resource_version));
-            }
+        // Begun only with the answer, so that caches made while it travelled need no second list.
+        let mut sinks = None;
+        let each = |json: &str| {
+            let head = Head::of(json)?;
+            sinks.get_or_insert_with(|| self.begin_list()).iter().for_each(|sink| sink.listed(&head, json));
             Ok(())
-        })
-        .await
+        };
+        let version = list::for_each(&self.cluster, &self.scope, each).await?;
+        sinks.unwrap_or_else(|| self.begin_list()).iter().for_each(|sink| sink.end_list(&version));
+        Ok(version)
     }
 
     pub async fn fetch(
@@ -210,11 +203,11 @@ impl Source {
     ) -> Result<(), ApiError> {
         let _turn = self.turn.read().await;
         let scope = self.scope.clone().in_namespace(namespace).with_field(field, value);
-        let each = |page: &Page| {
-            page.items.iter().flatten().for_each(|item| found(item.get()));
+        let each = |json: &str| {
+            found(json);
             Ok(())
         };
-        pages(&self.cluster, &scope, each).await.map(drop)
+        list::for_each(&self.cluster, &scope, each).await.map(drop)
     }
 
     /// Follows changes from `cursor` until the server ends the watch.

@@ -6,6 +6,7 @@
 
 mod feed;
 mod list;
+mod page;
 mod scope;
 mod store;
 

@@ -13,7 +13,11 @@ pub struct Custom<Spec, Status> {
     pub status: Status,
 }
 
-impl<'de, Spec: DeserializeOwned, Status: DeserializeOwned + Default> Deserialize<'de> for Custom<Spec, Status> {
+impl<'de, Spec, Status> Deserialize<'de> for Custom<Spec, Status>
+where
+    Spec: DeserializeOwned + Clone,
+    Status: DeserializeOwned + Clone + Default,
+{
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         #[derive(Deserialize)]
         struct Parts {
@@ -26,6 +30,7 @@ impl<'de, Spec: DeserializeOwned, Status: DeserializeOwned + Default> Deserializ
             format!("The spec cannot be read: {error}. Mend it, or upgrade Moorline if a later release wrote it.")
         });
         let status = status.and_then(|status| serde_json::from_str(status.get()).ok()).unwrap_or_default();
-        Ok(Self { meta: metadata, spec, status })
+        // A copy has none of the spare room that its lists got while they were read.
+        Ok(Self { meta: metadata, spec, status }.clone())
     }
 }
