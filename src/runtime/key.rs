@@ -13,7 +13,9 @@ pub struct ObjectKey {
 
 impl ObjectKey {
     pub fn new(namespace: impl Into<Arc<str>>, name: impl Into<Arc<str>>) -> Self {
-        Self { namespace: namespace.into(), name: name.into() }
+        // The default takes no memory.
+        let namespace = Some(namespace.into()).filter(|namespace| !namespace.is_empty()).unwrap_or_default();
+        Self { namespace, name: name.into() }
     }
 
     pub fn global(name: impl Into<Arc<str>>) -> Self {

@@ -242,19 +242,16 @@ impl Model {
     }
 
     fn set_node(&mut self, name: &Arc<str>, node: Option<Arc<view::Node>>) {
-        self.nodes.set(name, node, |group, flipped| {
-            for (user, binding) in group.users.iter().filter_map(|user| self.bindings.get_key_value(user)) {
-                let is_node_port = |key| {
-                    self.services.get(key).is_some_and(|service| matches!(service.exposure, Exposure::NodePort { .. }))
-                };
-                if !binding.service.as_ref().is_none_or(is_node_port) {
-                    continue;
-                }
-                match self.stale.entry(user.clone()).or_insert(Stale::Nodes(BTreeSet::new())) {
-                    stale if flipped => *stale = Stale::Whole,
-                    Stale::Nodes(nodes) if binding.per_node => drop(nodes.insert(name.clone())),
-                    _ => {}
-                }
+        self.nodes.set(name, node, |user, flipped| {
+            let is_node_port = |key: &ObjectKey| {
+                self.services.get(key).is_some_and(|service| matches!(service.exposure, Exposure::NodePort { .. }))
+            };
+            let follows_nodes = |binding: &&Binding| binding.service.as_ref().is_none_or(is_node_port);
+            let Some(binding) = self.bindings.get(user).filter(follows_nodes) else { return };
+            match self.stale.entry(user.clone()).or_insert(Stale::Nodes(BTreeSet::new())) {
+                stale if flipped => *stale = Stale::Whole,
+                Stale::Nodes(nodes) if binding.per_node => drop(nodes.insert(name.clone())),
+                _ => {}
             }
         });
     }

@@ -122,7 +122,6 @@ pub struct Group {
     pub all: Ring,
     pub ready: Ring,
     ready_count: usize,
-    pub users: BTreeSet<ObjectKey>,
 }
 
 impl Group {
@@ -161,6 +160,8 @@ pub struct Nodes {
     nodes: HashMap<Arc<str>, Arc<Node>>,
     groups: HashMap<GroupId, Group>,
     by_anchor: MultiMap<Option<u64>, GroupId>,
+    /// The bindings that use each group.
+    users: MultiMap<GroupId, ObjectKey>,
 }
 
 impl Nodes {
@@ -170,31 +171,30 @@ impl Nodes {
 
     pub fn join(&mut self, choice: Choice, user: &ObjectKey) -> GroupId {
         let id = choice.id.clone();
-        let group = self.groups.entry(id.clone()).or_insert_with(|| {
+        self.groups.entry(id.clone()).or_insert_with(|| {
             self.by_anchor.insert(choice.anchor, id.clone());
-            let (members, all, ready, users) = Default::default();
-            let mut group = Group { choice, members, all, ready, ready_count: 0, users };
+            let (members, all, ready) = Default::default();
+            let mut group = Group { choice, members, all, ready, ready_count: 0 };
             for (name, node) in &self.nodes {
                 group.set(name, Some(node));
             }
             group
         });
-        group.users.insert(user.clone());
+        self.users.insert(id.clone(), user.clone());
         id
     }
 
     pub fn leave(&mut self, id: &GroupId, user: &ObjectKey) {
-        if let Some(group) = self.groups.get_mut(id)
-            && group.users.remove(user)
-            && group.users.is_empty()
+        self.users.remove(id, user);
+        if self.users.count(id) == 0
+            && let Some(group) = self.groups.remove(id)
         {
             self.by_anchor.remove(&group.choice.anchor, id);
-            self.groups.remove(id);
         }
     }
 
-    /// Calls `changed` for each group that the node changes, with whether that flipped `none_ready`.
-    pub fn set(&mut self, name: &Arc<str>, node: Option<Arc<Node>>, mut changed: impl FnMut(&Group, bool)) {
+    /// Calls `changed` for each user of a group that the node changes, with whether that flipped `none_ready`.
+    pub fn set(&mut self, name: &Arc<str>, node: Option<Arc<Node>>, mut changed: impl FnMut(&ObjectKey, bool)) {
         let old = match &node {
             Some(node) => self.nodes.insert(name.clone(), node.clone()),
             None => self.nodes.remove(name),
@@ -205,7 +205,7 @@ impl Nodes {
             let Some(group) = self.groups.get_mut(id) else { continue };
             let none_was_ready = group.none_ready();
             if group.set(name, node.as_deref()) {
-                changed(group, group.none_ready() != none_was_ready);
+                self.users.get(id).for_each(|user| changed(user, group.none_ready() != none_was_ready));
             }
         }
     }

@@ -55,8 +55,7 @@ impl Head {
             resource_version: String,
         }
         let Metadata { namespace, name, resource_version } = serde_json::from_str::<Object>(json)?.metadata;
-        let key = if namespace.is_empty() { ObjectKey::global(name) } else { ObjectKey::new(namespace, name) };
-        Ok(Self { key, version: resource_version })
+        Ok(Self { key: ObjectKey::new(namespace, name), version: resource_version })
     }
 }
 

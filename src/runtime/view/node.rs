@@ -80,7 +80,7 @@ impl From<Raw> for Node {
         };
         let is_read = |(key, _): &(String, String)| key.starts_with(flannel::PREFIX);
         let pod_cidrs = spec.pod_cidrs.unwrap_or_else(|| spec.pod_cidr.into_iter().collect());
-        Self {
+        let node = Self {
             name: metadata.key.name,
             uid: metadata.uid,
             created: metadata.created,
@@ -91,6 +91,8 @@ impl From<Raw> for Node {
             internal_ips: addresses("InternalIP"),
             external_ips: addresses("ExternalIP"),
             ready: status.conditions.iter().any(|condition| condition.r#type == "Ready" && condition.status == "True"),
-        }
+        };
+        // A copy has none of the spare room that its lists got as they grew.
+        node.clone()
     }
 }
