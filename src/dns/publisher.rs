@@ -145,7 +145,10 @@ impl Publisher {
                 () = sleep_until(check_at.min(sweep_at).min(retry_at.unwrap_or(check_at))) => {}
                 name = session.provider.edited() => {
                     session.forget(&name);
-                    self.with_book(|_, book| book.due.insert(name));
+                    let (slot, leftovers_too) = (self.slot(name), self.leftovers_spared_for().is_none());
+                    self.with_book(|model, book| {
+                        book.due.extend((leftovers_too || model.claims.get(&slot).is_some()).then_some(slot.name));
+                    });
                 }
             }
         }

@@ -97,8 +97,10 @@ impl Uninstall<'_> {
         self.delete_through_operator(&kind::DNS_BINDING).await?;
         self.delete_through_operator(&kind::EDGE_SYNC).await?;
         self.stand_operator_down().await?;
-        // Those that it made from annotations in its last moments.
-        self.remove(&kind::DNS_BINDING, Scope::all).await?;
+        if !self.options.dry_run {
+            // Those that it made from annotations in its last moments.
+            self.remove(&kind::DNS_BINDING, Scope::all).await?;
+        }
 
         let made_here = |kind: &Kind| Scope::all(kind).in_namespace(Some(&self.cluster.namespace)).with_labels(&ours);
         for kind in [&kind::DAEMON_SET, &kind::SERVICE, &kind::CONFIG_MAP, &kind::SECRET] {

@@ -12,6 +12,7 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::MicroTime,
     jiff::Timestamp,
 };
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 pub use announce::retract;
@@ -71,7 +72,7 @@ impl Connection {
         let watches = Watches::new(cluster.clone(), health.clone(), metrics.clone());
         let own = ObjectKey::global(node.clone());
         let (own_node, leases) = (Scope::one(&kind::NODE, &own), Scope::all(&kind::SUBNET_LEASE));
-        let (name, enabled) = (node.clone(), parking_lot::Mutex::default());
+        let (name, enabled, accepted) = (node.clone(), Mutex::default(), Mutex::default());
         Self {
             node: watches.cache(own_node.clone()),
             condition: watches.cache_with(own_node, |_, json| views::network_condition(json)),
@@ -80,7 +81,9 @@ impl Connection {
             }),
             peers: watches
                 .cache_with(leases, move |key, json| (key.name != node).then(|| views::peer(json)).transpose()),
-            pools: watches.cache_with(Scope::all(&kind::SUBNET_POOL), |_, json| views::pool_ranges(json)),
+            pools: watches.cache_with(Scope::all(&kind::SUBNET_POOL), move |_, json| {
+                views::pool_ranges(json, &mut accepted.lock())
+            }),
             settings: watches.cache_with(Scope::one(&kind::MOORLINE_CONFIG, &config_key()), move |_, json| {
                 views::settings(json, &mut enabled.lock())
             }),

@@ -2,6 +2,7 @@
 
 use std::{
     borrow::Cow,
+    collections::HashMap,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
 };
 
@@ -15,6 +16,7 @@ use crate::{
         conditions::{ANNOUNCED, NO_AGENT, OVERLAP, READY},
         flannel,
         settings::Settings,
+        view::Meta,
     },
 };
 
@@ -37,6 +39,8 @@ struct Condition<'a> {
     reason: Cow<'a, str>,
     #[serde(borrow)]
     message: Cow<'a, str>,
+    #[serde(rename = "observedGeneration")]
+    observed_generation: i64,
 }
 
 /// Of a SubnetLease. Its conditions are also all that is read of a Node's.
@@ -124,9 +128,11 @@ pub fn network_condition(json: &str) -> serde_json::Result<Option<NetworkConditi
 }
 
 /// A pool's ranges, less those that it excludes: they often hold machines, which must not be taken for pods.
-pub fn pool_ranges(json: &str) -> serde_json::Result<Option<Vec<IpNet>>> {
+/// `accepted` has each pool's last ranges that the operator did not refuse, by its UID.
+pub fn pool_ranges(json: &str, accepted: &mut HashMap<String, Vec<IpNet>>) -> serde_json::Result<Option<Vec<IpNet>>> {
     #[derive(Deserialize)]
     struct Pool {
+        metadata: Meta,
         spec: Spec,
     }
     #[derive(Deserialize)]
@@ -135,11 +141,14 @@ pub fn pool_ranges(json: &str) -> serde_json::Result<Option<Vec<IpNet>>> {
         #[serde(default)]
         exclude: Vec<Cidr>,
     }
-    // A pool that was refused, perhaps for a mistyped range, must change no rule.
-    if Status::of(json)?.condition(READY).is_none_or(|ready| ready.reason == OVERLAP) {
-        return Ok(None);
+    let Pool { metadata, spec: Spec { cidrs, exclude } } = serde_json::from_str(json)?;
+    // A mistyped range must change no rule, so each edit waits for the verdict on it.
+    if Status::of(json)?
+        .condition(READY)
+        .is_none_or(|ready| ready.reason == OVERLAP || ready.observed_generation < metadata.generation)
+    {
+        return Ok(accepted.get(&metadata.uid).cloned());
     }
-    let Spec { cidrs, exclude } = serde_json::from_str::<Pool>(json)?.spec;
     let (mut open, mut kept): (Vec<_>, _) = (cidrs.into_iter().map(Cidr::net).collect(), Vec::new());
     while let Some(range) = open.pop() {
         if exclude.iter().any(|excluded| excluded.net().contains(&range)) {
@@ -151,7 +160,7 @@ pub fn pool_ranges(json: &str) -> serde_json::Result<Option<Vec<IpNet>>> {
             kept.push(range);
         }
     }
-    Ok(Some(IpNet::aggregate(&kept)))
+    Ok(Some(accepted.entry(metadata.uid).insert_entry(IpNet::aggregate(&kept)).get().clone()))
 }
 
 /// `None` until the operator has said which settings are in force. `enabled` is the last that enabled agents.
@@ -175,17 +184,22 @@ pub fn settings(json: &str, enabled: &mut Option<Settings>) -> serde_json::Resul
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]
-    fn what_a_pool_excludes_is_no_pod_range_and_nor_is_a_refused_pool() {
-        let ranges = |reason: &str| {
-            let spec = r#"{"cidrs": ["10.80.0.0/16", "fd00::/48"], "exclude": ["10.80.0.0/18", "fd00::/40"]}"#;
-            let status = format!(r#"{{"conditions": [{{"type": "Ready", "reason": "{reason}"}}]}}"#);
-            pool_ranges(&format!(r#"{{"spec": {spec}, "status": {status}}}"#)).unwrap()
+    fn what_a_pool_excludes_is_no_pod_range_and_nor_is_what_was_refused() {
+        let mut accepted = HashMap::new();
+        let mut ranges = |range: &str, reason: &str| {
+            let spec = json!({"cidrs": [range, "fd00::/48"], "exclude": ["10.80.0.0/18", "fd00::/40"]});
+            let status = json!({"conditions": [{"type": "Ready", "reason": reason}]});
+            pool_ranges(&json!({"metadata": {}, "spec": spec, "status": status}).to_string(), &mut accepted).unwrap()
         };
         let expected = ["10.80.64.0/18", "10.80.128.0/17"].map(|range| range.parse::<IpNet>().unwrap());
-        assert_eq!((ranges("Usable"), ranges("Overlap")), (Some(expected.into()), None));
+        assert_eq!(ranges("10.0.0.0/8", "Overlap"), None);
+        assert_eq!(ranges("10.80.0.0/16", "Usable").unwrap(), expected);
+        assert_eq!(ranges("10.0.0.0/8", "Overlap").unwrap(), expected);
     }
 
     #[test]

@@ -141,7 +141,7 @@ impl Deriver<'_> {
     async fn reconcile(&self, key: ParentKey) -> Outcome {
         let Self { shared, writer, .. } = self;
         let parent = self.parents.get(&key.0).and_then(|cache| cache.get(&key.1));
-        let (mut wanted, mut outcome) = (Vec::new(), Ok(None));
+        let (mut wanted, mut unplaced, mut outcome) = (Vec::new(), Vec::new(), Ok(None));
         if let Some(parent) = &parent {
             let identity =
                 Identity { kind: key.0.kind(), namespace: key.1.namespace(), name: &key.1.name, uid: &parent.uid };
@@ -157,21 +157,22 @@ impl Deriver<'_> {
                     child_name(identity, &role),
                 );
                 if let Some(spec) = spec
-                    && let Err(error) = self.put(identity, &child, spec).await
+                    && let Err(error) = self.put(identity, &child, spec.clone()).await
                 {
+                    unplaced.extend(spec.names);
                     outcome = Err(error.into());
                 }
                 wanted.push(child);
             }
-        }
-        if outcome.is_err() {
-            return outcome;
         }
         // Only now that their successors exist, so that a name that both have is never missing.
         let unwanted: Vec<_> =
             self.children.lock().get(&key).filter(|child| !wanted.contains(child)).cloned().collect();
         for child in unwanted.iter().filter_map(|child| shared.bindings.get(child)).filter(|child| !child.meta.deleting)
         {
+            if child.spec.as_ref().is_ok_and(|spec| spec.names.iter().any(|name| unplaced.contains(name))) {
+                continue;
+            }
             let owner = child.meta.controller.as_ref().map(|owner| Identity {
                 kind: key.0.kind(),
                 namespace: None,

@@ -34,6 +34,7 @@ const GATHER: Duration = Duration::from_millis(300);
 /// However the fleet flaps, one generation of one EdgeSync is written at most this often.
 const WRITE_EVERY: Duration = Duration::from_secs(5);
 const CLEAN_UP_PAUSE: Duration = Duration::from_millis(500);
+const SLOW_DELETION: Duration = Duration::from_secs(5);
 
 pub struct NodeGauges(Family<Labels<2, String>, Gauge>);
 
@@ -61,6 +62,7 @@ struct Loop<'a> {
     writer: &'a Writer,
     autonomy: &'a Autonomy<'a>,
     written: Mutex<HashMap<ObjectKey, Instant>>,
+    deleting_since: Mutex<HashMap<ObjectKey, Instant>>,
     /// Worked out once for all EdgeSyncs; `None` since the last change.
     standings: Mutex<Option<Arc<BTreeMap<String, Standing>>>>,
 }
@@ -72,7 +74,8 @@ impl Drop for Loop<'_> {
 }
 
 pub async fn run(hub: &Hub, caches: &Caches, gauges: &NodeGauges, writer: &Writer, autonomy: &Autonomy<'_>) {
-    let this = Loop { hub, caches, gauges, writer, autonomy, written: Mutex::default(), standings: Mutex::default() };
+    let (written, deleting_since, standings) = Default::default();
+    let this = Loop { hub, caches, gauges, writer, autonomy, written, deleting_since, standings };
     let queue = Queue::new("edgesync", &hub.operator.metrics);
     let _subscription = caches.syncs.subscribe({
         let queue = queue.clone();
@@ -104,15 +107,16 @@ impl Loop<'_> {
         let Some(sync) = syncs.get(&key) else {
             self.gauges.set(&key.name, None);
             self.written.lock().remove(&key);
+            self.deleting_since.lock().remove(&key);
             return Ok(None);
         };
         if sync.meta.deleting && !self.autonomy.is_taken_back().await {
-            let message = "It waits until its nodes' pods have their own tolerations again. If that lasts, mend any \
-                           EdgeSync that is Invalid, and see the operator's log.";
-            let (generation, verdicts) = (sync.meta.generation, [(READY, Verdict::no("Deleting", message))]);
-            let conditions = conditions::build(&sync.status.conditions, generation, Timestamp::now(), verdicts);
-            let status = EdgeSyncStatus { observed_generation: Some(generation), conditions, ..sync.status.clone() };
-            self.writer.set_status(syncs, &sync, status).await?;
+            let since = *self.deleting_since.lock().entry(key).or_insert_with(Instant::now);
+            if since.elapsed() > SLOW_DELETION {
+                self.writer
+                    .set_status(syncs, &sync, held(&sync.status, sync.meta.generation, Timestamp::now()))
+                    .await?;
+            }
             return Ok(Some(CLEAN_UP_PAUSE));
         }
         if sync.meta.deleting || (sync.spec.is_ok() && !sync.meta.has_finalizer(FINALIZER)) {
@@ -139,6 +143,15 @@ impl Loop<'_> {
         self.written.lock().insert(key, Instant::now());
         Ok(None)
     }
+}
+
+fn held(previous: &EdgeSyncStatus, generation: i64, now: Timestamp) -> EdgeSyncStatus {
+    let message = "It waits until its nodes' pods have their own tolerations again. Mend any EdgeSync that is Invalid, \
+                   and see the operator's log.";
+    let mut conditions =
+        conditions::build(&previous.conditions, generation, now, [(READY, Verdict::no("Deleting", message))]);
+    conditions.extend(conditions::find(&previous.conditions, IN_SYNC).cloned());
+    EdgeSyncStatus { observed_generation: Some(generation), conditions, ..previous.clone() }
 }
 
 struct Facts {

@@ -37,7 +37,6 @@ pub use delta::Delta;
 pub const VERSION: u32 = 1;
 /// The name in the hub's certificate, whatever address it is reached at.
 pub const HUB_NAME: &str = "hub.moorline.internal";
-/// The ConfigMap that holds a [`Trust`].
 pub const HEARTBEAT: Duration = Duration::from_secs(8);
 /// For dialling, TLS and the Hello together.
 pub const GREETING_DEADLINE: Duration = Duration::from_secs(10);
