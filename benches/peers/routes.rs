@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    path::Path,
+    path::{Path, PathBuf},
     process::Command,
     time::{Duration, Instant},
 };
@@ -16,6 +16,9 @@ use crate::{
 };
 
 const PEERS: usize = 5000;
+/// Their times differ by up to a factor of two.
+const JOINS: usize = 5;
+const AGENT_STATE: &str = "agent";
 
 fn ip(arguments: &str) {
     assert!(programs::command("ip").args(arguments.split(' ')).status().unwrap().success(), "ip {arguments}");
@@ -26,19 +29,25 @@ fn routes() -> usize {
 }
 
 /// The time to all routes, the peak memory, and the bytes for 500 Node heartbeats.
-fn join(cluster: &Cluster, login: Login, command: impl FnOnce(&Path) -> Command) -> [String; 3] {
+fn join(cluster: &Cluster, kubeconfig: impl Fn(&str) -> PathBuf, command: impl Fn(&Path) -> Command) -> [String; 3] {
     let link = Link::to(cluster.plane.address);
-    let mut command = command(&cluster.plane.kubeconfig(&link.url(), login));
-    let (started, process) =
-        (Instant::now(), Process::start("network", cluster.plane.folder(), command.env("NODE_NAME", "joining")));
-    let time = measure::time_until(started, Duration::from_millis(50), || routes() == PEERS);
-    let before = measure::when_still(|| link.bytes_carried());
-    load::in_parallel(500, |number| cluster.report_node(&format!("node-{number}"), "True"));
-    let bytes = measure::when_still(|| link.bytes_carried()) - before;
-    let readings = [measure::seconds(time), measure::peak(&process), measure::kib(bytes)];
-    drop(process);
-    ip("link delete flannel.1");
-    readings
+    let (kubeconfig, mut times, mut peak, mut bytes) = (kubeconfig(&link.url()), Vec::new(), 0.0, 0);
+    for round in 1..=JOINS {
+        let _ = fs::remove_dir_all(cluster.plane.folder().join(AGENT_STATE));
+        let (mut command, started) = (command(&kubeconfig), Instant::now());
+        let process = Process::start("network", cluster.plane.folder(), command.env("NODE_NAME", "joining"));
+        times.push(measure::time_until(started, Duration::from_millis(50), || routes() == PEERS));
+        let before = measure::when_still(|| link.bytes_carried());
+        if round == JOINS {
+            load::in_parallel(500, |number| cluster.report_node(&format!("node-{number}"), "True"));
+            bytes = measure::when_still(|| link.bytes_carried()) - before;
+        }
+        peak = measure::peak_kib(&process).max(peak);
+        drop(process);
+        ip("link delete flannel.1");
+    }
+    eprintln!("the joins took {times:.2?}");
+    [measure::seconds(measure::median(times)), measure::mib(peak), measure::kib(bytes)]
 }
 
 pub fn run(table: &mut Table) {
@@ -56,29 +65,41 @@ pub fn run(table: &mut Table) {
     load::wait_for_leases(&operator, PEERS + 1);
 
     let folder = cluster.plane.folder();
-    let moorline = join(&cluster, Login::Token(&cluster.token("moorline-agent")), |kubeconfig| {
+    let as_agent = |server: &str| cluster.plane.kubeconfig(server, Login::Token(&cluster.token("moorline-agent")));
+    let moorline = join(&cluster, as_agent, |kubeconfig| {
         let mut command = programs::moorline();
         command.current_dir(folder).arg("agent").arg("--kubeconfig").arg(kubeconfig).arg("--iface=uplink");
-        command.args(["--state-dir=agent", "--cni-conf-dir=net.d", "--subnet-file=subnet.env", "--cni-bin-dir=cni"]);
+        command.args([
+            "--state-dir",
+            AGENT_STATE,
+            "--cni-conf-dir=net.d",
+            "--subnet-file=subnet.env",
+            "--cni-bin-dir=cni",
+        ]);
         command.arg("--cni-plugin-source").arg(programs::cni_plugins());
         command
     });
     let flannel = std::env::var_os("FLANNELD").map(|flanneld| {
         fs::write(folder.join("net.json"), json!({"Network": POD_RANGE, "Backend": {"Type": "vxlan"}}).to_string())
             .unwrap();
-        join(&cluster, Login::Certificate(&cluster.plane.authority.client("flannel", "system:masters")), |kubeconfig| {
-            let mut command = Command::new(flanneld);
-            command.current_dir(folder).args([
-                "--kube-subnet-mgr",
-                "--ip-masq",
-                "--iface=uplink",
-                "--net-config-path=net.json",
-            ]);
-            // With the default of 5,000, the nodes that it lists at its start fill the queue, and it hangs.
-            command.env("EVENT_QUEUE_DEPTH", (2 * PEERS).to_string());
-            command.arg("--subnet-file").arg(folder.join("flannel.env")).arg("--kubeconfig-file").arg(kubeconfig);
-            command
-        })
+        let credential = cluster.plane.authority.client("flannel", "system:masters");
+        join(
+            &cluster,
+            |server| cluster.plane.kubeconfig(server, Login::Certificate(&credential)),
+            |kubeconfig| {
+                let mut command = Command::new(&flanneld);
+                command.current_dir(folder).args([
+                    "--kube-subnet-mgr",
+                    "--ip-masq",
+                    "--iface=uplink",
+                    "--net-config-path=net.json",
+                ]);
+                // With the default of 5,000, the nodes that it lists at its start fill the queue, and it hangs.
+                command.env("EVENT_QUEUE_DEPTH", (2 * PEERS).to_string());
+                command.arg("--subnet-file").arg(folder.join("flannel.env")).arg("--kubeconfig-file").arg(kubeconfig);
+                command
+            },
+        )
     });
     let measures =
         ["An agent joins 5,000 bulky nodes: all routes", "its peak memory", "its traffic for 500 Node heartbeats"];

@@ -136,9 +136,8 @@ impl Sources {
             }
         }
         for (kind, fetches) in by_kind {
-            let is_new = !self.main.contains_key(kind);
             let cache = self.cache(kind);
-            if is_new || fetches.len() > MOST_SINGLE_FETCHES {
+            if !cache.is_synced() || fetches.len() > MOST_SINGLE_FETCHES {
                 // A new cache makes the watch list again for all of its caches, and tells when that is done.
                 let marker = self.hub.operator.watches.cache_with(scope_of(kind), |_, _| Ok(None::<()>));
                 self.started.push(async move { marker.synced().map(|()| fetches).await }.boxed());
