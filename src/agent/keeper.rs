@@ -121,6 +121,10 @@ impl Keeper {
         })
     }
 
+    pub fn knows_no_peer(&self) -> bool {
+        self.router.peers.is_empty()
+    }
+
     pub fn run(mut self) -> Fault {
         let outcome = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let Err(error) = outcome.and_then(|runtime| runtime.block_on(self.keep()));

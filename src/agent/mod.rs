@@ -64,11 +64,12 @@ pub async fn run(options: Options, cluster: Cluster, health: Health, ready: Gate
     let node = options.node.clone();
     let (end, ended) = oneshot::channel();
     let wiring = keeper::Wiring { inbox: inbox.clone(), reporter, health: health.clone(), meters: meters.clone() };
-    match keeper::Keeper::new(options, wiring, ready) {
-        Ok(keeper) => drop(std::thread::spawn(move || end.send(keeper.run()))),
+    let keeper = match keeper::Keeper::new(options, wiring, ready) {
+        Ok(keeper) => keeper,
         Err(fault) => return fault,
-    }
-    let connection = cluster::Connection::new(cluster, node, health, metrics, meters);
+    };
+    let connection = cluster::Connection::new(cluster, node, keeper.knows_no_peer(), health, metrics, meters);
+    std::thread::spawn(move || end.send(keeper.run()));
     let outcome = tokio::select! {
         outcome = ended => outcome.ok(),
         () = connection.run(&inbox, reports) => None,

@@ -104,8 +104,9 @@ pub fn main() -> ExitCode {
 }
 
 fn run(Cli { command, cluster }: Cli) -> Result<ExitCode, Error> {
-    // Each thread costs memory, and no loop has work for more than a few.
-    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(4);
+    // Each thread costs memory, and no loop has work for more than a few. The agent's keeper has its own.
+    let most_threads = if matches!(command, Command::Agent(_)) { 1 } else { 4 };
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(most_threads);
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
     let outcome = runtime.block_on(async {
         match command {

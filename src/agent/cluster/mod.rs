@@ -25,7 +25,7 @@ use super::{
     wanted::{Grant, Peer},
 };
 use crate::runtime::{
-    cache::{Cache, Scope, Subscription, View, Watches},
+    cache::{Cache, Freshness, Scope, Subscription, View, Watches},
     claim,
     cluster::Cluster,
     health::Health,
@@ -68,10 +68,23 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(cluster: Cluster, node: Arc<str>, health: Health, metrics: Metrics, meters: Meters) -> Self {
+    pub fn new(
+        cluster: Cluster,
+        node: Arc<str>,
+        is_joining: bool,
+        health: Health,
+        metrics: Metrics,
+        meters: Meters,
+    ) -> Self {
         let watches = Watches::new(cluster.clone(), health.clone(), metrics.clone());
         let own = ObjectKey::global(node.clone());
-        let (own_node, leases) = (Scope::one(&kind::NODE, &own), Scope::all(&kind::SUBNET_LEASE));
+        // A list that lags would cost a running node its newest routes for a moment. A joining one has none.
+        let leases = Scope::all(&kind::SUBNET_LEASE).with_first_list(if is_joining {
+            Freshness::Cached
+        } else {
+            Freshness::Latest
+        });
+        let own_node = Scope::one(&kind::NODE, &own);
         let (name, enabled, accepted) = (node.clone(), Mutex::default(), Mutex::default());
         Self {
             node: watches.cache(own_node.clone()),

@@ -167,7 +167,6 @@ impl Sources {
 }
 
 async fn fetch_one(cache: Cache<Item>, turns: Arc<Semaphore>, mut problem: Problem, fetch: Fetch) -> Vec<Fetch> {
-    cache.synced().await;
     for failures in 0.. {
         let turn = turns.acquire().await;
         let outcome = if fetch.id.is(&POD) {

@@ -19,7 +19,7 @@ use serde_json::value::RawValue;
 use tokio::sync::{Notify, RwLock, watch};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Scope, list};
+use super::{Freshness, Scope, list};
 use crate::runtime::{
     cluster::{Cluster, refusal},
     error::ApiError,
@@ -125,12 +125,15 @@ impl Source {
             problem.set(trouble.as_ref().map(ApiError::to_string));
             self.trouble.send_if_modified(|known| std::mem::replace(known, trouble) != *known);
         };
-        let mut version = None;
+        let (mut version, mut freshness) = (None, self.scope.first_list);
         let mut pause = FIRST_PAUSE;
         loop {
             let started = tokio::time::Instant::now();
             let outcome = match &mut version {
-                None => self.list().await.map(|listed| version = Some(listed)),
+                None => self
+                    .list(std::mem::replace(&mut freshness, Freshness::Latest))
+                    .await
+                    .map(|listed| version = Some(listed)),
                 Some(cursor) => tokio::select! {
                     outcome = self.watch(cursor, || report(None)) => outcome,
                     () = self.relist.notified() => {
@@ -178,7 +181,7 @@ impl Source {
         sinks
     }
 
-    async fn list(&self) -> Result<String, ApiError> {
+    async fn list(&self, freshness: Freshness) -> Result<String, ApiError> {
         let _turn = self.turn.write().await;
         self.metrics.count_list(&self.scope.kind);
         // Begun only with the answer, so that caches made while it travelled need no second list.
@@ -188,7 +191,7 @@ impl Source {
             sinks.get_or_insert_with(|| self.begin_list()).iter().for_each(|sink| sink.listed(&head, json));
             Ok(())
         };
-        let version = list::for_each(&self.cluster, &self.scope, each).await?;
+        let version = list::for_each(&self.cluster, &self.scope, freshness, each).await?;
         sinks.unwrap_or_else(|| self.begin_list()).iter().for_each(|sink| sink.end_list(&version));
         Ok(version)
     }
@@ -206,7 +209,7 @@ impl Source {
             found(json);
             Ok(())
         };
-        list::for_each(&self.cluster, &scope, each).await.map(drop)
+        list::for_each(&self.cluster, &scope, Freshness::Latest, each).await.map(drop)
     }
 
     /// Follows changes from `cursor` until the server ends the watch.

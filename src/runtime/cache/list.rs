@@ -2,7 +2,7 @@
 
 use serde::de::DeserializeOwned;
 
-use super::{Scope, page::Page};
+use super::{Freshness, Scope, page::Page};
 use crate::runtime::{cluster::Cluster, error::ApiError};
 
 const PAGE_SIZE: &str = "500";
@@ -10,7 +10,8 @@ const PAGE_SIZE: &str = "500";
 /// Reads every object once, for a command that does not watch.
 pub async fn list<T: DeserializeOwned>(cluster: &Cluster, scope: &Scope) -> Result<Vec<T>, ApiError> {
     let mut objects = Vec::new();
-    for_each(cluster, scope, |json| serde_json::from_str(json).map(|object| objects.push(object))).await?;
+    for_each(cluster, scope, Freshness::Latest, |json| serde_json::from_str(json).map(|object| objects.push(object)))
+        .await?;
     Ok(objects)
 }
 
@@ -18,11 +19,14 @@ pub async fn list<T: DeserializeOwned>(cluster: &Cluster, scope: &Scope) -> Resu
 pub async fn for_each(
     cluster: &Cluster,
     scope: &Scope,
+    freshness: Freshness,
     mut each: impl FnMut(&str) -> serde_json::Result<()>,
 ) -> Result<String, ApiError> {
     let mut next = String::new();
     loop {
-        let mut body = cluster.open(scope.list(&[("limit", PAGE_SIZE), ("continue", &next)])).await?;
+        let version = if freshness == Freshness::Cached && next.is_empty() { "0" } else { "" };
+        let query = [("limit", PAGE_SIZE), ("continue", &next), ("resourceVersion", version)];
+        let mut body = cluster.open(scope.list(&query)).await?;
         let mut page = Page::default();
         while let Some(piece) = cluster.next_piece(&mut body).await? {
             page.push(&piece, &mut each)?;

@@ -21,7 +21,7 @@ use serde::de::DeserializeOwned;
 
 use feed::Feed;
 pub use list::list;
-pub use scope::Scope;
+pub use scope::{Freshness, Scope};
 use store::Store;
 pub use store::{Change, Subscription};
 

@@ -7,6 +7,13 @@ use crate::runtime::{
 const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
 const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Freshness {
+    Latest,
+    /// From the API server's memory. That can be several times as fast, but may lag until the watch has caught up.
+    Cached,
+}
+
 /// The objects that one watch covers.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Scope {
@@ -16,12 +23,21 @@ pub struct Scope {
     fields: Vec<String>,
     metadata_only: bool,
     pub(super) optional: bool,
+    pub(super) first_list: Freshness,
 }
 
 impl Scope {
     pub fn all(kind: &Kind) -> Self {
         let kind = kind.clone();
-        Self { kind, namespace: None, labels: None, fields: Vec::new(), metadata_only: false, optional: false }
+        Self {
+            kind,
+            namespace: None,
+            labels: None,
+            fields: Vec::new(),
+            metadata_only: false,
+            optional: false,
+            first_list: Freshness::Latest,
+        }
     }
 
     pub fn one(kind: &Kind, key: &ObjectKey) -> Self {
@@ -50,6 +66,11 @@ impl Scope {
     /// A cluster that does not serve the kind then counts as having none.
     pub fn optional(self) -> Self {
         Self { optional: true, ..self }
+    }
+
+    /// Later lists are always the latest, so that a cache never goes back in time.
+    pub fn with_first_list(self, first_list: Freshness) -> Self {
+        Self { first_list, ..self }
     }
 
     pub(super) fn list(&self, query: &[(&str, &str)]) -> Call<'_> {
