@@ -1,7 +1,7 @@
-.PHONY: help demo dev test bench chaos lint manifests
+.PHONY: help demo dev test bench chaos upgrade-test lint manifests
 
 help: ## List these targets
-	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile
 
 demo: ## Show Moorline at work on a throw-away control plane
 	@scripts/setup/core.sh
@@ -20,6 +20,9 @@ bench: ## Measure the release binary beside its peers; ONLY="hub scale" picks wo
 
 chaos: ## Run the seeded fault tests at length; needs root
 	@scripts/chaos.sh
+
+upgrade-test: ## Upgrade from each release with traffic flowing; needs root
+	@scripts/upgrade-test.sh
 
 lint: ## Check formatting, lints and generated files
 	cargo fmt --check

@@ -380,6 +380,8 @@ spec:
             - message: set exactly one of builtin, rfc2136, consul, route53 and dnsEndpoint
               rule: '[has(self.builtin), has(self.rfc2136), has(self.consul), has(self.route53), has(self.dnsEndpoint)].exists_one(set, set)'
           status:
+            default:
+              observedGeneration: -1
             description: Whether the provider works.
             properties:
               conditions:
@@ -427,10 +429,38 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              firstRead:
+                description: What was found when its server was first read.
+                properties:
+                  spared:
+                    description: The first 64 of them.
+                    items:
+                      maxLength: 254
+                      type: string
+                    maxItems: 64
+                    type: array
+                  sparedCount:
+                    default: 0
+                    description: How many names are still spared.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                  time:
+                    description: When it was.
+                    format: date-time
+                    maxLength: 64
+                    type: string
+                required:
+                - time
+                type: object
               observedGeneration:
                 description: The generation of the spec that this status describes.
                 format: int64
                 type: integer
+              ownerID:
+                description: The owner ID with which its records are marked.
+                maxLength: 63
+                type: string
               recordCount:
                 default: 0
                 description: How many record sets the bindings want there.

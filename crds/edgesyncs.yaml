@@ -32,11 +32,18 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Ready")].reason
       name: Reason
       type: string
+    - jsonPath: .status.conditions[?(@.type=="InSync")].status
+      name: Synced
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
     - jsonPath: .status.conditions[?(@.type=="Ready")].message
       name: Message
+      priority: 1
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="InSync")].message
+      name: Lag
       priority: 1
       type: string
     name: v1alpha1
@@ -144,6 +151,12 @@ spec:
                     rule: has(self.name) != has(self.selector)
                 maxItems: 64
                 type: array
+              namespaceLimitMiB:
+                description: 'The most that each operator replica holds of one namespace''s objects; absent: 256. The largest of all EdgeSyncs counts.'
+                format: int64
+                maximum: 65536.0
+                minimum: 1.0
+                type: integer
               nodeSelector:
                 default:
                   matchExpressions:
@@ -301,6 +314,8 @@ spec:
                 type: object
             type: object
           status:
+            default:
+              observedGeneration: -1
             description: How current the nodes are.
             properties:
               conditions:
@@ -349,7 +364,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               lagging:
-                description: The first 32 nodes that are not current.
+                description: The first 32 nodes that are not current. Each Node has the condition MoorlineEdgeSynced.
                 items:
                   description: A node that is not current.
                   properties:
@@ -362,7 +377,7 @@ spec:
                       maxLength: 64
                       type: string
                     since:
-                      description: When that began.
+                      description: When it stopped being current.
                       format: date-time
                       maxLength: 64
                       type: string

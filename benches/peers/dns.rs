@@ -19,7 +19,7 @@ const NAMES: usize = 500;
 const ROUNDS: usize = 21;
 
 /// The primary of example.com, with a thread for each core.
-fn bind(cluster: &Cluster, records: &str) -> (SocketAddr, Process) {
+pub fn bind(cluster: &Cluster, records: &str) -> (SocketAddr, Process) {
     let address = ports::reserve();
     let folder = cluster.plane.folder().join(format!("bind-{}", address.port()));
     let config = format!(
@@ -38,6 +38,12 @@ fn bind(cluster: &Cluster, records: &str) -> (SocketAddr, Process) {
     let process = Process::start("named", &folder, programs::command("named").arg("-gc").arg(folder.join("config")));
     dns::wait_for(address, "ns.example.com", "A", &["127.0.0.1"]);
     (address, process)
+}
+
+/// Makes the DnsProvider for such a server.
+pub fn provide(cluster: &Cluster, server: SocketAddr) {
+    let spec = json!({"zones": ["example.com"], "namespaceSelector": {}, "rfc2136": {"server": server}});
+    cluster.apply(&json!({"apiVersion": "moorline.dev/v1alpha1", "kind": "DnsProvider", "metadata": {"name": "bind"}, "spec": spec}).to_string());
 }
 
 fn name(number: usize) -> String {
@@ -71,8 +77,7 @@ pub fn updates(table: &mut Table) {
         );
     });
     let (server, _bind) = bind(&cluster, "");
-    let spec = json!({"zones": ["example.com"], "namespaceSelector": {}, "rfc2136": {"server": server}});
-    cluster.apply(&json!({"apiVersion": "moorline.dev/v1alpha1", "kind": "DnsProvider", "metadata": {"name": "bind"}, "spec": spec}).to_string());
+    provide(&cluster, server);
     let operator = Operator::start(&cluster, &[]);
     load::wait_for_leases(&operator, 2 * NAMES);
     measure::when_still(|| operator.metric("api_writes_total"));

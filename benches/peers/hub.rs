@@ -25,9 +25,6 @@ use crate::{
     support::{TOKIO, cluster::text, operator::Operator},
 };
 
-#[path = "../../src/runtime/tls.rs"]
-mod tls;
-
 const SESSIONS: usize = 2000;
 const SERVICES: usize = 100;
 
@@ -67,6 +64,14 @@ async fn receive(input: &mut (impl AsyncRead + Unpin)) -> io::Result<ToNode> {
     let (mut body, is_packed) = (vec![0; input.read_u32().await? as usize], input.read_u8().await? == 1);
     input.read_exact(&mut body).await?;
     Ok(ToNode::decode(&*if is_packed { zstd::decode_all(&*body)? } else { body })?)
+}
+
+/// Offers the key exchange that `moorline edge` does, since the hub's cost of a handshake depends on it.
+#[allow(deprecated, reason = "the product uses ring too")]
+fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
+    let mut provider = rustls::crypto::ring::default_provider();
+    provider.kx_groups.sort_by_key(|group| group.name() != rustls::NamedGroup::X25519);
+    Arc::new(provider)
 }
 
 /// It starts empty each time, which is the hub's worst case.
@@ -109,8 +114,7 @@ pub fn run(table: &mut Table) {
     cluster.kubectl("wait --for=condition=Ready edgesync/shops");
     measure::when_still(|| operator.metric("api_writes_total"));
     let trust = cluster.get("/api/v1/namespaces/moorline-system/configmaps/moorline-hub");
-    let builder =
-        rustls::ClientConfig::builder_with_provider(tls::provider()).with_safe_default_protocol_versions().unwrap();
+    let builder = rustls::ClientConfig::builder_with_provider(crypto()).with_safe_default_protocol_versions().unwrap();
     let mut roots = rustls::RootCertStore::empty();
     roots
         .add_parsable_certificates(CertificateDer::pem_slice_iter(text(&trust["data"]["ca.crt"]).as_bytes()).flatten());

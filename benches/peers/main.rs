@@ -6,23 +6,27 @@ mod dns;
 mod hub;
 mod load;
 mod measure;
+mod offline;
 mod routes;
 mod scale;
 #[path = "../../tests/support/mod.rs"]
 mod support;
+mod tenants;
 mod uplink;
 
 use measure::Table;
 
 type Workload = (&'static str, fn(&mut Table));
 
-const WORKLOADS: [Workload; 7] = [
+const WORKLOADS: [Workload; 9] = [
     ("allocation", allocation::run),
     ("routes", routes::run),
     ("dns-updates", dns::updates),
     ("dns-queries", dns::queries),
+    ("tenants", tenants::run),
     ("scale", scale::run),
     ("uplink", uplink::run),
+    ("offline", offline::run),
     ("hub", hub::run),
 ];
 

@@ -3,6 +3,9 @@
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
   name: dnsbindings.moorline.dev
 spec:
   group: moorline.dev
@@ -263,8 +266,48 @@ spec:
             - source
             type: object
           status:
+            default:
+              observedGeneration: -1
             description: What is published.
             properties:
+              admitted:
+                description: What counts against the limits of spec.dns.limits in the MoorlineConfig.
+                properties:
+                  addresses:
+                    default: 0
+                    description: The most addresses that it has per name and family.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                  names:
+                    default: 0
+                    description: How many names it counts as.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                  nodes:
+                    default: 0
+                    description: How many nodes it uses.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                  ports:
+                    default: 0
+                    description: How many ports of its Service it uses.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                  values:
+                    default: 0
+                    description: How many values it counts as.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                type: object
+              admittedSpec:
+                description: The spec that was last admitted, as JSON. It stays in force while a later one is past a limit. It is present only then, or when the list of records is cut short.
+                maxLength: 262144
+                type: string
               conditions:
                 description: 'Ready: the providers have accepted the present records.'
                 items:
@@ -414,6 +457,9 @@ spec:
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
   name: dnsproviders.moorline.dev
 spec:
   group: moorline.dev
@@ -791,6 +837,8 @@ spec:
             - message: set exactly one of builtin, rfc2136, consul, route53 and dnsEndpoint
               rule: '[has(self.builtin), has(self.rfc2136), has(self.consul), has(self.route53), has(self.dnsEndpoint)].exists_one(set, set)'
           status:
+            default:
+              observedGeneration: -1
             description: Whether the provider works.
             properties:
               conditions:
@@ -838,10 +886,38 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              firstRead:
+                description: What was found when its server was first read.
+                properties:
+                  spared:
+                    description: The first 64 of them.
+                    items:
+                      maxLength: 254
+                      type: string
+                    maxItems: 64
+                    type: array
+                  sparedCount:
+                    default: 0
+                    description: How many names are still spared.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                  time:
+                    description: When it was.
+                    format: date-time
+                    maxLength: 64
+                    type: string
+                required:
+                - time
+                type: object
               observedGeneration:
                 description: The generation of the spec that this status describes.
                 format: int64
                 type: integer
+              ownerID:
+                description: The owner ID with which its records are marked.
+                maxLength: 63
+                type: string
               recordCount:
                 default: 0
                 description: How many record sets the bindings want there.
@@ -890,6 +966,9 @@ spec:
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
   name: edgesyncs.moorline.dev
 spec:
   group: moorline.dev
@@ -919,11 +998,18 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Ready")].reason
       name: Reason
       type: string
+    - jsonPath: .status.conditions[?(@.type=="InSync")].status
+      name: Synced
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
     - jsonPath: .status.conditions[?(@.type=="Ready")].message
       name: Message
+      priority: 1
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="InSync")].message
+      name: Lag
       priority: 1
       type: string
     name: v1alpha1
@@ -1031,6 +1117,12 @@ spec:
                     rule: has(self.name) != has(self.selector)
                 maxItems: 64
                 type: array
+              namespaceLimitMiB:
+                description: 'The most that each operator replica holds of one namespace''s objects; absent: 256. The largest of all EdgeSyncs counts.'
+                format: int64
+                maximum: 65536.0
+                minimum: 1.0
+                type: integer
               nodeSelector:
                 default:
                   matchExpressions:
@@ -1188,6 +1280,8 @@ spec:
                 type: object
             type: object
           status:
+            default:
+              observedGeneration: -1
             description: How current the nodes are.
             properties:
               conditions:
@@ -1236,7 +1330,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               lagging:
-                description: The first 32 nodes that are not current.
+                description: The first 32 nodes that are not current. Each Node has the condition MoorlineEdgeSynced.
                 items:
                   description: A node that is not current.
                   properties:
@@ -1249,7 +1343,7 @@ spec:
                       maxLength: 64
                       type: string
                     since:
-                      description: When that began.
+                      description: When it stopped being current.
                       format: date-time
                       maxLength: 64
                       type: string
@@ -1301,6 +1395,9 @@ spec:
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
   name: moorlineconfigs.moorline.dev
 spec:
   group: moorline.dev
@@ -1360,13 +1457,42 @@ spec:
                       type: string
                     maxItems: 8
                     type: array
+                  limits:
+                    description: How much DnsBindings may publish, in each namespace and in all.
+                    properties:
+                      mebibytesPerNamespace:
+                        description: The most memory, in MiB, that one namespace's large objects of one kind take in the operator's caches.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                      names:
+                        description: The most names in all namespaces together.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                      namesPerNamespace:
+                        description: The most names in one namespace.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                      values:
+                        description: The most values in all namespaces together.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                      valuesPerNamespace:
+                        description: The most values in one namespace.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                    type: object
                   ownerID:
                     description: Marks this cluster's records at the providers; by default the UID of the namespace kube-system.
                     maxLength: 63
                     pattern: ^[A-Za-z0-9._-]*$
                     type: string
                   serviceType:
-                    description: How one of Moorline's Services is exposed.
+                    description: 'The type of a Service: moorline-dns under dns, and moorline-hub under edge.'
                     enum:
                     - ClusterIP
                     - NodePort
@@ -1390,7 +1516,7 @@ spec:
                     maxItems: 16
                     type: array
                   serviceType:
-                    description: How one of Moorline's Services is exposed.
+                    description: 'The type of a Service: moorline-dns under dns, and moorline-hub under edge.'
                     enum:
                     - ClusterIP
                     - NodePort
@@ -1420,6 +1546,14 @@ spec:
                         description: The interface to other nodes; by default the one with the node's address, else the default route's.
                         maxLength: 64
                         type: string
+                      ifaces:
+                        description: 'For nodes whose interfaces differ: names, patterns such as "en*", or ranges such as 192.168.0.0/16. Each node uses the first entry that matches one of its interfaces.'
+                        items:
+                          maxLength: 64
+                          minLength: 1
+                          type: string
+                        maxItems: 32
+                        type: array
                       imagePullSecrets:
                         description: Secrets in the operator's namespace for pulling its image.
                         items:
@@ -1598,6 +1732,8 @@ spec:
                   rule: '!has(self.leaseDuration) || duration(self.leaseDuration) >= duration(''1s'')'
             type: object
           status:
+            default:
+              observedGeneration: -1
             description: The settings in force.
             properties:
               agents:
@@ -1683,13 +1819,42 @@ spec:
                           type: string
                         maxItems: 8
                         type: array
+                      limits:
+                        description: How much DnsBindings may publish, in each namespace and in all.
+                        properties:
+                          mebibytesPerNamespace:
+                            description: The most memory, in MiB, that one namespace's large objects of one kind take in the operator's caches.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                          names:
+                            description: The most names in all namespaces together.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                          namesPerNamespace:
+                            description: The most names in one namespace.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                          values:
+                            description: The most values in all namespaces together.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                          valuesPerNamespace:
+                            description: The most values in one namespace.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                        type: object
                       ownerID:
                         description: Marks this cluster's records at the providers; by default the UID of the namespace kube-system.
                         maxLength: 63
                         pattern: ^[A-Za-z0-9._-]*$
                         type: string
                       serviceType:
-                        description: How one of Moorline's Services is exposed.
+                        description: 'The type of a Service: moorline-dns under dns, and moorline-hub under edge.'
                         enum:
                         - ClusterIP
                         - NodePort
@@ -1713,7 +1878,7 @@ spec:
                         maxItems: 16
                         type: array
                       serviceType:
-                        description: How one of Moorline's Services is exposed.
+                        description: 'The type of a Service: moorline-dns under dns, and moorline-hub under edge.'
                         enum:
                         - ClusterIP
                         - NodePort
@@ -1743,6 +1908,14 @@ spec:
                             description: The interface to other nodes; by default the one with the node's address, else the default route's.
                             maxLength: 64
                             type: string
+                          ifaces:
+                            description: 'For nodes whose interfaces differ: names, patterns such as "en*", or ranges such as 192.168.0.0/16. Each node uses the first entry that matches one of its interfaces.'
+                            items:
+                              maxLength: 64
+                              minLength: 1
+                              type: string
+                            maxItems: 32
+                            type: array
                           imagePullSecrets:
                             description: Secrets in the operator's namespace for pulling its image.
                             items:
@@ -1938,6 +2111,9 @@ spec:
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
   name: subnetleases.moorline.dev
 spec:
   group: moorline.dev
@@ -1981,11 +2157,21 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Ready")].reason
       name: Reason
       type: string
+    - jsonPath: .status.conditions[?(@.type=="Connected")].status
+      name: Connected
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Connected")].reason
+      name: Connected-Reason
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
     - jsonPath: .status.conditions[?(@.type=="Ready")].message
       name: Message
+      priority: 1
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Connected")].message
+      name: Connected-Message
       priority: 1
       type: string
     name: v1alpha1
@@ -2015,6 +2201,8 @@ spec:
             - message: the pin cannot change; delete the SubnetLease and make it again, before its node joins
               rule: '(has(self.subnets) ? self.subnets : []) == (has(oldSelf.subnets) ? oldSelf.subnets : [])'
           status:
+            default:
+              observedGeneration: -1
             description: What the node holds and has announced.
             properties:
               backend:
@@ -2036,7 +2224,7 @@ spec:
                 - type
                 type: object
               conditions:
-                description: 'Ready: the subnets are the node''s alone. Announced: an agent has said how to reach them. Expired: the agent has stopped renewing its claim.'
+                description: 'Ready: the subnets are the node''s alone. Announced: an agent has said how to reach them. Expired: the agent has stopped renewing its claim. Connected: the agent is alive, has no fault and reaches its peers.'
                 items:
                   properties:
                     lastTransitionTime:
@@ -2080,6 +2268,11 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              heartbeatRequestedSince:
+                description: Set while no peer confirms that the agent runs. The agent then renews its claims every 10 seconds.
+                format: date-time
+                maxLength: 64
+                type: string
               nodeMissingSince:
                 description: When a deleted Node was first missed. The pool's releaseAfter counts from here.
                 format: date-time
@@ -2127,6 +2320,9 @@ spec:
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
   name: subnetpools.moorline.dev
 spec:
   group: moorline.dev
@@ -2303,6 +2499,8 @@ spec:
               message: a range is smaller than one node's subnet; widen it or raise nodeMaskSize
               rule: 'self.cidrs.all(c, !isCIDR(c) || cidr(c).prefixLength() <= (c.contains('':'') ? self.nodeMaskSize.ipv6 : self.nodeMaskSize.ipv4))'
           status:
+            default:
+              observedGeneration: -1
             description: How full the pool is.
             properties:
               conditions:

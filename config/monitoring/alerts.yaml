@@ -31,6 +31,30 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "{{ $value }} of the nodes of the EdgeSync {{ $labels.edgesync }} are not current. `moorline status` names them."
+        - alert: MoorlineEdgeNodeOutOfSync
+          expr: max by (node) (moorline_edge_node_out_of_sync) == 1
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: "The edge node {{ $labels.node }} is out of sync. `moorline status {{ $labels.node }}` says why."
+        - alert: MoorlineNodeNotConnected
+          expr: max by (node) (moorline_node_unconnected) == 1
+          for: 5m
+          labels: {severity: critical}
+          annotations:
+            summary: "The pod network of {{ $labels.node }} is not connected. `moorline status {{ $labels.node }}` says why."
+        - alert: MoorlineSubnetLeaseNotReady
+          expr: max(moorline_subnet_leases{state="not_ready"}) > 0
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $value }} of the SubnetLeases are not Ready. `moorline status` names them."
+        - alert: MoorlineBindingFailing
+          expr: sum by (binding_namespace) (max by (binding_namespace, reason) (moorline_dns_bindings_failed)) > 0
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $value }} of the DnsBindings in {{ $labels.binding_namespace }} are not Ready. `moorline status --tenant {{ $labels.binding_namespace }}` says why."
         - alert: MoorlineClaimExpired
           expr: max(moorline_subnet_leases{state="expired"}) > 0
           for: 5m

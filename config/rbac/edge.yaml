@@ -40,9 +40,17 @@ rules:
 - apiGroups:
   - ''
   resources:
+  - nodes/status
   - pods
   verbs:
   - patch
+- apiGroups:
+  - certificates.k8s.io
+  resources:
+  - clustertrustbundles
+  verbs:
+  - list
+  - watch
 - apiGroups:
   - discovery.k8s.io
   resources:

@@ -2,7 +2,11 @@
 
 use std::{collections::BTreeMap, io, path::Path};
 
-use crate::runtime::health::{Health, Problem};
+use crate::runtime::{
+    agent_report::{MAX_MESSAGE_BYTES, ReportedFault},
+    conditions::clipped,
+    health::{Health, Problem},
+};
 
 /// `reason` is for the Node's condition. `message` names the cause and the cure.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -15,6 +19,10 @@ pub struct Fault {
 impl Fault {
     pub fn new(reason: &'static str, message: impl Into<String>) -> Self {
         Self { reason, message: message.into() }
+    }
+
+    pub(super) fn to_report(&self) -> ReportedFault {
+        ReportedFault { reason: self.reason.into(), message: clipped(&self.message, MAX_MESSAGE_BYTES) }
     }
 
     pub(super) fn unwritable(path: &Path, error: &io::Error) -> Self {
@@ -71,6 +79,18 @@ impl Faults {
         *fault = outcome.as_ref().err().cloned();
         problem.set(fault.as_ref().map(Fault::to_string));
         outcome.ok()
+    }
+
+    /// For what a normal start has to wait for, which is not logged as an error.
+    pub fn note_wait(&mut self, part: Part, awaited: Fault) {
+        let (problem, fault) = self.standing.entry(part).or_insert_with(|| (self.health.problem(), None));
+        problem.wait(Some(awaited.to_string()));
+        *fault = Some(awaited);
+    }
+
+    /// The first fault that lets new pods start.
+    pub fn sparing_pods(&self) -> Option<&Fault> {
+        self.standing.iter().filter(|(part, _)| !part.stops_pods()).find_map(|(_, (_, fault))| fault.as_ref())
     }
 
     /// The first reason why a new pod would have no working network.

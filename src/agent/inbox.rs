@@ -1,17 +1,23 @@
 //! Hands the cluster's news to the keeper. News that waits is merged, so it never piles up.
 
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc};
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::wanted::{Local, Macs, Peer, PeerChanges};
 
+/// What this node's annotations say, which peers may be using.
+#[derive(Default)]
+pub struct Announced {
+    pub macs: Macs,
+    pub addresses: Vec<IpAddr>,
+}
+
 #[derive(Default)]
 pub struct News {
     pub local: Option<Local>,
-    /// The tunnel MACs in this node's annotations, which peers may be using.
-    pub announced_macs: Macs,
+    pub announced: Announced,
     pub peers: PeerChanges,
 }
 
@@ -29,10 +35,10 @@ impl Inbox {
     }
 
     /// Post every peer before the first call, which lets the keeper take the news.
-    pub fn post_local(&self, local: Option<Local>, announced_macs: Macs) {
+    pub fn post_local(&self, local: Option<Local>, announced: Announced) {
         let mut news = self.news.lock();
         news.local = local.or(news.local.take());
-        news.announced_macs = announced_macs;
+        news.announced = announced;
         *self.opened.lock() = true;
         self.arrived.notify_one();
     }

@@ -18,13 +18,17 @@ use super::{
     inbox::{Inbox, News},
     kernel::{self, Netlink, events::Events, survey},
     meters::Meters,
+    plan::{sample::ProbePlan, selection::LastUplink},
     router::Router,
     state::{Header, Store},
-    wanted::{End, Grant, Local, PeerChanges},
+    wanted::{End, Family, Grant, Local, PeerChanges, Peers},
 };
 use crate::{
     api::Backend,
-    runtime::health::{Gate, Health},
+    runtime::{
+        agent_report::AgentReport,
+        health::{Gate, Health},
+    },
 };
 
 /// Saved state may be older than what the kernel has, so the API server gets this long to answer first.
@@ -38,7 +42,7 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 const KERNEL_INTERVAL: Duration = Duration::from_secs(300);
 
 /// What the node has to tell the cluster.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Report {
     pub subnets: Vec<ipnet::IpNet>,
     pub backend: Backend,
@@ -47,11 +51,14 @@ pub struct Report {
     pub ends: Vec<End>,
     /// Why a new pod would have no working network.
     pub fault: Option<Fault>,
+    /// The agent's report, without the findings of the probes.
+    pub details: AgentReport,
 }
 
 pub struct Wiring {
     pub inbox: Arc<Inbox>,
     pub reporter: watch::Sender<Option<Report>>,
+    pub probe_plans: watch::Sender<Option<ProbePlan>>,
     pub health: Health,
     pub meters: Meters,
 }
@@ -121,8 +128,9 @@ impl Keeper {
         })
     }
 
-    pub fn knows_no_peer(&self) -> bool {
-        self.router.peers.is_empty()
+    /// What was saved before this start.
+    pub fn saved(&self) -> (Option<Local>, Peers) {
+        (self.state.local.clone(), self.router.peers.clone())
     }
 
     pub fn run(mut self) -> Fault {
@@ -153,9 +161,16 @@ impl Keeper {
         }
     }
 
-    fn hear(&mut self, News { local, announced_macs, peers }: News) {
-        for (family, mac) in announced_macs {
+    fn hear(&mut self, News { local, announced, peers }: News) {
+        for (family, mac) in announced.macs {
             self.state.macs.entry(family).or_insert(mac);
+        }
+        // Without saved state, the announcement shows which of the Node's addresses has been in use.
+        for address in announced.addresses {
+            if !self.has_heard && local.as_ref().is_some_and(|local| local.node_addresses.contains(&address)) {
+                let uplink = LastUplink { name: String::new(), addresses: vec![address] };
+                self.state.uplinks.entry(Family::of(address)).or_insert(uplink);
+            }
         }
         if !std::mem::replace(&mut self.has_heard, true) {
             self.router.peers = peers.into_iter().filter_map(|(name, peer)| Some((name, peer?))).collect();
@@ -187,7 +202,8 @@ impl Keeper {
             self.due.kernel = self.due.kernel.min(Instant::now() + SETTLE);
         }
         if let Some(local) = &self.state.local
-            && direct.iter().any(|subnet| !local.pod_ranges.iter().any(|range| range.contains(subnet)))
+            && (!self.router.stranded.is_empty()
+                || direct.iter().any(|subnet| !local.pod_ranges.iter().any(|range| range.contains(subnet))))
         {
             self.keep_rules(&local.clone(), true);
         }
@@ -234,7 +250,7 @@ impl Keeper {
     }
 
     fn keep_kernel(&mut self, local: &Local) {
-        let (tunnels, routes) = match self.router.converge(local, &mut self.state.macs) {
+        let (tunnels, routes) = match self.router.converge(local, &mut self.state) {
             Ok(findings) => {
                 for (what, count) in findings.changes.into_iter().filter(|_| findings.routes.is_ok()) {
                     self.count(what, Some(count));
@@ -254,7 +270,8 @@ impl Keeper {
     }
 
     fn keep_rules(&mut self, local: &Local, routes_changed: bool) {
-        let script = routes_changed.then(|| nftables::script(local, self.router.direct_subnets()));
+        let script = routes_changed
+            .then(|| nftables::script(local, self.router.direct_subnets(), &self.router.stranded_subnets()));
         let is_new = script.filter(|script| *script != self.script).map(|script| self.script = script).is_some();
         let is_due = self.due.rules <= Instant::now();
         if is_new || is_due {
@@ -274,7 +291,11 @@ impl Keeper {
         let changed =
             self.faults.note(Part::Sysctls, sysctl::ensure(&paths.sysctl_dir, local, &self.router.ipv6_exits));
         self.count("sysctl", changed);
-        if let (Some(()), Some(mtu)) = (self.faults.note(Part::Lease, granted(&local.grant)), self.state.pod_mtu) {
+        match granted(&local.grant) {
+            Err(awaited) if local.grant == Grant::Pending => self.faults.note_wait(Part::Lease, awaited),
+            outcome => drop(self.faults.note(Part::Lease, outcome)),
+        }
+        if let (Grant::Granted, Some(mtu)) = (&local.grant, self.state.pod_mtu) {
             // The list comes last, as it tells the kubelet that pods can start.
             let changed = self.faults.note(Part::SubnetFile, subnet_env::ensure(&paths.subnet_file, local, mtu));
             self.count("file", changed);
@@ -297,7 +318,17 @@ impl Keeper {
         if let Some(gate) = self.ready.take_if(|_| fault.is_none()) {
             gate.open();
         }
-        let report = Some(Report { subnets, backend, vni, ends: ends.collect(), fault });
+        let (interfaces, truncated) = self.router.interfaces.clone();
+        let details = AgentReport {
+            interfaces,
+            truncated,
+            has_iface_flag: self.options.iface.is_some(),
+            fault: self.faults.sparing_pods().map(Fault::to_report),
+            peers: None,
+        };
+        let report = Some(Report { subnets, backend, vni, ends: ends.collect(), fault, details });
+        let plan = self.router.probe_plan(&self.options.node);
+        self.wiring.probe_plans.send_if_modified(|known| known.replace(plan) != *known);
         self.wiring.reporter.send_if_modified(|known| std::mem::replace(known, report) != *known);
     }
 }

@@ -6,6 +6,7 @@
 //!                        saved state ◀─────┘  │  └── netlink events, timers
 //!                                             ▼
 //!                          plan ──▶ kernel (tunnel, routes), host (rules, sysctls, files)
+//!                            └──▶ probe ◀──▶ a few peers; its findings go to cluster::announce
 //! ```
 //!
 //! The keeper has a thread of its own and never waits for the API server.
@@ -20,6 +21,7 @@ mod keeper;
 mod kernel;
 mod meters;
 mod plan;
+mod probe;
 mod router;
 mod state;
 mod wanted;
@@ -28,7 +30,7 @@ use std::{path::PathBuf, sync::Arc};
 
 use tokio::sync::{oneshot, watch};
 
-pub use cleanup::{Extent, clean_machine};
+pub use cleanup::{Extent, clean_bridge, clean_machine};
 pub use cluster::retract;
 pub use fault::Fault;
 
@@ -56,23 +58,34 @@ pub struct Options {
     pub paths: Paths,
 }
 
-/// Runs until it is dropped, which changes nothing on the machine. It returns only what keeps it from working at all.
-pub async fn run(options: Options, cluster: Cluster, health: Health, ready: Gate, metrics: Metrics) -> Fault {
+/// Runs until `stop` ends, which changes nothing on the machine. The error is what keeps it from working at all.
+pub async fn run(
+    options: Options,
+    cluster: Cluster,
+    health: Health,
+    ready: Gate,
+    metrics: Metrics,
+    stop: impl Future,
+) -> Result<(), Fault> {
     let meters = meters::Meters::new(&metrics);
     let inbox = Arc::new(inbox::Inbox::default());
     let (reporter, reports) = watch::channel(None);
+    let (probe_plans, plans) = watch::channel(None);
+    let (prober, findings) = watch::channel(None);
     let node = options.node.clone();
     let (end, ended) = oneshot::channel();
-    let wiring = keeper::Wiring { inbox: inbox.clone(), reporter, health: health.clone(), meters: meters.clone() };
-    let keeper = match keeper::Keeper::new(options, wiring, ready) {
-        Ok(keeper) => keeper,
-        Err(fault) => return fault,
-    };
-    let connection = cluster::Connection::new(cluster, node, keeper.knows_no_peer(), health, metrics, meters);
+    let wiring =
+        keeper::Wiring { inbox: inbox.clone(), reporter, probe_plans, health: health.clone(), meters: meters.clone() };
+    let keeper = keeper::Keeper::new(options, wiring, ready)?;
+    let connection = cluster::Connection::new(cluster, node, keeper.saved(), inbox, health, metrics, meters);
     std::thread::spawn(move || end.send(keeper.run()));
+    let work = async { tokio::join!(connection.run(reports, findings), probe::run(plans, prober)) };
+    let unexplained = || Fault::new("Ended", "a part of the agent has ended; restart it, and report this log");
     let outcome = tokio::select! {
-        outcome = ended => outcome.ok(),
-        () = connection.run(&inbox, reports) => None,
+        fault = ended => Err(fault.unwrap_or_else(|_| unexplained())),
+        _ = work => Err(unexplained()),
+        _ = stop => Ok(()),
     };
-    outcome.unwrap_or_else(|| Fault::new("Ended", "a part of the agent has ended; restart it, and report this log"))
+    connection.sign_off().await;
+    outcome
 }

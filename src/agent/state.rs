@@ -4,6 +4,7 @@
 //! overrides an earlier one; the file is written afresh when most of it is history.
 
 use std::{
+    collections::BTreeMap,
     fs::{self, File, TryLockError},
     io::{self, BufRead, BufReader, BufWriter, Write},
     path::{Path, PathBuf},
@@ -15,7 +16,8 @@ use serde::{Deserialize, Serialize};
 use super::{
     fault::Fault,
     host::atomic,
-    wanted::{Local, Macs, Peer, PeerChanges, Peers},
+    plan::selection::LastUplink,
+    wanted::{Family, Local, Macs, Peer, PeerChanges, Peers},
 };
 
 const VERSION: u32 = 1;
@@ -29,6 +31,8 @@ pub struct Header {
     pub node: Arc<str>,
     pub local: Option<Local>,
     pub macs: Macs,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub uplinks: BTreeMap<Family, LastUplink>,
     /// For the CNI list, while the uplink cannot be found.
     pub pod_mtu: Option<u32>,
     /// The CNI plugins that the agent has put on this machine.
@@ -141,7 +145,7 @@ fn read(file: impl BufRead) -> io::Result<(Header, Peers)> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::agent::wanted::{End, Family};
+    use crate::agent::wanted::End;
 
     const VERSION_1: &str = r#"{"version":1,"node":"a","local":{"subnets":["10.244.1.0/24","fd00:244:0:1::/64"],"grant":"granted","nodeAddresses":["192.0.2.11"],"iface":null,"backend":"vxlan","vni":1,"port":8472,"directRouting":false,"mtu":null,"masquerade":true,"podRanges":["10.244.0.0/16"],"nonMasquerade":[]},"macs":{"ipv4":[2,0,0,0,0,1]},"podMtu":1430,"installedPlugins":["bridge"]}
 {"name":"b","peer":{"announced":{"backend":"vxlan","ends":[{"subnet":"10.244.2.0/24","address":"192.0.2.12","mac":[2,0,0,0,0,2]}]}}}

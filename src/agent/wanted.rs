@@ -5,7 +5,10 @@ use std::{collections::BTreeMap, fmt, net::IpAddr, sync::Arc};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::{api::Backend, runtime::flannel::Mac};
+use crate::{
+    api::Backend,
+    runtime::{flannel::Mac, iface::IfacePattern},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Family {
@@ -38,22 +41,34 @@ impl fmt::Display for Family {
 }
 
 /// All that does not depend on the other nodes.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Local {
     pub subnets: Vec<IpNet>,
     pub grant: Grant,
     /// The best first.
     pub node_addresses: Vec<IpAddr>,
+    /// Those of `node_addresses` that are from the Node's annotations.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub annotated_addresses: Vec<IpAddr>,
+    /// Those of `node_addresses` that the Node lists only as an ExternalIP.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub external_addresses: Vec<IpAddr>,
     pub iface: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ifaces: Vec<IfacePattern>,
     pub backend: Backend,
     pub vni: u32,
     pub port: u16,
     pub direct_routing: bool,
     pub mtu: Option<u16>,
     pub masquerade: bool,
-    /// The pools' ranges and `clusterCIDRs`.
+    /// The pools' ranges and `clusterCIDRs`, merged.
     pub pod_ranges: Vec<IpNet>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub pools: PoolRanges,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cluster_cidrs: Vec<IpNet>,
     pub non_masquerade: Vec<IpNet>,
 }
 
@@ -71,14 +86,17 @@ impl Local {
 }
 
 /// Whether the operator has confirmed that the subnets are this node's alone.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Grant {
     Granted,
+    #[default]
     Pending,
     Refused(String),
 }
 
+/// By the pool's name.
+pub type PoolRanges = BTreeMap<String, Vec<IpNet>>;
 pub type Macs = BTreeMap<Family, Mac>;
 pub type Peers = BTreeMap<Arc<str>, Arc<Peer>>;
 /// `None` for a peer that has gone.
@@ -95,6 +113,13 @@ pub enum Peer {
     Silent,
     /// The operator has found fault with it.
     Refused(Box<str>),
+}
+
+impl Peer {
+    pub fn subnets(&self) -> impl Iterator<Item = IpNet> {
+        let ends = if let Self::Announced { ends, .. } = self { &ends[..] } else { &[] };
+        ends.iter().map(|end| end.subnet)
+    }
 }
 
 /// How one subnet of a node is reached.
@@ -129,7 +154,7 @@ impl Local {
             mtu: None,
             masquerade: true,
             pod_ranges: vec!["10.244.0.0/16".parse().unwrap()],
-            non_masquerade: Vec::new(),
+            ..Self::default()
         }
     }
 }

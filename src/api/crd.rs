@@ -20,6 +20,7 @@ pub fn definitions() -> [CustomResourceDefinition; 6] {
     for root in versions.filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut()) {
         tidy(root);
         allow_missing_spec(root);
+        start_unobserved(root);
     }
     definitions
 }
@@ -50,6 +51,14 @@ fn allow_missing_spec(root: &mut JSONSchemaProps) {
     {
         spec.default = Some(JSON(serde_json::Map::new().into()));
         root.required = None;
+    }
+}
+
+/// A resource that the operator has not seen yet must not look finished. Flux, Argo CD and other users of kstatus
+/// wait while `status.observedGeneration` is behind the generation, but not while it is absent.
+fn start_unobserved(root: &mut JSONSchemaProps) {
+    if let Some(status) = root.properties.as_mut().and_then(|properties| properties.get_mut("status")) {
+        status.default = Some(JSON(serde_json::json!({"observedGeneration": -1})));
     }
 }
 

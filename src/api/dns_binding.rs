@@ -186,6 +186,14 @@ pub struct DnsBindingStatus {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 512), inner(length(max = 2048)))]
     pub held_names: Vec<String>,
+    /// What counts against the limits of spec.dns.limits in the MoorlineConfig.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub admitted: Option<AdmittedSize>,
+    /// The spec that was last admitted, as JSON. It stays in force while a later one is past a limit.
+    /// It is present only then, or when the list of records is cut short.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 262_144))]
+    pub admitted_spec: Option<String>,
     /// The first 64 names that are not published, each with its cause.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 64))]
@@ -194,6 +202,27 @@ pub struct DnsBindingStatus {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(schema_with = "schema::conditions")]
     pub conditions: Vec<Condition>,
+}
+
+/// The size at which a binding was admitted. Past a limit it is held at this size.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct AdmittedSize {
+    /// How many names it counts as.
+    #[serde(default)]
+    pub names: u32,
+    /// How many values it counts as.
+    #[serde(default)]
+    pub values: u32,
+    /// How many nodes it uses.
+    #[serde(default)]
+    pub nodes: u32,
+    /// How many ports of its Service it uses.
+    #[serde(default)]
+    pub ports: u32,
+    /// The most addresses that it has per name and family.
+    #[serde(default)]
+    pub addresses: u32,
 }
 
 /// The values of one name and type.

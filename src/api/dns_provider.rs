@@ -1,4 +1,4 @@
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector, Time};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -274,6 +274,13 @@ pub struct DnsProviderStatus {
     /// How many record sets the bindings want there.
     #[serde(default)]
     pub record_count: u32,
+    /// The owner ID with which its records are marked.
+    #[serde(default, rename = "ownerID", skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 63))]
+    pub owner_id: Option<String>,
+    /// What was found when its server was first read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub first_read: Option<FirstRead>,
     /// The zones that the built-in server answers for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 64))]
@@ -282,6 +289,22 @@ pub struct DnsProviderStatus {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(schema_with = "schema::conditions")]
     pub conditions: Vec<Condition>,
+}
+
+/// Marked records that no binding wants at the first read are spared for ten minutes, since a restore may be under way.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct FirstRead {
+    /// When it was.
+    #[schemars(schema_with = "schema::time")]
+    pub time: Time,
+    /// How many names are still spared.
+    #[serde(default)]
+    pub spared_count: u32,
+    /// The first 64 of them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64), inner(length(max = 254)))]
+    pub spared: Vec<String>,
 }
 
 /// The version of a built-in zone, on which all replicas agree.

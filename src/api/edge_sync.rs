@@ -21,12 +21,19 @@ use super::schema;
     printcolumn(name = "In-Sync", type_ = "integer", json_path = ".status.nodes.inSync"),
     printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
     printcolumn(name = "Reason", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].reason"),
+    printcolumn(name = "Synced", type_ = "string", json_path = ".status.conditions[?(@.type==\"InSync\")].status"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
     printcolumn(
         name = "Message",
         type_ = "string",
         priority = "1",
         json_path = ".status.conditions[?(@.type==\"Ready\")].message"
+    ),
+    printcolumn(
+        name = "Lag",
+        type_ = "string",
+        priority = "1",
+        json_path = ".status.conditions[?(@.type==\"InSync\")].message"
     )
 )]
 #[serde(rename_all = "camelCase")]
@@ -45,6 +52,10 @@ pub struct EdgeSyncSpec {
     /// Keeps the nodes' pods from being evicted during an outage.
     #[serde(default)]
     pub autonomy: Autonomy,
+    /// The most that each operator replica holds of one namespace's objects; absent: 256. The largest of all EdgeSyncs counts.
+    #[serde(default, skip_serializing_if = "Option::is_none", rename = "namespaceLimitMiB")]
+    #[schemars(range(min = 1, max = 65_536))]
+    pub namespace_limit_mib: Option<u32>,
 }
 
 fn default_node_selector() -> LabelSelector {
@@ -129,7 +140,7 @@ pub struct EdgeSyncStatus {
     /// Counts over all replicas of the hub.
     #[serde(default)]
     pub nodes: NodeCounts,
-    /// The first 32 nodes that are not current.
+    /// The first 32 nodes that are not current. Each Node has the condition MoorlineEdgeSynced.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 32))]
     pub lagging: Vec<LaggingNode>,
@@ -161,7 +172,7 @@ pub struct LaggingNode {
     /// The cause, such as Disconnected or NoHubURL.
     #[schemars(length(max = 64))]
     pub reason: String,
-    /// When that began.
+    /// When it stopped being current.
     #[schemars(schema_with = "schema::time")]
     pub since: Time,
 }

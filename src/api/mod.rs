@@ -6,6 +6,7 @@
 mod cidr;
 mod crd;
 mod dns_binding;
+mod dns_limits;
 mod dns_provider;
 mod duration;
 mod edge_sync;
@@ -17,6 +18,7 @@ mod subnet_pool;
 pub use cidr::Cidr;
 pub(crate) use crd::definitions;
 pub use dns_binding::*;
+pub use dns_limits::*;
 pub use dns_provider::*;
 pub use duration::Duration;
 pub use edge_sync::*;

@@ -6,7 +6,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Cidr, Duration, schema};
+use super::{Cidr, DnsLimitsConfig, Duration, schema};
 
 /// Settings laid over the operator's flags. A field that is absent leaves its flag in force.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -107,6 +107,11 @@ pub struct AgentConfig {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 64))]
     pub iface: Option<String>,
+    /// For nodes whose interfaces differ: names, patterns such as "en*", or ranges such as 192.168.0.0/16.
+    /// Each node uses the first entry that matches one of its interfaces.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 32), inner(length(min = 1, max = 64)))]
+    pub ifaces: Option<Vec<String>>,
     /// The nodes' folder for CNI configuration; the flag's default is /etc/cni/net.d.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 1024), pattern("^/"))]
@@ -156,6 +161,9 @@ pub struct DnsConfig {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 8))]
     pub annotations: Option<Vec<AnnotationStyle>>,
+    /// How much DnsBindings may publish, in each namespace and in all.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub limits: Option<DnsLimitsConfig>,
     /// The type of the Service moorline-dns; the flag's default is ClusterIP.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub service_type: Option<ServiceType>,
@@ -171,7 +179,7 @@ pub enum AnnotationStyle {
     ExternalDns,
 }
 
-/// How one of Moorline's Services is exposed.
+/// The type of a Service: moorline-dns under dns, and moorline-hub under edge.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub enum ServiceType {
     /// Inside the cluster.

@@ -34,12 +34,28 @@ use super::{Cidr, schema};
     ),
     printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
     printcolumn(name = "Reason", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].reason"),
+    printcolumn(
+        name = "Connected",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type==\"Connected\")].status"
+    ),
+    printcolumn(
+        name = "Connected-Reason",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type==\"Connected\")].reason"
+    ),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
     printcolumn(
         name = "Message",
         type_ = "string",
         priority = "1",
         json_path = ".status.conditions[?(@.type==\"Ready\")].message"
+    ),
+    printcolumn(
+        name = "Connected-Message",
+        type_ = "string",
+        priority = "1",
+        json_path = ".status.conditions[?(@.type==\"Connected\")].message"
     )
 )]
 #[schemars(extend("x-kubernetes-validations" = [{
@@ -86,8 +102,13 @@ pub struct SubnetLeaseStatus {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "schema::time")]
     pub node_missing_since: Option<Time>,
+    /// Set while no peer confirms that the agent runs. The agent then renews its claims every 10 seconds.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "schema::time")]
+    pub heartbeat_requested_since: Option<Time>,
     /// Ready: the subnets are the node's alone. Announced: an agent has said how to reach them.
     /// Expired: the agent has stopped renewing its claim.
+    /// Connected: the agent is alive, has no fault and reaches its peers.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(schema_with = "schema::conditions")]
     pub conditions: Vec<Condition>,

@@ -18,8 +18,8 @@ pub struct AgentArgs {
     /// The name of this machine's Node
     #[arg(long, env = "NODE_NAME", value_name = "NAME", required_unless_present = "cleanup")]
     node_name: Option<String>,
-    /// The interface to other nodes, by name or address [default: network.agent.iface of the MoorlineConfig, else
-    /// the one with the Node's address, else the default route's]
+    /// The interface to other nodes, by name or address [default: network.agent.iface or ifaces of the
+    /// MoorlineConfig, else the one with the Node's address, else the default route's]
     #[arg(long, value_name = "NAME")]
     iface: Option<String>,
     /// Where to keep the last peers and settings, for a start with no API server
@@ -73,8 +73,10 @@ pub async fn run(args: AgentArgs, cluster: &ClusterArgs) -> Result<ExitCode, Err
     let health = Health::default();
     let ready = health.gate("pod network");
     let mut daemon = Daemon::start(&args.daemon, &health, None)?;
-    let work = agent::run(options, cluster, health, ready, daemon.metrics.clone());
-    daemon.until_stopped(work).await.map_or(Ok(ExitCode::SUCCESS), |fault| Err(fault.into()))
+    let metrics = daemon.metrics.clone();
+    let stop = daemon.until_stopped(std::future::pending::<()>());
+    agent::run(options, cluster, health, ready, metrics, stop).await?;
+    Ok(ExitCode::SUCCESS)
 }
 
 #[cfg(target_os = "linux")]
@@ -92,9 +94,10 @@ async fn clean_up(
         }
         (Extent::Everything, Some(node)) => {
             let retract = async { Ok::<_, Error>(agent::retract(&cluster.connect().await?, &node).await?) };
-            retract
+            let subnets = retract
                 .await
                 .map_err(|error| format!("this machine is clean, but its Node is still annotated: {error}"))?;
+            agent::clean_bridge(&subnets)?;
             println!("This machine and the Node {node} are clean.");
         }
     }

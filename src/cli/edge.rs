@@ -1,8 +1,9 @@
 //! `moorline edge`.
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{path::PathBuf, pin::pin, process::ExitCode, time::Duration};
 
 use clap::Args;
+use tokio_util::sync::CancellationToken;
 
 use super::{
     ClusterArgs, Error,
@@ -12,6 +13,9 @@ use crate::{
     edge::node::{self, Options},
     runtime::{health::Health, listen::ListenAddress, settings::HubUrl},
 };
+
+/// For telling the hub that the daemon stops. A dead link must not hold up a shutdown.
+const GOODBYE_DEADLINE: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
 pub struct EdgeArgs {
@@ -44,6 +48,11 @@ pub async fn run(args: EdgeArgs, cluster: &ClusterArgs) -> Result<ExitCode, Erro
         listen: args.listen,
     };
     let metrics = daemon.metrics.clone();
-    daemon.until_stopped(node::run(options, health, metrics, ready)).await.transpose()?;
+    let stop = CancellationToken::new();
+    let mut work = pin!(node::run(options, health, metrics, ready, &stop));
+    if daemon.until_stopped(&mut work).await.transpose()?.is_none() {
+        stop.cancel();
+        let _ = tokio::time::timeout(GOODBYE_DEADLINE, work).await;
+    }
     Ok(ExitCode::SUCCESS)
 }

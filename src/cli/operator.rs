@@ -69,7 +69,8 @@ pub async fn run(args: OperatorArgs, cluster: &ClusterArgs) -> Result<ExitCode, 
         let watches = Watches::new(cluster.clone(), health.clone(), metrics.clone());
         let live = LiveSettings::start(&watches, flags).await;
         let settings = live.current.clone();
-        let operator = Operator { cluster, watches, leadership, settings, health: health.clone(), metrics };
+        let operator =
+            Operator { cluster: cluster.clone(), watches, leadership, settings, health: health.clone(), metrics };
         let standing_down = install::StandingDown::follow(&live.configs);
         let agent_image = args.agent_image.filter(|image| !image.trim().is_empty());
         let serves = install::Serves {
@@ -78,6 +79,7 @@ pub async fn run(args: OperatorArgs, cluster: &ClusterArgs) -> Result<ExitCode, 
             hub_port: runs(Part::Edge).then(|| args.hub_listen.port()),
         };
         parts.spawn(install::run(operator.clone(), live, serves, agent_image));
+        parts.spawn(install::finalizers::release_for_deleted_crds(operator.clone()));
         if runs(Part::Subnet) {
             parts.spawn(subnet::run(operator.clone(), health.gate("subnet")));
         }
@@ -104,6 +106,9 @@ pub async fn run(args: OperatorArgs, cluster: &ClusterArgs) -> Result<ExitCode, 
     };
     let ended_by_itself = daemon.until_stopped(work).await.is_some();
     parts.shutdown().await;
+    if elector.leads() {
+        install::finalizers::release_if_operator_is_removed(&cluster).await;
+    }
     elector.resign("stopping").await;
     if ended_by_itself {
         return Err("a part of the operator has ended; restart it, and report this with the log above".into());

@@ -11,7 +11,14 @@ use clap::Args;
 use super::{ClusterArgs, Error, Output};
 use crate::{
     dns::preview::{Preview, Problem, Snapshot},
-    runtime::{cache::Watches, health::Health, metrics::Metrics},
+    runtime::{
+        cache::{self, Scope, Watches},
+        error::ApiError,
+        health::Health,
+        kind,
+        metrics::Metrics,
+        view::Bare,
+    },
 };
 
 #[derive(Args)]
@@ -23,6 +30,16 @@ pub struct PlanArgs {
 
 pub async fn run(args: PlanArgs, cluster: &ClusterArgs) -> Result<ExitCode, Error> {
     let (cluster, health) = (cluster.connect().await?, Health::default());
+    let providers = cache::list::<Bare>(&cluster, &Scope::all(&kind::DNS_PROVIDER).metadata_only()).await;
+    if let Err(ApiError::Forbidden(cause)) = providers {
+        return Err(format!(
+            "permission is missing: {cause}. The plan reads every namespace and the providers' Secrets, so ask a \
+             cluster administrator to run it. To see your own names, run `kubectl get dnsbindings -o wide` or \
+             `moorline status --tenant NAMESPACE`"
+        )
+        .into());
+    }
+    providers?;
     let watches = Watches::new(cluster.clone(), health.clone(), Metrics::default());
     let snapshot = tokio::select! {
         snapshot = Snapshot::take(&watches) => snapshot,

@@ -33,7 +33,7 @@ pub struct UninstallArgs {
 
 pub async fn run(args: UninstallArgs, cluster: &ClusterArgs) -> Result<ExitCode, Error> {
     let UninstallArgs { keep_records, dry_run, timeout, force, yes } = args;
-    let cluster = cluster.connect().await?;
+    let cluster = cluster.connect().await?.retrying();
     if !(yes || dry_run) && std::io::stdin().is_terminal() {
         let records = if keep_records { "" } else { " and DNS records" };
         eprint!("Delete all of Moorline's resources{records} in the cluster at {}? [y/N] ", cluster.server);

@@ -1,12 +1,15 @@
 //! Collects changes from the caches, and hands them over only when every cache that they need is whole.
 
-use std::sync::Arc;
+use std::{any::Any, sync::Arc};
 
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 
-use super::model::{Changed, Inputs};
+use super::{
+    budget::{self, Budgeted, LiveSettings, Weigh},
+    model::{Changed, Inputs, recorded_spec},
+};
 use crate::runtime::{
     cache::{Cache, Scope, Subscription, View, Watches},
     kind,
@@ -30,7 +33,8 @@ struct Needs {
 
 impl Needs {
     fn of(inputs: &Inputs) -> Self {
-        let bindings = || inputs.bindings.values().flatten().filter_map(|binding| binding.spec.as_ref().ok());
+        let earlier: Vec<_> = inputs.bindings.values().flatten().filter_map(|binding| recorded_spec(binding)).collect();
+        let bindings = || inputs.bindings.values().flatten().filter_map(|b| b.spec.as_ref().ok()).chain(&earlier);
         let mut providers = inputs.providers.values().flatten().filter_map(|provider| provider.spec.as_ref().ok());
         Self {
             nodes: bindings().any(|spec| spec.source.targets.is_none()),
@@ -46,26 +50,42 @@ pub struct Gatherer {
     watches: Watches,
     inbox: Arc<Inbox>,
     watched: Needs,
+    settings: LiveSettings,
     subscriptions: Vec<Subscription>,
+    budgets: Vec<Box<dyn Any + Send + Sync>>,
 }
 
 impl Gatherer {
-    pub async fn start(watches: &Watches) -> Self {
+    /// Only the operator `retains` what goes with a CRD, since that needs the right to read CRDs.
+    pub async fn start(watches: &Watches, settings: LiveSettings, retains: bool) -> Self {
+        let [bindings, providers] = [&kind::DNS_BINDING, &kind::DNS_PROVIDER]
+            .map(|kind| if retains { Scope::all(kind).retaining() } else { Scope::all(kind) });
+        let bindings = Budgeted::new(watches, bindings, &settings, budget::decode_binding);
         let mut gatherer = Self {
-            bindings: watches.cache(Scope::all(&kind::DNS_BINDING)),
-            providers: watches.cache(Scope::all(&kind::DNS_PROVIDER)),
+            bindings: bindings.cache.clone(),
+            providers: watches.cache(providers),
             watches: watches.clone(),
             inbox: Arc::default(),
             watched: Needs::default(),
+            settings,
             subscriptions: Vec::new(),
+            budgets: vec![Box::new(bindings)],
         };
-        gatherer.follow(Scope::all(&kind::DNS_BINDING), |inputs| &mut inputs.bindings).await;
-        gatherer.follow(Scope::all(&kind::DNS_PROVIDER), |inputs| &mut inputs.providers).await;
+        gatherer.follow(gatherer.bindings.clone(), |inputs| &mut inputs.bindings).await;
+        gatherer.follow(gatherer.providers.clone(), |inputs| &mut inputs.providers).await;
         gatherer
     }
 
-    async fn follow<T: View + DeserializeOwned>(&mut self, scope: Scope, tray: fn(&mut Inputs) -> &mut Changed<T>) {
-        let (cache, inbox) = (self.watches.cache::<T>(scope), self.inbox.clone());
+    /// A cache of a kind that tenants write.
+    fn budgeted<T: Weigh + DeserializeOwned>(&mut self, scope: Scope) -> Cache<T> {
+        let budgeted = Budgeted::new(&self.watches, scope, &self.settings, |json| serde_json::from_str(json).map(Some));
+        let cache = budgeted.cache.clone();
+        self.budgets.push(Box::new(budgeted));
+        cache
+    }
+
+    async fn follow<T: View>(&mut self, cache: Cache<T>, tray: fn(&mut Inputs) -> &mut Changed<T>) {
+        let inbox = self.inbox.clone();
         cache.synced().await;
         self.subscriptions.push(cache.subscribe(move |change| {
             tray(&mut inbox.inputs.lock()).insert(change.key.clone(), change.new.cloned());
@@ -92,14 +112,16 @@ impl Gatherer {
                 needs
             };
             if needs.nodes && !std::mem::replace(&mut self.watched.nodes, true) {
-                self.follow(Scope::all(&kind::NODE), |inputs| &mut inputs.nodes).await;
+                self.follow(self.watches.cache(Scope::all(&kind::NODE)), |inputs| &mut inputs.nodes).await;
             }
             if needs.services && !std::mem::replace(&mut self.watched.services, true) {
-                self.follow(Scope::all(&kind::SERVICE), |inputs| &mut inputs.services).await;
-                self.follow(Scope::all(&kind::ENDPOINT_SLICE), |inputs| &mut inputs.slices).await;
+                let services = self.budgeted(Scope::all(&kind::SERVICE));
+                let slices = self.budgeted(Scope::all(&kind::ENDPOINT_SLICE));
+                self.follow(services, |inputs| &mut inputs.services).await;
+                self.follow(slices, |inputs| &mut inputs.slices).await;
             }
             if needs.namespaces && !std::mem::replace(&mut self.watched.namespaces, true) {
-                self.follow(Scope::all(&kind::NAMESPACE), |inputs| &mut inputs.namespaces).await;
+                self.follow(self.watches.cache(Scope::all(&kind::NAMESPACE)), |inputs| &mut inputs.namespaces).await;
             }
         }
     }

@@ -1,7 +1,7 @@
 //! The leader's account of which changes each outside provider has yet to accept.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     sync::Arc,
     time::Duration,
 };
@@ -9,18 +9,30 @@ use std::{
 use tokio::sync::Notify;
 
 use super::{
-    model::{Delta, Model, Provider, Slot, Wanted},
+    backlog::{Backlog, Place, Urgency},
+    leftovers::{Clock, Leftovers},
+    model::{Binding, Delta, Model, Provider, Slot},
     name::Name,
+    provider::{Secret, Task},
     records::Fault,
 };
-use crate::runtime::{key::ObjectKey, metrics::Metrics, multimap::MultiMap, queue::Queue};
+use crate::runtime::{
+    cache::Cache,
+    conditions::{self, READY},
+    key::ObjectKey,
+    metrics::Metrics,
+    multimap::MultiMap,
+    queue::Queue,
+    view,
+};
 
 /// Lets a change reach its provider before the status is written, and joins a burst into one write.
-const STATUS_DELAY: Duration = Duration::from_millis(200);
+pub const STATUS_DELAY: Duration = Duration::from_millis(200);
 
 pub struct Ledger {
     pub bindings: Queue<ObjectKey>,
     pub providers: Queue<ObjectKey>,
+    provider_objects: Cache<view::DnsProvider>,
     books: HashMap<Arc<str>, Book>,
     /// Names that a binding no longer claims and that its provider may still hold.
     leaving: MultiMap<ObjectKey, Slot>,
@@ -33,12 +45,75 @@ pub struct Book {
     /// It is being deleted, and nothing is left to do.
     pub retired: bool,
     /// The names to send next.
-    pub due: BTreeSet<Name>,
+    pub due: Backlog,
+    /// The names of the round that is under way.
+    sending: Vec<(Name, Place)>,
+    /// The names that stay until another provider has accepted them.
+    held_back: HashMap<Name, Arc<str>>,
+    pub leftovers: Leftovers,
+    /// By name, as they were last seen.
+    pub last_secrets: BTreeMap<String, Arc<Secret>>,
+    /// A Secret does not exist and was never seen, so no record can be removed.
+    pub lacks_secret: bool,
     /// The names that are not as wanted, with the fault if an attempt has failed.
     pub open: HashMap<Name, Option<Fault>>,
     /// `None` until the provider has been tried with its present spec. `Ok` may carry a remark.
     pub health: Option<Result<String, Fault>>,
     pub wake: Arc<Notify>,
+}
+
+impl Book {
+    fn slot(&self, name: &Name) -> Slot {
+        Slot { provider: self.provider.name.clone(), name: name.clone() }
+    }
+
+    /// Queues a name to be compared with what the provider has.
+    pub fn check(&mut self, model: &Model, name: &Name) {
+        self.due.push(name, &namespace_of(model, &self.slot(name)), Urgency::Check, false);
+        self.wake.notify_one();
+    }
+
+    pub fn retry_failed(&mut self, model: &Model) {
+        let failed: Vec<_> = self.open.iter().filter(|(_, fault)| fault.is_some()).map(|(n, _)| n.clone()).collect();
+        failed.iter().for_each(|name| self.check(model, name));
+    }
+
+    fn release(&mut self, name: &Name) {
+        if let Some(namespace) = self.held_back.remove(name) {
+            self.due.push(name, &namespace, Urgency::Change, false);
+            self.wake.notify_one();
+        }
+    }
+
+    /// Queues again the names of a round that broke off. They may have reached the provider.
+    fn abandon_round(&mut self) {
+        self.sending.iter_mut().for_each(|(_, place)| place.is_fresh = false);
+        self.due.put_back(std::mem::take(&mut self.sending));
+    }
+}
+
+/// Whose turn a name takes. Leftovers have no namespace.
+fn namespace_of(model: &Model, slot: &Slot) -> Arc<str> {
+    let Some(contest) = model.claims.get(slot) else { return Arc::default() };
+    let binding = contest.holder().or(contest.claims.first().map(|((key, _), _)| key));
+    binding.map(|key| key.namespace.clone()).unwrap_or_default()
+}
+
+/// Whether a binding's status says that a provider has what the binding wants there now.
+fn is_reported_in_place(model: &Model, binding: &Binding, provider: &Provider) -> bool {
+    let (meta, status) = (&binding.object.meta, &binding.object.status);
+    let is_as_wanted = |record: &crate::api::PublishedRecord| {
+        let slot = Name::parse(&record.name).map(|name| Slot { provider: provider.name.clone(), name });
+        let Some(wanted) = slot.ok().and_then(|slot| model.wanted(&slot)) else { return false };
+        let set = wanted.records.sets().find(|(type_, _)| type_.as_str() == record.type_);
+        set.is_some_and(|(_, values)| {
+            values.len() == record.count as usize && values.iter().zip(&record.values).all(|(v, t)| v.to_string() == *t)
+        })
+    };
+    status.observed_generation == Some(meta.generation)
+        && !meta.deleting
+        && conditions::holds(&status.conditions, READY)
+        && status.records.iter().filter(|record| *record.provider == *provider.name).all(is_as_wanted)
 }
 
 pub enum Progress {
@@ -49,10 +124,11 @@ pub enum Progress {
 
 impl Ledger {
     /// Starts a term, in which nothing is yet known to be accepted.
-    pub fn new(model: &Model, metrics: &Metrics) -> Self {
+    pub fn new(model: &Model, provider_objects: Cache<view::DnsProvider>, metrics: &Metrics) -> Self {
         let (books, leaving, left_by) = Default::default();
-        let (bindings, providers) = (Queue::new("dnsbinding", metrics), Queue::new("dnsprovider", metrics));
-        let mut ledger = Self { bindings, providers, books, leaving, left_by };
+        let bindings = Queue::fair_by("dnsbinding", metrics, |key: &ObjectKey| key.namespace.clone());
+        let providers = Queue::new("dnsprovider", metrics);
+        let mut ledger = Self { bindings, providers, provider_objects, books, leaving, left_by };
         ledger.absorb(model, Delta { rerouted: true, ..Delta::default() });
         for (key, binding) in &model.bindings {
             ledger.bindings.add(key.clone());
@@ -81,14 +157,26 @@ impl Ledger {
         if delta.rerouted {
             self.reroute(model);
         }
-        for slot in &delta.slots {
-            self.open(slot);
+        // A name that is no longer claimed is among those released.
+        for slot in delta.slots.iter().filter(|slot| model.claims.get(slot).is_some()) {
+            self.open(slot, &namespace_of(model, slot), delta.fresh.contains(slot));
         }
+        delta.disputes.into_iter().for_each(|provider| self.providers.add(ObjectKey::global(provider)));
         for provider in delta.slots.iter().map(|slot| &slot.provider).collect::<BTreeSet<_>>() {
             self.providers.add_after(ObjectKey::global(provider.clone()), STATUS_DELAY);
         }
         for (binding, slot) in delta.released.into_iter().filter(|(_, slot)| model.claims.get(slot).is_none()) {
             self.leave(&binding, slot);
+        }
+        for slot in delta.abandoned.iter().filter(|slot| model.claims.get(slot).is_none()) {
+            // One that another binding has left is still to be removed for that binding.
+            let is_left = self.left_by.get(slot).next().is_some();
+            if let Some(book) = self.books.get_mut(&slot.provider) {
+                if !is_left {
+                    book.open.remove(&slot.name);
+                }
+                book.check(model, &slot.name);
+            }
         }
         delta.bindings.into_iter().for_each(|binding| self.bindings.add_after(binding, STATUS_DELAY));
     }
@@ -100,8 +188,7 @@ impl Ledger {
         }
         // A successor that some name was waiting for may be gone.
         for book in self.books.values_mut() {
-            book.due.extend(book.open.keys().cloned());
-            book.wake.notify_one();
+            book.held_back.keys().cloned().collect::<Vec<_>>().iter().for_each(|name| book.release(name));
         }
         for provider in model.providers.iter() {
             self.providers.add(ObjectKey::global(provider.name.clone()));
@@ -115,10 +202,42 @@ impl Ledger {
 
     /// A provider whose spec has changed may be another server, so it is taken to have accepted nothing.
     fn restart(&mut self, model: &Model, provider: &Arc<Provider>) {
-        let mut due: BTreeSet<_> = model.claims.at(&provider.name).map(|(name, _)| name.clone()).collect();
-        due.extend(self.books.remove(&provider.name).into_iter().flat_map(|book| book.open.into_keys()));
-        let open = due.iter().map(|name| (name.clone(), None)).collect();
-        let book = Book { provider: provider.clone(), retired: false, due, open, health: None, wake: Arc::default() };
+        let earlier = self.books.remove(&provider.name);
+        let mut book = Book {
+            provider: provider.clone(),
+            retired: false,
+            due: Backlog::default(),
+            sending: Vec::new(),
+            held_back: HashMap::new(),
+            leftovers: Leftovers::default(),
+            last_secrets: BTreeMap::new(),
+            lacks_secret: false,
+            open: model.claims.at(&provider.name).map(|(name, _)| (name.clone(), None)).collect(),
+            health: None,
+            wake: Arc::default(),
+        };
+        if let Some(object) = self.provider_objects.get(&ObjectKey::global(provider.name.clone())) {
+            book.leftovers = Leftovers::from_status(&object);
+        }
+        if let Some(mut earlier) = earlier {
+            earlier.abandon_round();
+            earlier.held_back.keys().cloned().collect::<Vec<_>>().iter().for_each(|name| earlier.release(name));
+            book.open.extend(earlier.open.into_keys().map(|name| (name, None)));
+            (book.due, book.last_secrets) = (earlier.due, earlier.last_secrets);
+            if earlier.provider.uid == provider.uid {
+                book.leftovers = earlier.leftovers;
+            }
+        }
+        // What changed while nothing was sent goes first. The other names are queued as they are read.
+        for (key, binding) in &model.bindings {
+            let mut slots = binding.slots().filter(|slot| slot.provider == provider.name).peekable();
+            if slots.peek().is_some() && !is_reported_in_place(model, binding, provider) {
+                // Most names of a binding that was not edited are in place, and an edit must not wait for them.
+                let is_edited = binding.object.status.observed_generation != Some(binding.object.meta.generation);
+                let lane = if is_edited { key.namespace.clone() } else { format!("{}/unedited", key.namespace).into() };
+                slots.for_each(|slot| book.due.push(&slot.name, &lane, Urgency::Change, false));
+            }
+        }
         self.books.insert(provider.name.clone(), book);
     }
 
@@ -129,19 +248,24 @@ impl Ledger {
         }
     }
 
-    fn open(&mut self, slot: &Slot) -> bool {
-        let Some(book) = self.books.get_mut(&slot.provider) else { return false };
-        book.due.insert(slot.name.clone());
-        book.open.insert(slot.name.clone(), None);
+    fn open(&mut self, slot: &Slot, namespace: &Arc<str>, is_new: bool) {
+        let Some(book) = self.books.get_mut(&slot.provider) else { return };
+        let was_open = book.open.insert(slot.name.clone(), None).is_some();
+        book.due.push(&slot.name, namespace, Urgency::Change, is_new && !was_open);
         book.wake.notify_one();
-        true
     }
 
     fn leave(&mut self, binding: &ObjectKey, slot: Slot) {
-        if self.open(&slot) {
-            self.leaving.insert(binding.clone(), slot.clone());
-            self.left_by.insert(slot, binding.clone());
+        let Some(book) = self.books.get_mut(&slot.provider) else { return };
+        // Otherwise a binding that keeps changing its names would pile them up at a provider that is slow or down.
+        if book.due.place_of(&slot.name).is_some_and(|place| place.is_fresh) {
+            book.due.remove(&slot.name);
+            book.open.remove(&slot.name);
+            return;
         }
+        self.open(&slot, &binding.namespace, false);
+        self.leaving.insert(binding.clone(), slot.clone());
+        self.left_by.insert(slot, binding.clone());
     }
 
     fn forget_leavers(&mut self, slot: &Slot) {
@@ -176,43 +300,87 @@ impl Ledger {
             && model.elsewhere(slot).any(|next| !matches!(self.progress(&next), Progress::Accepted))
     }
 
-    /// The names to send now, each with what it should hold.
-    pub fn take_due(&mut self, model: &Model, provider: &Arc<str>, failed_too: bool) -> Vec<(Name, Option<Wanted>)> {
-        let Some(book) = self.books.get_mut(provider) else { return Vec::new() };
-        let mut due = std::mem::take(&mut book.due);
-        due.extend(failed_too.then(|| book.open.keys().cloned()).into_iter().flatten());
-        let slots = due.into_iter().map(|name| Slot { provider: provider.clone(), name });
-        let (held_back, slots): (Vec<_>, Vec<_>) = slots.partition(|slot| self.awaits_successor(model, slot));
-        if let Some(book) = self.books.get_mut(provider) {
-            book.open.extend(held_back.iter().map(|slot| (slot.name.clone(), None)));
+    /// Queues the names that a read has `found`. It was `asked` for the wanted ones, and `is_whole` if it could list
+    /// every zone.
+    pub fn note_read(
+        &mut self,
+        model: &Model,
+        provider: &Arc<str>,
+        found: &[Name],
+        asked: &HashSet<Name>,
+        is_whole: bool,
+        clock: Clock,
+    ) {
+        let Some(book) = self.books.get_mut(provider) else { return };
+        if !book.provider.spec.dry_run {
+            book.leftovers.note_read(found.iter().filter(|name| !asked.contains(*name)).cloned(), is_whole, clock);
         }
-        if !held_back.is_empty() {
+        found.iter().for_each(|name| book.check(model, name));
+        self.providers.add_after(ObjectKey::global(provider.clone()), STATUS_DELAY);
+    }
+
+    /// Begins a round. Returns up to `most` names to send now, each with what it should hold.
+    pub fn take_due(&mut self, model: &Model, provider: &Arc<str>, most: usize, clock: Clock) -> Vec<Task> {
+        let Some(book) = self.books.get_mut(provider) else { return Vec::new() };
+        book.abandon_round();
+        let (mut tasks, mut status_differs) = (Vec::new(), false);
+        for (name, place) in book.due.take(most) {
+            let slot = Slot { provider: provider.clone(), name: name.clone() };
+            let awaits_successor = self.awaits_successor(model, &slot);
+            let Some(book) = self.books.get_mut(provider) else { break };
+            let is_leftover = model.claims.get(&slot).is_none() && !book.open.contains_key(&name);
+            if is_leftover && !book.provider.deleting && book.leftovers.spares(&name, clock) {
+                status_differs = true;
+            } else if awaits_successor {
+                status_differs = true;
+                book.open.insert(name.clone(), None);
+                book.held_back.insert(name, place.namespace);
+            } else {
+                status_differs |= !model.awaits_values(&slot) && book.leftovers.forget(&name);
+                tasks.push(Task { name: name.clone(), wanted: model.order(&slot), namespace: place.namespace.clone() });
+                book.sending.push((name, place));
+            }
+        }
+        if status_differs {
             self.providers.add_after(ObjectKey::global(provider.clone()), STATUS_DELAY);
         }
-        slots.into_iter().map(|slot| (slot.name.clone(), model.order(&slot))).collect()
+        tasks
+    }
+
+    /// Ends a round. The names that have no outcome are queued again.
+    pub fn report(&mut self, model: &Model, provider: &Arc<str>, outcomes: &[(Name, Result<(), Fault>)], is_up: bool) {
+        let Some(book) = self.books.get_mut(provider) else { return };
+        let done: HashSet<_> = outcomes.iter().map(|(name, _)| name).collect();
+        book.sending.retain(|(name, _)| !done.contains(name));
+        if is_up {
+            // One that was given up during the round is known to those who left it.
+            book.sending.iter_mut().for_each(|(name, place)| place.is_fresh &= book.due.place_of(name).is_none());
+            book.due.put_back(std::mem::take(&mut book.sending));
+        } else {
+            book.abandon_round();
+        }
+        for (name, outcome) in outcomes {
+            self.report_name(model, &Slot { provider: provider.clone(), name: name.clone() }, outcome);
+        }
     }
 
     /// Records how sending a name went, unless it has changed again since.
-    pub fn report(&mut self, model: &Model, slot: &Slot, outcome: Result<(), Fault>) {
+    fn report_name(&mut self, model: &Model, slot: &Slot, outcome: &Result<(), Fault>) {
         let Some(book) = self.books.get_mut(&slot.provider) else { return };
-        if book.due.contains(&slot.name) {
+        if book.due.place_of(&slot.name).is_some_and(|place| place.urgency == Urgency::Change) {
             return;
         }
-        let accepted = outcome.is_ok();
         let changed = match outcome {
             Ok(()) => book.open.remove(&slot.name).is_some(),
-            Err(fault) => book.open.insert(slot.name.clone(), Some(fault.clone())) != Some(Some(fault)),
+            Err(fault) => book.open.insert(slot.name.clone(), Some(fault.clone())).flatten().as_ref() != Some(fault),
         };
         if changed {
             self.wake_bindings_of(model, slot);
             self.providers.add_after(ObjectKey::global(slot.provider.clone()), STATUS_DELAY);
         }
-        if accepted {
+        if outcome.is_ok() {
             self.forget_leavers(slot);
-            for book in self.books.values_mut().filter(|book| book.open.get(&slot.name) == Some(&None)) {
-                book.due.insert(slot.name.clone());
-                book.wake.notify_one();
-            }
+            self.books.values_mut().for_each(|book| book.release(&slot.name));
         }
     }
 

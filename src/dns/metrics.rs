@@ -1,8 +1,14 @@
-//! The leader's metrics about providers.
+//! The leader's metrics about providers and bindings.
 
+use std::collections::HashMap;
+
+use parking_lot::Mutex;
 use prometheus_client::metrics::{family::Family, gauge::Gauge};
 
-use crate::runtime::metrics::{Labels, Metrics};
+use crate::runtime::{
+    key::ObjectKey,
+    metrics::{Labels, Metrics},
+};
 
 pub struct ProviderMetrics {
     up: Family<Labels<1, String>, Gauge>,
@@ -25,5 +31,42 @@ impl ProviderMetrics {
 
     pub fn forget_all(&self) {
         self.up.clear();
+    }
+}
+
+pub struct BindingMetrics {
+    failed: Family<Labels<2, String>, Gauge>,
+    /// The reason under which each failed binding is counted.
+    reasons: Mutex<HashMap<ObjectKey, String>>,
+}
+
+impl BindingMetrics {
+    pub fn new(metrics: &Metrics) -> Self {
+        let help = "DnsBindings whose Ready is False, on the leader";
+        Self { failed: metrics.register("dns_bindings_failed", help, Family::default()), reasons: Mutex::default() }
+    }
+
+    /// `None` for a binding that has not failed, or is gone.
+    pub fn set_failure(&self, binding: &ObjectKey, reason: Option<&str>) {
+        let mut reasons = self.reasons.lock();
+        if reasons.get(binding).map(String::as_str) == reason {
+            return;
+        }
+        let labels = |reason: String| [("binding_namespace", binding.namespace.to_string()), ("reason", reason)];
+        if let Some(old) = reasons.remove(binding).map(labels) {
+            let was_last = self.failed.get_or_create(&old).dec() == 1;
+            if was_last {
+                self.failed.remove(&old);
+            }
+        }
+        if let Some(reason) = reason {
+            self.failed.get_or_create(&labels(reason.into())).inc();
+            reasons.insert(binding.clone(), reason.into());
+        }
+    }
+
+    pub fn forget_all(&self) {
+        self.reasons.lock().clear();
+        self.failed.clear();
     }
 }

@@ -9,14 +9,18 @@
 //! ```
 
 mod address;
+mod backlog;
+mod budget;
 pub mod derive;
 mod gather;
 mod hash;
 mod leader;
 mod ledger;
+mod leftovers;
 mod metrics;
 pub mod model;
 pub mod name;
+mod owner_id;
 pub mod preview;
 pub mod provider;
 mod publisher;
@@ -29,24 +33,34 @@ mod views;
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-use tokio::sync::watch;
+use k8s_openapi::jiff::Timestamp;
+use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::{Notify, watch};
 
 use gather::Gatherer;
 use ledger::Ledger;
-use metrics::ProviderMetrics;
+use leftovers::Clock;
+use metrics::{BindingMetrics, ProviderMetrics};
 use model::{Inputs, Model};
+use records::Fault;
 pub use server::Listeners;
-use server::{Notifier, Server, Zones};
+use server::{Notifier, Serials, Server, Zones};
 
-use crate::runtime::{Operator, cache::Cache, health::Gate, view};
+use crate::runtime::{Operator, cache::Cache, health::Gate, key::ObjectKey, view};
+
+/// How many names the built-in server takes in while its queries wait.
+const NAMES_PER_LOCK: usize = 64;
 
 pub struct Shared {
     operator: Operator,
     bindings: Cache<view::DnsBinding>,
     providers: Cache<view::DnsProvider>,
     server: Arc<Server>,
+    serials: Arc<Serials>,
     metrics: ProviderMetrics,
+    binding_metrics: BindingMetrics,
+    /// Signals that a term has begun or ended.
+    term_changed: Notify,
     /// Signals that a provider came, went or changed its spec.
     rerouted: watch::Sender<()>,
     /// Taken before the server's zones, never after.
@@ -69,25 +83,47 @@ pub async fn run(operator: Operator, ready: Gate, listeners: Listeners) {
 }
 
 async fn follow(operator: Operator, ready: Gate, server: Arc<Server>) {
-    let mut gatherer = Gatherer::start(&operator.watches).await;
     let mut settings = operator.settings.clone();
-    let (bindings, providers) = (gatherer.bindings.clone(), gatherer.providers.clone());
-    let metrics = ProviderMetrics::new(&operator.metrics);
-    let (rerouted, state) = Default::default();
-    let shared = Arc::new(Shared { operator, bindings, providers, server, metrics, rerouted, state });
+    let mut gatherer = Gatherer::start(&operator.watches, settings.clone(), true).await;
+    let shared = Arc::new(Shared {
+        bindings: gatherer.bindings.clone(),
+        providers: gatherer.providers.clone(),
+        server,
+        serials: Arc::default(),
+        metrics: ProviderMetrics::new(&operator.metrics),
+        binding_metrics: BindingMetrics::new(&operator.metrics),
+        term_changed: Notify::new(),
+        rerouted: watch::Sender::default(),
+        state: Mutex::default(),
+        operator,
+    });
     let mut notifier = Notifier::default();
-
-    let default_zone = Some(settings.borrow_and_update().dns.zone.clone());
-    shared.apply(Inputs { default_zone, ..gatherer.take().await }, &mut notifier);
+    let with_settings = |settings: &mut budget::LiveSettings, inputs: Inputs| {
+        let dns = &settings.borrow_and_update().dns;
+        Inputs { default_zone: Some(dns.zone.clone()), limits: Some(dns.limits), ..inputs }
+    };
+    let inputs = gatherer.take().await;
+    shared.apply(with_settings(&mut settings, inputs), &mut notifier);
     ready.open();
 
     let keep_current = async {
         loop {
-            let default_zone = tokio::select! {
-                () = gatherer.changed() => None,
-                Ok(()) = settings.changed() => Some(settings.borrow().dns.zone.clone()),
-            };
-            shared.apply(Inputs { default_zone, ..gatherer.take().await }, &mut notifier);
+            tokio::select! {
+                () = gatherer.changed() => {}
+                Ok(()) = settings.changed() => settings.mark_changed(),
+                () = shared.term_changed.notified() => {}
+                () = shared.serials.raised.notified() => shared.wake_providers(),
+                () = shared.model_has_work() => {}
+            }
+            let mut inputs = gatherer.take().await;
+            if settings.has_changed().unwrap_or(false) {
+                inputs = with_settings(&mut settings, inputs);
+                // Their owner IDs may have changed.
+                shared.wake_providers();
+            }
+            shared.apply(inputs, &mut notifier);
+            // The leader's loops and the TCP listener run on this task too.
+            tokio::task::yield_now().await;
         }
     };
     tokio::select! {
@@ -97,33 +133,71 @@ async fn follow(operator: Operator, ready: Gate, server: Arc<Server>) {
 }
 
 impl Shared {
+    /// Takes the inputs in and does one step of the work, so that the locks are soon free again.
     fn apply(&self, inputs: Inputs, notifier: &mut Notifier) {
-        let State { model, ledger } = &mut *self.state.lock();
+        let mut state = self.state.lock();
+        let State { model, ledger } = &mut *state;
         let providers: Vec<_> = inputs.providers.keys().cloned().collect();
-        let delta = model.apply(inputs);
-
-        let rebuilt = delta.rerouted.then(|| Zones::build(model));
-        let mut served = self.server.zones.write();
-        let zones = served.get_or_insert_default();
-        match rebuilt {
-            Some(rebuilt) => *zones = rebuilt,
-            None => zones.update(model, &delta),
-        }
-        if delta.rerouted || !providers.is_empty() {
-            for provider in self.providers.all() {
-                zones.number(&provider.meta.key.name, &provider.status.zones);
-            }
-            notifier.announce(zones);
-        }
-        drop(served);
+        let mut delta = model.take_in(Inputs { now: Timestamp::now(), leads: ledger.is_some(), ..inputs });
         if delta.rerouted {
+            // Half-routed claims would make names look unwanted. Only an administrator can cause this.
+            model.finish(&mut delta);
+            let mut rebuilt = Zones::build(model);
+            self.number(&mut rebuilt, notifier);
+            let replaced = self.server.zones.write().replace(rebuilt);
+            drop(replaced);
             self.rerouted.send_replace(());
+        } else {
+            model.step(&mut delta);
+            for slots in delta.slots.chunks(NAMES_PER_LOCK) {
+                self.server.zones.write().get_or_insert_default().update(model, slots);
+            }
+            if !providers.is_empty() {
+                self.number(self.server.zones.write().get_or_insert_default(), notifier);
+            }
         }
-
         if let Some(ledger) = ledger {
             ledger.absorb(model, delta);
             providers.into_iter().for_each(|key| ledger.providers.add(key));
         }
+        // A publisher that waits must get its turn before the next step.
+        MutexGuard::unlock_fair(state);
+    }
+
+    fn number(&self, zones: &mut Zones, notifier: &mut Notifier) {
+        for provider in self.providers.all() {
+            zones.number(&provider.meta.key.name, &provider.status.zones, &self.serials);
+        }
+        notifier.announce(zones, &self.serials);
+    }
+
+    async fn model_has_work(&self) {
+        let (is_busy, alarm) = {
+            let model = &self.state.lock().model;
+            (model.is_busy(), model.next_alarm())
+        };
+        match alarm {
+            _ if is_busy => {}
+            Some(alarm) => {
+                tokio::time::sleep(alarm.duration_since(Timestamp::now()).try_into().unwrap_or_default()).await
+            }
+            None => std::future::pending().await,
+        }
+    }
+
+    fn wake_providers(&self) {
+        let providers = self.providers.all();
+        self.with_ledger(|_, ledger| providers.iter().for_each(|p| ledger.providers.add(p.meta.key.clone())));
+    }
+
+    fn owner_id(&self, provider: &Arc<str>) -> Result<String, Fault> {
+        let object = self.providers.get(&ObjectKey::global(provider.clone()));
+        let dns = &self.operator.settings.borrow().dns;
+        owner_id::in_use(&dns.owner_id, dns.owner_id_is_default, object.as_deref())
+    }
+
+    fn clock(&self) -> Clock {
+        Clock { now: Timestamp::now(), crd_installed_at: self.bindings.crd_installed_at() }
     }
 
     /// `None` once the term has ended.

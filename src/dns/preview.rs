@@ -5,12 +5,14 @@ use std::{
     sync::Arc,
 };
 
+use k8s_openapi::jiff::Timestamp;
 use serde::Serialize;
 
 use super::{
     gather::Gatherer,
     model::{self, Inputs, Model, Slot},
     name::Name,
+    owner_id,
     provider::{self, Any, Error, Provider, Secrets, Session, Setup, Verb, with_provider},
     records::Fault,
 };
@@ -21,6 +23,7 @@ use crate::{
         cluster::Cluster,
         kind,
         settings::{LiveSettings, Settings, config_key},
+        view,
     },
 };
 
@@ -72,23 +75,28 @@ impl Problem {
 /// The cluster, as the operator would see it.
 pub struct Snapshot {
     model: Model,
-    owner: String,
+    /// By provider.
+    owners: BTreeMap<Arc<str>, Result<String, Fault>>,
 }
 
 impl Snapshot {
     /// Waits for as long as the cluster cannot be read.
     pub async fn take(watches: &Watches) -> Self {
         let live = LiveSettings::start(watches, Settings::default()).await;
-        let settings = live.current.borrow().dns.clone();
+        let settings = live.current.borrow().clone();
         // Only the status tells what the operator's flags say.
-        let effective = live.configs.get(&config_key()).and_then(|config| config.status.effective.clone()?.dns);
-        let (owner, zone) = effective.map(|dns| (dns.owner_id, dns.zone)).unwrap_or_default();
-        let mut model = Model::default();
-        model.apply(Inputs {
-            default_zone: zone.or(Some(settings.zone)),
-            ..Gatherer::start(watches).await.take().await
-        });
-        Self { model, owner: owner.unwrap_or(settings.owner_id) }
+        let effective = live.configs.get(&config_key()).and_then(|config| config.status.effective.clone());
+        let in_force = effective.map_or_else(|| Settings::clone(&settings), |effective| settings.overlaid(&effective));
+        let (owner, zone, limits) = (in_force.dns.owner_id.clone(), in_force.dns.zone.clone(), in_force.dns.limits);
+        let is_default = settings.dns.owner_id_is_default && owner == settings.dns.owner_id;
+        let mut gatherer = Gatherer::start(watches, tokio::sync::watch::channel(Arc::new(in_force)).1, false).await;
+        let (mut model, inputs) = (Model::default(), gatherer.take().await);
+        let owner_of = |object: &Arc<view::DnsProvider>| {
+            (object.meta.key.name.clone(), owner_id::in_use(&owner, is_default, Some(object)))
+        };
+        let owners = inputs.providers.values().flatten().map(owner_of).collect();
+        model.apply(Inputs { now: Timestamp::now(), default_zone: Some(zone), limits: Some(limits), ..inputs });
+        Self { model, owners }
     }
 
     pub async fn preview(&self, cluster: &Cluster, watches: &Watches) -> Preview {
@@ -107,6 +115,11 @@ impl Snapshot {
         let providers = futures::future::join_all(providers).await;
         let mut problems = Vec::new();
         for (key, binding) in &self.model.bindings {
+            problems.extend(binding.refusal.iter().map(|fault| {
+                let name = binding.object.spec.as_ref().ok().and_then(|spec| spec.names.first());
+                let message = format!("In DnsBinding {key}: {}", fault.message);
+                Problem::new(name.map_or("", String::as_str), Fault::new(fault.reason, message))
+            }));
             for part in binding.parts.values() {
                 let lost =
                     part.slots.iter().filter_map(|slot| Some((slot.name.to_string(), self.model.loss(key, slot)?)));
@@ -144,7 +157,8 @@ impl Snapshot {
             let secret = cluster.get(&kind::SECRET, &cluster.own_key(name)).await;
             secrets.found.extend(secret.map_err(|error| Error::from(error).into_fault())?.map(|s| (name.clone(), s)));
         }
-        let any = Any::new(Setup { provider, owner: &self.owner, secrets, watches, writer: None }).await?;
+        let owner = &self.owners.get(&provider.name).cloned().transpose()?.unwrap_or_default();
+        let any = Any::new(Setup { provider, owner, secrets, watches, writer: None }).await?;
         with_provider!(any, |any| self.compare(&provider.name, Session::new(any), preview).await)
             .map_err(Error::into_fault)
     }
@@ -157,9 +171,12 @@ impl Snapshot {
     ) -> Result<(), Error> {
         session.provider.check().await?;
         let wanted: Vec<Name> = self.model.claims.at(provider).map(|(name, _)| name.clone()).collect();
-        for name in session.survey(&wanted).await?.into_iter().collect::<BTreeSet<_>>() {
+        let survey = session.provider.survey(&wanted).await?;
+        let names: BTreeSet<_> = survey.held.keys().cloned().chain(wanted).collect();
+        session.known.end_read(survey.held);
+        for name in names {
             let wanted = self.model.order(&Slot { provider: provider.clone(), name: name.clone() });
-            match session.plan(&(name.clone(), wanted)).await {
+            match session.plan(&name, wanted.as_ref()).await {
                 Ok(None) => {}
                 Ok(Some(change)) => {
                     let [old, new] = [&change.old, &change.new].map(|held| P::describe(&name, held));
@@ -173,7 +190,7 @@ impl Snapshot {
                 Err(down) => return Err(down),
             }
         }
-        preview.remark = session.remark;
+        preview.remark = survey.remark;
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! What a name holds, and what can be wrong with it.
 
-use std::{fmt, net::IpAddr};
+use std::{fmt, net::IpAddr, sync::Arc};
 
 use super::name::Name;
 
@@ -89,7 +89,7 @@ pub struct Records {
     pub values: Vec<Value>,
     /// For Consul, whose instances have these two.
     pub port: Option<u16>,
-    pub tags: Vec<String>,
+    pub tags: Arc<[String]>,
 }
 
 impl Records {
@@ -97,7 +97,7 @@ impl Records {
         values.sort_unstable();
         values.dedup();
         values.shrink_to_fit();
-        Self { ttl, values, port: None, tags: Vec::new() }
+        Self { ttl, values, port: None, tags: Arc::default() }
     }
 
     pub fn sets(&self) -> impl Iterator<Item = (Type, &[Value])> {

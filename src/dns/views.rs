@@ -8,7 +8,10 @@ use k8s_openapi::api::{
 };
 use serde::Deserialize;
 
-use super::records::Value;
+use super::{
+    budget::{Weigh, text_bytes},
+    records::Value,
+};
 use crate::runtime::{selector::Labels, view::Meta};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -27,6 +30,8 @@ pub enum Exposure {
     Headless,
     /// Its load balancer, its cluster IPs or its external name.
     At(Vec<Value>),
+    /// The Service was too large to be cached.
+    Unread,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -51,6 +56,7 @@ pub fn targets(texts: impl IntoIterator<Item = String>) -> Vec<Value> {
     let mut values: Vec<_> = texts.into_iter().filter_map(|text| Value::target(&text).ok()).collect();
     values.sort_unstable();
     values.truncate(values.partition_point(|value| matches!(value, Value::Address(_))).max(1));
+    values.shrink_to_fit();
     values
 }
 
@@ -70,7 +76,19 @@ impl From<RawService> for Service {
             number: port.port.try_into().unwrap_or_default(),
             node_port: port.node_port.and_then(|number| number.try_into().ok()),
         });
-        Self { exposure, ports: ports.collect() }
+        // A copy does not keep the room of the list that it was made from.
+        Self { exposure, ports: ports.collect::<Vec<_>>().clone() }
+    }
+}
+
+impl Weigh for Service {
+    fn bytes(&self) -> usize {
+        let values = if let Exposure::At(values) = &self.exposure { size_of_val(&values[..]) } else { 0 };
+        values + text_bytes(self.ports.iter().flat_map(|port| [&port.name, &port.protocol]))
+    }
+
+    fn make_stub(&mut self) {
+        *self = Self { exposure: Exposure::Unread, ports: Vec::new() };
     }
 }
 
@@ -83,6 +101,19 @@ pub struct Slice {
     pub nodes: Vec<Box<str>>,
     /// By the name of the Service's port.
     pub ports: Vec<(String, u16)>,
+    /// It was too large to be cached.
+    pub unread: bool,
+}
+
+impl Weigh for Slice {
+    fn bytes(&self) -> usize {
+        size_of_val(&self.addresses[..]) + text_bytes(&self.nodes) + text_bytes(self.ports.iter().map(|(name, _)| name))
+    }
+
+    fn make_stub(&mut self) {
+        (self.addresses, self.nodes, self.ports) = Default::default();
+        self.unread = true;
+    }
 }
 
 #[derive(Deserialize)]
@@ -97,12 +128,15 @@ impl From<RawSlice> for Slice {
         let mut ready = endpoints.unwrap_or_default();
         ready.retain(|endpoint| endpoint.conditions.as_ref().and_then(|conditions| conditions.ready) != Some(false));
         let numbered = |port: EndpointPort| Some((port.name.unwrap_or_default(), port.port?.try_into().ok()?));
-        Self {
+        let slice = Self {
             service: metadata.labels.get("kubernetes.io/service-name").map_or("", String::as_str).into(),
             addresses: ready.iter().filter_map(|endpoint| endpoint.addresses.first()?.parse().ok()).collect(),
             nodes: ready.into_iter().filter_map(|endpoint| endpoint.node_name).map(Into::into).collect(),
             ports: ports.into_iter().flatten().filter_map(numbered).collect(),
-        }
+            unread: false,
+        };
+        // A copy does not keep the room of the endpoints that its lists were made from.
+        slice.clone()
     }
 }
 

@@ -9,16 +9,24 @@ use serde::de::Error;
 use serde_json::Value;
 
 use super::{
+    budget::{Budget, Charge},
     object::{Id, Object, text},
     protocol::Delta,
     references::{self, named},
     resource::{CSI_NODE, VOLUME, VOLUME_ATTACHMENT, VOLUME_CLAIM},
 };
-use crate::runtime::kind::{self, Kind};
+use crate::runtime::{
+    key::ObjectKey,
+    kind::{self, Kind},
+};
 
 pub const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
 /// On a pod whose tolerations were lengthened: what they were before.
 pub const ORIGINAL_TOLERATIONS: &str = "moorline.dev/original-tolerations";
+
+/// About what the hub's indexes spend on one object, or on one reference.
+const INDEX_BYTES: usize = 512;
+const MAX_STUB_LABELS: usize = 16;
 
 pub type Items = BTreeMap<Id, Arc<Item>>;
 
@@ -32,23 +40,56 @@ pub struct Item {
     pub parent: Option<Id>,
     /// Made once, for all the nodes that have the version before this one.
     pub delta: OnceLock<Delta>,
+    /// Only at the hub, and only for an object in a namespace.
+    charge: Option<Charge>,
 }
 
 impl PartialEq for Item {
     fn eq(&self, other: &Self) -> bool {
-        self.object.hash == other.object.hash
+        self.object.hash == other.object.hash && self.is_stub() == other.is_stub()
     }
 }
 
 impl From<Object> for Item {
     fn from(object: Object) -> Self {
-        Self { object, node: None, references: Vec::new(), parent: None, delta: OnceLock::new() }
+        Self { object, node: None, references: Vec::new(), parent: None, delta: OnceLock::new(), charge: None }
     }
 }
 
 impl Item {
     pub fn decode(kind: &Kind, json: &str) -> serde_json::Result<Self> {
         Self::new(kind, serde_json::from_str(json)?)
+    }
+
+    /// Whether the object is over its namespace's limit. Only its hash, names and labels are known then, so a node
+    /// is sent nothing of it, and keeps the version that it has.
+    pub fn is_stub(&self) -> bool {
+        self.charge.as_ref().is_some_and(|charge| charge.is_refused)
+    }
+
+    /// What the whole object would take, if this is a stub.
+    pub fn refused_bytes(&self) -> Option<usize> {
+        self.charge.as_ref().filter(|charge| charge.is_refused).map(|charge| charge.bytes)
+    }
+
+    /// Charges the object to its namespace, or makes a stub of it.
+    pub fn within(mut self, budget: &Budget, kind: &Kind, key: &ObjectKey, replaced: Option<&Self>) -> Self {
+        // A cache drops an object that equals the one that it has.
+        if key.namespace.is_empty() || replaced == Some(&self) {
+            return self;
+        }
+        let mut links = self.references.len();
+        if *kind == kind::ENDPOINT_SLICE {
+            links += str::from_utf8(self.object.json()).map_or(0, |json| json.matches("targetRef").count()) / 2;
+        }
+        let bytes = self.object.json().len() + INDEX_BYTES * (1 + links);
+        self.charge =
+            Some(budget.charge(&key.namespace, bytes, replaced.and_then(|replaced| replaced.charge.as_ref())));
+        if self.is_stub() {
+            self.references = Vec::new();
+            self.object = self.object.stub(kind, key, MAX_STUB_LABELS);
+        }
+        self
     }
 
     pub fn has_patched_tolerations(&self) -> bool {

@@ -3,14 +3,16 @@
 //! ```text
 //! API server ──▶ hub (every replica) ══ protocol ══▶ node (`moorline edge`) ──▶ kubelet, kube-proxy, CoreDNS
 //!      ▲           │ sessions
-//!      └──────── leader: status, tolerations, the hub's CA
+//!      └──────── leader: statuses, the Nodes' condition, tolerations, the hub's CA
 //! ```
 
+mod budget;
 mod hub;
 mod item;
 mod leader;
 pub mod node;
 pub mod object;
+mod origin;
 pub mod protocol;
 mod references;
 pub mod resource;
@@ -23,6 +25,7 @@ use tokio::{net::TcpListener, sync::watch};
 use crate::runtime::{
     Operator,
     cache::{Cache, Scope},
+    error::ApiError,
     health::Gate,
     kind, view,
 };
@@ -30,18 +33,26 @@ use hub::{Engine, Hub};
 pub use leader::{MAX_LAGGING, explain_lag};
 
 pub async fn run(operator: Operator, ready: Gate, listener: TcpListener) {
-    let syncs = operator.watches.cache::<view::EdgeSync>(Scope::all(&kind::EDGE_SYNC));
-    syncs.synced().await;
-    let hub = Arc::new(Hub::new(operator, &listener));
+    let syncs = operator.watches.cache::<view::EdgeSync>(Scope::all(&kind::EDGE_SYNC).retaining());
+    // With no CRD the list never comes, and nodes must still be told to keep their copies.
+    let mut trouble = syncs.trouble();
+    tokio::select! {
+        () = syncs.synced() => {}
+        _ = trouble.wait_for(|trouble| *trouble == Some(ApiError::CrdsMissing)) => {}
+    }
+    let hub = Arc::new(Hub::new(operator, syncs.clone(), &listener));
+    let outages = leader::Outages::default();
     tokio::select! {
         () = hub.clone().serve(listener) => {}
         () = leader::keep_trust(&hub) => {}
-        () = work_while_asked(&hub, syncs, ready) => {}
+        () = hub.report_to_leader() => {}
+        () = leader::keep_node_conditions(&hub, &outages) => {}
+        () = work_while_asked(&hub, syncs, &outages, ready) => {}
     }
 }
 
 /// Watches the cluster only for as long as an EdgeSync exists.
-async fn work_while_asked(hub: &Arc<Hub>, syncs: Cache<view::EdgeSync>, ready: Gate) {
+async fn work_while_asked(hub: &Arc<Hub>, syncs: Cache<view::EdgeSync>, outages: &leader::Outages, ready: Gate) {
     let (sender, mut changes) = watch::channel(());
     let _subscription = syncs.subscribe(move |_| sender.send_replace(()));
     let (mut ready, mut trouble) = (Some(ready), syncs.trouble());
@@ -49,20 +60,26 @@ async fn work_while_asked(hub: &Arc<Hub>, syncs: Cache<view::EdgeSync>, ready: G
     let gauges = leader::NodeGauges::register(&hub.operator.metrics);
     loop {
         while syncs.all().is_empty() {
-            hub.graph.lock().clear(trouble.borrow_and_update().is_none());
-            open_gate();
+            // With no CRD there is no EdgeSync, and a busy API server has not changed what is known.
+            let is_current =
+                matches!(*trouble.borrow_and_update(), None | Some(ApiError::CrdsMissing | ApiError::Throttled { .. }));
+            hub.graph.lock().clear(is_current);
+            if syncs.is_synced() {
+                open_gate();
+            }
             tokio::select! {
+                () = syncs.synced(), if !syncs.is_synced() => {}
                 _ = changes.changed() => {}
                 _ = trouble.changed() => {}
             }
         }
+        syncs.synced().await;
         hub.needed.send_replace(true);
         let engine = Engine::start(hub.clone(), syncs.clone()).await;
         let caches = engine.caches.clone();
         tokio::select! {
             () = engine.run(&mut open_gate) => {}
-            () = leader::keep_edge_syncs(hub, &caches, &gauges) => {}
-            () = hub.report_to_leader() => {}
+            () = leader::keep_edge_syncs(hub, &caches, &gauges, outages) => {}
             _ = changes.wait_for(|()| syncs.all().is_empty()) => {}
         }
     }

@@ -14,6 +14,12 @@ use crate::runtime::{
 
 const OPENING: &str = r#"{"metadata":{"#;
 
+#[cfg(test)]
+thread_local! {
+    /// Counts how often an object is decoded, for the tests of what a change costs.
+    pub static READS: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
+}
+
 /// Names an object of any kind: `<apiVersion>/<plural>/<namespace>/<name>`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Id(Arc<str>);
@@ -129,6 +135,18 @@ impl Object {
         json.starts_with(OPENING.as_bytes()).then(|| Self { hash, json: json.into_boxed_slice().into() })
     }
 
+    /// Keeps only the hash, the names and the first few labels.
+    pub fn stub(&self, kind: &Kind, key: &ObjectKey, max_labels: usize) -> Self {
+        let labels: Labels = self.labels().into_iter().take(max_labels).collect();
+        let mut value = Value::Null;
+        value["metadata"] = serde_json::to_value(key).unwrap_or_default();
+        value["metadata"]["labels"] = serde_json::to_value(labels).unwrap_or_default();
+        Self {
+            hash: self.hash,
+            json: Self::new(kind, value).map_or(Bytes::from_static(br#"{"metadata":{}}"#), |stub| stub.json),
+        }
+    }
+
     pub fn json(&self) -> &[u8] {
         &self.json
     }
@@ -141,6 +159,8 @@ impl Object {
 
     /// The fields that `T` names, or its default if they do not fit it.
     pub fn read<T: DeserializeOwned + Default>(&self) -> T {
+        #[cfg(test)]
+        READS.set(READS.get() + 1);
         serde_json::from_slice(&self.json).unwrap_or_default()
     }
 

@@ -18,6 +18,11 @@ pub fn named(kind: &Kind, namespace: &str, name: &str) -> Option<Id> {
     (is_segment(name) && (is_segment(namespace) || *kind == VOLUME)).then(|| Id::new(kind, namespace, name))
 }
 
+/// Whether a pod can refer to an object of this kind.
+pub fn can_be_named(id: &Id) -> bool {
+    [&CONFIG_MAP, &SECRET, &SERVICE_ACCOUNT, &VOLUME_CLAIM, &RESOURCE_CLAIM].iter().any(|kind| id.is(kind))
+}
+
 pub fn is_mirror(pod: &Value) -> bool {
     !pod["metadata"]["annotations"]["kubernetes.io/config.mirror"].is_null()
 }
@@ -35,6 +40,7 @@ pub fn of_pod(pod: &Value) -> Vec<Id> {
     for claim in elements(&spec["resourceClaims"]).chain(elements(&pod["status"]["resourceClaimStatuses"])) {
         add(&RESOURCE_CLAIM, &claim["resourceClaimName"]);
     }
+    add(&RESOURCE_CLAIM, &pod["status"]["extendedResourceClaimStatus"]["resourceClaimName"]);
     for container in
         ["containers", "initContainers", "ephemeralContainers"].iter().flat_map(|list| elements(&spec[list]))
     {
@@ -93,6 +99,13 @@ mod tests {
         let volumes = ["../bank/key", "..", "%NAME%", "mine"].map(|name| json!({"secret": {"secretName": name}}));
         let pod = json!({"metadata": {"namespace": "shop"}, "spec": {"volumes": volumes}});
         assert_eq!(of_pod(&pod), [Id::new(&SECRET, "shop", "mine")]);
+    }
+
+    #[test]
+    fn a_device_that_is_asked_for_as_an_extended_resource_brings_its_claim() {
+        let status = json!({"extendedResourceClaimStatus": {"resourceClaimName": "gpu"}});
+        let pod = json!({"metadata": {"namespace": "shop"}, "status": status});
+        assert_eq!(of_pod(&pod), [Id::new(&RESOURCE_CLAIM, "shop", "gpu")]);
     }
 
     #[test]

@@ -14,6 +14,11 @@ pub static VOLUME: Kind = Kind::new("v1", "PersistentVolume", "persistentvolumes
 pub static VOLUME_ATTACHMENT: Kind = Kind::new("storage.k8s.io/v1", "VolumeAttachment", "volumeattachments");
 pub static VOLUME_CLAIM: Kind = Kind::new("v1", "PersistentVolumeClaim", "persistentvolumeclaims");
 
+/// The kubelet reads ClusterTrustBundles in one of these, and a cluster may serve any of them or none.
+pub const TRUST_BUNDLE_VERSIONS: [&str; 3] =
+    ["certificates.k8s.io/v1", "certificates.k8s.io/v1beta1", "certificates.k8s.io/v1alpha1"];
+pub const TRUST_BUNDLES: &str = "clustertrustbundles";
+
 /// The kind of the descriptions. No API server knows it.
 pub static DESCRIPTION: Kind = Kind::new("edge.moorline.dev/v1", "Description", "descriptions");
 

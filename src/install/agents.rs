@@ -61,9 +61,13 @@ pub fn health(set: &DaemonSet, failing: Option<&FailingPod>) -> (AgentCounts, Op
         Verdict::no("AgentsUpdating", format!("The agents are being rolled out. If that lasts, {look}."))
     } else if ready < desired {
         let message = format!(
-            "{ready} of {desired} agents are ready. Check that the others' nodes are up and their SubnetLeases Ready, and {look}."
+            "{ready} of {desired} agents are ready. `moorline status` and the column Connected of \
+             `kubectl get subnetleases` name the others' nodes; also {look}."
         );
         Verdict::no("AgentsNotReady", message)
+    } else if desired == 0 {
+        let message = "No node runs an agent. Check network.agent.nodeSelector and tolerations against the nodes.";
+        Verdict::no("NoEffect", message)
     } else {
         return (counts, None);
     };

@@ -1,5 +1,7 @@
 //! Makes the MoorlineConfig if it is missing, keeps what it owns, and sums that up in its status.
 
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
 use k8s_openapi::{
     api::{
         admissionregistration::v1::{ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding},
@@ -14,24 +16,28 @@ use super::{
     AGENT, DNS_SERVICE, HUB_SERVICE,
     agents::{self, FailingPod},
     children::{ROLLOUT_DELAY, Slot, daemon_set, policy, service},
-    pod, standing_down,
+    pod,
+    settings_check::{self, ClusterFacts, FactSource},
+    standing_down,
 };
 use crate::{
-    api::{AgentCounts, MoorlineConfig, MoorlineConfigSpec, MoorlineConfigStatus},
+    api::{AgentCounts, DnsConfig, MoorlineConfig, MoorlineConfigSpec, MoorlineConfigStatus},
     runtime::{
         Operator,
-        cache::{Cache, Scope, Subscription},
+        cache::{Cache, Scope, Subscription, list},
         conditions::{self, READY, Verdict},
         error::{ApiError, Class},
         key::ObjectKey,
         kind,
         owner::Identity,
         queue::{Outcome, Queue},
-        settings::{AgentSettings, LiveSettings, Settings, config_key},
+        settings::{AgentSettings, LiveSettings, OWNER_ID_ANNOTATION, Settings, config_key, is_valid_owner_id},
         view,
         writer::Writer,
     },
 };
+
+const CRD_RECHECK: Duration = Duration::from_secs(1);
 
 /// What this operator runs, and so what the MoorlineConfig must provide for.
 #[derive(Clone, Copy)]
@@ -51,6 +57,8 @@ struct ConfigLoop<'a> {
     dns: Slot<Service>,
     hub: Slot<Service>,
     agents: Option<AgentSlots>,
+    /// Followed only while a setting depends on them.
+    facts: Mutex<Option<Arc<FactSource>>>,
 }
 
 struct AgentSlots {
@@ -74,7 +82,18 @@ pub async fn run(operator: Operator, live: LiveSettings, serves: Serves, agent_i
         let [dns, hub] =
             [DNS_SERVICE, HUB_SERVICE].map(|name| Slot::new(watches, &kind::SERVICE, cluster.own_key(name)));
         let (queue, agent_image) = (Queue::new("config", metrics), Mutex::new(agent_image.clone()));
-        let this = ConfigLoop { operator, live, serves, agent_image, writer, queue: queue.clone(), dns, hub, agents };
+        let this = ConfigLoop {
+            operator,
+            live,
+            serves,
+            agent_image,
+            writer,
+            queue: queue.clone(),
+            dns,
+            hub,
+            agents,
+            facts: Mutex::default(),
+        };
         let _agents = this
             .agents
             .as_ref()
@@ -108,17 +127,27 @@ impl ConfigLoop<'_> {
     async fn reconcile(&self, key: ObjectKey) -> Outcome {
         let configs = &self.live.configs;
         let Some(config) = configs.get(&key) else {
-            self.writer.create(configs, &key, &MoorlineConfig::new(&key.name, MoorlineConfigSpec::default())).await?;
+            let spec = self.spec_of_new_config().await?;
+            self.writer.create(configs, &key, &MoorlineConfig::new(&key.name, spec)).await?;
             return Ok(None);
         };
-        let (settings, applied) = self.live.judge(&config);
+        let is_retained = configs.is_retained(&key);
+        let (mut settings, applied) = self.live.judge(&config);
+        let facts = self.gather_facts(&settings).await;
+        let flags = &self.live.flags;
+        let last =
+            config.status.effective.as_ref().map_or_else(|| flags.clone(), |effective| flags.overlaid(effective));
+        let outage = settings_check::refuse_outage(&mut settings.network, &last.network, &facts);
         let uninstalled = standing_down::verdict(&config);
         let mut agents = None;
         let mut outcomes = Vec::new();
         if uninstalled.is_none() && !config.meta.deleting {
-            let owner = config.meta.identity(&kind::MOORLINE_CONFIG);
+            let owner = (!is_retained).then(|| config.meta.identity(&kind::MOORLINE_CONFIG));
             let of_agents = self.keep_agents(owner, &settings.network.agent, &mut agents).await;
             outcomes.extend(self.keep_services(owner, &settings).await.into_iter().chain([of_agents]));
+        }
+        if is_retained {
+            return self.restore(&config).await;
         }
         let error = outcomes.iter().find_map(|outcome| outcome.clone().err());
         // New settings must reach the agents, even if all else has to wait for the next pass.
@@ -129,7 +158,9 @@ impl ConfigLoop<'_> {
         }
         let failed = error.as_ref().map(|error| write_failed(&config, error));
         let faults = failed.into_iter().chain(outcomes.into_iter().flatten().flatten());
-        let ready = uninstalled.into_iter().chain((!applied.holds).then(|| applied.clone())).chain(faults).next();
+        let ready =
+            uninstalled.into_iter().chain((!applied.holds).then(|| applied.clone())).chain(outage).chain(faults).next();
+        let ready = ready.or_else(|| settings_check::without_effect(&settings, flags, self.serves, &facts));
         let generation = config.meta.generation;
         let status = |ready, effective| MoorlineConfigStatus {
             observed_generation: Some(generation),
@@ -148,7 +179,59 @@ impl ConfigLoop<'_> {
         error.map_or(Ok(None), |error| Err(error.into()))
     }
 
-    async fn keep_services(&self, owner: Identity<'_>, settings: &Settings) -> [Result<Option<Verdict>, ApiError>; 2] {
+    async fn gather_facts(&self, settings: &Settings) -> ClusterFacts {
+        if !self.serves.subnets || !settings_check::depends_on_nodes(&settings.network) {
+            *self.facts.lock() = None;
+            return ClusterFacts::default();
+        }
+        let start = || Arc::new(FactSource::new(&self.operator.watches, &self.queue));
+        let source = self.facts.lock().get_or_insert_with(start).clone();
+        source.gather().await
+    }
+
+    /// Makes the MoorlineConfig again as it was, as soon as its CRD is back.
+    async fn restore(&self, lost: &view::MoorlineConfig) -> Outcome {
+        let configs = &self.live.configs;
+        if configs.crd_installed_at().is_some() {
+            let spec = lost.spec.clone().unwrap_or_else(|_| self.live.current.borrow().to_spec());
+            let mut config = MoorlineConfig::new(&lost.meta.key.name, spec);
+            config.metadata.labels = Some(lost.meta.labels.clone().into_iter().collect());
+            config.metadata.annotations = Some(lost.meta.annotations.clone().into_iter().collect());
+            self.writer.create(configs, &lost.meta.key, &config).await?;
+        }
+        Ok(Some(CRD_RECHECK))
+    }
+
+    /// A new MoorlineConfig is empty but for the owner ID of the one that was lost, since under another ID every
+    /// published name would be in conflict. After a restart only the DnsProviders remember that ID.
+    async fn spec_of_new_config(&self) -> Result<MoorlineConfigSpec, ApiError> {
+        let in_force = self.live.current.borrow().dns.clone();
+        let mut owner_id = in_force.owner_id;
+        if in_force.owner_id_is_default && self.serves.dns_port.is_some() {
+            let providers = Scope::all(&kind::DNS_PROVIDER).metadata_only();
+            let providers = match list::<view::Bare>(&self.operator.cluster, &providers).await {
+                Err(ApiError::CrdsMissing) => Vec::new(),
+                providers => providers?,
+            };
+            let recorded =
+                providers.iter().filter_map(|provider| provider.metadata.annotations.get(OWNER_ID_ANNOTATION));
+            let recorded: BTreeSet<_> = recorded.collect();
+            if let Some(only) = recorded.first().filter(|only| recorded.len() == 1 && is_valid_owner_id(only)) {
+                owner_id.clone_from(only);
+            }
+        }
+        if owner_id == self.live.flags.dns.owner_id {
+            return Ok(MoorlineConfigSpec::default());
+        }
+        let dns = DnsConfig { owner_id: Some(owner_id), ..DnsConfig::default() };
+        Ok(MoorlineConfigSpec { dns: Some(dns), ..MoorlineConfigSpec::default() })
+    }
+
+    async fn keep_services(
+        &self,
+        owner: Option<Identity<'_>>,
+        settings: &Settings,
+    ) -> [Result<Option<Verdict>, ApiError>; 2] {
         let keep = async |slot: &Slot<Service>, wanted| {
             let fault = slot.keep(&self.writer, owner, wanted).await?;
             Ok(fault.or_else(|| service::awaited_address(&slot.present()?.object)))
@@ -161,7 +244,7 @@ impl ConfigLoop<'_> {
 
     async fn keep_agents(
         &self,
-        owner: Identity<'_>,
+        owner: Option<Identity<'_>>,
         settings: &AgentSettings,
         counts: &mut Option<AgentCounts>,
     ) -> Result<Option<Verdict>, ApiError> {

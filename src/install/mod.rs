@@ -4,9 +4,11 @@
 mod agents;
 mod children;
 mod config_loop;
+pub mod finalizers;
 pub mod manifests;
 mod pod;
 mod rbac;
+mod settings_check;
 mod standing_down;
 pub mod uninstall;
 

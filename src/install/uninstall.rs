@@ -8,20 +8,21 @@ use std::time::Duration;
 
 use http::Method;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::{AGENT, pod, standing_down};
+use super::{AGENT, finalizers, pod, standing_down};
 use crate::{
     api::{DeletionPolicy, DnsConfig, MoorlineConfigSpec},
     runtime::{
         cache::{Scope, list},
         cluster::{Call, Cluster},
+        conditions::EDGE_SYNCED,
         election,
         error::ApiError,
         events,
         key::ObjectKey,
-        kind::{self, GROUP, Kind},
+        kind::{self, Kind},
         owner::MANAGED_BY,
         settings::config_key,
         view::{Bare, Meta, MoorlineConfig},
@@ -114,6 +115,7 @@ impl Uninstall<'_> {
         for kind in [&kind::ADMISSION_POLICY_BINDING, &kind::ADMISSION_POLICY] {
             self.remove(kind, |kind| Scope::one(kind, &ObjectKey::global(AGENT)).with_labels(&ours)).await?;
         }
+        self.remove_edge_conditions().await?;
         self.remove(&kind::EVENT, |kind| Scope::all(kind).with_field("reportingController", events::REPORTER)).await?;
         // Last, and with it the annotation, so that a later installation starts afresh.
         self.remove(&kind::MOORLINE_CONFIG, Scope::all).await
@@ -134,6 +136,43 @@ impl Uninstall<'_> {
             Some(home) if !homes.contains(&self.cluster.namespace) => Err(Error::Elsewhere(home.to_string())),
             _ => Ok(()),
         }
+    }
+
+    /// The operator removes them with the last EdgeSync, but it may not have been running.
+    async fn remove_edge_conditions(&self) -> Result<(), ApiError> {
+        #[derive(Deserialize)]
+        struct Node {
+            metadata: Meta,
+            #[serde(default)]
+            status: Conditions,
+        }
+        #[derive(Default, Deserialize, Serialize)]
+        #[serde(default)]
+        struct Conditions {
+            conditions: Vec<Condition>,
+        }
+        #[derive(Deserialize, Serialize)]
+        struct Condition {
+            r#type: String,
+            #[serde(rename = "$patch", skip_deserializing)]
+            directive: &'static str,
+        }
+        #[derive(Serialize)]
+        struct StatusPatch {
+            status: Conditions,
+        }
+        let mut nodes = list::<Node>(self.cluster, &Scope::all(&kind::NODE)).await?;
+        nodes.retain(|node| node.status.conditions.iter().any(|condition| condition.r#type == EDGE_SYNCED));
+        if !nodes.is_empty() {
+            (self.announce)(&format!("remove the condition {EDGE_SYNCED} from {} of the Nodes", nodes.len()));
+        }
+        let conditions = vec![Condition { r#type: EDGE_SYNCED.into(), directive: "delete" }];
+        let patch = StatusPatch { status: Conditions { conditions } };
+        for node in nodes {
+            let path = kind::NODE.object_path(&node.metadata.key) + "/status";
+            self.write(PatchType::Strategic.call(&kind::NODE, path, &patch)?).await?;
+        }
+        Ok(())
     }
 
     async fn wait_for_agents(&self) -> Result<(), Error> {
@@ -232,10 +271,8 @@ impl Uninstall<'_> {
             many => (self.announce)(&format!("delete {} {kind}", many.len())),
         }
         for object in objects {
-            let others: Vec<_> = object.finalizers.iter().filter(|name| !name.starts_with(GROUP)).cloned().collect();
-            if others != object.finalizers {
-                let metadata = ObjectMeta { finalizers: Some(others), ..ObjectMeta::default() };
-                self.patch(kind, &object.key, &MetadataPatch { metadata }).await?;
+            if let Some(patch) = finalizers::without_our_finalizers(&object) {
+                self.patch(kind, &object.key, &patch).await?;
             }
             self.delete(kind, &object.key).await?;
         }

@@ -9,6 +9,7 @@ use kube::{client::Body, core::Status};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
+    client,
     error::{ApiError, root_cause},
     key::ObjectKey,
     kind::{self, Kind},
@@ -17,10 +18,12 @@ use super::{
 
 /// For the head of an answer, and then for each piece of its body.
 const DEADLINE: Duration = Duration::from_secs(15);
-const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
+const THROTTLED_RETRIES: u32 = 10;
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
 pub const JSON: &str = "application/json";
 
 /// One request, about `kind`.
+#[derive(Clone)]
 pub struct Call<'a> {
     pub kind: &'a Kind,
     pub method: Method,
@@ -46,17 +49,22 @@ pub struct Cluster {
     pub server: Arc<str>,
     /// The operator's namespace.
     pub namespace: Arc<str>,
+    retries: u32,
 }
 
 impl Cluster {
-    pub fn new(mut config: kube::Config, namespace: &str) -> Result<Self, KubeconfigError> {
+    pub fn new(config: kube::Config, namespace: &str) -> Result<Self, KubeconfigError> {
         let server: Arc<str> = config.cluster_url.to_string().trim_end_matches('/').into();
-        // A retry inside the client could send a write long after the leader check.
-        config.default_retry = false;
-        config.connect_timeout = Some(CONNECT_DEADLINE);
-        let client = kube::Client::try_from(config)
-            .map_err(|error| KubeconfigError::Unusable { path: format!("for {server}"), cause: root_cause(&error) })?;
-        Ok(Self { client, server, namespace: namespace.into() })
+        let client = client::build(&config).map_err(|error| KubeconfigError::Unusable {
+            path: format!("for {server}"),
+            cause: client::explain(&*error),
+        })?;
+        Ok(Self { client, server, namespace: namespace.into(), retries: 0 })
+    }
+
+    /// For a command that has no loop of its own: it repeats a request that is answered with 429, as kubectl does.
+    pub fn retrying(self) -> Self {
+        Self { retries: THROTTLED_RETRIES, ..self }
     }
 
     /// The key of an object in the operator's namespace.
@@ -81,6 +89,16 @@ impl Cluster {
 
     /// Sends a request and returns the body of a successful answer unread.
     pub async fn open(&self, call: Call<'_>) -> Result<Body, ApiError> {
+        for _ in 0..self.retries {
+            match self.open_once(call.clone()).await {
+                Err(ApiError::Throttled { .. }) => {}
+                outcome => return outcome,
+            }
+        }
+        self.open_once(call).await
+    }
+
+    async fn open_once(&self, call: Call<'_>) -> Result<Body, ApiError> {
         let request = Request::builder()
             .method(call.method)
             .uri(call.path)
@@ -93,13 +111,20 @@ impl Cluster {
         if head.status.is_success() {
             return Ok(body);
         }
-        Err(refusal(call.kind, head.status, serde_json::from_str(&self.read_to_end(body).await?).ok()))
+        let mut error = refusal(call.kind, head.status, serde_json::from_str(&self.read_to_end(body).await?).ok());
+        if let ApiError::Throttled { retry_after, .. } = &mut error {
+            let seconds = head.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+            *retry_after = seconds.map_or(*retry_after, Duration::from_secs).min(LONGEST_RETRY_AFTER);
+            // Waiting here makes every caller obey, whatever pauses it makes between its attempts.
+            tokio::time::sleep(*retry_after).await;
+        }
+        Err(error)
     }
 
     /// Sends any request under this credential, and returns whatever answer comes.
     pub async fn send(&self, request: Request<Body>) -> Result<Response<Body>, ApiError> {
         match tokio::time::timeout(DEADLINE, self.client.send(request)).await {
-            Ok(answer) => answer.map_err(|error| self.unreachable(root_cause(&error))),
+            Ok(answer) => answer.map_err(|error| self.unreachable(client::explain(&error))),
             Err(_) => Err(self.silent()),
         }
     }
@@ -147,9 +172,17 @@ pub(super) fn refusal(kind: &Kind, code: StatusCode, status: Option<Status>) -> 
         },
         409 => ApiError::Conflict(message),
         410 => ApiError::Gone,
+        // A patch carries the UID so that it misses an object that was made again under the same name.
+        422 if details.iter().flat_map(|details| &details.causes).any(|cause| cause.field == "metadata.uid") => {
+            ApiError::Conflict(message)
+        }
         // The server's history is behind ours, as after a restore of etcd.
         504 if message.contains("Too large resource version") => ApiError::Gone,
-        408 | 429 | 500.. => ApiError::Unavailable(message),
+        429 => {
+            let seconds = details.map_or(0, |details| details.retry_after_seconds).max(1);
+            ApiError::Throttled { message, retry_after: Duration::from_secs(seconds.into()).min(LONGEST_RETRY_AFTER) }
+        }
+        408 | 500.. => ApiError::Unavailable(message),
         _ => ApiError::Refused(message),
     }
 }

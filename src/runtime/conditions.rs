@@ -10,6 +10,9 @@ use crate::api;
 pub const READY: &str = "Ready";
 // The operator writes these, and agents or `moorline status` act on them.
 pub const ANNOUNCED: &str = "Announced";
+pub const CONNECTED: &str = "Connected";
+pub const EDGE_SYNCED: &str = "MoorlineEdgeSynced";
+pub const PEERS_DOWN: &str = "PeersDown";
 pub const NO_AGENT: &str = "NoAgent";
 pub const BAD_ANNOUNCEMENT: &str = "BadAnnouncement";
 pub const EXPIRED: &str = "Expired";

@@ -165,6 +165,10 @@ impl Elector {
         }
     }
 
+    pub fn leads(&self) -> bool {
+        self.standing.borrow().leads()
+    }
+
     /// Frees the lease, so that a standby need not wait for it to lapse.
     pub async fn resign(&mut self, why: &str) {
         self.step_down(why);

@@ -1,5 +1,7 @@
 //! Failures, sorted by what to do about them.
 
+use std::time::Duration;
+
 /// Its message is all that the user sees, so it names the cause and the cure.
 pub type Error = Box<dyn std::error::Error + Send + Sync>;
 
@@ -40,7 +42,7 @@ pub enum ApiError {
     Unreachable { server: String, cause: String },
     #[error("the cluster does not accept this credential; renew it, or name another kubeconfig with --kubeconfig")]
     Unauthorized,
-    #[error("permission is missing: {0}; grant it with `kubectl apply -k config/default`, or to this user by hand")]
+    #[error("permission is missing: {0}; {remedy}", remedy = remedy_for_refusal(.0))]
     Forbidden(String),
     #[error("Moorline's CRDs are not installed; run `kubectl apply -f crds/`")]
     CrdsMissing,
@@ -58,17 +60,35 @@ pub enum ApiError {
     Refused(String),
     #[error("the cluster cannot answer now: {0}")]
     Unavailable(String),
+    /// By the time that a caller gets this, `retry_after` has been waited out.
+    #[error("the cluster is busy, and asked for a pause: {message}")]
+    Throttled { message: String, retry_after: Duration },
     #[error("the cluster's answer cannot be read ({0}); check that the kubeconfig names a Kubernetes API server")]
     Garbled(String),
     #[error("this replica is no longer sure that it leads")]
     NotLeader,
 }
 
+/// Only Moorline's own accounts get their rights from its manifests.
+fn remedy_for_refusal(refusal: &str) -> &'static str {
+    let user = refusal.split('"').nth(1).unwrap_or_default();
+    let is_our_account = user.ends_with(":moorline-operator") || user.ends_with(":moorline-agent");
+    if is_our_account || user.starts_with("system:node:") {
+        "restore Moorline's roles with `kubectl apply -k config/rbac`, or through Helm or OLM if they installed it"
+    } else {
+        "ask an administrator for it, or see one namespace's DnsBindings with `moorline status --tenant NAMESPACE`"
+    }
+}
+
 impl ApiError {
     pub fn class(&self) -> Class {
         match self {
             Self::Conflict(_) | Self::NotFound(_) | Self::Gone => Class::Conflict,
-            Self::Unreachable { .. } | Self::Unavailable(_) | Self::Garbled(_) | Self::NotLeader => Class::Transient,
+            Self::Unreachable { .. }
+            | Self::Unavailable(_)
+            | Self::Throttled { .. }
+            | Self::Garbled(_)
+            | Self::NotLeader => Class::Transient,
             Self::Unauthorized
             | Self::Forbidden(_)
             | Self::CrdsMissing

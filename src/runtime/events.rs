@@ -58,19 +58,31 @@ pub struct Announced {
     order: VecDeque<u64>,
 }
 
+fn digest(warning: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    warning.hash(&mut hasher);
+    hasher.finish()
+}
+
 impl Announced {
     pub fn is_new(&mut self, warning: impl Hash) -> bool {
-        let mut hasher = DefaultHasher::new();
-        warning.hash(&mut hasher);
-        if !self.known.insert(hasher.finish()) {
+        let digest = digest(warning);
+        if !self.known.insert(digest) {
             return false;
         }
-        self.order.push_back(hasher.finish());
+        self.order.push_back(digest);
         if self.order.len() > MAX_REMEMBERED
             && let Some(oldest) = self.order.pop_front()
         {
             self.known.remove(&oldest);
         }
         true
+    }
+
+    /// For a warning that could not be sent, so that the next reconcile tries again.
+    pub fn forget(&mut self, warning: impl Hash) {
+        let digest = digest(warning);
+        self.known.remove(&digest);
+        self.order.retain(|other| *other != digest);
     }
 }

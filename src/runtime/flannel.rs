@@ -1,5 +1,8 @@
 //! The Node annotations in which flannel and the agent announce themselves.
 
+use std::net::IpAddr;
+
+use ipnet::IpNet;
 use serde::Deserialize;
 
 pub const PREFIX: &str = "flannel.alpha.coreos.com/";
@@ -11,6 +14,16 @@ pub const PUBLIC_IP: &str = "flannel.alpha.coreos.com/public-ip";
 pub const PUBLIC_IPV6: &str = "flannel.alpha.coreos.com/public-ipv6";
 
 pub type Mac = [u8; 6];
+
+/// Whether an annotation has the node announce another address than its own.
+pub fn is_address_overwrite(key: &str) -> bool {
+    key.strip_suffix("-overwrite").is_some_and(|overwritten| [PUBLIC_IP, PUBLIC_IPV6].contains(&overwritten))
+}
+
+/// The address of the pod bridge on the node that holds `subnet`.
+pub fn gateway(subnet: IpNet) -> IpAddr {
+    subnet.hosts().find(|host| *host != subnet.network()).unwrap_or(subnet.network())
+}
 
 /// The tunnel's MAC address in vxlan backend data, if that is well formed and names one interface.
 pub fn vtep_mac(data: &str) -> Option<Mac> {

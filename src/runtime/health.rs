@@ -3,9 +3,15 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
+    time::Duration,
 };
 
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio_util::task::AbortOnDropHandle;
+
+/// A wait that lasts longer than this is no longer part of a normal start.
+const LONGEST_NORMAL_WAIT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Default)]
 pub struct Health(Arc<Mutex<State>>);
@@ -14,7 +20,13 @@ pub struct Health(Arc<Mutex<State>>);
 struct State {
     awaited: BTreeSet<&'static str>,
     /// Each sentence, with how many parts are saying it.
-    problems: BTreeMap<String, usize>,
+    problems: BTreeMap<(Level, String), usize>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Level {
+    Error,
+    Wait,
 }
 
 impl Health {
@@ -26,11 +38,12 @@ impl Health {
     }
 
     pub fn problem(&self) -> Problem {
-        Problem { health: self.clone(), sentence: None }
+        Problem { health: self.clone(), sentence: None, reminder: None }
     }
 
+    /// Waits are left out, since they end by themselves.
     pub fn first_problem(&self) -> Option<String> {
-        self.0.lock().problems.keys().next().cloned()
+        self.0.lock().problems.keys().find(|(level, _)| *level == Level::Error).map(|(_, sentence)| sentence.clone())
     }
 
     /// The error says what is awaited and why.
@@ -40,7 +53,7 @@ impl Health {
             return Ok(());
         }
         let awaited = state.awaited.iter().copied().collect::<Vec<_>>().join(", ");
-        Err(state.problems.keys().fold(format!("waiting for: {awaited}\n"), |text, problem| text + problem + "\n"))
+        Err(state.problems.keys().fold(format!("waiting for: {awaited}\n"), |text, (_, problem)| text + problem + "\n"))
     }
 }
 
@@ -62,27 +75,40 @@ impl Gate {
 /// One part's standing problem. A sentence is logged once, however many parts say it and for however long.
 pub struct Problem {
     health: Health,
-    sentence: Option<String>,
+    sentence: Option<(Level, String)>,
+    /// Warns of a wait that lasts.
+    reminder: Option<AbortOnDropHandle<()>>,
 }
 
 impl Problem {
     pub fn set(&mut self, sentence: Option<String>) {
-        if self.replace(sentence) {
+        if self.replace(sentence.map(|sentence| (Level::Error, sentence))) {
             tracing::info!("the problems above are over");
         }
     }
 
+    /// For what a normal start has to wait for. It shows in `/readyz` like any problem, but is not logged as an error.
+    pub fn wait(&mut self, sentence: Option<String>) {
+        self.replace(sentence.map(|sentence| (Level::Wait, sentence)));
+    }
+
     /// Returns whether that ended the last problem.
-    fn replace(&mut self, sentence: Option<String>) -> bool {
+    fn replace(&mut self, sentence: Option<(Level, String)>) -> bool {
         if sentence == self.sentence {
             return false;
         }
+        self.reminder = None;
         let problems = &mut self.health.0.lock().problems;
         if let Some(sentence) = &sentence {
             let count = problems.entry(sentence.clone()).or_default();
             *count += 1;
-            if *count == 1 {
-                tracing::error!("{sentence}");
+            match sentence {
+                _ if *count > 1 => {}
+                (Level::Error, sentence) => tracing::error!("{sentence}"),
+                (Level::Wait, sentence) => {
+                    tracing::info!("{sentence}");
+                    self.reminder = remind_of(sentence.clone());
+                }
             }
         }
         if let Some(count) = std::mem::replace(&mut self.sentence, sentence).and_then(|old| problems.get_mut(&old)) {
@@ -91,6 +117,14 @@ impl Problem {
         problems.retain(|_, count| *count > 0);
         problems.is_empty()
     }
+}
+
+fn remind_of(sentence: String) -> Option<AbortOnDropHandle<()>> {
+    let reminder = async move {
+        tokio::time::sleep(LONGEST_NORMAL_WAIT).await;
+        tracing::warn!("{sentence}");
+    };
+    Some(AbortOnDropHandle::new(Handle::try_current().ok()?.spawn(reminder)))
 }
 
 impl Drop for Problem {

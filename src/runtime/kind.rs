@@ -17,11 +17,16 @@ pub static MOORLINE_CONFIG: Kind = Kind::new(OURS, "MoorlineConfig", "moorlineco
 pub static SUBNET_LEASE: Kind = Kind::new(OURS, "SubnetLease", "subnetleases");
 pub static SUBNET_POOL: Kind = Kind::new(OURS, "SubnetPool", "subnetpools");
 
+pub static OUR_KINDS: [&Kind; 6] =
+    [&DNS_BINDING, &DNS_PROVIDER, &EDGE_SYNC, &MOORLINE_CONFIG, &SUBNET_LEASE, &SUBNET_POOL];
+
 pub static ADMISSION_POLICY: Kind = Kind::new(ADMISSION, "ValidatingAdmissionPolicy", "validatingadmissionpolicies");
 pub static ADMISSION_POLICY_BINDING: Kind =
     Kind::new(ADMISSION, "ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings");
 pub static CONFIG_MAP: Kind = Kind::new("v1", "ConfigMap", "configmaps");
+pub static CRD: Kind = Kind::new("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions");
 pub static DAEMON_SET: Kind = Kind::new("apps/v1", "DaemonSet", "daemonsets");
+pub static DEPLOYMENT: Kind = Kind::new("apps/v1", "Deployment", "deployments");
 pub static ENDPOINT_SLICE: Kind = Kind::new("discovery.k8s.io/v1", "EndpointSlice", "endpointslices");
 pub static EVENT: Kind = Kind::new("events.k8s.io/v1", "Event", "events");
 pub static LEASE: Kind = Kind::new("coordination.k8s.io/v1", "Lease", "leases");

@@ -7,10 +7,13 @@
 //! ```
 
 pub mod accept;
+pub mod agent_report;
 pub mod cache;
 pub mod claim;
+pub mod client;
 pub mod cluster;
 pub mod conditions;
+pub mod dialer;
 pub mod election;
 pub mod error;
 pub mod events;
@@ -18,6 +21,7 @@ pub mod files;
 pub mod flannel;
 pub mod health;
 pub mod hub;
+pub mod iface;
 pub mod key;
 pub mod kind;
 pub mod kubeconfig;
@@ -26,10 +30,13 @@ pub mod metrics;
 pub mod multimap;
 pub mod owner;
 pub mod probes;
+mod proxy;
 pub mod queue;
+pub mod rotation;
 pub mod selector;
 pub mod settings;
 pub mod tls;
+mod token_file;
 pub mod view;
 pub mod writer;
 

@@ -1,7 +1,7 @@
 //! The keys that wait for a pass, and the loop that works through them.
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet, VecDeque},
+    collections::{BTreeSet, HashMap, HashSet},
     fmt::Display,
     hash::Hash,
     sync::Arc,
@@ -17,6 +17,7 @@ use tracing::Instrument;
 use super::{
     error::{Class, Failure},
     metrics::Metrics,
+    rotation::Rotation,
 };
 
 /// A pass that succeeds may ask for another after some time.
@@ -40,7 +41,8 @@ struct Shared<K> {
 }
 
 struct State<K> {
-    order: VecDeque<K>,
+    order: Rotation<K>,
+    group_of: fn(&K) -> Arc<str>,
     /// The keys in `order`, and the running ones that have changed since their pass began.
     dirty: HashSet<K>,
     running: HashSet<K>,
@@ -52,7 +54,7 @@ struct State<K> {
 impl<K: Clone + Ord + Hash> State<K> {
     fn add(&mut self, key: K) {
         if self.dirty.insert(key.clone()) && !self.running.contains(&key) {
-            self.order.push_back(key);
+            self.order.push((self.group_of)(&key), key);
         }
     }
 
@@ -83,7 +85,7 @@ impl<K: Clone + Ord + Hash> State<K> {
     }
 
     fn start_next(&mut self) -> Option<K> {
-        let key = self.order.pop_front()?;
+        let key = self.order.pop()?;
         self.dirty.remove(&key);
         self.cancel_timer(&key);
         self.running.insert(key.clone());
@@ -94,8 +96,14 @@ impl<K: Clone + Ord + Hash> State<K> {
 impl<K: Clone + Ord + Hash + Display> Queue<K> {
     /// `name` labels the loop's metrics and log lines.
     pub fn new(name: &'static str, metrics: &Metrics) -> Self {
+        Self::fair_by(name, metrics, |_| Arc::default())
+    }
+
+    /// The keys of each group, such as a namespace, take turns with those of the others.
+    pub fn fair_by(name: &'static str, metrics: &Metrics, group_of: fn(&K) -> Arc<str>) -> Self {
         let state = Mutex::new(State {
-            order: VecDeque::new(),
+            order: Rotation::default(),
+            group_of,
             dirty: HashSet::new(),
             running: HashSet::new(),
             timers: BTreeSet::new(),
@@ -166,7 +174,8 @@ impl<K: Clone + Ord + Hash + Display> Queue<K> {
         });
         state.running.remove(&key);
         if state.dirty.contains(&key) {
-            state.order.push_back(key);
+            let group = (state.group_of)(&key);
+            state.order.push(group, key);
         } else if let Some(delay) = again {
             state.add_at(key, Instant::now() + delay);
         }

@@ -74,6 +74,10 @@ impl Writer {
 
     /// Caches the answer. After a conflict it reads the object again.
     async fn send_for<T: View>(&self, cache: &Cache<T>, key: &ObjectKey, call: Call<'_>) -> Result<(), ApiError> {
+        // A retained object is gone from the API server, or about to be, so it can only be made again.
+        if cache.is_retained(key) && call.method != Method::POST {
+            return Ok(());
+        }
         let answer = self.send(call).await;
         if let Err(ApiError::Conflict(_)) = answer {
             cache.refetch_one(key).await?;
@@ -158,7 +162,7 @@ impl Writer {
             metadata: ObjectMeta,
             status: &'a S,
         }
-        if status == object.status {
+        if status == object.status || cache.is_retained(&object.meta.key) {
             return Ok(());
         }
         let (kind, meta) = (cache.kind(), &object.meta);
@@ -185,8 +189,9 @@ impl Writer {
 
     /// Records a Warning about a standing fault, once per term.
     pub async fn warn(&self, about: Identity<'_>, reason: &str, note: &str) {
-        if self.announced.lock().is_new((about.uid, reason, note)) {
-            self.record(about, Severity::Warning, reason, note).await;
+        let warning = (about.uid, reason, note);
+        if self.announced.lock().is_new(warning) && !self.record(about, Severity::Warning, reason, note).await {
+            self.announced.lock().forget(warning);
         }
     }
 
@@ -201,8 +206,8 @@ impl Writer {
         self.warn(child.identity(kind), "Orphaned", &note).await;
     }
 
-    /// An Event is a courtesy, so failing to record one fails no pass.
-    async fn record(&self, about: Identity<'_>, severity: Severity, reason: &str, note: &str) {
+    /// An Event is a courtesy, so failing to record one fails no pass. Returns whether it was recorded.
+    pub async fn record(&self, about: Identity<'_>, severity: Severity, reason: &str, note: &str) -> bool {
         match severity {
             Severity::Normal => tracing::info!(reason, "{note}"),
             Severity::Warning => tracing::warn!(reason, "{note}"),
@@ -210,8 +215,6 @@ impl Writer {
         let event = events::event(about, severity, reason, note, self.term.replica());
         let path = kind::EVENT.collection_path(event.metadata.namespace.as_deref());
         let sent = async { self.send(Call::with_body(&kind::EVENT, Method::POST, path, &event)?).await };
-        if let Err(error) = sent.await {
-            tracing::debug!("cannot record an Event: {error}");
-        }
+        sent.await.inspect_err(|error| tracing::debug!("cannot record an Event: {error}")).is_ok()
     }
 }

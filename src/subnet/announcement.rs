@@ -28,7 +28,10 @@ pub struct Announcement {
 impl Announcement {
     pub fn of(node: Option<&Node>) -> Self {
         let (mut public_ip, mut public_ipv6) = (None, None);
-        for address in node.iter().flat_map(|node| &node.internal_ips) {
+        let is_on_pod_network =
+            |address: &&IpAddr| node.is_some_and(|node| node.pod_cidrs.iter().any(|subnet| subnet.contains(*address)));
+        let internal_ips = node.iter().flat_map(|node| &node.internal_ips);
+        for address in internal_ips.filter(|address| !is_on_pod_network(address)) {
             match *address {
                 IpAddr::V4(address) => public_ip = public_ip.or(Some(address)),
                 IpAddr::V6(address) => public_ipv6 = public_ipv6.or(Some(address)),

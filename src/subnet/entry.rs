@@ -1,6 +1,6 @@
 //! All that exists under one node's name.
 
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc};
 
 use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
@@ -12,8 +12,8 @@ use super::{
     views::Claim,
 };
 use crate::runtime::{
-    conditions::{self, READY},
-    kind, owner,
+    conditions::{self, CONNECTED, READY},
+    flannel, kind, owner,
     view::{Node, SubnetLease},
 };
 
@@ -28,6 +28,10 @@ pub struct Entry {
     pub once_claimed: Vec<IpNet>,
     /// Orders those that were made within one second.
     pub arrival: u64,
+    /// In this term its lease has owned a claim, so claims that it leaves behind are from no backup.
+    pub has_owned_claims: bool,
+    /// When this leader last saw the node's agent change its report or its claims.
+    pub agent_last_wrote: Option<Timestamp>,
 }
 
 /// How good a title to a subnet or tunnel is, best first.
@@ -74,6 +78,11 @@ impl Entry {
         ready.map_or("", |ready| &ready.reason)
     }
 
+    pub fn connected_reason(&self) -> &str {
+        let connected = self.lease.as_ref().and_then(|lease| conditions::find(&lease.status.conditions, CONNECTED));
+        connected.map_or("", |connected| &connected.reason)
+    }
+
     fn is_ready(&self) -> bool {
         self.lease.as_ref().is_some_and(|lease| conditions::holds(&lease.status.conditions, READY))
     }
@@ -106,6 +115,11 @@ impl Entry {
         self.claims.values().filter(|claim| self.owns(claim))
     }
 
+    /// Whether a claim has come from a backup, ahead of its lease or its Node.
+    pub fn is_restored(&self, claim: &Claim) -> bool {
+        !self.has_owned_claims && claim.looks_restored()
+    }
+
     fn reported(&self) -> Vec<IpNet> {
         self.lease.iter().flat_map(|lease| &lease.status.subnets).map(|subnet| subnet.net()).collect()
     }
@@ -121,11 +135,12 @@ impl Entry {
             .unwrap_or_default()
     }
 
-    /// The settled subnets, else those of an allocation that was begun.
+    /// The settled subnets, else those of an allocation that was begun or restored.
     pub fn wanted(&self) -> Vec<IpNet> {
         let mut subnets = self.settled();
         if subnets.is_empty() && self.node.is_some() {
-            subnets.extend(self.own_claims().map(|claim| claim.subnet));
+            let claims = self.claims.values().filter(|claim| self.owns(claim) || self.is_restored(claim));
+            subnets.extend(claims.map(|claim| claim.subnet));
             subnets.dedup_by_key(|subnet| is_v4(*subnet));
         }
         subnets
@@ -140,9 +155,30 @@ impl Entry {
     /// Drops the memories that no longer apply.
     pub fn tidy(&mut self) {
         let is_waiting = self.waiting_node().is_some();
+        // Restored claims are taken over one at a time.
+        let is_restoring = is_waiting && self.claims.values().any(|claim| self.is_restored(claim));
+        self.has_owned_claims |= !is_restoring && self.own_claims().next().is_some();
         self.reserved.retain(|subnet| is_waiting && !self.claims.contains_key(subnet));
         let was_claimed = |subnet: &IpNet| self.claims.contains_key(subnet) || self.once_claimed.contains(subnet);
         self.once_claimed = self.settled().into_iter().filter(was_claimed).collect();
+    }
+
+    /// The Node's addresses, less those of its own pod bridge and tunnel, which some cloud providers list too.
+    fn host_addresses(&self) -> Vec<IpAddr> {
+        let Some(node) = &self.node else { return Vec::new() };
+        let subnets = self.settled();
+        let mut addresses: Vec<_> = node.internal_ips.iter().chain(&node.external_ips).copied().collect();
+        let own_subnet_of = |address: &IpAddr| subnets.iter().find(|subnet| subnet.contains(address));
+        if addresses.iter().all(|address| own_subnet_of(address).is_some()) {
+            return addresses;
+        }
+        // The main address counts, unless it is one that the pod network itself puts on the machine.
+        let is_main = |address: &IpAddr, subnet: &IpNet| {
+            node.internal_ips.first() == Some(address)
+                && ![subnet.network(), flannel::gateway(*subnet)].contains(address)
+        };
+        addresses.retain(|address| own_subnet_of(address).is_none_or(|subnet| is_main(address, subnet)));
+        addresses
     }
 
     pub fn footprint(&self) -> Footprint {
@@ -161,11 +197,10 @@ impl Entry {
         let in_use = announcement::tunnels(in_use);
         let announced = announcement::tunnels(Announcement::of(self.node.as_deref()).backend.as_ref());
         let title = |tunnel| (tunnel, if in_use.contains(&tunnel) { Title::Incumbent } else { Title::Candidate });
-        let addresses = self.node.iter().flat_map(|node| node.internal_ips.iter().chain(&node.external_ips));
         Footprint {
             subnets,
             is_refused: self.claims.is_empty() && matches!(self.ready_reason(), "Conflict" | "OutOfRange"),
-            addresses: addresses.map(|address| (*address).into()).collect(),
+            addresses: self.host_addresses().into_iter().map(Into::into).collect(),
             tunnels: announced.into_iter().map(title).collect(),
         }
     }

@@ -14,9 +14,12 @@ use k8s_openapi::{
 
 use super::{
     Context, Gauges, Name,
+    announcement::Announcement,
+    crd_retry,
     entry::Entry,
     lease_status,
-    plan::{Planner, RELEASE_AFTER, Step},
+    plan::{self, Planner, RELEASE_AFTER, Step},
+    unconnected,
 };
 use crate::{
     api,
@@ -38,22 +41,31 @@ const WRITE_FAILED: &str = "WriteFailed";
 pub async fn reconcile(context: &Context<'_>, name: Name) -> Outcome {
     let settings = context.operator.settings.borrow().clone();
     let (settings, now) = (&settings.network, Timestamp::now());
-    let (entry, step) = {
-        let mut ledger = context.books.ledger.lock();
-        ledger.reserve(&name, &[]);
-        let Some(entry) = ledger.entry(&name).cloned() else { return Ok(None) };
-        let step = Planner { ledger: &ledger, name: &name, entry: &entry, settings, now }.next_step();
-        if let Step::CreateClaims(_, subnets) = &step {
-            // Under the same lock as the choice, so that no other pass makes it too.
-            ledger.reserve(&name, subnets);
-        }
-        (entry, step)
+    let planned = plan::plan_and_reserve(&mut context.books.ledger.lock(), &name, settings, now);
+    let Some((entry, step, woken)) = planned else {
+        context.crd_retry.end(&name, &context.books);
+        return Ok(None);
     };
-    let again = if let Step::Report(report) = &step { report.again } else { None };
-    // A lease that is in use stays Ready, or every peer would drop its routes.
-    let is_in_use = !entry.pod_cidrs().is_empty() && !entry.ready_reason().is_empty();
+    context.books.wake(woken);
+    let creates_lease = matches!(step, Step::CreateLease(_));
+    if creates_lease && context.crd_retry.is_left_to_another(&name) {
+        return Ok(None);
+    }
+    let again = match &step {
+        Step::Report(report) => report.again,
+        Step::Wait(time) => Some(*time),
+        _ => None,
+    };
+    // A lease that is in use must not turn WriteFailed, or every peer would drop its routes.
+    let has_peers = !entry.ready_reason().is_empty() || Announcement::of(entry.node.as_deref()).announced.holds;
+    let is_in_use = !entry.pod_cidrs().is_empty() && has_peers;
     let is_allocation = matches!(step, Step::CreateClaims(..) | Step::Assign(..)) && !is_in_use;
-    let Err(error) = apply(context, &name, &entry, step).await else { return Ok(again) };
+    let outcome = apply(context, &name, &entry, step).await;
+    if creates_lease && outcome.as_ref().is_err_and(crd_retry::is_caused_by_crd) {
+        return Ok(context.crd_retry.begin(&name));
+    }
+    context.crd_retry.end(&name, &context.books);
+    let Err(error) = outcome else { return Ok(again) };
 
     // Once only, since each status write wakes another pass and the message may differ each time.
     if is_allocation && error.class() != Class::Conflict && entry.ready_reason() != WRITE_FAILED {
@@ -74,7 +86,7 @@ async fn apply(context: &Context<'_>, name: &Name, entry: &Entry, step: Step) ->
     let Context { writer, caches, .. } = context;
     let key = ObjectKey::global(name.clone());
     match step {
-        Step::Nothing => Ok(()),
+        Step::Nothing | Step::Wait(_) => Ok(()),
         Step::CreateLease(node) => {
             let lease =
                 api::SubnetLease { metadata: node.identity().child(&key), spec: Default::default(), status: None };
@@ -100,8 +112,7 @@ async fn apply(context: &Context<'_>, name: &Name, entry: &Entry, step: Step) ->
         }
         Step::CreateClaims(lease, subnets) => {
             for subnet in subnets {
-                let (key, mut claim) = claim_for(context, &lease, subnet);
-                claim.spec.get_or_insert_default().acquire_time = Some(MicroTime(Timestamp::now()));
+                let (key, claim) = claim_for(context, &lease, subnet);
                 writer.create(&caches.claims, &key, &claim).await?;
             }
             Ok(())
@@ -126,14 +137,20 @@ async fn apply(context: &Context<'_>, name: &Name, entry: &Entry, step: Step) ->
             if let Some(lapsed) = lapsed.filter(|_| !conditions::holds(&report.lease.status.conditions, EXPIRED)) {
                 writer.warn(report.lease.meta.identity(&kind::SUBNET_LEASE), EXPIRED, &lapsed.message).await;
             }
-            writer.set_status(&caches.leases, &report.lease, report.status).await
+            writer.set_status(&caches.leases, &report.lease, report.status.clone()).await?;
+            unconnected::record_change(writer, &report.lease, &report.status).await;
+            Ok(())
         }
     }
 }
 
 fn claim_for(context: &Context, lease: &SubnetLease, subnet: IpNet) -> (ObjectKey, Lease) {
     let key = context.operator.cluster.own_key(&claim::name(subnet));
-    let spec = LeaseSpec { holder_identity: Some(lease.meta.key.name.to_string()), ..LeaseSpec::default() };
+    let spec = LeaseSpec {
+        holder_identity: Some(lease.meta.key.name.to_string()),
+        acquire_time: Some(MicroTime(Timestamp::now())),
+        ..LeaseSpec::default()
+    };
     let claim = Lease { metadata: lease.meta.identity(&kind::SUBNET_LEASE).child(&key), spec: Some(spec) };
     (key, claim)
 }

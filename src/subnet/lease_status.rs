@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::jiff::Timestamp;
 
-use super::{announcement::Announcement, plan::Planner};
+use super::{announcement::Announcement, connected::Siblings, plan::Planner};
 use crate::{
     api::SubnetLeaseStatus,
     runtime::{
@@ -61,10 +61,16 @@ pub fn report(planner: &Planner, lease: &Arc<SubnetLease>, ready: Verdict) -> Re
     // A Node's podCIDRs are a fact. A pin is shown only once it is granted.
     subnets.retain(|subnet| entry.pod_cidrs().contains(subnet) || entry.claims.contains_key(subnet));
     let pool = subnets.iter().find_map(|subnet| planner.ledger.pool_of(*subnet)).map(|pool| pool.name().to_string());
+    let pool = pool.or_else(|| planner.judge().vanished_pool(planner.name).map(String::from));
     let Announcement { public_ip, public_ipv6, backend, announced } = Announcement::of(entry.node.as_deref());
     let renewed = entry.own_claims().filter_map(|claim| claim.renewed).max();
     let (expired, again) = expiry(renewed, planner.settings.lease_duration.into(), *now);
+    let connectivity =
+        planner.connectivity(lease, &Siblings { ready: &ready, announced: &announced, expired: &expired });
+    let again = again.into_iter().chain(connectivity.again).min();
     let verdicts = [(READY, ready), (ANNOUNCED, announced), (EXPIRED, expired)];
+    let mut conditions = conditions::build(&lease.status.conditions, lease.meta.generation, *now, verdicts);
+    conditions.extend(connectivity.condition);
     let status = SubnetLeaseStatus {
         observed_generation: Some(lease.meta.generation),
         subnets: subnets.into_iter().map(Into::into).collect(),
@@ -73,7 +79,8 @@ pub fn report(planner: &Planner, lease: &Arc<SubnetLease>, ready: Verdict) -> Re
         public_ipv6,
         backend,
         node_missing_since: None,
-        conditions: conditions::build(&lease.status.conditions, lease.meta.generation, *now, verdicts),
+        heartbeat_requested_since: connectivity.heartbeat_requested_since,
+        conditions,
     };
     Report { lease: lease.clone(), status, again }
 }

@@ -6,11 +6,13 @@ use std::{
 };
 
 use ipnet::IpNet;
+use k8s_openapi::jiff::Timestamp;
 
 use super::{
     Name,
     announcement::Tunnel,
     entry::{Entry, Footprint},
+    peer_index::{PeerIndex, Published},
     pool::Pool,
     ranges::Ranges,
     views::{Claim, ServiceRange},
@@ -45,6 +47,9 @@ pub struct Ledger {
     pub holders: Ranges<Name>,
     pub barriers: Ranges<Barrier>,
     pub tunnels: MultiMap<Tunnel, Name>,
+    pub peers: PeerIndex,
+    pub term_started: Timestamp,
+    pub is_pool_crd_missing: bool,
     pool_ranges: Ranges<Name>,
     /// Nodes with no subnet, in the order of their arrival.
     waiting: BTreeMap<u64, Name>,
@@ -63,6 +68,9 @@ impl Default for Ledger {
             holders: Ranges::default(),
             barriers,
             tunnels: MultiMap::default(),
+            peers: PeerIndex::default(),
+            term_started: Timestamp::default(),
+            is_pool_crd_missing: false,
             pool_ranges: Ranges::default(),
             waiting: BTreeMap::new(),
             arrivals: 0,
@@ -71,6 +79,10 @@ impl Default for Ledger {
 }
 
 impl Ledger {
+    pub fn starting_at(term_started: Timestamp) -> Self {
+        Self { term_started, ..Self::default() }
+    }
+
     pub fn entry(&self, name: &str) -> Option<&Entry> {
         self.entries.get(name).map(|(entry, _)| entry)
     }
@@ -121,12 +133,30 @@ impl Ledger {
         woken
     }
 
-    /// Sets subnets aside for a node while its claims are made. It wakes no one, or nodes whose
-    /// claims keep failing would wake each other for ever.
-    pub fn reserve(&mut self, name: &Name, subnets: &[IpNet]) {
-        if self.entry(name).is_some_and(|entry| entry.reserved != subnets) {
+    /// Call it when a change comes from the node's agent, which proves that the agent ran at that time.
+    pub fn note_agent_write(&mut self, name: &Name, now: Timestamp) {
+        if let Some((entry, _)) = self.entries.get_mut(name) {
+            entry.agent_last_wrote = Some(now);
+        }
+    }
+
+    pub fn set_pool_crd_missing(&mut self, is_missing: bool) -> Woken {
+        self.is_pool_crd_missing = is_missing;
+        self.waiting_nodes()
+    }
+
+    pub fn waiting_nodes(&self) -> Woken {
+        Woken { leases: self.waiting.values().cloned().collect(), pools: Vec::new() }
+    }
+
+    /// Sets subnets aside for a node while its claims are made, and returns those that were set aside before.
+    /// It wakes no one, or nodes whose claims keep failing would wake each other for ever.
+    pub fn reserve(&mut self, name: &Name, subnets: &[IpNet]) -> Vec<IpNet> {
+        let earlier = self.entry(name).map(|entry| entry.reserved.clone()).unwrap_or_default();
+        if earlier != subnets && self.entry(name).is_some() {
             self.update(name, Woken::default(), |entry| entry.reserved = subnets.to_vec());
         }
+        earlier
     }
 
     pub fn set_service_range(
@@ -180,8 +210,10 @@ impl Ledger {
             self.arrivals += 1;
             (Entry { arrival: self.arrivals, ..Entry::default() }, Footprint::default())
         });
+        let published = Published::of(&entry);
         change(&mut entry);
         entry.tidy();
+        self.peers.update(name, &published, &Published::of(&entry), &mut woken.leases);
         match entry.waiting_node() {
             Some(_) => self.waiting.insert(entry.arrival, name.clone()),
             None => self.waiting.remove(&entry.arrival),

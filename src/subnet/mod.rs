@@ -10,10 +10,15 @@
 //! between any two leaves a state from which the same plan goes on.
 
 pub mod announcement;
+mod blame;
+mod connected;
+mod crd_retry;
 mod entry;
 mod lease_loop;
 mod lease_status;
 mod ledger;
+mod liveness;
+mod peer_index;
 mod plan;
 mod pool;
 mod pool_loop;
@@ -21,10 +26,12 @@ mod ranges;
 mod refusal;
 #[cfg(test)]
 mod tests;
+mod unconnected;
 mod views;
 
 use std::{sync::Arc, time::Duration};
 
+use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
 use prometheus_client::metrics::{family::Family, gauge::Gauge};
 
@@ -32,6 +39,7 @@ use crate::runtime::{
     Operator,
     cache::{Cache, Change, Scope, Subscription, View},
     claim,
+    error::ApiError,
     health::Gate,
     kind,
     metrics::Labels,
@@ -39,6 +47,7 @@ use crate::runtime::{
     view::{Node, SubnetLease, SubnetPool},
     writer::Writer,
 };
+use crd_retry::CrdRetry;
 use ledger::{Ledger, Woken};
 use views::{Claim, ServiceRange};
 
@@ -61,6 +70,7 @@ struct Caches {
 struct Gauges {
     pool_subnets: Family<Labels<3, String>, Gauge>,
     leases: Family<Labels<1>, Gauge>,
+    unconnected: Family<Labels<2, String>, Gauge>,
 }
 
 /// What the two loops have during one term as leader.
@@ -70,6 +80,7 @@ struct Context<'a> {
     gauges: &'a Gauges,
     writer: Writer,
     books: Books,
+    crd_retry: CrdRetry,
 }
 
 /// The ledger, with the queues that its changes wake.
@@ -83,6 +94,10 @@ struct Books {
 impl Books {
     fn record(&self, change: impl FnOnce(&mut Ledger) -> Woken) {
         let woken = change(&mut self.ledger.lock());
+        self.wake(woken);
+    }
+
+    fn wake(&self, woken: Woken) {
         woken.leases.into_iter().for_each(|name| self.leases.add(name));
         woken.pools.into_iter().for_each(|name| self.pools.add_after(name, POOL_STATUS_DELAY));
     }
@@ -102,7 +117,7 @@ pub async fn run(operator: Operator, ready: Gate) {
         claims: watches.cache_with(own_leases, |key, json| {
             claim::subnet(&key.name).map(|subnet| Claim::decode(subnet, json)).transpose()
         }),
-        pools: watches.cache(Scope::all(&kind::SUBNET_POOL)),
+        pools: watches.cache(Scope::all(&kind::SUBNET_POOL).retaining()),
         service_ranges: watches.cache(Scope::all(&kind::SERVICE_CIDR).optional()),
     };
     let gauges = Gauges {
@@ -112,16 +127,23 @@ pub async fn run(operator: Operator, ready: Gate) {
             "SubnetLeases that are ready, not ready, or expired",
             Family::default(),
         ),
+        unconnected: metrics.register(
+            "node_unconnected",
+            "1 for each node whose SubnetLease has Connected=False",
+            Family::default(),
+        ),
     };
     let Caches { nodes, leases, claims, pools, service_ranges } = &caches;
-    tokio::join!(nodes.synced(), leases.synced(), claims.synced(), pools.synced(), service_ranges.synced());
+    // Nodes that have their subnets need no pool, so a deleted pool CRD does not hold up the start.
+    let pools_known = pools.synced_or_crd_missing();
+    tokio::join!(nodes.synced(), leases.synced(), claims.synced(), pools_known, service_ranges.synced());
     ready.open();
     operator.leadership.each_term(|writer| lead(&operator, &caches, &gauges, writer)).await;
 }
 
 async fn lead(operator: &Operator, caches: &Caches, gauges: &Gauges, writer: Writer) {
     let books = Books {
-        ledger: Arc::default(),
+        ledger: Arc::new(Mutex::new(Ledger::starting_at(Timestamp::now()))),
         leases: Queue::new("subnet_lease", &operator.metrics),
         pools: Queue::new("subnet_pool", &operator.metrics),
     };
@@ -129,20 +151,47 @@ async fn lead(operator: &Operator, caches: &Caches, gauges: &Gauges, writer: Wri
         books.follow(&caches.service_ranges, |ledger, change| {
             ledger.set_service_range(&change.key.name, change.old, change.new)
         }),
-        books.follow(&caches.nodes, |ledger, change| ledger.set_node(&change.key.name, change.new)),
+        books.follow(&caches.nodes, |ledger, change| {
+            if let (Some(old), Some(new)) = (change.old, change.new)
+                && old.uid == new.uid
+                && old.agent_report != new.agent_report
+            {
+                ledger.note_agent_write(&change.key.name, Timestamp::now());
+            }
+            ledger.set_node(&change.key.name, change.new)
+        }),
         books.follow(&caches.leases, |ledger, change| ledger.set_lease(&change.key.name, change.new)),
-        books.follow(&caches.claims, |ledger, change| ledger.set_claim(change.old, change.new)),
+        books.follow(&caches.claims, |ledger, change| {
+            if let (Some(old), Some(new)) = (change.old, change.new)
+                && (old.renewed, old.is_released) != (new.renewed, new.is_released)
+            {
+                ledger.note_agent_write(&new.node(), Timestamp::now());
+            }
+            ledger.set_claim(change.old, change.new)
+        }),
         books.follow(&caches.pools, |ledger, change| ledger.set_pool(&change.key.name, change.new)),
         lease_loop::count(&caches.leases, gauges),
+        unconnected::measure(&caches.leases, &gauges.unconnected),
     ];
-    let context = Context { operator, caches, gauges, writer, books };
+    let context = Context { operator, caches, gauges, writer, books, crd_retry: CrdRetry::default() };
     let mut settings = operator.settings.clone();
     let follow_settings = async {
         while settings.changed().await.is_ok() {
             context.books.record(|ledger| ledger.everything());
         }
     };
+    let mut pool_trouble = caches.pools.trouble();
+    let follow_pool_crd = async {
+        loop {
+            let is_missing = *pool_trouble.borrow_and_update() == Some(ApiError::CrdsMissing);
+            context.books.record(|ledger| ledger.set_pool_crd_missing(is_missing));
+            if pool_trouble.changed().await.is_err() {
+                return;
+            }
+        }
+    };
     tokio::join!(
+        follow_pool_crd,
         context.books.leases.run(CONCURRENT_WRITES, |name| lease_loop::reconcile(&context, name)),
         context.books.pools.run(2, |name| pool_loop::reconcile(&context, name)),
         follow_settings,
@@ -154,5 +203,6 @@ impl Drop for Context<'_> {
     fn drop(&mut self) {
         self.gauges.pool_subnets.clear();
         self.gauges.leases.clear();
+        self.gauges.unconnected.clear();
     }
 }

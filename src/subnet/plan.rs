@@ -9,13 +9,14 @@ use super::{
     Name,
     entry::Entry,
     lease_status::{self, Report},
-    ledger::Ledger,
+    ledger::{Ledger, Woken},
     pool::{Family, Pool},
     ranges::is_v4,
     refusal::Judge,
     views::Claim,
 };
 use crate::runtime::{
+    cache::RESTORE_GRACE,
     conditions::{self, Verdict},
     owner,
     settings::NetworkSettings,
@@ -28,6 +29,7 @@ pub const RELEASE_AFTER: &str = "moorline.dev/release-after";
 #[derive(Debug, PartialEq)]
 pub enum Step {
     Nothing,
+    Wait(Duration),
     CreateLease(Arc<Node>),
     /// Puts back its owner and label.
     RestoreLease(Arc<SubnetLease>, Arc<Node>),
@@ -49,6 +51,27 @@ pub struct Planner<'a> {
     pub now: Timestamp,
 }
 
+/// Plans the next step for `name`, and reserves the subnets that the step claims, so that no other plan takes them.
+/// Also returns the nodes that may now get a subnet which `name` had reserved and has given up.
+pub fn plan_and_reserve(
+    ledger: &mut Ledger,
+    name: &Name,
+    settings: &NetworkSettings,
+    now: Timestamp,
+) -> Option<(Entry, Step, Woken)> {
+    let earlier = ledger.reserve(name, &[]);
+    let entry = ledger.entry(name)?.clone();
+    let step = Planner { ledger, name, entry: &entry, settings, now }.next_step();
+    let reserved = if let Step::CreateClaims(_, subnets) = &step { &subnets[..] } else { &[] };
+    ledger.reserve(name, reserved);
+    let mut woken = Woken::default();
+    if earlier.iter().any(|subnet| !reserved.contains(subnet)) {
+        woken = ledger.waiting_nodes();
+        woken.pools.extend(earlier.iter().filter_map(|subnet| Some(ledger.pool_of(*subnet)?.name().clone())));
+    }
+    Some((entry, step, woken))
+}
+
 impl Planner<'_> {
     pub fn next_step(&self) -> Step {
         let entry = self.entry;
@@ -56,10 +79,21 @@ impl Planner<'_> {
             (Some(lease), _) if entry.lease_outlived_node() => self.release(lease),
             (Some(lease), _) => self.keep(lease),
             (None, Some(node)) => Step::CreateLease(node.clone()),
-            (None, None) => {
-                entry.claims.values().find(|claim| claim.is_ours()).cloned().map_or(Step::Nothing, Step::DeleteClaim)
-            }
+            (None, None) => self.remove_leftover_claims(),
         }
+    }
+
+    /// A restored claim keeps its subnet from other nodes for a while, since its own Node may be restored next.
+    fn remove_leftover_claims(&self) -> Step {
+        let mut step = Step::Nothing;
+        for claim in self.entry.claims.values().filter(|claim| claim.is_ours()) {
+            let end = claim.meta.created.checked_add(RESTORE_GRACE).unwrap_or(Timestamp::MAX);
+            if !self.entry.is_restored(claim) || self.now >= end || self.judge().is_spoilt(self.name, claim.subnet) {
+                return Step::DeleteClaim(claim.clone());
+            }
+            step = Step::Wait(end.duration_since(self.now).unsigned_abs());
+        }
+        step
     }
 
     pub fn judge(&self) -> Judge<'_> {
@@ -168,7 +202,9 @@ impl Planner<'_> {
         let (wanted, is_allocating) = (entry.wanted(), entry.waiting_node().is_some() && entry.settled().is_empty());
         entry.claims.values().find_map(|claim| {
             let (is_own, is_wanted) = (entry.owns(claim), wanted.contains(&claim.subnet));
-            let is_of_earlier_lease = !is_own && claim.is_ours() && claim.meta.controller.is_some();
+            // Until the Node has its subnets again, a restored claim is the only record of them.
+            let is_only_record = is_wanted && entry.waiting_node().is_some() && entry.is_restored(claim);
+            let is_of_earlier_lease = !is_own && claim.is_ours() && claim.meta.controller.is_some() && !is_only_record;
             // A leader that was frozen may still write a claimed subnet to a Node that has none.
             let may_yet_be_assigned = is_own && entry.waiting_node().is_some();
             if is_of_earlier_lease
@@ -198,6 +234,11 @@ impl Planner<'_> {
             begun.iter().copied().find(|subnet| is_v4(*subnet) == family.is_v4).or_else(|| family.first_free())
         };
         pools.iter().find_map(|pool| pool.families.iter().map(pick).collect()).ok_or_else(|| {
+            if pools.is_empty() && self.ledger.is_pool_crd_missing {
+                let message = "The Node has no podCIDR, and the CRD of SubnetPools is not installed. \
+                               Run `kubectl apply -f crds/`, and then apply the pools again.";
+                return Verdict::no("NoPool", message);
+            }
             if pools.is_empty() {
                 let message = "The Node has no podCIDR, and no usable SubnetPool selects it. Make one, or check the \
                                pools' nodeSelector, disabled and Ready.";

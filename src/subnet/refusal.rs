@@ -22,9 +22,22 @@ impl Judge<'_> {
     pub fn refuse_subnets(&self, name: &Name, subnets: &[IpNet]) -> Option<Verdict> {
         // Any kubelet can report any address, so another node's cannot take away a subnet that is in use.
         let counts = |barrier: &Barrier, subnet| !matches!(barrier, Barrier::AddressOf(node) if node != name && self.title(name, subnet) < Title::Candidate);
+        // Deleting a pool, or its CRD, takes no subnet away from the nodes that it served.
+        let judge =
+            Judge { cluster_cidrs: if self.vanished_pool(name).is_some() { &[] } else { self.cluster_cidrs }, ..*self };
         let out_of_range =
-            subnets.iter().find_map(|subnet| self.out_of_range(*subnet, |barrier| counts(barrier, *subnet)));
+            subnets.iter().find_map(|subnet| judge.out_of_range(*subnet, |barrier| counts(barrier, *subnet)));
         out_of_range.or_else(|| subnets.iter().find_map(|subnet| self.conflict(name, *subnet)))
+    }
+
+    /// The pool that the node's lease names, if that pool is gone and `clusterCIDRs` alone would refuse the node.
+    pub fn vanished_pool(&self, name: &Name) -> Option<&str> {
+        let status = &self.ledger.entry(name)?.lease.as_ref()?.status;
+        let is_listed = |subnet: &Cidr| self.cluster_cidrs.iter().any(|cidr| cidr.net().contains(&subnet.net()));
+        if self.cluster_cidrs.is_empty() || status.subnets.iter().all(is_listed) {
+            return None;
+        }
+        status.pool.as_deref().filter(|pool| !self.ledger.pools.contains_key(*pool))
     }
 
     /// Whether a subnet that is claimed, and not yet on its Node, has been overtaken by events.

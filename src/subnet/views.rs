@@ -1,7 +1,10 @@
 //! What the subnet loops read of Leases and ServiceCIDRs.
 
 use ipnet::IpNet;
-use k8s_openapi::{api::coordination::v1::LeaseSpec, jiff::Timestamp};
+use k8s_openapi::{
+    api::coordination::v1::LeaseSpec,
+    jiff::{SignedDuration, Timestamp},
+};
 use serde::Deserialize;
 
 use super::Name;
@@ -9,6 +12,9 @@ use crate::{
     api::Cidr,
     runtime::{kind, owner, view::Meta},
 };
+
+/// How long a request to make a claim is expected to travel at most.
+const LONGEST_CREATION: SignedDuration = SignedDuration::from_secs(2);
 
 /// The Lease that stands for one held subnet.
 #[derive(Clone, Debug, PartialEq)]
@@ -18,6 +24,10 @@ pub struct Claim {
     pub holder: String,
     /// Only the agent sets it.
     pub renewed: Option<Timestamp>,
+    /// The agent has stopped cleanly, and has not started again.
+    pub is_released: bool,
+    /// When the operator made the claim or took it over.
+    pub acquired: Option<Timestamp>,
 }
 
 impl Claim {
@@ -30,7 +40,14 @@ impl Claim {
         }
         let Lease { metadata, spec } = serde_json::from_str(json)?;
         let (holder, renewed) = (spec.holder_identity.unwrap_or_default(), spec.renew_time.map(|time| time.0));
-        Ok(Self { subnet, meta: metadata, holder, renewed })
+        let (is_released, acquired) = (spec.lease_duration_seconds.is_some(), spec.acquire_time.map(|time| time.0));
+        Ok(Self { subnet, meta: metadata, holder, renewed, is_released, acquired })
+    }
+
+    /// Whether it seems to come from a backup: it has lost its owner, or it is newer than its own content.
+    pub fn looks_restored(&self) -> bool {
+        let is_copy = self.acquired.is_some_and(|time| self.meta.created.duration_since(time) > LONGEST_CREATION);
+        self.is_ours() && (self.meta.controller.is_none() || is_copy)
     }
 
     fn controlling_lease(&self) -> Option<&str> {

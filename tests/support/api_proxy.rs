@@ -97,7 +97,11 @@ async fn forward(
     let fault = shared.fault.lock().unwrap()(&line);
     if let Some(code) = fault {
         let status = json!({"kind": "Status", "status": "Failure", "code": code, "message": format!("fault {} of the test's", fastrand::u32(..))});
-        return Ok(Response::builder().status(code).body(Full::from(status.to_string()).boxed_unsync())?);
+        let mut answer = Response::builder().status(code);
+        if code == 429 {
+            answer = answer.header("retry-after", 2);
+        }
+        return Ok(answer.body(Full::from(status.to_string()).boxed_unsync())?);
     }
     let (mut head, body) = request.into_parts();
     head.headers.remove("authorization");

@@ -90,6 +90,21 @@ impl Cluster {
         self.wait_for_api_server();
     }
 
+    /// Takes a backup of etcd. The control plane restarts.
+    pub fn snapshot_etcd(&mut self) -> PathBuf {
+        let snapshot = self.plane.folder().join(format!("etcd-backup-{}", fastrand::u32(..)));
+        self.plane.copy_etcd_data(&self.plane.folder().join("etcd"), &snapshot);
+        self.wait_for_api_server();
+        snapshot
+    }
+
+    /// Takes the cluster back to a backup, resource versions included.
+    pub fn restore_etcd(&mut self, snapshot: &Path) {
+        self.plane.copy_etcd_data(snapshot, &self.plane.folder().join("etcd"));
+        self.wait_for_api_server();
+        self.wait_for_crds();
+    }
+
     fn wait_for_api_server(&mut self) {
         wait::until_ok("the API server", || {
             self.plane.assert_running();

@@ -50,6 +50,7 @@ pub struct ControlPlane {
     api_server: Process,
     etcd: Process,
     api_server_command: Command,
+    etcd_command: Command,
     pub address: SocketAddr,
     pub etcd_address: SocketAddr,
     pub authority: Authority,
@@ -76,8 +77,8 @@ impl ControlPlane {
         }
 
         let (etcd_address, peer) = (ports::reserve(), ports::reserve());
-        let mut etcd = programs::command("etcd");
-        etcd.current_dir(&folder).env("ETCD_UNSUPPORTED_ARCH", "arm64").args([
+        let mut etcd_command = programs::command("etcd");
+        etcd_command.current_dir(&folder).env("ETCD_UNSUPPORTED_ARCH", "arm64").args([
             "--data-dir=etcd",
             "--unsafe-no-fsync",
             "--heartbeat-interval=20",
@@ -86,8 +87,7 @@ impl ControlPlane {
             &format!("--advertise-client-urls=http://{etcd_address}"),
             &format!("--listen-peer-urls=http://{peer}"),
         ]);
-        let mut etcd = Process::start("etcd", folder.path(), &mut etcd);
-        etcd.lines_on_failure = 0;
+        let etcd = Self::launch_etcd(folder.path(), &mut etcd_command);
 
         let address = SocketAddr::new(options.ip, ports::reserve().port());
         let mut api_server_command = programs::command("kube-apiserver");
@@ -119,7 +119,23 @@ impl ControlPlane {
         // Memory is cheaper than the time that collecting it takes.
         api_server_command.env("GOGC", "300").args(&options.api_server_flags);
         let api_server = Self::launch(folder.path(), &mut api_server_command);
-        Self { api_server, etcd, api_server_command, address, etcd_address, authority, folder }
+        Self { api_server, etcd, api_server_command, etcd_command, address, etcd_address, authority, folder }
+    }
+
+    fn launch_etcd(folder: &Path, command: &mut Command) -> Process {
+        let mut process = Process::start("etcd", folder, command);
+        process.lines_on_failure = 0;
+        process
+    }
+
+    /// Stops both servers, replaces the folder `to` with a copy of `from`, and starts them again.
+    pub(super) fn copy_etcd_data(&mut self, from: &Path, to: &Path) {
+        self.api_server.kill();
+        self.etcd.stop();
+        let _ = fs::remove_dir_all(to);
+        assert!(Command::new("cp").arg("-R").args([from, to]).status().unwrap().success());
+        self.etcd = Self::launch_etcd(self.folder.path(), &mut self.etcd_command);
+        self.relaunch_api_server();
     }
 
     fn launch(folder: &Path, command: &mut Command) -> Process {

@@ -49,7 +49,11 @@ impl Edge {
         let (address, metrics) = (ports::reserve(), ports::reserve());
         let state_dir = cluster.plane.folder().join(format!("edge-{}", address.port()));
         let node_kubeconfig = kubeconfig(&api_link.url());
-        let mut command = programs::moorline();
+        // `MOORLINE_EDGE_BINARY` runs a test with the nodes of an earlier release and the operator of this one.
+        let mut command = match std::env::var_os("MOORLINE_EDGE_BINARY") {
+            Some(binary) => programs::with_binary(binary.as_ref(), programs::moorline),
+            None => programs::moorline(),
+        };
         command.arg("edge").arg("--kubeconfig").arg(&node_kubeconfig).arg("--state-dir").arg(&state_dir).args([
             format!("--node-name={node}"),
             format!("--hub={}", hub_link.url()),

@@ -13,6 +13,7 @@ pub mod operator;
 pub mod ports;
 pub mod process;
 pub mod programs;
+pub mod proxy;
 pub mod wait;
 
 use std::{path::PathBuf, sync::LazyLock};

@@ -15,7 +15,8 @@ pub struct Operator {
     pub metrics: SocketAddr,
     pub dns: SocketAddr,
     pub hub: SocketAddr,
-    command: Command,
+    /// What [`Self::relaunch`] runs.
+    pub command: Command,
     folder: PathBuf,
 }
 

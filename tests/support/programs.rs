@@ -1,9 +1,10 @@
 //! Finds the real programs that tests run.
 
 use std::{
+    cell::RefCell,
     env,
     io::Write,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Command, Stdio},
     sync::LazyLock,
 };
@@ -35,12 +36,29 @@ pub fn command(program: &str) -> Command {
     Command::new(find(program).unwrap_or_else(|| panic!("{program} is not installed; `make test` gets it")))
 }
 
-/// The binary under test.
+thread_local! {
+    static OTHER_BINARY: RefCell<Option<PathBuf>> = const { RefCell::new(None) };
+}
+
+/// The Moorline processes that `start` launches run `binary`, such as that of an earlier release.
+pub fn with_binary<T>(binary: &Path, start: impl FnOnce() -> T) -> T {
+    let before = OTHER_BINARY.replace(Some(binary.into()));
+    let started = start();
+    OTHER_BINARY.set(before);
+    started
+}
+
+/// The binary under test. `MOORLINE_BINARY` names another, to see whether a test fails on an earlier release.
 pub fn moorline() -> Command {
     // Examples get no CARGO_BIN_EXE, but lie one folder below the binary.
     let beside = || env::current_exe().unwrap().ancestors().nth(2).unwrap().join("moorline");
-    let mut command = Command::new(option_env!("CARGO_BIN_EXE_moorline").map_or_else(beside, PathBuf::from));
+    let built = || option_env!("CARGO_BIN_EXE_moorline").map_or_else(beside, PathBuf::from);
+    let other = OTHER_BINARY.with_borrow(Clone::clone).or_else(|| env::var_os("MOORLINE_BINARY").map(PathBuf::from));
+    let mut command = Command::new(other.unwrap_or_else(built));
     command.env("AWS_EC2_METADATA_DISABLED", "true").env_remove("KUBECONFIG");
+    for variable in ["HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"] {
+        command.env_remove(variable).env_remove(variable.to_lowercase());
+    }
     command
 }
 

@@ -2,12 +2,17 @@
 
 use std::{
     fmt::Debug,
-    sync::atomic::{AtomicBool, Ordering},
+    sync::{
+        LazyLock,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, Instant},
 };
 
 /// Generous, because it only matters when a test fails.
-const PATIENCE: Duration = Duration::from_secs(120);
+static PATIENCE: LazyLock<Duration> = LazyLock::new(|| {
+    Duration::from_secs(std::env::var("MOORLINE_TEST_PATIENCE").map_or(120, |seconds| seconds.parse().unwrap()))
+});
 
 /// Once set, every wait unwinds quietly, which stops all processes and removes their files.
 pub static INTERRUPTED: AtomicBool = AtomicBool::new(false);
@@ -22,7 +27,7 @@ pub fn until_ok<T, E: Debug>(what: &str, mut probe: impl FnMut() -> Result<T, E>
         }
         match probe() {
             Ok(value) => return value,
-            Err(last) if started.elapsed() > PATIENCE => panic!("gave up waiting for {what}; last saw {last:#?}"),
+            Err(last) if started.elapsed() > *PATIENCE => panic!("gave up waiting for {what}; last saw {last:#?}"),
             Err(_) => std::thread::sleep(pause),
         }
         pause = Duration::from_millis(250).min(pause * 2);

@@ -9,4 +9,5 @@ mod lab;
 mod network;
 #[path = "../support/mod.rs"]
 mod support;
+mod upgrade;
 mod worker;

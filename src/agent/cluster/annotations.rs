@@ -39,6 +39,16 @@ pub fn chosen_addresses(present: &Annotations) -> impl Iterator<Item = IpAddr> {
     keys.filter_map(|key| present.get(&format!("{PREFIX}{key}"))?.trim().parse().ok())
 }
 
+/// The machine's own addresses that an agent or flannel has announced.
+pub fn announced_addresses(present: &Annotations) -> Vec<IpAddr> {
+    let announced = |family| {
+        let key = address_key(family);
+        let is_overwritten = present.contains_key(&format!("{key}-overwrite"));
+        if is_overwritten { None } else { present.get(key)?.trim().parse().ok() }
+    };
+    Family::BOTH.into_iter().filter_map(announced).collect()
+}
+
 /// The address that the user has asked to announce in place of the local one.
 fn overwrite(present: &Annotations, family: Family) -> Option<IpAddr> {
     let key = format!("{}-overwrite", address_key(family));
@@ -104,7 +114,7 @@ mod tests {
         };
         let ends = [end("10.244.1.0/24", "192.0.2.11", 4), end("fd00:1::/64", "2001:db8::11", 6)][..families].to_vec();
         let subnets = ends.iter().map(|end| end.subnet).collect();
-        Report { subnets, backend: Backend::Vxlan, vni: 1, ends, fault: None }
+        Report { subnets, backend: Backend::Vxlan, vni: 1, ends, ..Report::default() }
     }
 
     /// Returns the keys that changed, and checks that one patch is enough.

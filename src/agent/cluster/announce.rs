@@ -1,5 +1,6 @@
-//! Writes this node's annotations and its `NetworkUnavailable` condition, in one patch.
+//! Writes this node's annotations, its report and its `NetworkUnavailable` condition, in one patch.
 
+use ipnet::IpNet;
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -11,13 +12,15 @@ use super::{
     views::{self, NETWORK_UNAVAILABLE, NetworkCondition},
 };
 use crate::{
-    agent::{fault::Fault, keeper::Report},
+    agent::{fault::Fault, keeper::Report, probe::Findings},
     runtime::{
+        agent_report::{self, AgentReport},
         cluster::{Call, Cluster},
         error::ApiError,
         key::ObjectKey,
         kind,
         queue::Outcome,
+        view::Node,
         writer::PatchType,
     },
 };
@@ -42,7 +45,7 @@ struct Status {
     conditions: [ConditionPatch; 1],
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 #[serde(untagged, rename_all_fields = "camelCase")]
 enum ConditionPatch {
     Set {
@@ -82,9 +85,26 @@ fn condition(fault: Option<&Fault>) -> NetworkCondition {
     }
 }
 
+/// Until the first probes have ended, those of the last run stand, so that a restart writes nothing.
+fn full_report(node: &Node, report: &Report, findings: Option<Findings>) -> AgentReport {
+    let mut full = report.details.clone();
+    match findings {
+        Some(Findings { peers, fault }) => {
+            (full.peers, full.fault) = (peers, full.fault.or(fault.map(|fault| fault.to_report())))
+        }
+        None => full.peers = node.agent_report.as_ref().and_then(|last| last.peers.clone()),
+    }
+    full
+}
+
 impl Connection {
     /// `announced` is the last report that the Node was seen to show.
-    pub(super) async fn announce(&self, report: Option<Report>, announced: &Mutex<Option<Report>>) -> Outcome {
+    pub(super) async fn announce(
+        &self,
+        report: Option<Report>,
+        findings: Option<Findings>,
+        announced: &Mutex<Option<Report>>,
+    ) -> Outcome {
         let Some(node) = self.node.get(&self.own) else { return Ok(None) };
         let (changes, wanted) = match &report {
             _ if node.pod_cidrs.is_empty() => {
@@ -95,6 +115,8 @@ impl Connection {
             }
             _ => return Ok(None),
         };
+        let details = report.as_ref().map(|report| full_report(&node, report, findings));
+        let details = details.filter(|details| node.agent_report.as_deref() != Some(details));
         let present = self.condition.get(&self.own);
         let now = Time(Timestamp::now());
         let condition = (present.as_deref() != Some(&wanted)).then(|| ConditionPatch::Set {
@@ -105,28 +127,44 @@ impl Connection {
             reason: wanted.reason,
             message: wanted.message,
         });
-        if !changes.is_empty() || condition.is_some() {
+        let mut outcome = Ok(None);
+        if !changes.is_empty() || condition.is_some() || details.is_some() {
             let is_repair = !changes.is_empty() && *announced.lock() == report;
-            let answer = patch(&self.cluster, &self.own, changes, condition).await?;
+            let mut with_details = changes.clone();
+            if let Some(details) = details {
+                with_details.insert(agent_report::ANNOTATION, Some(details.to_json().map_err(ApiError::from)?));
+            }
+            let answer = match patch(&self.cluster, &self.own, with_details, condition.clone()).await {
+                // The admission policy of release 0.1 refuses the report, which must not hold up the announcement.
+                Err(refusal @ ApiError::Refused(_)) if !changes.is_empty() || condition.is_some() => {
+                    outcome = Err(refusal.into());
+                    patch(&self.cluster, &self.own, changes, condition).await?
+                }
+                answer => answer?,
+            };
             self.node.observe(&answer);
             self.condition.observe(&answer);
             self.meters.count_repairs("annotations", is_repair.into());
         }
         *announced.lock() = report;
-        Ok(None)
+        outcome
     }
 }
 
-/// Removes the announcement and the condition from the Node, unless flannel has taken the node since.
-pub async fn retract(cluster: &Cluster, node: &str) -> Result<(), ApiError> {
+/// Removes the report, the announcement and the condition from the Node, unless flannel has taken the node since.
+/// Returns the Node's subnets, which are none if it is gone.
+pub async fn retract(cluster: &Cluster, node: &str) -> Result<Vec<IpNet>, ApiError> {
     let key = ObjectKey::global(node);
     let json = match cluster.call(Call::get(&kind::NODE, kind::NODE.object_path(&key))).await {
-        Err(ApiError::NotFound(_)) => return Ok(()),
+        Err(ApiError::NotFound(_)) => return Ok(Vec::new()),
         answer => answer?,
     };
+    let mut changes = Changes::from([(agent_report::ANNOTATION, None)]);
+    let mut condition = None;
     if views::network_condition(&json)?.is_some_and(|present| present.reason.starts_with(REASON_PREFIX)) {
-        let condition = ConditionPatch::Remove { r#type: NETWORK_UNAVAILABLE, directive: "delete" };
-        patch(cluster, &key, annotations::WRITTEN.map(|key| (key, None)).into(), Some(condition)).await?;
+        condition = Some(ConditionPatch::Remove { r#type: NETWORK_UNAVAILABLE, directive: "delete" });
+        changes.extend(annotations::WRITTEN.map(|key| (key, None)));
     }
-    Ok(())
+    patch(cluster, &key, changes, condition).await?;
+    Ok(serde_json::from_str::<Node>(&json)?.pod_cidrs)
 }

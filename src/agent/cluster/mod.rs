@@ -2,49 +2,49 @@
 
 mod annotations;
 mod announce;
+mod departures;
 mod follow;
+mod renew;
+mod roster;
 mod views;
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, sync::Arc};
 
-use k8s_openapi::{
-    api::coordination::v1::{Lease, LeaseSpec},
-    apimachinery::pkg::apis::meta::v1::MicroTime,
-    jiff::Timestamp,
-};
+use ipnet::IpNet;
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::{sync::watch, time::Instant};
 
 pub use announce::retract;
-use views::{NetworkCondition, OwnLease};
+use departures::NodeWatch;
+use roster::Roster;
+use views::{NetworkCondition, OwnLease, PeerLease};
 
 use super::{
     inbox::Inbox,
     keeper::Report,
     meters::Meters,
-    wanted::{Grant, Peer},
+    probe::Findings,
+    wanted::{Local, Peers},
 };
 use crate::runtime::{
     cache::{Cache, Freshness, Scope, Subscription, View, Watches},
-    claim,
     cluster::Cluster,
+    error::ApiError,
     health::Health,
     key::ObjectKey,
     kind,
     metrics::Metrics,
-    queue::{Outcome, Queue, jittered},
+    queue::Queue,
     settings::{Settings, config_key},
     view,
-    writer::PatchType,
 };
-
-const RENEWALS_PER_DURATION: u32 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Job {
     Follow,
     Announce,
     Renew,
+    CheckNodes,
 }
 
 impl fmt::Display for Job {
@@ -62,16 +62,33 @@ pub struct Connection {
     node: Cache<view::Node>,
     condition: Cache<NetworkCondition>,
     lease: Cache<OwnLease>,
-    peers: Cache<Peer>,
-    pools: Cache<Vec<ipnet::IpNet>>,
+    peers: Cache<PeerLease>,
+    /// Each pool's name and ranges.
+    pools: Cache<(String, Vec<IpNet>)>,
     settings: Cache<Settings>,
+    watches: Watches,
+    inbox: Arc<Inbox>,
+    roster: Arc<Mutex<Roster>>,
+    node_watch: Mutex<Option<NodeWatch>>,
+    /// It stands in for settings and pools that vanish.
+    last_local: Mutex<Option<Local>>,
+}
+
+/// Waits for the first list. A deleted CRD ends the wait too, since the agent must still follow the Nodes then.
+async fn listed_or_missing<T: View>(cache: &Cache<T>) {
+    let mut trouble = cache.trouble();
+    tokio::select! {
+        () = cache.synced() => {}
+        _ = trouble.wait_for(|trouble| *trouble == Some(ApiError::CrdsMissing)) => {}
+    }
 }
 
 impl Connection {
     pub fn new(
         cluster: Cluster,
         node: Arc<str>,
-        is_joining: bool,
+        (saved_local, saved_peers): (Option<Local>, Peers),
+        inbox: Arc<Inbox>,
         health: Health,
         metrics: Metrics,
         meters: Meters,
@@ -79,7 +96,7 @@ impl Connection {
         let watches = Watches::new(cluster.clone(), health.clone(), metrics.clone());
         let own = ObjectKey::global(node.clone());
         // A list that lags would cost a running node its newest routes for a moment. A joining one has none.
-        let leases = Scope::all(&kind::SUBNET_LEASE).with_first_list(if is_joining {
+        let leases = Scope::all(&kind::SUBNET_LEASE).with_first_list(if saved_peers.is_empty() {
             Freshness::Cached
         } else {
             Freshness::Latest
@@ -93,14 +110,19 @@ impl Connection {
                 (key.name == name).then(|| views::own_lease(json)).transpose()
             }),
             peers: watches
-                .cache_with(leases, move |key, json| (key.name != node).then(|| views::peer(json)).transpose()),
-            pools: watches.cache_with(Scope::all(&kind::SUBNET_POOL), move |_, json| {
-                views::pool_ranges(json, &mut accepted.lock())
+                .cache_with(leases, move |key, json| (key.name != node).then(|| PeerLease::decode(json)).transpose()),
+            pools: watches.cache_with(Scope::all(&kind::SUBNET_POOL), move |key, json| {
+                Ok(views::pool_ranges(json, &mut accepted.lock())?.map(|ranges| (key.name.to_string(), ranges)))
             }),
             settings: watches.cache_with(Scope::one(&kind::MOORLINE_CONFIG, &config_key()), move |_, json| {
                 views::settings(json, &mut enabled.lock())
             }),
             queue: Queue::new("agent", &metrics),
+            roster: Arc::new(Mutex::new(Roster::new(saved_peers, Instant::now()))),
+            node_watch: Mutex::default(),
+            last_local: Mutex::new(saved_local),
+            watches,
+            inbox,
             cluster,
             own,
             health,
@@ -113,19 +135,18 @@ impl Connection {
         cache.subscribe(move |_| jobs.iter().for_each(|job| queue.add(*job)))
     }
 
-    pub async fn run(&self, inbox: &Arc<Inbox>, reports: watch::Receiver<Option<Report>>) {
+    pub async fn run(&self, reports: watch::Receiver<Option<Report>>, findings: watch::Receiver<Option<Findings>>) {
         tokio::join!(
             self.node.synced(),
             self.condition.synced(),
-            self.lease.synced(),
-            self.peers.synced(),
-            self.pools.synced(),
-            self.settings.synced(),
+            listed_or_missing(&self.lease),
+            listed_or_missing(&self.peers),
+            listed_or_missing(&self.pools),
+            listed_or_missing(&self.settings),
         );
-        let peers = inbox.clone();
         let _subscriptions = [
-            self.peers.subscribe(move |change| peers.post_peer(change.key.name.clone(), change.new.cloned())),
-            self.wake_on(&self.node, &[Job::Follow, Job::Announce]),
+            self.follow_peers(),
+            self.wake_on(&self.node, &[Job::Follow, Job::Announce, Job::CheckNodes]),
             self.wake_on(&self.condition, &[Job::Announce]),
             self.wake_on(&self.lease, &[Job::Follow, Job::Renew]),
             self.wake_on(&self.pools, &[Job::Follow]),
@@ -134,41 +155,24 @@ impl Connection {
         self.queue.add(Job::Follow);
 
         let (waiting, announced) = (&self.health.problem().into(), &Default::default());
-        let latest = &reports;
-        let work = self.queue.run(3, |job| async move {
+        let (latest_report, latest_findings) = (&reports, &findings);
+        let work = self.queue.run(4, |job| async move {
             match job {
-                Job::Follow => self.follow(inbox, waiting),
+                Job::Follow => self.follow(waiting),
                 Job::Announce => {
-                    let report = latest.borrow().clone();
-                    self.announce(report, announced).await
+                    let (report, findings) = (latest_report.borrow().clone(), latest_findings.borrow().clone());
+                    self.announce(report, findings, announced).await
                 }
                 Job::Renew => self.renew().await,
+                Job::CheckNodes => self.check_nodes().await,
             }
         });
-        let mut reports = reports.clone();
-        let wake = async {
-            while reports.changed().await.is_ok() {
-                self.queue.add(Job::Announce);
-            }
-            std::future::pending().await
-        };
-        tokio::select! {
-            () = work => {}
-            () = wake => {}
-        }
+        tokio::join!(work, self.announce_changes(reports.clone()), self.announce_changes(findings.clone()));
     }
 
-    async fn renew(&self) -> Outcome {
-        // The claim on a subnet in conflict is another node's.
-        let lease = self.lease.get(&self.own).filter(|lease| lease.grant == Grant::Granted);
-        let (Some(lease), Some(settings)) = (lease, self.settings.get(&config_key())) else { return Ok(None) };
-        for subnet in &lease.subnets {
-            let spec = LeaseSpec { renew_time: Some(MicroTime(Timestamp::now())), ..LeaseSpec::default() };
-            let path = kind::LEASE.object_path(&self.cluster.own_key(&claim::name(*subnet)));
-            let patch = Lease { spec: Some(spec), ..Lease::default() };
-            self.cluster.call(PatchType::Merge.call(&kind::LEASE, path, &patch)?).await?;
+    async fn announce_changes<T>(&self, mut source: watch::Receiver<T>) {
+        while source.changed().await.is_ok() {
+            self.queue.add(Job::Announce);
         }
-        let duration = Duration::from(settings.network.lease_duration).max(Duration::from_secs(1));
-        Ok(Some(jittered(duration / RENEWALS_PER_DURATION)))
     }
 }

@@ -4,10 +4,11 @@ use std::{
     borrow::Cow,
     collections::HashMap,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    sync::Arc,
 };
 
 use ipnet::IpNet;
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
 
 use crate::{
     agent::wanted::{End, Family, Grant, Peer},
@@ -53,6 +54,8 @@ struct Status<'a> {
     #[serde(rename = "publicIPv6")]
     public_ipv6: Option<Ipv6Addr>,
     backend: Option<AnnouncedBackend>,
+    #[serde(rename = "heartbeatRequestedSince")]
+    heartbeat_requested_since: Option<IgnoredAny>,
     #[serde(borrow)]
     conditions: Vec<Condition<'a>>,
 }
@@ -66,6 +69,11 @@ impl<'a> Status<'a> {
         self.conditions.iter().find(|condition| condition.r#type == type_)
     }
 
+    /// Whether it says nothing about a Node: the operator has not seen the lease yet, or finds no Node for it.
+    fn is_blank(&self) -> bool {
+        self.condition(READY).is_none_or(|ready| ready.reason == "NodeMissing")
+    }
+
     fn verdict(&self, type_: &str) -> Grant {
         match self.condition(type_) {
             Some(found) if found.status == "True" => Grant::Granted,
@@ -75,19 +83,42 @@ impl<'a> Status<'a> {
     }
 }
 
-pub fn peer(json: &str) -> serde_json::Result<Peer> {
-    let status = Status::of(json)?;
+/// Another node's SubnetLease.
+#[derive(PartialEq)]
+pub struct PeerLease {
+    pub peer: Arc<Peer>,
+    pub is_blank: bool,
+    /// The subnets that the node holds, if it has not announced how to reach them.
+    pub unrouted: Box<[IpNet]>,
+}
+
+impl PeerLease {
+    pub fn decode(json: &str) -> serde_json::Result<Self> {
+        let status = Status::of(json)?;
+        let peer = Arc::new(peer(&status));
+        let holds_unrouted = !matches!(*peer, Peer::Announced { .. }) && status.verdict(READY) == Grant::Granted;
+        let unrouted = if holds_unrouted { &status.subnets[..] } else { &[] };
+        Ok(Self { peer, is_blank: status.is_blank(), unrouted: unrouted.iter().map(|subnet| subnet.net()).collect() })
+    }
+
+    /// The subnets that are this node's alone.
+    pub fn subnets(&self) -> impl Iterator<Item = IpNet> {
+        self.peer.subnets().chain(self.unrouted.iter().copied())
+    }
+}
+
+fn peer(status: &Status) -> Peer {
     if status.condition(ANNOUNCED).is_some_and(|announced| announced.reason == NO_AGENT) {
-        return Ok(Peer::Silent);
+        return Peer::Silent;
     }
     for type_ in [READY, ANNOUNCED] {
         match status.verdict(type_) {
             Grant::Granted => {}
-            Grant::Pending => return Ok(Peer::Silent),
-            Grant::Refused(why) => return Ok(Peer::Refused(format!("its SubnetLease is not {type_}: {why}").into())),
+            Grant::Pending => return Peer::Silent,
+            Grant::Refused(why) => return Peer::Refused(format!("its SubnetLease is not {type_}: {why}").into()),
         }
     }
-    let Some(backend) = &status.backend else { return Ok(Peer::Silent) };
+    let Some(backend) = &status.backend else { return Peer::Silent };
     let ends = status.subnets.iter().map(|subnet| {
         let (subnet, family) = (subnet.net(), Family::of(subnet.net().addr()));
         let address = family.pick(status.public_ip.map(IpAddr::from), status.public_ipv6.map(IpAddr::from));
@@ -97,18 +128,23 @@ pub fn peer(json: &str) -> serde_json::Result<Peer> {
             mac: family.pick(&backend.data, &backend.data_v6).as_deref().and_then(flannel::vtep_mac),
         }
     });
-    Ok(Peer::Announced { backend: backend.type_.as_str().into(), ends: ends.collect() })
+    Peer::Announced { backend: backend.type_.as_str().into(), ends: ends.collect() }
 }
 
 #[derive(PartialEq)]
 pub struct OwnLease {
     pub subnets: Vec<IpNet>,
     pub grant: Grant,
+    pub wants_heartbeats: bool,
 }
 
 pub fn own_lease(json: &str) -> serde_json::Result<OwnLease> {
     let status = Status::of(json)?;
-    Ok(OwnLease { subnets: status.subnets.iter().map(|subnet| subnet.net()).collect(), grant: status.verdict(READY) })
+    Ok(OwnLease {
+        subnets: status.subnets.iter().map(|subnet| subnet.net()).collect(),
+        grant: if status.is_blank() { Grant::Pending } else { status.verdict(READY) },
+        wants_heartbeats: status.heartbeat_requested_since.is_some(),
+    })
 }
 
 /// A Node's `NetworkUnavailable`.
@@ -218,10 +254,13 @@ mod tests {
         let lease = |ready, announced| {
             let conditions =
                 format!(r#"{{"type":"Ready","status":"{ready}"}},{{"type":"Announced","status":"{announced}"}}"#);
-            peer(&format!(r#"{{"status":{{"backend":{{"type":"vxlan"}},"conditions":[{conditions}]}}}}"#)).unwrap()
+            peer(
+                &Status::of(&format!(r#"{{"status":{{"backend":{{"type":"vxlan"}},"conditions":[{conditions}]}}}}"#))
+                    .unwrap(),
+            )
         };
         assert!(matches!(lease("True", "True"), Peer::Announced { .. }));
         assert!(matches!((lease("False", "True"), lease("True", "False")), (Peer::Refused(_), Peer::Refused(_))));
-        assert_eq!(peer("{}").unwrap(), Peer::Silent);
+        assert_eq!(peer(&Status::default()), Peer::Silent);
     }
 }

@@ -67,7 +67,8 @@ impl Nftables {
 }
 
 /// Peers behind the tunnel are known by its name, so only the `direct` ones can change the script.
-pub fn script(local: &Local, direct: impl Iterator<Item = IpNet>) -> String {
+/// `stranded` are the peers' subnets whose routes have gone with the uplink.
+pub fn script(local: &Local, direct: impl Iterator<Item = IpNet>, stranded: &[IpNet]) -> String {
     let pods = IpNet::aggregate(&direct.chain(local.known_pod_ranges()).collect());
     let exempt = IpNet::aggregate(&local.non_masquerade);
     let (mut sets, mut forward, mut postrouting) = (String::new(), String::new(), String::new());
@@ -104,5 +105,20 @@ pub fn script(local: &Local, direct: impl Iterator<Item = IpNet>) -> String {
         {postrouting}}}\n"
     );
     let postrouting = if local.masquerade { &postrouting } else { "" };
-    format!("{DELETE}table inet moorline {{\n{sets}{forward}{postrouting}}}\n")
+    format!("{DELETE}table inet moorline {{\n{sets}{forward}{postrouting}{}}}\n", stranded_chain(stranded))
+}
+
+/// Without it, packets for these subnets would leave by the default route, in clear.
+fn stranded_chain(subnets: &[IpNet]) -> String {
+    let (subnets, mut rules) = (IpNet::aggregate(&subnets.to_vec()), String::new());
+    for family in Family::BOTH {
+        let ranges = family.among(&subnets).map(|range| range.to_string()).collect::<Vec<_>>().join(", ");
+        if !ranges.is_empty() {
+            rules += &format!("{} daddr {{ {ranges} }} drop\n", family.pick("ip", "ip6"));
+        }
+    }
+    if rules.is_empty() {
+        return rules;
+    }
+    format!("chain stranded {{\ntype filter hook postrouting priority 0; policy accept;\n{rules}}}\n")
 }

@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
-use ipnet::IpNet;
-
 use super::atomic;
-use crate::agent::{
-    fault::Fault,
-    wanted::{Family, Local},
+use crate::{
+    agent::{
+        fault::Fault,
+        wanted::{Family, Local},
+    },
+    runtime::flannel,
 };
 
 pub fn ensure(path: &Path, local: &Local, mtu: u32) -> Result<usize, Fault> {
@@ -20,7 +21,7 @@ fn text(local: &Local, mtu: u32) -> String {
         let Some(subnet) = family.among(&local.subnets).next() else { continue };
         let prefix = family.pick("FLANNEL", "FLANNEL_IPV6");
         let networks = family.among(&ranges).map(|range| range.to_string()).collect::<Vec<_>>().join(",");
-        let gateway = IpNet::hosts(&subnet).find(|host| *host != subnet.network()).unwrap_or(subnet.network());
+        let gateway = flannel::gateway(subnet);
         text += &format!("{prefix}_NETWORK={networks}\n{prefix}_SUBNET={gateway}/{}\n", subnet.prefix_len());
     }
     text + &format!("FLANNEL_MTU={mtu}\nFLANNEL_IPMASQ={}\n", local.masquerade)

@@ -55,7 +55,7 @@ fn read_link(LinkMessage { header, attributes, .. }: LinkMessage) -> Link {
             LinkAttribute::IfAlias(alias) => link.alias = alias,
             LinkAttribute::Mtu(mtu) => link.mtu = mtu,
             LinkAttribute::Address(mac) => link.mac = mac.try_into().ok(),
-            LinkAttribute::Controller(index) => link.enslaved = index != 0,
+            LinkAttribute::Controller(index) => link.controller = Some(index).filter(|index| *index != 0),
             LinkAttribute::LinkInfo(infos) => {
                 link.vxlan = infos.into_iter().find_map(|info| match info {
                     LinkInfo::Data(InfoData::Vxlan(settings)) => Some(read_vxlan(settings)),

@@ -16,7 +16,7 @@ use super::{Netlink, address_family, survey};
 use crate::{
     agent::{
         fault::Fault,
-        plan::uplink::{Link, Survey, Vxlan},
+        plan::uplink::{Address, Link, Survey, Vxlan},
         wanted::Family,
     },
     runtime::flannel::Mac,
@@ -54,6 +54,28 @@ pub fn remove(netlink: &mut Netlink, link: &Link) -> Result<(), Fault> {
 pub fn disown(netlink: &mut Netlink, link: &Link) -> Result<(), Fault> {
     let request = Message::SetLink(LinkUnspec::new_with_index(link.index).alias("").build());
     netlink.request(request, 0).map_err(|error| Fault::kernel(&format!("hand over {}", link.name), &error))
+}
+
+fn address_message(index: u32, net: IpNet) -> AddressMessage {
+    let mut message = AddressMessage::default();
+    let header = &mut message.header;
+    (header.family, header.index) = (address_family(Family::of(net.addr())), index);
+    header.prefix_len = net.prefix_len();
+    header.flags.set(AddressHeaderFlags::Nodad, net.addr().is_ipv6());
+    message.attributes = vec![AddressAttribute::Local(net.addr()), AddressAttribute::Address(net.addr())];
+    message
+}
+
+pub fn remove_addresses(netlink: &mut Netlink, addresses: &[Address]) -> Result<(), Fault> {
+    for Address { link, net, .. } in addresses {
+        match netlink.request(Message::DelAddress(address_message(*link, *net)), 0) {
+            Err(error) if error.kind() != io::ErrorKind::AddrNotAvailable => {
+                return Err(Fault::kernel(&format!("remove the address {net}"), &error));
+            }
+            _ => tracing::info!(address = %net, "removed an address that this node no longer needs"),
+        }
+    }
+    Ok(())
 }
 
 impl Device {
@@ -96,7 +118,7 @@ impl Device {
     }
 
     fn adjust(&self, netlink: &mut Netlink, link: &Link) -> io::Result<bool> {
-        if link.up && is_ours(link) && !link.enslaved && link.mtu == self.mtu && link.mac == Some(self.mac) {
+        if link.up && is_ours(link) && link.controller.is_none() && link.mtu == self.mtu && link.mac == Some(self.mac) {
             return Ok(false);
         }
         let mut change = LinkUnspec::new_with_index(link.index).up().mtu(self.mtu).nocontroller();
@@ -112,23 +134,14 @@ impl Device {
     }
 
     fn address(&self, netlink: &mut Netlink, index: u32, survey: &Survey) -> io::Result<bool> {
-        let message = |net: IpNet| {
-            let mut message = AddressMessage::default();
-            let header = &mut message.header;
-            (header.family, header.index) = (address_family(Family::of(net.addr())), index);
-            header.prefix_len = net.prefix_len();
-            header.flags.set(AddressHeaderFlags::Nodad, net.addr().is_ipv6());
-            message.attributes = vec![AddressAttribute::Local(net.addr()), AddressAttribute::Address(net.addr())];
-            message
-        };
         let wanted = IpNet::from(self.address);
         let held: Vec<_> = survey.addresses.iter().filter(|held| held.link == index).map(|held| held.net).collect();
         // One from an earlier subnet would be chosen as the source of the node's own packets.
         for stale in held.iter().filter(|net| **net != wanted) {
-            netlink.request(Message::DelAddress(message(*stale)), 0)?;
+            netlink.request(Message::DelAddress(address_message(index, *stale)), 0)?;
         }
         if !held.contains(&wanted) {
-            netlink.request(Message::NewAddress(message(wanted)), NLM_F_CREATE | NLM_F_REPLACE)?;
+            netlink.request(Message::NewAddress(address_message(index, wanted)), NLM_F_CREATE | NLM_F_REPLACE)?;
         }
         Ok(held != [wanted])
     }

@@ -47,7 +47,25 @@ pub struct Routing {
     pub skipped: Option<String>,
 }
 
+impl Path {
+    /// The address at which this node sends and answers probes.
+    pub fn probe_source(&self) -> IpAddr {
+        if self.tunnel.is_some() { self.subnet.network() } else { self.uplink.address }
+    }
+}
+
 impl Layout {
+    /// With VXLAN every node has the first address of its subnet. With host-gw a node has no address in its subnet
+    /// until its first pod starts, so the route's next hop is probed.
+    pub fn probe_addresses(&self, peer: &Peer) -> Vec<IpAddr> {
+        let address = |entry| match entry {
+            Entry::Route { subnet, .. } if self.backend == Backend::Vxlan => Some(subnet.network()),
+            Entry::Route { gateway, .. } => gateway,
+            _ => None,
+        };
+        self.route(peer).entries.into_iter().filter_map(address).collect()
+    }
+
     pub fn tunnels(&self) -> Vec<u32> {
         self.paths.iter().filter_map(|path| Some(path.tunnel?.index)).collect()
     }
@@ -74,7 +92,7 @@ impl Layout {
             }
         }
         if routing == Routing::default() {
-            return skip("it shares no working IP family with this node".into());
+            return skip("it shares no working IP family with this node; give both a subnet of one family".into());
         }
         routing
     }

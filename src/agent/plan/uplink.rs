@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
+use super::selection::{self, LastUplink};
 use crate::{
     agent::{
         fault::Fault,
@@ -13,7 +14,10 @@ use crate::{
     runtime::flannel::Mac,
 };
 
+const IPV4_LEAST_MTU: u32 = 68;
 const IPV6_LEAST_MTU: u32 = 1280;
+/// A bridge or a veth takes no more, though the loopback interface has more.
+const LARGEST_MTU: u32 = 65_535;
 
 /// The machine's interfaces, as the kernel has them now.
 #[derive(Default)]
@@ -36,7 +40,8 @@ pub struct Link {
     pub mac: Option<Mac>,
     pub up: bool,
     pub loopback: bool,
-    pub enslaved: bool,
+    /// The index of the bridge or bond that it is a port of.
+    pub controller: Option<u32>,
     pub vxlan: Option<Vxlan>,
 }
 
@@ -77,60 +82,83 @@ impl Survey {
         self.links.iter().find(|link| link.index == index)
     }
 
-    fn holder(&self, address: IpAddr) -> Option<&Link> {
+    pub fn addresses_of(&self, link: &Link) -> impl Iterator<Item = &Address> {
+        let index = link.index;
+        self.addresses.iter().filter(move |held| held.link == index)
+    }
+
+    /// The first of `preferred` that the interface has, or else its first lasting address.
+    pub fn address_on(&self, link: &Link, family: Family, preferred: &[IpAddr]) -> Option<IpAddr> {
+        let is_held = |address: &IpAddr| self.addresses_of(link).any(|held| held.net.addr() == *address);
+        let lasting = self.addresses_of(link).filter(|held| held.lasting).map(|held| held.net.addr());
+        preferred.iter().copied().filter(is_held).chain(lasting).find(|address| Family::of(*address) == family)
+    }
+
+    /// Some interfaces that have an address, for a message.
+    pub fn names(&self) -> String {
+        let with_address = self.links.iter().filter(|link| self.addresses_of(link).next().is_some());
+        let names: Vec<_> = with_address.take(10).map(|link| &*link.name).collect();
+        if names.is_empty() { "none has an address".into() } else { names.join(", ") }
+    }
+
+    pub fn holder(&self, address: IpAddr) -> Option<&Link> {
         self.link(self.addresses.iter().find(|held| held.net.addr() == address)?.link)
     }
 
     /// `iface` is an interface's name, or one of its addresses.
     pub fn find(&self, iface: &str) -> Result<&Link, Fault> {
         self.link_named(iface).or_else(|| self.holder(iface.parse().ok()?)).ok_or_else(|| {
-            let has_address = |link: &&Link| self.addresses.iter().any(|address| address.link == link.index);
-            let names: Vec<_> = self.links.iter().filter(has_address).take(10).map(|link| &*link.name).collect();
-            let choice = if names.is_empty() { "none has an address".into() } else { names.join(", ") };
+            let choice = self.names();
             let cure = format!("name one of this machine's with --iface or network.agent.iface ({choice})");
             Fault::new("NoUplink", format!("there is no interface {iface:?}; {cure}"))
         })
     }
 }
 
-pub fn choose(survey: &Survey, local: &Local, family: Family) -> Result<Uplink, Fault> {
-    let named = local.iface.as_deref().and_then(|iface| iface.parse().ok());
-    let preferred: Vec<IpAddr> = named.into_iter().chain(local.node_addresses.iter().copied()).collect();
-    let of_family = || preferred.iter().copied().filter(|address| Family::of(*address) == family);
-    let address_on = |link: &Link| {
-        let held = || survey.addresses.iter().filter(|held| held.link == link.index);
-        let lasting = held().filter(|held| held.lasting).map(|held| held.net.addr());
-        let own = of_family().filter(|address| held().any(|held| held.net.addr() == *address));
-        own.chain(lasting).find(|address| Family::of(*address) == family)
-    };
-    let default_link = || survey.link(survey.default_routes.iter().find(|(of, _)| *of == family)?.1);
-
-    let chosen = match &local.iface {
-        Some(iface) => Some(survey.find(iface)?).and_then(|link| Some((link, address_on(link)?))),
-        None => {
-            // A Node often lists one family only; the other is then likely to be on the same interface.
-            let holders = of_family().chain(preferred.iter().copied()).filter_map(|address| survey.holder(address));
-            holders.chain(default_link()).find_map(|link| {
-                // A routed machine keeps its address on the loopback interface, which leads nowhere.
-                Some((if link.loopback { default_link()? } else { link }, address_on(link)?))
-            })
+pub fn choose(survey: &Survey, local: &Local, family: Family, last: Option<&LastUplink>) -> Result<Uplink, Fault> {
+    let (link, address) = match &local.iface {
+        Some(iface) => {
+            let link = survey.find(iface)?;
+            let preferred: Vec<_> = iface.parse().into_iter().chain(local.node_addresses.iter().copied()).collect();
+            let Some(address) = survey.address_on(link, family, &preferred) else {
+                let message =
+                    format!("found no {family} address on {iface}; give it one, or name another with --iface");
+                return Err(Fault::new("NoUplink", message));
+            };
+            (link, address)
         }
-    };
-    let Some((link, address)) = chosen else {
-        let place = local.iface.as_deref().unwrap_or("the interface of the Node's address or of the default route");
-        let message = format!("found no {family} address on {place}; give it one, or name another with --iface");
-        return Err(Fault::new("NoUplink", message));
+        None => selection::select(survey, local, family, last)?,
     };
 
     let overhead = if local.backend == Backend::Vxlan { family.pick(50, 70) } else { 0 };
-    let mtu = local.mtu.map_or(link.mtu, |mtu| link.mtu.min(mtu.into()));
-    let has_ipv6_pods = Family::V6.among(&local.subnets).next().is_some();
-    if has_ipv6_pods && mtu < IPV6_LEAST_MTU + overhead {
-        let (name, least) = (&link.name, IPV6_LEAST_MTU + overhead);
-        let message = format!("an MTU of {mtu} on {name} is too small for IPv6 pods; raise it to {least} or more");
+    let mtu = link.mtu.min(local.mtu.map_or(LARGEST_MTU, u32::from));
+    let pod_family = if Family::V6.among(&local.subnets).next().is_some() { Family::V6 } else { Family::V4 };
+    let least = pod_family.pick(IPV4_LEAST_MTU, IPV6_LEAST_MTU) + overhead;
+    if mtu < least {
+        let name = &link.name;
+        let message =
+            format!("an MTU of {mtu} on {name} is too small for {pod_family} pods; raise it to {least} or more");
         return Err(Fault::new("MtuTooSmall", message));
     }
-    Ok(Uplink { index: link.index, name: link.name.clone(), address, pod_mtu: mtu.saturating_sub(overhead) })
+    Ok(Uplink { index: link.index, name: link.name.clone(), address, pod_mtu: mtu - overhead })
+}
+
+#[cfg(test)]
+impl Survey {
+    /// Reads `eth0 192.0.2.1/24; wg0`, in which `~` marks a temporary address. The first has the default route.
+    pub fn sample(text: &str) -> Self {
+        let mut survey = Self { default_routes: vec![(Family::V4, 1)], ..Self::default() };
+        for (index, line) in (1..).zip(text.split(';')) {
+            let mut words = line.split_whitespace();
+            survey.links.push(Link { index, name: words.next().unwrap().into(), mtu: 1500, ..Link::default() });
+            survey.addresses.extend(words.map(|word| Address {
+                link: index,
+                net: word.trim_start_matches('~').parse().unwrap(),
+                lasting: !word.starts_with('~'),
+            }));
+        }
+        survey
+    }
 }
 
 #[cfg(test)]
@@ -157,7 +185,7 @@ mod tests {
 
     fn chosen(iface: Option<&str>, node_address: &str, family: Family) -> String {
         let (iface, node_addresses) = (iface.map(String::from), vec![node_address.parse().unwrap()]);
-        match choose(&survey(), &Local { iface, node_addresses, ..Local::sample() }, family) {
+        match choose(&survey(), &Local { iface, node_addresses, ..Local::sample() }, family, None) {
             Ok(Uplink { name, address, pod_mtu, .. }) => format!("{name} {address} {pod_mtu}"),
             Err(fault) => fault.message,
         }
@@ -185,7 +213,7 @@ mod tests {
 
     #[test]
     fn the_mtu_setting_can_only_lower_the_interface_s_and_must_leave_room_for_ipv6() {
-        let pod_mtu = |mtu| choose(&survey(), &Local { mtu: Some(mtu), ..Local::sample() }, Family::V6);
+        let pod_mtu = |mtu| choose(&survey(), &Local { mtu: Some(mtu), ..Local::sample() }, Family::V6, None);
         assert_eq!(pod_mtu(20_000).unwrap().pod_mtu, 8930);
         assert_eq!(pod_mtu(1350).unwrap().pod_mtu, 1280);
         assert_eq!(pod_mtu(1349).unwrap_err().reason, "MtuTooSmall");

@@ -1,5 +1,7 @@
 //! `moorline status`: reads the cluster once, builds a [`report::Report`], and prints it.
 
+mod node;
+mod problems;
 mod report;
 mod text;
 
@@ -10,11 +12,12 @@ use clap::Args;
 use super::{ClusterArgs, Error, Output, print};
 use crate::runtime::{
     cache::{Scope, list},
+    cluster::Cluster,
     election,
+    error::ApiError,
     key::ObjectKey,
     kind,
     settings::config_key,
-    view::Node,
 };
 use report::{Report, Snapshot};
 
@@ -27,42 +30,38 @@ const HAS_PROBLEMS: u8 = 3;
 Examples:
   moorline status
   moorline status shop-17
+  moorline status --tenant shop
   moorline status -o json | jq '.problems[].message'")]
 pub struct StatusArgs {
     /// Show only what concerns this node
     node: Option<String>,
+    /// Show only this namespace's DnsBindings, which needs no rights beyond that namespace
+    #[arg(long, value_name = "NAMESPACE", conflicts_with = "node")]
+    tenant: Option<String>,
     /// The form of the output
     #[arg(long, short, value_enum, default_value = "text", ignore_case = true)]
     output: Output,
 }
 
 pub async fn run(args: StatusArgs, cluster: &ClusterArgs) -> Result<ExitCode, Error> {
-    let cluster = &cluster.connect().await?;
-    let node = args.node.map(|name| ObjectKey::global(name.trim().trim_start_matches("node/").to_lowercase()));
-    let lease_scope =
-        node.as_ref().map_or_else(|| Scope::all(&kind::SUBNET_LEASE), |key| Scope::one(&kind::SUBNET_LEASE, key));
-    let [pools, bindings, providers, syncs] =
-        [&kind::SUBNET_POOL, &kind::DNS_BINDING, &kind::DNS_PROVIDER, &kind::EDGE_SYNC].map(Scope::all);
-    let config_key = config_key();
-    let (leader, config, leases, pools, bindings, providers, edge_syncs) = tokio::try_join!(
-        election::leader(cluster),
-        cluster.get(&kind::MOORLINE_CONFIG, &config_key),
-        list(cluster, &lease_scope),
-        list(cluster, &pools),
-        list(cluster, &bindings),
-        list(cluster, &providers),
-        list(cluster, &syncs),
-    )?;
-    let namespace = cluster.namespace.to_string();
-    let snapshot = Snapshot { namespace, leader, config, leases, pools, bindings, providers, edge_syncs };
-    let report = match node {
-        None => Report::of_cluster(&snapshot),
-        Some(key) => {
-            let node = cluster.get::<Node>(&kind::NODE, &key).await?;
-            if node.is_none() && snapshot.leases.is_empty() {
+    let cluster = &cluster.connect().await?.retrying();
+    let report = match (args.tenant, args.node) {
+        (Some(tenant), _) => {
+            let tenant = tenant.trim().to_lowercase();
+            if tenant.is_empty() {
+                return Err("--tenant needs the name of a namespace".into());
+            }
+            let bindings = list(cluster, &Scope::all(&kind::DNS_BINDING).in_namespace(Some(&tenant))).await?;
+            Report::of_tenant(tenant, bindings)
+        }
+        (None, None) => Report::of_cluster(&read(cluster, None).await?),
+        (None, Some(name)) => {
+            let key = ObjectKey::global(name.trim().trim_start_matches("node/").to_lowercase());
+            let snapshot = read(cluster, Some(&key)).await?;
+            if snapshot.nodes.is_empty() && snapshot.leases.is_empty() {
                 return Err(format!("there is no node named {key}; `kubectl get nodes` lists them").into());
             }
-            Report::of_node(snapshot, &node.unwrap_or_else(|| Node { name: key.name, ..Node::default() }))
+            Report::of_node(snapshot, key)
         }
     };
     let wants_colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
@@ -71,4 +70,34 @@ pub async fn run(args: StatusArgs, cluster: &ClusterArgs) -> Result<ExitCode, Er
         Output::Json => serde_json::to_string_pretty(&report)? + "\n",
     });
     Ok(if report.problems.is_empty() { ExitCode::SUCCESS } else { HAS_PROBLEMS.into() })
+}
+
+/// With a `node`, the snapshot has no other Node or lease.
+async fn read(cluster: &Cluster, node: Option<&ObjectKey>) -> Result<Snapshot, ApiError> {
+    let [nodes, leases] = [&kind::NODE, &kind::SUBNET_LEASE]
+        .map(|kind| node.map_or_else(|| Scope::all(kind), |key| Scope::one(kind, key)));
+    let [pools, bindings, providers, syncs] =
+        [&kind::SUBNET_POOL, &kind::DNS_BINDING, &kind::DNS_PROVIDER, &kind::EDGE_SYNC].map(Scope::all);
+    let config_key = config_key();
+    let (leader, config, leases, pools, bindings, providers, edge_syncs) = tokio::try_join!(
+        election::leader(cluster),
+        cluster.get(&kind::MOORLINE_CONFIG, &config_key),
+        list(cluster, &leases),
+        list(cluster, &pools),
+        list(cluster, &bindings),
+        list(cluster, &providers),
+        list(cluster, &syncs),
+    )?;
+    let nodes = match (node, list(cluster, &nodes).await) {
+        (Some(key), Err(ApiError::Forbidden(_))) => Vec::from_iter(cluster.get(&kind::NODE, key).await?),
+        (None, Err(refusal @ ApiError::Forbidden(_))) => {
+            eprintln!(
+                "warning: without the Nodes, only the first edge nodes that are out of sync are named: {refusal}"
+            );
+            Vec::new()
+        }
+        (_, nodes) => nodes?,
+    };
+    let namespace = cluster.namespace.to_string();
+    Ok(Snapshot { namespace, leader, config, nodes, leases, pools, bindings, providers, edge_syncs })
 }

@@ -89,11 +89,11 @@ pub fn render(report: &Report, has_colour: bool) -> String {
         0 => page.line(0, Some(GREEN), "No problems."),
         count => page.line(0, Some(BOLD), &format!("Problems ({count})")),
     }
-    for problem in report.problems.iter().take(MAX_ROWS) {
-        page.line(2, Some(RED), &format!("{} {}: {}", problem.kind, problem.name, problem.reason));
+    for problem in &report.problems {
+        let since = problem.since.map(|since| format!(", since {since}")).unwrap_or_default();
+        page.line(2, Some(RED), &format!("{} {}: {}{since}", problem.kind, problem.name, problem.reason));
         page.line(4, None, &problem.message);
     }
-    page.more(report.problems.len());
     if let Some(leader) = report.leader.as_ref().filter(|_| report.node.is_none()) {
         page.heading("Operator");
         page.line(2, None, &format!("led by {leader}"));
@@ -112,6 +112,7 @@ pub fn render(report: &Report, has_colour: bool) -> String {
             joined(lease.pool.iter().map(|pool| format!("from {pool}"))),
             joined(&lease.addresses),
             joined(&lease.backend),
+            joined(&lease.connection),
         ]
     });
     page.table("DNS providers", &report.providers, |provider| [joined(&provider.r#type), joined(&provider.zones)]);
@@ -128,6 +129,7 @@ pub fn render(report: &Report, has_colour: bool) -> String {
                 format!("{} selected, {} connected, {} in sync", nodes.selected, nodes.connected, nodes.in_sync)
             }
             (Some(_), Some(lagging)) => format!("lagging: {}", lagging.reason),
+            (Some(_), None) if let Some(reason) = &report.edge_copy => reason.clone(),
             (Some(_), None) if is_cut_short => "unknown: more nodes lag than the status lists".into(),
             (Some(_), None) => "in sync".into(),
         }]
@@ -142,6 +144,10 @@ pub fn render(report: &Report, has_colour: bool) -> String {
                 page.text += &format!("\n{sentence}\n");
             }
         }
+    }
+    if let Some(tenant) = report.tenant.as_ref().filter(|_| report.bindings.is_empty()) {
+        page.text.push('\n');
+        page.line(0, None, &format!("The namespace {tenant} has no DnsBinding."));
     }
     page.text
 }

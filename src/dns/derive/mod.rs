@@ -1,5 +1,6 @@
 //! The leader's loop that makes DnsBindings for annotated objects and for `syncServices`, and keeps them so.
 
+mod children;
 pub mod parent;
 pub mod wishes;
 
@@ -9,16 +10,23 @@ use std::{
         Arc,
         atomic::{AtomicUsize, Ordering},
     },
+    time::Duration,
 };
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use parent::{Parent, ParentKey, ParentKind};
+pub use children::ROLE_ANNOTATION;
+use children::{child_for, has_role, parent_of};
+use parent::{Parent, ParentKey, ParentKind, Shape};
 use wishes::{Rules, ServiceSync, Wishes};
 
-use super::{Shared, hash::stable_hash, model::Provider};
+use super::{
+    Shared,
+    budget::{self, Budgeted},
+    model::{LIMIT_EXCEEDED, Provider},
+};
 use crate::{
     api::{AddressType, AnnotationStyle, DnsBinding, DnsBindingSpec},
     runtime::{
@@ -29,14 +37,17 @@ use crate::{
         multimap::MultiMap,
         owner::{self, Identity},
         queue::{Outcome, Queue},
-        selector::{Labels, Selector},
+        selector::Selector,
         settings::config_key,
         view,
-        writer::{PatchType, Writer},
+        writer::{MetadataPatch, PatchType, Writer},
     },
 };
 
 const CONCURRENT_WRITES: usize = 4;
+/// Each is an Event, and one annotation can hold thousands of bad names.
+const MAX_WARNINGS: usize = 8;
+const CRD_PAUSE: Duration = Duration::from_secs(2);
 
 /// Runs for one term, and starts afresh whenever the rules change.
 pub async fn run(shared: &Shared, writer: &Writer) {
@@ -49,8 +60,8 @@ pub async fn run(shared: &Shared, writer: &Writer) {
         let rules = current_rules(shared, &configs);
         parents.retain(|kind, _| rules.reads(*kind));
         for kind in ParentKind::ALL.into_iter().filter(|kind| rules.reads(*kind)) {
-            let watch =
-                || shared.operator.watches.cache_with(Scope::all(kind.kind()), move |_, json| kind.decode(json));
+            let (watches, scope) = (&shared.operator.watches, Scope::all(kind.kind()));
+            let watch = || Budgeted::new(watches, scope, &settings, move |json| kind.decode(json));
             parents.entry(kind).or_insert_with(watch);
         }
         let outdated = async {
@@ -86,24 +97,18 @@ struct Deriver<'a> {
     shared: &'a Shared,
     writer: &'a Writer,
     rules: &'a Rules,
-    parents: &'a BTreeMap<ParentKind, Cache<Parent>>,
+    parents: &'a BTreeMap<ParentKind, Budgeted<Parent>>,
     children: Arc<Mutex<MultiMap<ParentKey, ObjectKey>>>,
     /// How many nodes have an ExternalIP. external-dns uses those if any node has one.
     external_nodes: Arc<AtomicUsize>,
 }
 
-fn parent_of(child: &view::DnsBinding) -> Option<ParentKey> {
-    let controller = child.meta.controller.as_ref().filter(|_| owner::has_our_label(&child.meta.labels))?;
-    let kind = ParentKind::ALL.into_iter().find(|kind| controller.name_if(kind.kind()).is_some())?;
-    let namespace = if kind == ParentKind::Node { "" } else { &child.meta.key.namespace };
-    Some(ParentKey(kind, ObjectKey::new(namespace, &*controller.name)))
-}
-
 impl Deriver<'_> {
     async fn run(&self) {
-        let queue = Queue::new("dnsannotations", &self.shared.operator.metrics);
+        let queue =
+            Queue::fair_by("dnsannotations", &self.shared.operator.metrics, |key: &ParentKey| key.1.namespace.clone());
         let mut subscriptions = Vec::from_iter(self.count_external_nodes(&queue).await);
-        for (&kind, cache) in self.parents {
+        for (&kind, Budgeted { cache, .. }) in self.parents {
             cache.synced().await;
             let queue = queue.clone();
             subscriptions.push(cache.subscribe(move |change| queue.add(ParentKey(kind, change.key.clone()))));
@@ -119,7 +124,7 @@ impl Deriver<'_> {
     }
 
     async fn count_external_nodes(&self, queue: &Queue<ParentKey>) -> Option<Subscription> {
-        let services = self.parents.get(&ParentKind::Service)?.clone();
+        let services = self.parents.get(&ParentKind::Service)?.cache.clone();
         self.rules.styles.contains(&AnnotationStyle::ExternalDns).then_some(())?;
         let nodes = self.shared.operator.watches.cache::<view::Node>(Scope::all(&kind::NODE));
         nodes.synced().await;
@@ -140,50 +145,43 @@ impl Deriver<'_> {
 
     async fn reconcile(&self, key: ParentKey) -> Outcome {
         let Self { shared, writer, .. } = self;
-        let parent = self.parents.get(&key.0).and_then(|cache| cache.get(&key.1));
+        let parent = self.parents.get(&key.0).and_then(|parents| parents.cache.get(&key.1));
+        let children: Vec<_> = self.children.lock().get(&key).filter_map(|child| shared.bindings.get(child)).collect();
         let (mut wanted, mut unplaced, mut outcome) = (Vec::new(), Vec::new(), Ok(None));
         if let Some(parent) = &parent {
             let identity =
                 Identity { kind: key.0.kind(), namespace: key.1.namespace(), name: &key.1.name, uid: &parent.uid };
+            if parent.shape == Shape::Unread {
+                let note = budget::explanation(key.0.kind().plural.as_ref());
+                writer.warn(identity, LIMIT_EXCEEDED, &format!("Its DnsBindings are not kept current. {note}")).await;
+                return Ok(None);
+            }
             let any_external = self.external_nodes.load(Ordering::Relaxed) > 0;
             let node_addresses = if any_external { AddressType::External } else { AddressType::Internal };
             let Wishes { bindings, warnings } = self.rules.wishes(parent, node_addresses);
-            for warning in warnings {
-                writer.warn(identity, "BadAnnotation", &warning).await;
+            for warning in warnings.iter().take(MAX_WARNINGS) {
+                writer.warn(identity, "BadAnnotation", warning).await;
             }
             for (role, spec) in bindings {
-                let child = ObjectKey::new(
-                    identity.namespace.unwrap_or(&shared.operator.cluster.namespace),
-                    child_name(identity, &role),
-                );
+                let name = child_for(identity, &role, spec.as_ref(), &children, &wanted);
+                let child = ObjectKey::new(identity.namespace.unwrap_or(&shared.operator.cluster.namespace), name);
                 if let Some(spec) = spec
-                    && let Err(error) = self.put(identity, &child, spec.clone()).await
+                    && let Err(error) = self.put(identity, &role, &child, spec.clone()).await
                 {
                     unplaced.extend(spec.names);
-                    outcome = Err(error.into());
+                    outcome = if error == ApiError::CrdsMissing { Ok(Some(CRD_PAUSE)) } else { Err(error.into()) };
                 }
                 wanted.push(child);
             }
         }
         // Only now that their successors exist, so that a name that both have is never missing.
-        let unwanted: Vec<_> =
-            self.children.lock().get(&key).filter(|child| !wanted.contains(child)).cloned().collect();
-        for child in unwanted.iter().filter_map(|child| shared.bindings.get(child)).filter(|child| !child.meta.deleting)
-        {
-            if child.spec.as_ref().is_ok_and(|spec| spec.names.iter().any(|name| unplaced.contains(name))) {
-                continue;
-            }
-            let owner = child.meta.controller.as_ref().map(|owner| Identity {
-                kind: key.0.kind(),
-                namespace: None,
-                name: &owner.name,
-                uid: &owner.uid,
-            });
-            if self
-                .rules
-                .spared_roles()
-                .any(|role| owner.is_some_and(|owner| child_name(owner, role) == *child.meta.key.name))
-            {
+        for child in children.iter().filter(|child| !wanted.contains(&child.meta.key) && !child.meta.deleting) {
+            let is_unplaced =
+                child.spec.as_ref().is_ok_and(|spec| spec.names.iter().any(|name| unplaced.contains(name)));
+            // A restored child waits for its parent, and a restored Ingress for its address.
+            let awaits_parent = child.meta.controller.is_none() && wanted.is_empty();
+            let is_spared = self.rules.spared_roles().any(|role| has_role(child, key.0, role));
+            if is_unplaced || awaits_parent || is_spared || shared.bindings.is_retained(&child.meta.key) {
                 continue;
             }
             if parent
@@ -198,43 +196,39 @@ impl Deriver<'_> {
         outcome
     }
 
-    async fn put(&self, parent: Identity<'_>, key: &ObjectKey, spec: DnsBindingSpec) -> Result<(), ApiError> {
-        #[derive(Serialize)]
-        #[serde(untagged)]
-        enum Field {
-            Spec(Box<DnsBindingSpec>),
-            Labels(Labels),
-            Owners(Option<Vec<OwnerReference>>),
-        }
+    async fn put(
+        &self,
+        parent: Identity<'_>,
+        role: &str,
+        key: &ObjectKey,
+        spec: DnsBindingSpec,
+    ) -> Result<(), ApiError> {
         #[derive(Serialize)]
         struct Edit {
             op: &'static str,
             path: &'static str,
-            value: Field,
+            value: DnsBindingSpec,
         }
-        let (cache, metadata) = (&self.shared.bindings, parent.child(key));
-        let Some(child) = cache.get(key) else {
+        let (cache, mut metadata) = (&self.shared.bindings, parent.child(key));
+        let Some(child) = cache.get(key).filter(|_| !cache.is_retained(key)) else {
+            if cache.is_retained(key) && cache.crd_installed_at().is_none() {
+                return Err(ApiError::CrdsMissing);
+            }
             return self.writer.create(cache, key, &DnsBinding { metadata, spec, status: None }).await;
         };
-        let is_marked = owner::has_our_label(&child.meta.labels) && parent.controls(child.meta.controller.as_ref());
-        if child.meta.deleting || (is_marked && child.spec.as_ref() == Ok(&spec)) {
+        if child.meta.deleting {
             return Ok(());
         }
-        let labels = child.meta.labels.clone().into_iter().chain(metadata.labels.unwrap_or_default()).collect();
-        let fields = [
-            ("/spec", Field::Spec(Box::new(spec))),
-            ("/metadata/labels", Field::Labels(labels)),
-            ("/metadata/ownerReferences", Field::Owners(metadata.owner_references)),
-        ];
-        self.writer
-            .patch(cache, key, PatchType::Json, &fields.map(|(path, value)| Edit { op: "add", path, value }))
-            .await
+        if !(owner::has_our_label(&child.meta.labels) && parent.controls(child.meta.controller.as_ref())) {
+            if *key.name != children::usual_name(parent, role) {
+                metadata.annotations = Some([(ROLE_ANNOTATION.into(), role.into())].into());
+            }
+            let metadata = ObjectMeta { name: None, namespace: None, ..metadata };
+            self.writer.patch(cache, key, PatchType::Merge, &MetadataPatch { metadata }).await?;
+        }
+        if child.spec.as_ref() == Ok(&spec) {
+            return Ok(());
+        }
+        self.writer.patch(cache, key, PatchType::Json, &[Edit { op: "add", path: "/spec", value: spec }]).await
     }
-}
-
-/// The hash covers the UID, so an object that is made anew never gets the children of its predecessor.
-fn child_name(parent: Identity, role: &str) -> String {
-    let stem = parent.stem();
-    let hash = stable_hash(format!("{}/{role}", parent.uid)) as u32;
-    format!("{}-{stem}-{hash:08x}", parent.kind.name.to_ascii_lowercase())
 }

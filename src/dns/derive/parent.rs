@@ -6,7 +6,11 @@ use k8s_openapi::api::networking::v1::{IngressSpec, IngressStatus};
 use serde::Deserialize;
 
 use crate::{
-    dns::{records::Value, views::targets},
+    dns::{
+        budget::{Weigh, text_bytes},
+        records::Value,
+        views::targets,
+    },
     runtime::{
         key::ObjectKey,
         kind::{self, Kind},
@@ -38,7 +42,7 @@ impl fmt::Display for ParentKey {
     }
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Parent {
     pub key: ObjectKey,
     pub uid: String,
@@ -47,12 +51,41 @@ pub struct Parent {
     pub shape: Shape,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Shape {
-    Service { type_: String, cluster_ips: Vec<Value>, labels: Labels },
-    Ingress { hosts: Vec<String>, balancers: Vec<Value> },
-    Pod { host_network: bool, node: Option<String>, addresses: Vec<Value> },
+    Service {
+        type_: String,
+        cluster_ips: Vec<Value>,
+        labels: Labels,
+    },
+    Ingress {
+        hosts: Vec<String>,
+        balancers: Vec<Value>,
+    },
+    Pod {
+        host_network: bool,
+        node: Option<String>,
+        addresses: Vec<Value>,
+    },
     Node,
+    /// The object was too large to be cached.
+    Unread,
+}
+
+impl Weigh for Parent {
+    fn bytes(&self) -> usize {
+        let of_map = |map: &Labels| text_bytes(map.iter().flat_map(|(key, value)| [key, value]));
+        let shape = match &self.shape {
+            Shape::Service { labels, .. } => of_map(labels),
+            Shape::Ingress { hosts, balancers } => text_bytes(hosts) + size_of_val(&balancers[..]),
+            Shape::Pod { .. } | Shape::Node | Shape::Unread => 0,
+        };
+        shape + of_map(&self.annotations)
+    }
+
+    fn make_stub(&mut self) {
+        (self.annotations, self.shape) = (Annotations::default(), Shape::Unread);
+    }
 }
 
 #[derive(Deserialize)]
@@ -142,6 +175,7 @@ impl ParentKind {
                 })
             }
         };
-        Ok(shape.filter(|_| !deleting).map(|shape| Parent { key, uid, annotations, shape }))
+        // A copy has none of the room of what was left out.
+        Ok(shape.filter(|_| !deleting).map(|shape| Parent { key, uid, annotations, shape }.clone()))
     }
 }

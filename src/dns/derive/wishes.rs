@@ -140,7 +140,7 @@ impl Wishes {
                 "NodePort" => Ok(Some(alias("role=node"))),
                 _ => Err(format!("{KOPS}{side} needs a Service of type LoadBalancer or NodePort.")),
             },
-            Shape::Ingress { .. } => return,
+            Shape::Ingress { .. } | Shape::Unread => return,
         };
         self.add(&format!("kops-{side}"), entries(names), KOPS_TTL, source);
     }
@@ -176,7 +176,7 @@ impl Wishes {
                 let annotated = names("hostname").filter(|_| only.as_deref() != Some("defined-hosts-only"));
                 self.add("hostname", hosts.chain(annotated), ttl, or_target(Ok(fixed(balancers))));
             }
-            Shape::Pod { .. } | Shape::Node => {}
+            Shape::Pod { .. } | Shape::Node | Shape::Unread => {}
         }
     }
 

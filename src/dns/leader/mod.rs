@@ -1,5 +1,6 @@
 //! The leader's loops over DnsBindings and DnsProviders.
 
+mod annotations;
 mod binding;
 mod provider;
 
@@ -9,11 +10,14 @@ use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::{Shared, derive, ledger::Ledger, model::Provider, publisher::Publisher};
+use super::{
+    Shared, derive,
+    ledger::Ledger,
+    model::{FINALIZER, Provider},
+    publisher::Publisher,
+};
 use crate::runtime::{key::ObjectKey, writer::Writer};
 
-/// Holds a binding or a provider until its records are gone from outside servers.
-const FINALIZER: &str = "moorline.dev/dns-records";
 const CONCURRENT_WRITES: usize = 8;
 
 struct Leader<'a> {
@@ -47,6 +51,8 @@ impl Drop for Leader<'_> {
     fn drop(&mut self) {
         self.shared.state.lock().ledger = None;
         self.shared.metrics.forget_all();
+        self.shared.binding_metrics.forget_all();
+        self.shared.term_changed.notify_one();
     }
 }
 
@@ -54,9 +60,10 @@ impl Drop for Leader<'_> {
 pub async fn lead(shared: &Arc<Shared>, writer: Writer) {
     let (bindings, providers) = {
         let state = &mut *shared.state.lock();
-        let ledger = state.ledger.insert(Ledger::new(&state.model, &shared.operator.metrics));
+        let ledger = state.ledger.insert(Ledger::new(&state.model, shared.providers.clone(), &shared.operator.metrics));
         (ledger.bindings.clone(), ledger.providers.clone())
     };
+    shared.term_changed.notify_one();
     // The model leaves out the providers that cannot be used.
     shared.providers.all().iter().for_each(|provider| providers.add(ObjectKey::clone(&provider.meta.key)));
     let leader = Leader { shared, writer, publishers: Mutex::default() };

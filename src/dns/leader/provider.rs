@@ -2,19 +2,21 @@
 
 use k8s_openapi::jiff::Timestamp;
 
-use super::{FINALIZER, Leader};
+use super::{FINALIZER, Leader, annotations::Annotate};
 use crate::{
     api::{DnsProviderStatus, ZoneStatus},
     dns::{
         ledger::Ledger,
-        model::{Model, Provider, Slot, type_name},
+        leftovers::Clock,
+        model::{Model, Provider, Slot, holders, seniority, type_name},
         records::Fault,
-        server::Zones,
+        server::{Serials, Zones},
     },
     runtime::{
         conditions::{self, READY, Verdict},
         key::ObjectKey,
         queue::Outcome,
+        settings::OWNER_ID_ANNOTATION,
         view,
     },
 };
@@ -26,27 +28,43 @@ pub async fn reconcile(leader: &Leader<'_>, key: ObjectKey) -> Outcome {
         shared.metrics.forget(&key.name);
         return Ok(None);
     };
+    let (owner, clock) = (shared.owner_id(&key.name).ok(), shared.clock());
     let planned = shared.with_ledger(|model, ledger| {
-        plan(model, ledger, shared.server.zones.read().as_ref()?, &object, Timestamp::now())
+        let zones = numbered(shared.server.zones.read().as_ref()?, &object, &shared.serials, clock.now);
+        plan(model, ledger, &object, Observed { zones, owner, clock })
     });
-    let Some(Plan { status, finalizer }) = planned.flatten() else { return Ok(None) };
+    let Some(Plan { status, finalizer, annotate }) = planned.flatten() else { return Ok(None) };
+    if let Some(status) = &status {
+        shared.metrics.set_up(&key.name, conditions::holds(&status.conditions, READY));
+    }
+    // Each write brings the provider back here for the next.
     if finalizer != object.meta.has_finalizer(FINALIZER) && !(finalizer && object.meta.deleting) {
         writer.set_finalizer(&shared.providers, &object.meta, FINALIZER, finalizer).await?;
+    } else if annotate.is_needed() {
+        annotate.write(writer, &shared.providers, &object.meta).await?;
     } else if let Some(status) = status {
-        shared.metrics.set_up(&key.name, conditions::holds(&status.conditions, READY));
         writer.set_status(&shared.providers, &object, status).await?;
     }
     Ok(None)
+}
+
+struct Observed {
+    zones: Vec<ZoneStatus>,
+    /// `None` if the annotation that should give it cannot be used.
+    owner: Option<String>,
+    clock: Clock,
 }
 
 struct Plan {
     /// `None` until the provider has been tried.
     status: Option<DnsProviderStatus>,
     finalizer: bool,
+    annotate: Annotate,
 }
 
 /// `None` if the model is behind `object`. It is queued again when the model catches up.
-fn plan(model: &Model, ledger: &Ledger, zones: &Zones, object: &view::DnsProvider, now: Timestamp) -> Option<Plan> {
+fn plan(model: &Model, ledger: &Ledger, object: &view::DnsProvider, observed: Observed) -> Option<Plan> {
+    let Observed { zones, owner, clock } = observed;
     let (name, generation) = (&object.meta.key.name, object.meta.generation);
     let (ready, finalizer) = match Provider::of(object) {
         Err(message) => {
@@ -57,16 +75,33 @@ fn plan(model: &Model, ledger: &Ledger, zones: &Zones, object: &view::DnsProvide
             (Some(Verdict::no("Invalid", flaw)), spec.builtin.is_none())
         }
         Ok(provider) if provider.is_builtin() => (Some(builtin(model, &provider)), false),
-        Ok(provider) => outside(model, ledger, &provider)?,
+        Ok(provider) => outside(model, ledger, &provider, clock)?,
     };
+    let book = ledger.book(name);
+    let (mut owner_id, mut first_read) = (object.status.owner_id.clone(), object.status.first_read.clone());
+    let mut annotate = Annotate::default();
+    if let (Some(book), Some(owner)) = (book, owner) {
+        first_read = book.leftovers.status(&owner, first_read.as_ref());
+        annotate.set(&object.meta, OWNER_ID_ANNOTATION, Some(owner.clone()));
+        owner_id = Some(owner);
+    }
+    if model.providers.shares_a_zone(name) {
+        annotate.set(&object.meta, seniority::FIRST_CREATED, seniority::annotation(&object.meta));
+    }
+    let disputes = model.disputes(name);
+    if model.awaited_holders(name).is_none_or(|awaited| disputes.covers(awaited)) {
+        annotate.set(&object.meta, holders::HELD_BY, disputes.annotation(&object.meta.uid, holders::PROVIDER_BYTES));
+    }
     let status = ready.map(|ready| DnsProviderStatus {
         observed_generation: Some(generation),
         type_: object.spec.as_ref().ok().map(|spec| type_name(spec).into()),
         record_count: model.claims.set_count(name) as u32,
-        zones: numbered(zones, name, &object.status.zones, now),
-        conditions: conditions::build(&object.status.conditions, generation, now, [(READY, ready)]),
+        owner_id,
+        first_read,
+        zones,
+        conditions: conditions::build(&object.status.conditions, generation, clock.now, [(READY, ready)]),
     });
-    Some(Plan { status, finalizer })
+    Some(Plan { status, finalizer, annotate })
 }
 
 const DRY_RUN: &str = "Nothing is changed until dryRun is unset. `moorline plan` shows what would be.";
@@ -85,7 +120,7 @@ fn builtin(model: &Model, provider: &Provider) -> Verdict {
 }
 
 /// The verdict, and whether the finalizer must stay.
-fn outside(model: &Model, ledger: &Ledger, provider: &Provider) -> Option<(Option<Verdict>, bool)> {
+fn outside(model: &Model, ledger: &Ledger, provider: &Provider, clock: Clock) -> Option<(Option<Verdict>, bool)> {
     let book = ledger.book(&provider.name)?;
     if provider.deleting {
         let stuck = book.health.iter().filter_map(|health| health.as_ref().err());
@@ -103,19 +138,25 @@ fn outside(model: &Model, ledger: &Ledger, provider: &Provider) -> Option<(Optio
     let verdict = book.health.as_ref().map(|health| match health {
         Err(fault) => Verdict::no(fault.reason, &fault.message),
         Ok(_) if provider.spec.dry_run => Verdict::yes("DryRun", DRY_RUN),
-        Ok(remark) => Verdict::yes("Connected", format!("It can be reached. {remark}").trim_end()),
+        Ok(remark) => {
+            let spared = book.leftovers.remark(clock).map(|spared| spared + " ").unwrap_or_default();
+            Verdict::yes("Connected", format!("It can be reached. {spared}{remark}").trim_end())
+        }
     });
     Some((verdict, true))
 }
 
-/// A serial moves only with the records. It starts from the clock, so it grows even if the provider is made anew.
-fn numbered(zones: &Zones, provider: &str, earlier: &[ZoneStatus], now: Timestamp) -> Vec<ZoneStatus> {
-    let own = zones.iter().filter(|zone| *zone.provider.name == *provider).map(|zone| {
+/// A serial moves only with the records, or to pass one that a restore of etcd has made the status forget. It starts
+/// from the clock, so it grows even if the provider is made anew.
+fn numbered(zones: &Zones, provider: &view::DnsProvider, serials: &Serials, now: Timestamp) -> Vec<ZoneStatus> {
+    let own = zones.iter().filter(|zone| zone.provider.name == provider.meta.key.name).map(|zone| {
         let (digest, clock) = (zone.digest(), now.as_second() as u32);
-        let serial = match earlier.iter().find(|status| *status.name == *zone.apex) {
-            Some(status) if status.digest == digest => status.serial,
-            Some(status) => status.serial.wrapping_add(2).max(clock),
-            None => clock,
+        let earlier = provider.status.zones.iter().find(|status| *status.name == *zone.apex);
+        let known = serials.highest(&zone.apex).into_iter().chain(earlier.map(|status| status.serial));
+        let serial = match (earlier, known.reduce(Serials::later)) {
+            (Some(status), Some(highest)) if status.digest == digest && status.serial == highest => highest,
+            (_, Some(highest)) => Serials::later(highest.wrapping_add(2), clock),
+            (_, None) => clock,
         };
         ZoneStatus { name: zone.apex.to_string(), serial, digest }
     });

@@ -1,15 +1,23 @@
 //! What every provider should hold, as a function of the cluster. It does no I/O, and every replica has one.
 //!
 //! ```text
-//! Inputs ──indexes──▶ stale bindings ──resolve──▶ claims ──settle──▶ Wanted per slot ──▶ Delta
+//! Inputs ──indexes──▶ jobs ──admit──▶ resolve ──▶ claims ──settle──▶ Wanted per slot ──▶ Delta
 //! ```
 
+mod admission;
+mod binding;
 mod claims;
 mod freeze;
+pub mod holders;
+mod jobs;
 mod nodes;
 mod providers;
+mod quota;
+mod refresh;
 mod resolve;
 mod ring;
+pub mod seniority;
+mod size;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -17,27 +25,48 @@ mod tests;
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
+    time::{Duration, Instant},
 };
 
-pub use claims::{Claims, Slot, Wanted, is_frozen};
-use nodes::{GroupId, Nodes};
+use k8s_openapi::jiff::Timestamp;
+
+pub use admission::{is_recorded_as_admitted, recorded_spec};
+pub use binding::Binding;
+pub use claims::{Claims, Slot, Wanted};
+use holders::{Holders, end_of_grace};
+use jobs::Jobs;
+use nodes::Nodes;
 pub use providers::{MARKER_LABEL, Provider, Providers, type_name};
-use resolve::{Draft, Resolver};
-use source::Source;
+pub use quota::LIMIT_EXCEEDED;
+use quota::Quota;
 
 use super::{
-    name,
     records::Fault,
     views::{Exposure, Namespace, Service, Slice},
 };
-use crate::runtime::{key::ObjectKey, multimap::MultiMap, view};
+use crate::runtime::{key::ObjectKey, multimap::MultiMap, settings::dns_limits::DnsLimits, view};
+
+/// Holds a binding or a provider until its records are gone from outside servers.
+pub const FINALIZER: &str = "moorline.dev/dns-records";
+/// About how many names one step works on.
+const STEP_NAMES: usize = 1000;
+/// A step takes no further binding after this long, since a binding with few names can have a huge source.
+const STEP_TIME: Duration = Duration::from_millis(50);
+const MAX_DISPUTES: usize = 1024;
+/// A refused binding follows no nodes, so it is measured again this long after they change.
+const REMEASURE_DELAY: Duration = Duration::from_secs(2);
 
 /// The latest state of each object that has changed; `None` if it is gone.
 pub type Changed<T> = BTreeMap<ObjectKey, Option<Arc<T>>>;
 
 #[derive(Default)]
 pub struct Inputs {
+    pub now: Timestamp,
+    /// This replica is the leader.
+    pub leads: bool,
     pub default_zone: Option<String>,
+    /// `None` if they are as before. A model that was never given any has no limits.
+    pub limits: Option<DnsLimits>,
     pub providers: Changed<view::DnsProvider>,
     pub bindings: Changed<view::DnsBinding>,
     pub namespaces: Changed<Namespace>,
@@ -51,37 +80,18 @@ pub struct Inputs {
 pub struct Delta {
     /// Those that should now hold something else.
     pub slots: Vec<Slot>,
+    /// Those of `slots` that nobody wanted before.
+    pub fresh: BTreeSet<Slot>,
+    /// The providers at which a dispute between namespaces may have begun or ended.
+    pub disputes: BTreeSet<Arc<str>>,
     /// Those whose status may differ.
     pub bindings: BTreeSet<ObjectKey>,
     /// Claims that were given up.
     pub released: Vec<(ObjectKey, Slot)>,
+    /// Claims that were given up before they had a value. What the provider has there is a leftover.
+    pub abandoned: Vec<Slot>,
     /// A provider came, went or changed its spec.
     pub rerouted: bool,
-}
-
-pub struct Binding {
-    pub object: Arc<view::DnsBinding>,
-    /// Under `None`, what comes of its plain names; under a node, of its `{node}` names.
-    pub parts: BTreeMap<Option<Arc<str>>, Part>,
-    /// No node is Ready, so all are published.
-    pub falls_back: bool,
-    /// It has more nodes than can be given names.
-    overflows: bool,
-    group: Option<GroupId>,
-    service: Option<ObjectKey>,
-    per_node: bool,
-}
-
-#[derive(Default)]
-pub struct Part {
-    pub slots: Vec<Slot>,
-    pub faults: Vec<(String, Fault)>,
-}
-
-/// Which parts of a binding must be worked out again.
-enum Stale {
-    Whole,
-    Nodes(BTreeSet<Arc<str>>),
 }
 
 #[derive(Default)]
@@ -96,13 +106,30 @@ pub struct Model {
     slices: HashMap<ObjectKey, BTreeMap<Arc<str>, Arc<Slice>>>,
     service_of_slice: HashMap<ObjectKey, ObjectKey>,
     service_users: MultiMap<ObjectKey, ObjectKey>,
-    stale: BTreeMap<ObjectKey, Stale>,
+    quota: Quota,
+    jobs: Jobs,
     unsettled: BTreeSet<Slot>,
+    now: Timestamp,
+    leads: bool,
+    /// For each restored provider: until when it keeps disputed names for their holders, and who those are.
+    reserved: HashMap<Arc<str>, (Timestamp, Holders)>,
+    /// When new or restored bindings stop waiting.
+    alarms: BTreeSet<(Timestamp, ObjectKey)>,
+    remeasure_at: Option<Timestamp>,
 }
 
 impl Model {
     pub fn wanted(&self, slot: &Slot) -> Option<&Wanted> {
         self.claims.get(slot)?.wanted.as_ref()
+    }
+
+    /// Whether a slot is claimed only by new bindings that have had no value for it.
+    pub fn awaits_values(&self, slot: &Slot) -> bool {
+        let Some(contest) = self.claims.get(slot) else { return false };
+        contest.wanted.as_ref().is_some_and(|wanted| wanted.frozen)
+            && contest.claims.iter().all(|((key, _), claim)| {
+                self.bindings.get(key).is_some_and(|binding| claims::awaits_values(binding, claim))
+            })
     }
 
     /// The other providers at which a slot's name should have records.
@@ -119,88 +146,254 @@ impl Model {
 
     /// Why a binding does not get a slot that it claims, if it does not.
     pub fn loss(&self, binding: &ObjectKey, slot: &Slot) -> Option<Fault> {
-        let holder = &self.claims.get(slot).filter(|contest| contest.losers.contains(binding))?.wanted.as_ref()?.holder;
-        Some(Fault::new(
-            "Conflict",
-            format!("DnsBinding {holder} holds this name. Choose another, or remove it there."),
-        ))
+        let contest = self.claims.get(slot).filter(|contest| contest.losers.binary_search(binding).is_ok())?;
+        let message = match contest.holder() {
+            Some(holder) => format!("DnsBinding {holder} holds this name. Choose another, or remove it there."),
+            None => format!(
+                "DnsBinding {} held this name before the restore, and has ten minutes to come back. To take the name \
+                 now, remove the annotation {} from this binding and from the DnsProvider.",
+                self.awaited_holder(self.bindings.get(binding)?, slot, contest.claim_of(binding)?)?,
+                holders::HELD_BY,
+            ),
+        };
+        Some(Fault::new("Conflict", message))
     }
 
+    /// The holder of a slot, once its status says so. Until then an older binding could still take the name.
+    pub fn recorded_holder(&self, slot: &Slot) -> Option<&ObjectKey> {
+        let contest = self.claims.get(slot)?;
+        let holder = contest.holder()?;
+        claims::is_recorded_holder(self.bindings.get(holder)?, slot, contest.claim_of(holder)?).then_some(holder)
+    }
+
+    /// Who holds the names at a provider that other namespaces want.
+    pub fn disputes(&self, provider: &str) -> Holders {
+        let mut holders = Holders::default();
+        for slot in self.claims.disputed().filter(|slot| *slot.provider == *provider) {
+            let Some((contest, holder)) = self.claims.get(slot).and_then(|c| Some((c, c.holder()?))) else { continue };
+            let strangers = contest.losers.iter().filter(|loser| loser.namespace != holder.namespace);
+            for lost in strangers.filter_map(|loser| contest.claim_of(loser)) {
+                if holders.get(lost.written()).is_none() && self.recorded_holder(slot).is_some() {
+                    holders.insert(lost.written(), holder);
+                }
+            }
+            if holders.count() >= MAX_DISPUTES {
+                break;
+            }
+        }
+        holders
+    }
+
+    fn awaited_holder<'a>(&'a self, binding: &'a Binding, slot: &Slot, claim: &claims::Claim) -> Option<&'a str> {
+        claims::awaited_holder(binding, self.awaited_holders(&slot.provider), slot, claim)
+    }
+
+    /// For a restored provider, the holders that it still keeps names for.
+    pub fn awaited_holders(&self, provider: &str) -> Option<&Holders> {
+        self.reserved.get(provider).map(|(_, holders)| holders)
+    }
+
+    /// Whether `step` has work to do.
+    pub fn is_busy(&self) -> bool {
+        !self.jobs.is_empty()
+    }
+
+    pub fn is_busy_with(&self, binding: &ObjectKey) -> bool {
+        self.jobs.contains(binding)
+    }
+
+    /// When `take_in` must be called even if nothing changes.
+    pub fn next_alarm(&self) -> Option<Timestamp> {
+        let reserved = self.reserved.values().map(|(until, _)| *until);
+        reserved.chain(self.alarms.first().map(|(when, _)| *when)).chain(self.remeasure_at).min()
+    }
+
+    /// Takes the inputs in, and does all the work that follows.
     pub fn apply(&mut self, inputs: Inputs) -> Delta {
+        let mut delta = self.take_in(inputs);
+        self.finish(&mut delta);
+        delta
+    }
+
+    /// Notes what the inputs make stale. The work is left to `step`.
+    pub fn take_in(&mut self, inputs: Inputs) -> Delta {
+        let took_the_lead = inputs.leads && !self.leads;
+        (self.now, self.leads) = (inputs.now, inputs.leads);
         let rerouted = inputs.default_zone.is_some_and(|zone| self.providers.set_default_zone(&zone));
-        let mut delta = Delta { rerouted, ..Delta::default() };
+        let (mut delta, reserved) = (Delta { rerouted, ..Delta::default() }, self.reserved.clone());
         for (key, provider) in inputs.providers {
             delta.rerouted |= self.providers.set(&key.name, provider.as_deref());
+            self.reserved.remove(&key.name);
+            if let Some(meta) = provider.as_ref().map(|provider| &provider.meta)
+                && let Some(holders) = Holders::restored(meta, self.now)
+            {
+                self.reserved.insert(key.name, (end_of_grace(meta.created), holders));
+            }
         }
-        if delta.rerouted {
-            self.stale.extend(self.bindings.keys().map(|key| (key.clone(), Stale::Whole)));
+        self.reserved.retain(|_, (until, _)| self.now < *until);
+        if delta.rerouted || self.reserved != reserved {
+            self.bindings.keys().for_each(|key| self.jobs.resettle(key));
+            delta.disputes.extend(reserved.into_keys());
         }
+        if inputs.limits.is_some_and(|limits| self.quota.set_limits(limits)) || took_the_lead {
+            let refused = self.bindings.iter().filter(|(_, binding)| binding.refusal.is_some());
+            refused.for_each(|(key, _)| self.jobs.of(key).plain = true);
+        }
+        self.ring_alarms();
+        if !inputs.nodes.is_empty() && self.quota.waiting().next().is_some() {
+            self.remeasure_at = self.remeasure_at.or(self.now.checked_add(REMEASURE_DELAY).ok());
+        }
+
+        // Older bindings get room first. Deletions come last, so that a name passes to a successor with no gap.
+        let mut bindings = Vec::from_iter(inputs.bindings);
+        bindings.sort_by_key(|(_, binding)| binding.as_ref().map_or(Timestamp::MAX, |binding| binding.meta.created));
         // Bindings go before nodes, so that at the start each node meets only the groups that it may be in.
-        inputs.bindings.into_iter().for_each(|(key, binding)| self.set_binding(key, binding, &mut delta));
+        bindings.into_iter().for_each(|(key, binding)| self.set_binding(&key, binding, &mut delta));
         inputs.namespaces.into_iter().for_each(|(key, namespace)| self.set_namespace(key.name, namespace));
         inputs.services.into_iter().for_each(|(key, service)| self.set_service(key, service));
         inputs.slices.into_iter().for_each(|(key, slice)| self.set_slice(key, slice));
         inputs.nodes.into_iter().for_each(|(key, node)| self.set_node(&key.name, node));
-
-        for (key, stale) in std::mem::take(&mut self.stale) {
-            self.refresh(&key, &stale, &mut delta);
-        }
-        for slot in std::mem::take(&mut self.unsettled) {
-            let changed = self.claims.settle(&slot, |key| self.bindings.get(key).map(|binding| &*binding.object));
-            let claimants = self.claims.get(&slot).into_iter().flat_map(|contest| &contest.claims);
-            delta.bindings.extend(claimants.map(|((key, _), _)| key.clone()));
-            if changed {
-                delta.slots.push(slot);
-            }
-        }
         delta
     }
 
-    fn set_binding(&mut self, key: ObjectKey, object: Option<Arc<view::DnsBinding>>, delta: &mut Delta) {
-        delta.bindings.insert(key.clone());
-        if let (Some(known), Some(new)) = (self.bindings.get_mut(&key), &object) {
-            let old = std::mem::replace(&mut known.object, new.clone());
-            let same = (&old.meta.uid, old.meta.deleting, &old.spec) == (&new.meta.uid, new.meta.deleting, &new.spec);
-            // The status says who holds a name, which matters only where several want it.
-            let is_contested = |slot: &&Slot| self.claims.get(slot).is_some_and(|contest| contest.claims.len() > 1);
-            if !same || old.status != new.status {
-                let slots = known.parts.values().flat_map(|part| &part.slots);
-                self.unsettled.extend(slots.filter(|slot| !same || is_contested(slot)).cloned());
-            }
-            if same && !is_frozen(new) {
-                return;
+    fn ring_alarms(&mut self) {
+        while self.alarms.first().is_some_and(|(when, _)| *when <= self.now)
+            && let Some((_, key)) = self.alarms.pop_first()
+        {
+            if let Some(binding) = self.bindings.get_mut(&key)
+                && end_of_grace(binding.object.meta.created) <= self.now
+            {
+                (binding.may_be_restored, binding.yields) = (false, None);
+                self.jobs.resettle(&key);
             }
         }
-        let spec = object.as_ref().and_then(|object| object.spec.as_ref().ok());
-        let choice = spec.and_then(|spec| source::choice(&spec.source)?.ok());
-        let group = choice.map(|choice| self.nodes.join(choice, &key));
-        let service = spec.and_then(|spec| spec.source.service.as_ref());
-        let service = service.map(|service| ObjectKey::new(key.namespace.clone(), service.name.trim()));
-        let per_node = spec.is_some_and(|spec| spec.names.iter().any(|name| name::is_per_node(name)));
+        if self.remeasure_at.take_if(|when| *when <= self.now).is_some() {
+            self.quota.waiting().for_each(|key| self.jobs.of(key).plain = true);
+        }
+    }
 
-        if object.is_none() {
-            let nodes = self.bindings.get(&key).into_iter().flat_map(|binding| binding.parts.keys().cloned());
-            nodes.collect::<Vec<_>>().into_iter().for_each(|node| self.set_part(&key, node, Draft::default(), delta));
+    pub fn finish(&mut self, delta: &mut Delta) {
+        while self.is_busy() {
+            self.step(delta);
         }
-        let mut parts = BTreeMap::new();
-        if let Some(old) = self.bindings.remove(&key) {
-            old.group.iter().filter(|id| group.as_ref() != Some(id)).for_each(|id| self.nodes.leave(id, &key));
-            old.service.iter().for_each(|service| self.service_users.remove(service, &key));
-            parts = old.parts;
+    }
+
+    /// Does a bounded amount of the work that is waiting.
+    pub fn step(&mut self, delta: &mut Delta) {
+        let (mut work, started) = (0, Instant::now());
+        while work < STEP_NAMES
+            && started.elapsed() < STEP_TIME
+            && let Some((key, mut job)) = self.jobs.pop()
+        {
+            work += self.refresh(&key, &mut job, STEP_NAMES, delta);
+            if !job.is_done() {
+                *self.jobs.of(&key) = job;
+            } else if self.bindings.get(&key).is_some_and(|binding| binding.gone) {
+                self.bindings.remove(&key);
+            }
         }
-        if let Some(object) = object {
-            service.iter().for_each(|service| self.service_users.insert(service.clone(), key.clone()));
-            self.bindings.insert(
-                key.clone(),
-                Binding { object, parts, falls_back: false, overflows: false, group, service, per_node },
-            );
-            self.stale.insert(key, Stale::Whole);
+        for slot in std::mem::take(&mut self.unsettled) {
+            self.settle(slot, delta);
         }
+        for key in self.quota.take_fitting() {
+            self.jobs.of(&key).plain = true;
+        }
+    }
+
+    fn settle(&mut self, slot: Slot, delta: &mut Delta) {
+        let (was_wanted, was_disputed) = (self.wanted(&slot).is_some(), self.claims.is_disputed(&slot));
+        let reserved = self.reserved.get(&slot.provider).map(|(_, holders)| holders);
+        let provider_stays = self.providers.get(&slot.provider).is_some_and(|provider| !provider.deleting);
+        let changed = self.claims.settle(&slot, &self.bindings, reserved, provider_stays);
+        let claimants = self.claims.get(&slot).into_iter().flat_map(|contest| &contest.claims);
+        delta.bindings.extend(claimants.map(|((key, _), _)| key.clone()));
+        if was_disputed || self.claims.is_disputed(&slot) {
+            delta.disputes.insert(slot.provider.clone());
+        }
+        if changed && !was_wanted && self.leads && self.providers.get(&slot.provider).is_some_and(|p| !p.is_builtin()) {
+            delta.fresh.insert(slot.clone());
+        }
+        if changed {
+            delta.slots.push(slot);
+        }
+    }
+
+    fn set_binding(&mut self, key: &ObjectKey, object: Option<Arc<view::DnsBinding>>, delta: &mut Delta) {
+        delta.bindings.insert(key.clone());
+        let Some(new) = object else {
+            if let Some(binding) = self.bindings.get_mut(key) {
+                binding.gone = true;
+                self.jobs.redo(key);
+            }
+            return self.index_services(key);
+        };
+        let is_first = !self.bindings.contains_key(key);
+        let binding = self.bindings.entry(key.clone()).or_insert_with(|| Binding::new(new.clone()));
+        let old = std::mem::replace(&mut binding.object, new.clone());
+        let is_another = is_first || std::mem::take(&mut binding.gone) || old.meta.uid != new.meta.uid;
+        let is_observed = new.status.observed_generation == Some(new.meta.generation);
+
+        if old.spec != new.spec && std::mem::take(&mut binding.is_current) {
+            binding.earlier = old.spec.clone().ok().map(Box::new);
+        }
+        if old.meta.uid != new.meta.uid && !old.meta.deleting {
+            binding.predecessor.get_or_insert_with(|| old.clone());
+        }
+        if is_observed {
+            binding.predecessor = None;
+        }
+        if is_another {
+            binding.may_be_restored = new.status.record_count == 0 && self.now < end_of_grace(new.meta.created);
+        }
+        let yields = Holders::restored(&new.meta, self.now).map(Box::new);
+        if yields.is_some() {
+            self.alarms.insert((end_of_grace(new.meta.created), key.clone()));
+        }
+        let yields_differ = std::mem::replace(&mut binding.yields, yields) != binding.yields;
+
+        let is_refused = binding.refusal.is_some() || admission::recorded_refusal(&new).is_some();
+        let obeys = !self.leads && is_observed && is_refused && old.status != new.status;
+        // The status says who holds a name, which matters only where several want it.
+        let is_contested = |slot: &Slot| self.claims.get(slot).is_some_and(|contest| contest.claims.len() > 1);
+        let stance = |object: &view::DnsBinding| {
+            (object.meta.deleting, object.spec.as_ref().ok().map(|spec| (spec.shared, spec.suspend)))
+        };
+        if is_first {
+            self.jobs.redo(key);
+        } else if is_another
+            || yields_differ
+            || obeys
+            || stance(&old) != stance(&new)
+            || (old.status != new.status && binding.slots().any(is_contested))
+        {
+            self.jobs.resettle(key);
+        } else if old.spec != new.spec || (binding.is_frozen() && old.status != new.status) {
+            self.jobs.redo(key);
+        } else {
+            return;
+        }
+        if is_first || obeys {
+            self.follow_status(key);
+            self.regroup(key);
+        }
+        self.index_services(key);
+    }
+
+    fn index_services(&mut self, key: &ObjectKey) {
+        let Some(binding) = self.bindings.get_mut(key) else { return };
+        let present = binding.object.spec.as_ref().ok().filter(|_| !binding.gone);
+        let sources = binding.spec().into_iter().chain(present).filter_map(|spec| spec.source.service.as_ref());
+        let new: BTreeSet<_> =
+            sources.map(|source| ObjectKey::new(key.namespace.clone(), source.name.trim())).collect();
+        for service in std::mem::replace(&mut binding.services, new.into_iter().collect()) {
+            self.service_users.remove(&service, key);
+        }
+        binding.services.iter().for_each(|service| self.service_users.insert(service.clone(), key.clone()));
     }
 
     fn set_namespace(&mut self, name: Arc<str>, namespace: Option<Arc<Namespace>>) {
         let from_here = self.bindings.range(ObjectKey::new(name.clone(), "")..).map(|(key, _)| key);
-        self.stale.extend(from_here.take_while(|key| key.namespace == name).map(|key| (key.clone(), Stale::Whole)));
+        from_here.take_while(|key| key.namespace == name).for_each(|key| self.jobs.redo(key));
         match namespace {
             Some(namespace) => self.namespaces.insert(name, namespace),
             None => self.namespaces.remove(&name),
@@ -238,88 +431,23 @@ impl Model {
     }
 
     fn wake_users_of(&mut self, service: &ObjectKey) {
-        self.stale.extend(self.service_users.get(service).map(|user| (user.clone(), Stale::Whole)));
+        self.service_users.get(service).for_each(|user| self.jobs.redo(user));
     }
 
     fn set_node(&mut self, name: &Arc<str>, node: Option<Arc<view::Node>>) {
         self.nodes.set(name, node, |user, flipped| {
-            let is_node_port = |key: &ObjectKey| {
-                self.services.get(key).is_some_and(|service| matches!(service.exposure, Exposure::NodePort { .. }))
-            };
-            let follows_nodes = |binding: &&Binding| binding.service.as_ref().is_none_or(is_node_port);
-            let Some(binding) = self.bindings.get(user).filter(follows_nodes) else { return };
-            match self.stale.entry(user.clone()).or_insert(Stale::Nodes(BTreeSet::new())) {
-                stale if flipped => *stale = Stale::Whole,
-                Stale::Nodes(nodes) if binding.per_node => drop(nodes.insert(name.clone())),
-                _ => {}
+            let Some(spec) = self.bindings.get(user).and_then(Binding::spec) else { return };
+            if let Some(source) = &spec.source.service {
+                let service = self.services.get(&ObjectKey::new(user.namespace.clone(), source.name.trim()));
+                if !service.is_some_and(|service| matches!(service.exposure, Exposure::NodePort { .. })) {
+                    return;
+                }
+            }
+            let job = self.jobs.of(user);
+            (job.plain, job.whole) = (true, job.whole || flipped);
+            if !job.whole && spec.names.iter().any(|written| super::name::is_per_node(written)) {
+                job.nodes.insert(name.clone());
             }
         });
-    }
-
-    fn refresh(&mut self, key: &ObjectKey, stale: &Stale, delta: &mut Delta) {
-        let Some(binding) = self.bindings.get(key) else { return };
-        let (object, frozen) = (&*binding.object, is_frozen(&binding.object));
-        // The status lists all that is frozen only once the leader has seen the freeze.
-        if frozen && !binding.parts.is_empty() && object.status.observed_generation != Some(object.meta.generation) {
-            return;
-        }
-        let mut drafts = BTreeMap::new();
-        let (mut falls_back, mut overflows, mut is_whole) = (false, false, matches!(stale, Stale::Whole));
-        if let Ok(spec) = &object.spec {
-            let source = Source::of(self, key, spec, binding.group.as_ref().and_then(|id| self.nodes.group(id)));
-            falls_back = source.as_ref().is_ok_and(|source| source.falls_back);
-            let group = source.as_ref().ok().and_then(Source::group).filter(|_| binding.per_node);
-            let resolver = Resolver::new(self, object, spec, source);
-            overflows = group.is_some_and(|group| group.members.len() > resolver.max_nodes);
-            is_whole |= overflows || binding.overflows;
-            let draft = |node: &Arc<str>| {
-                let is_member = group.is_some_and(|group| group.members.contains_key(node));
-                (Some(node.clone()), if is_member { resolver.draft(Some(node)) } else { Draft::default() })
-            };
-            match stale {
-                Stale::Nodes(nodes) if !is_whole => drafts.extend(nodes.iter().map(draft)),
-                _ => drafts.extend(group.iter().flat_map(|g| g.members.keys()).take(resolver.max_nodes).map(draft)),
-            }
-            let mut plain = resolver.draft(None);
-            plain.faults.extend(overflows.then(|| ("{node}".into(), resolve::too_many())));
-            drafts.insert(None, plain);
-        }
-        if frozen {
-            freeze::freeze(self, object, &mut drafts);
-        }
-        if is_whole {
-            delta.bindings.insert(key.clone());
-            for node in binding.parts.keys() {
-                drafts.entry(node.clone()).or_default();
-            }
-        }
-        if let Some(binding) = self.bindings.get_mut(key) {
-            (binding.falls_back, binding.overflows) = (falls_back, overflows);
-        }
-        drafts.into_iter().for_each(|(node, draft)| self.set_part(key, node, draft, delta));
-    }
-
-    fn set_part(&mut self, key: &ObjectKey, node: Option<Arc<str>>, draft: Draft, delta: &mut Delta) {
-        let Some(binding) = self.bindings.get_mut(key) else { return };
-        let old = binding.parts.remove(&node).unwrap_or_default();
-        if old.faults != draft.faults {
-            delta.bindings.insert(key.clone());
-        }
-        let claimant = (key.clone(), node);
-        for slot in old.slots.into_iter().filter(|slot| !draft.claims.contains_key(slot)) {
-            self.claims.set(&slot, &claimant, None);
-            self.unsettled.insert(slot.clone());
-            delta.bindings.insert(key.clone());
-            delta.released.push((key.clone(), slot));
-        }
-        let part = Part { slots: draft.claims.keys().cloned().collect(), faults: draft.faults };
-        for (slot, claim) in draft.claims {
-            if self.claims.set(&slot, &claimant, Some(claim)) {
-                self.unsettled.insert(slot);
-            }
-        }
-        if !(part.slots.is_empty() && part.faults.is_empty()) {
-            binding.parts.insert(claimant.1, part);
-        }
     }
 }

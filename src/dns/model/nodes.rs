@@ -80,7 +80,8 @@ impl Choice {
             Members::Role(wanted) => role(node).eq_ignore_ascii_case(wanted),
             Members::Named(name) => *node.name == **name,
         };
-        belongs.then(|| Member { ready: node.ready && !node.deleting, addresses: self.addresses(node) })
+        let created = node.created.as_second().try_into().unwrap_or(0);
+        belongs.then(|| Member { ready: node.ready && !node.deleting, created, addresses: self.addresses(node) })
     }
 
     fn addresses(&self, node: &Node) -> Vec<IpAddr> {
@@ -113,6 +114,8 @@ fn role(node: &Node) -> &str {
 #[derive(Debug, PartialEq)]
 pub struct Member {
     pub ready: bool,
+    /// In seconds since 1970.
+    created: u32,
     pub addresses: Vec<IpAddr>,
 }
 
@@ -122,12 +125,31 @@ pub struct Group {
     pub all: Ring,
     pub ready: Ring,
     ready_count: usize,
+    /// Of all members. An address that several have counts for each.
+    pub address_count: usize,
 }
 
 impl Group {
     /// It has members, and not one of them is Ready.
     pub fn none_ready(&self) -> bool {
         self.ready_count == 0 && !self.members.is_empty()
+    }
+
+    pub fn oldest(&self, count: usize) -> Vec<&Arc<str>> {
+        let mut members: Vec<_> = self.members.iter().map(|(name, member)| (member.created, name)).collect();
+        members.sort_unstable();
+        members.into_iter().take(count).map(|(_, name)| name).collect()
+    }
+
+    /// The oldest `count` members, and the next ones for as long as neither family has more than `addresses`.
+    pub fn oldest_within(&self, count: usize, addresses: usize) -> Vec<&Arc<str>> {
+        let (mut families, mut oldest) = ([0, 0], self.oldest(usize::MAX));
+        let fitting = oldest.iter().filter_map(|name| self.members.get(*name)).take_while(|member| {
+            member.addresses.iter().for_each(|address| families[usize::from(address.is_ipv6())] += 1);
+            families[0].max(families[1]) <= addresses
+        });
+        oldest.truncate(fitting.count().max(count));
+        oldest
     }
 
     /// Returns whether that changed anything.
@@ -147,6 +169,8 @@ impl Group {
     }
 
     fn count(&mut self, member: &Member, change: i32) {
+        self.address_count =
+            self.address_count.saturating_add_signed(member.addresses.len() as isize * change as isize);
         member.addresses.iter().for_each(|address| self.all.count(*address, change));
         if member.ready {
             member.addresses.iter().for_each(|address| self.ready.count(*address, change));
@@ -169,23 +193,37 @@ impl Nodes {
         self.groups.get(id)
     }
 
+    pub fn size(&self, id: &GroupId) -> usize {
+        self.group(id).map_or(0, |group| group.members.len())
+    }
+
     pub fn join(&mut self, choice: Choice, user: &ObjectKey) -> GroupId {
-        let id = choice.id.clone();
+        let id = self.ensure(choice);
+        self.users.insert(id.clone(), user.clone());
+        id
+    }
+
+    /// Makes the group if it is new. Follow it with `join` or `drop_if_unused`.
+    pub fn ensure(&mut self, choice: Choice) -> GroupId {
+        let id = self.groups.get(&choice.id).map_or(&choice.id, |group| &group.choice.id).clone();
         self.groups.entry(id.clone()).or_insert_with(|| {
             self.by_anchor.insert(choice.anchor, id.clone());
             let (members, all, ready) = Default::default();
-            let mut group = Group { choice, members, all, ready, ready_count: 0 };
+            let mut group = Group { choice, members, all, ready, ready_count: 0, address_count: 0 };
             for (name, node) in &self.nodes {
                 group.set(name, Some(node));
             }
             group
         });
-        self.users.insert(id.clone(), user.clone());
         id
     }
 
     pub fn leave(&mut self, id: &GroupId, user: &ObjectKey) {
         self.users.remove(id, user);
+        self.drop_if_unused(id);
+    }
+
+    pub fn drop_if_unused(&mut self, id: &GroupId) {
         if self.users.count(id) == 0
             && let Some(group) = self.groups.remove(id)
         {

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use k8s_openapi::jiff::Timestamp;
 
+use super::seniority;
 use crate::{
     api::{BuiltinProvider, DnsProviderSpec},
     dns::{
@@ -21,6 +22,8 @@ use crate::{
 pub const DEFAULT_PROVIDER: &str = "(built-in)";
 /// No binding may use a label that starts so, since the markers do.
 pub const MARKER_LABEL: &str = "_moorline";
+/// Each refused name has a copy of the message.
+const MAX_LISTED_PATTERN_BYTES: usize = 400;
 
 /// A DnsProvider whose spec can be used.
 #[derive(Debug)]
@@ -36,6 +39,7 @@ pub struct Provider {
     pub nameservers: Vec<Name>,
     pub secondaries: Vec<ServerAddress>,
     pub created: Timestamp,
+    pub uid: String,
     namespaces: Selector,
     patterns: Option<Vec<String>>,
 }
@@ -44,7 +48,12 @@ impl Provider {
     /// The error is a message for the `Ready` condition.
     pub fn of(object: &view::DnsProvider) -> Result<Self, String> {
         let provider = Self::new(object.meta.key.name.clone(), object.spec.clone()?)?;
-        Ok(Self { deleting: object.meta.deleting, created: object.meta.created, ..provider })
+        Ok(Self {
+            deleting: object.meta.deleting,
+            created: seniority::first_created(&object.meta),
+            uid: object.meta.uid.clone(),
+            ..provider
+        })
     }
 
     /// Its names in a misspelt zone look unwanted, so nothing outside is changed until it is mended.
@@ -63,6 +72,7 @@ impl Provider {
             nameservers: usable("nameservers", &builtin.nameservers, Name::host, &mut flaw),
             secondaries: usable("notify", &builtin.notify, ServerAddress::parse, &mut flaw),
             created: Timestamp::MAX,
+            uid: String::new(),
             namespaces: Selector::new(Some(&spec.namespace_selector))?,
             patterns: patterns.map(|texts| usable("allowedNames", texts, name::normalized, &mut flaw)),
             flaw,
@@ -72,7 +82,7 @@ impl Provider {
 
     /// Whether both come from the same version of one object.
     pub fn is_same(&self, other: &Self) -> bool {
-        (&self.spec, self.deleting, self.created) == (&other.spec, other.deleting, other.created)
+        (&self.spec, self.deleting, self.created, &self.uid) == (&other.spec, other.deleting, other.created, &other.uid)
     }
 
     pub fn is_builtin(&self) -> bool {
@@ -101,10 +111,26 @@ impl Provider {
         });
         if !allowed {
             return refuse(format!(
-                "DnsProvider {provider} does not allow this name. Choose another, or add it to allowedNames."
+                "DnsProvider {provider} does not allow this name. It allows {}. Choose such a name, or have this one \
+                 added to allowedNames.",
+                self.allowed_in(namespace)
             ));
         }
         Ok(())
+    }
+
+    /// For a tenant, who cannot read the DnsProvider.
+    fn allowed_in(&self, namespace: &str) -> String {
+        let Some(patterns) = &self.patterns else { return "names that do not start with _".into() };
+        let (mut listed, mut bytes) = (Vec::new(), 0);
+        for pattern in patterns {
+            if bytes > MAX_LISTED_PATTERN_BYTES {
+                return format!("{} and {} more patterns", listed.join(", "), patterns.len() - listed.len());
+            }
+            listed.push(pattern.replace("{namespace}", namespace));
+            bytes += pattern.len() + namespace.len();
+        }
+        if listed.is_empty() { "no names".into() } else { listed.join(", ") }
     }
 }
 
@@ -194,6 +220,13 @@ impl Providers {
         let holding = self.iter().filter(|p| eligible(p)).filter_map(|p| Some((name.zone_among(&p.zones)?, p)));
         let best = holding.min_by_key(|(zone, p)| (p.spec.dry_run, usize::MAX - zone.len(), p.deleting, p.created));
         best.map(|(_, provider)| provider)
+    }
+
+    /// Whether another provider has one of its zones, so that their ages matter.
+    pub fn shares_a_zone(&self, name: &str) -> bool {
+        let zones = self.get(name).map_or(&[][..], |provider| &provider.zones);
+        let mut others = self.iter().filter(|other| ![name, DEFAULT_PROVIDER].contains(&&*other.name));
+        others.any(|other| other.zones.iter().any(|zone| zones.contains(zone)))
     }
 
     /// The provider for which the built-in server answers at `name`.

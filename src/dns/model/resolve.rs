@@ -1,10 +1,12 @@
 //! From a binding's names and source to claims on providers.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{cell::RefCell, collections::BTreeMap, sync::Arc};
 
 use super::{
     Model,
+    binding::Binding,
     claims::{Claim, Slot},
+    nodes::Group,
     providers::Provider,
     source::Source,
 };
@@ -36,6 +38,16 @@ pub struct Resolver<'a> {
     source: Result<Source<'a>, Fault>,
     /// For how many nodes its `{node}` names may be drafted.
     pub max_nodes: usize,
+    /// The titles made so far, which the names of all nodes share.
+    titles: RefCell<BTreeMap<&'a str, Arc<str>>>,
+    tags: Arc<[String]>,
+}
+
+/// For how many nodes a binding may have names. `None` if its plain names alone are too many.
+pub fn max_nodes(spec: &DnsBindingSpec, ports: usize) -> Option<usize> {
+    let per_node = spec.names.iter().filter(|name| name::is_per_node(name)).count();
+    let room = MAX_NAMES.checked_sub((spec.names.len() - per_node) * (1 + ports))?;
+    Some(room / (per_node * (1 + ports)).max(1))
 }
 
 pub fn too_many() -> Fault {
@@ -56,16 +68,44 @@ pub fn admit(model: &Model, binding: &view::DnsBinding, provider: &Provider, nam
 impl<'a> Resolver<'a> {
     pub fn new(
         model: &'a Model,
-        binding: &'a view::DnsBinding,
+        binding: &'a Binding,
         spec: &'a DnsBindingSpec,
         source: Result<Source<'a>, Fault>,
     ) -> Self {
-        let each = 1 + source.as_ref().map_or(0, |source| source.ports.len());
-        let per_node = spec.names.iter().filter(|name| name::is_per_node(name)).count();
-        let room = MAX_NAMES.checked_sub((spec.names.len() - per_node) * each);
-        let max_nodes = room.unwrap_or(0) / (per_node * each).max(1);
-        Self { model, binding, spec, source: room.ok_or_else(too_many).and(source), max_nodes }
+        let most = max_nodes(spec, source.as_ref().map_or(0, |source| source.ports.len()));
+        let admitted = if binding.refusal.is_some() { binding.size.nodes as usize } else { usize::MAX };
+        Self {
+            model,
+            binding: &binding.object,
+            spec,
+            source: most.ok_or_else(too_many).and(source),
+            max_nodes: most.unwrap_or(0).min(admitted),
+            titles: RefCell::default(),
+            tags: spec.tags.as_slice().into(),
+        }
     }
+
+    pub fn falls_back(&self) -> bool {
+        self.source.as_ref().is_ok_and(|source| source.falls_back)
+    }
+
+    /// The nodes that get names of their own, if the binding has `{node}` names.
+    pub fn named_group(&self) -> Option<&'a Group> {
+        let group = self.source.as_ref().ok()?.group()?;
+        self.spec.names.iter().any(|name| name::is_per_node(name)).then_some(group)
+    }
+
+    fn title(&self, provider: &str, written: &'a str) -> Result<Arc<str>, Fault> {
+        let mut titles = self.titles.borrow_mut();
+        let is_here = |title: &&Arc<str>| title.split_once('/').is_some_and(|(known, _)| known == provider);
+        if let Some(title) = titles.get(written).filter(is_here) {
+            return Ok(title.clone());
+        }
+        let title: Arc<str> = format!("{provider}/{}", name::normalized(written).map_err(invalid)?).into();
+        titles.insert(written, title.clone());
+        Ok(title)
+    }
+
     pub fn draft(&self, node: Option<&str>) -> Draft {
         let mut draft = Draft::default();
         for written in &self.spec.names {
@@ -94,12 +134,12 @@ impl<'a> Resolver<'a> {
         }
     }
 
-    fn claim(&self, written: &str, text: &str, node: Option<&str>, draft: &mut Draft) -> Result<(), Fault> {
+    fn claim(&self, written: &'a str, text: &str, node: Option<&str>, draft: &mut Draft) -> Result<(), Fault> {
         let name = Name::parse(text).map_err(invalid)?;
         let provider = self.model.providers.route(&name, self.spec.provider.as_deref())?;
         admit(self.model, self.binding, provider, &name)?;
 
-        let title: Arc<str> = format!("{}/{}", provider.name, name::normalized(written).map_err(invalid)?).into();
+        let title = self.title(&provider.name, written)?;
         let limit = self.spec.max_addresses.min(provider.address_limit());
         let mut add = |name, records, capped| {
             let claim = Claim { records: Arc::new(records), title: title.clone(), limit, capped };
@@ -170,7 +210,7 @@ impl<'a> Resolver<'a> {
         if self.spec.names.len() * source.ports.len() * records.values.len() > MAX_CONSUL_INSTANCES {
             return Err(too_many());
         }
-        let on = |port| Records { port, tags: self.spec.tags.clone(), ..records.clone() };
+        let on = |port| Records { port, tags: self.tags.clone(), ..records.clone() };
         if source.ports.len() < 2 {
             return Ok(vec![(name.clone(), on(source.ports.first().map(|port| port.number)))]);
         }

@@ -36,6 +36,11 @@ impl Ring {
         }
     }
 
+    /// How many addresses of each family there are.
+    pub fn counts(&self) -> [usize; 2] {
+        self.0.each_ref().map(Vec::len)
+    }
+
     /// At most `limit` of each family, and whether any were left out.
     pub fn subset(&self, name: &str, limit: usize) -> (Vec<IpAddr>, bool) {
         let start = stable_hash(name);

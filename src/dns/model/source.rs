@@ -1,15 +1,17 @@
 //! What a binding's source comes to, before any name or provider is looked at.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use super::{
     Model,
     nodes::{Choice, Group},
+    quota::LIMIT_EXCEEDED,
     ring::Ring,
 };
 use crate::{
-    api::{DnsBindingSpec, DnsSource, WhenNoneReady},
+    api::{AdmittedSize, DnsBindingSpec, DnsSource, WhenNoneReady},
     dns::{
+        budget,
         name::Name,
         records::{Fault, Value},
         views::{Exposure, Service, Slice},
@@ -24,11 +26,32 @@ pub fn choice(source: &DnsSource) -> Option<Result<Choice, String>> {
     nodes.or_else(service).or_else(|| source.alias.as_deref().map(Choice::alias))
 }
 
+pub fn unread() -> Fault {
+    Fault::new(LIMIT_EXCEEDED, budget::explanation("Services or EndpointSlices"))
+}
+
+impl Model {
+    /// Whether the spec's Service, or an EndpointSlice that it needs, was too large to be cached.
+    pub(super) fn is_source_unread(&self, key: &ObjectKey, spec: &DnsBindingSpec) -> bool {
+        let Some(source) = &spec.source.service else { return false };
+        let key = ObjectKey::new(key.namespace.clone(), source.name.trim());
+        match self.services.get(&key).map(|service| &service.exposure) {
+            Some(Exposure::Unread) => true,
+            Some(Exposure::Headless | Exposure::NodePort { local: true }) => {
+                self.slices.get(&key).is_some_and(|slices| slices.values().any(|slice| slice.unread))
+            }
+            _ => false,
+        }
+    }
+}
+
 pub struct Source<'a> {
     targets: Targets<'a>,
     pub ports: Vec<Port>,
     /// No node is Ready, so all are published.
     pub falls_back: bool,
+    /// For a binding that is held at its admitted size, the most addresses of a plain name.
+    held_at: Option<usize>,
 }
 
 enum Targets<'a> {
@@ -83,7 +106,7 @@ impl<'a> Source<'a> {
             [Value::Host(host)] => Targets::Host(host.clone()),
             _ => Targets::Addresses(addresses.collect()),
         };
-        Self { targets, ports: Vec::new(), falls_back: false }
+        Self { targets, ports: Vec::new(), falls_back: false, held_at: None }
     }
 
     fn nodes(group: &'a Group, ready_only: bool, among: Option<Vec<&'a str>>, spec: &DnsBindingSpec) -> Self {
@@ -91,7 +114,7 @@ impl<'a> Source<'a> {
         // When the control plane loses sight of the nodes it marks their pods unready too.
         let among = among.filter(|among| !(falls_back && among.is_empty()));
         let targets = Targets::Nodes { group, ready_only: ready_only && !falls_back, among };
-        Self { targets, ports: Vec::new(), falls_back }
+        Self { targets, ports: Vec::new(), falls_back, held_at: None }
     }
 
     fn service(
@@ -101,6 +124,7 @@ impl<'a> Source<'a> {
         spec: &DnsBindingSpec,
     ) -> Result<Self, Fault> {
         let source = match &service.exposure {
+            Exposure::Unread => return Err(unread()),
             Exposure::At(values) if values.is_empty() => {
                 let message = "The Service has no address yet. Check that its load balancer is being made.";
                 return Err(Fault::new("SourceNotFound", message));
@@ -108,23 +132,27 @@ impl<'a> Source<'a> {
             Exposure::At(values) => Self::at(values),
             Exposure::Headless => {
                 let addresses = slices.iter().flat_map(|slice| &slice.addresses).copied();
-                Self { targets: Targets::Addresses(addresses.collect()), ports: Vec::new(), falls_back: false }
+                Self { targets: Targets::Addresses(addresses.collect()), ..Self::at(&[]) }
             }
             Exposure::NodePort { local } => {
                 let hosts = || {
                     let mut nodes: Vec<_> = slices.iter().flat_map(|slice| &slice.nodes).map(|node| &**node).collect();
                     nodes.sort_unstable();
+                    nodes.dedup();
                     nodes
                 };
                 Self::nodes(group, true, local.then(hosts), spec)
             }
         };
+        let mut endpoint_ports = HashMap::new();
+        for (name, number) in slices.iter().flat_map(|slice| &slice.ports) {
+            endpoint_ports.entry(name).or_insert(*number);
+        }
         let ports = service.ports.iter().map(|port| {
-            let mut endpoint_ports = slices.iter().flat_map(|slice| &slice.ports);
             let number = match service.exposure {
                 Exposure::NodePort { .. } => port.node_port,
-                Exposure::Headless => endpoint_ports.find(|(name, _)| *name == port.name).map(|(_, number)| *number),
-                Exposure::At(_) => None,
+                Exposure::Headless => endpoint_ports.get(&port.name).copied(),
+                Exposure::At(_) | Exposure::Unread => None,
             };
             Port { name: port.name.clone(), protocol: port.protocol.clone(), number: number.unwrap_or(port.number) }
         });
@@ -136,8 +164,37 @@ impl<'a> Source<'a> {
         if let Targets::Nodes { group, .. } = self.targets { Some(group) } else { None }
     }
 
+    /// How many values of each family it has at most, whichever nodes are Ready.
+    pub fn counts(&self) -> [usize; 2] {
+        match &self.targets {
+            Targets::Host(_) => [1, 0],
+            Targets::Addresses(ring) => ring.counts(),
+            Targets::Nodes { group, .. } => group.all.counts(),
+        }
+    }
+
+    /// Leaves out what the source has gained since `size` was admitted.
+    pub fn hold_at(&mut self, size: AdmittedSize, max_addresses: u32) {
+        self.ports.truncate(size.ports as usize);
+        self.held_at = Some(size.addresses as usize);
+        // Below the cap every node's address was published, and a newer node must not displace one.
+        if let Targets::Nodes { group, among, .. } = &mut self.targets
+            && size.addresses < max_addresses
+        {
+            let oldest = group.oldest_within(size.nodes as usize, size.addresses as usize);
+            let mut oldest: Vec<&str> = oldest.into_iter().map(|node| &**node).collect();
+            oldest.retain(|node| among.as_ref().is_none_or(|among| among.binary_search(node).is_ok()));
+            oldest.sort_unstable();
+            *among = Some(oldest);
+        }
+    }
+
     /// The values for `name`, from one node or from all, and whether `limit` left any out.
     pub fn values(&self, name: &Name, node: Option<&str>, limit: usize) -> (Vec<Value>, bool) {
+        let limit = match (node, self.held_at) {
+            (None, Some(held_at)) => limit.min(held_at),
+            _ => limit,
+        };
         let (addresses, capped) = match &self.targets {
             Targets::Host(host) => return (vec![Value::Host(host.clone())], false),
             Targets::Addresses(ring) => ring.subset(name, limit),

@@ -69,7 +69,7 @@ pub struct DnsEndpoint {
     writer: Option<Writer>,
     label: String,
     srv_final_dot: bool,
-    _subscription: Subscription,
+    subscription: Arc<Subscription>,
 }
 
 impl Stored {
@@ -88,7 +88,7 @@ impl DnsEndpoint {
         let scope = Scope::all(&DNS_ENDPOINT).with_labels(&format!("{PROVIDER_LABEL}={label}"));
         let (cache, by_name) = (setup.watches.cache::<Stored>(scope), Arc::<Mutex<MultiMap<_, _>>>::default());
         let ((sender, edits), index, own) = (mpsc::unbounded_channel(), by_name.clone(), label.clone());
-        let _subscription = cache.subscribe(move |change| {
+        let subscription = cache.subscribe(move |change| {
             for (stored, is_new) in [(change.old, false), (change.new, true)] {
                 let name = stored.and_then(|stored| stored.name());
                 // A copy that someone made of our object has our label too.
@@ -101,7 +101,7 @@ impl DnsEndpoint {
             }
         });
         let (writer, srv_final_dot) = (setup.writer.clone(), spec.srv_final_dot);
-        Self { cache, by_name, edits, writer, label, srv_final_dot, _subscription }
+        Self { cache, by_name, edits, writer, label, srv_final_dot, subscription: Arc::new(subscription) }
     }
 
     fn held(&self, name: &Name) -> Held {
@@ -146,6 +146,19 @@ impl DnsEndpoint {
 impl Provider for DnsEndpoint {
     type Held = Held;
 
+    /// It shares the cache, and is told of no edits.
+    fn reader(&self) -> Self {
+        Self {
+            cache: self.cache.clone(),
+            by_name: self.by_name.clone(),
+            edits: mpsc::unbounded_channel().1,
+            writer: None,
+            label: self.label.clone(),
+            srv_final_dot: self.srv_final_dot,
+            subscription: self.subscription.clone(),
+        }
+    }
+
     async fn check(&mut self) -> Result<(), Error> {
         let mut trouble = self.cache.trouble();
         tokio::select! {
@@ -183,7 +196,7 @@ impl Provider for DnsEndpoint {
         });
         let new = vec![Object {
             key: ObjectKey::new(holder.namespace.clone(), object_name(&self.label, name)),
-            owner: Some((holder.name.to_string(), holder_uid.to_string())),
+            owner: (!holder_uid.is_empty()).then(|| (holder.name.to_string(), holder_uid.to_string())),
             spec: Spec { endpoints: endpoints.collect() },
         }];
         Ok((new != *held).then_some((if held.is_empty() { Verb::Create } else { Verb::Change }, new)))

@@ -6,10 +6,7 @@ use bytes::Bytes;
 use http::{Request, Response, Uri};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::{
-    client::legacy::{Client, connect::HttpConnector},
-    rt::TokioExecutor,
-};
+use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use rustls::{
     ClientConfig, RootCertStore,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
@@ -18,15 +15,22 @@ use rustls::{
 use super::{Error, invalid};
 use crate::{
     dns::records::Fault,
-    runtime::{conditions::clipped, error::root_cause, tls::provider},
+    runtime::{
+        conditions::clipped,
+        dialer::Dialer,
+        error::root_cause,
+        tls::{client_identity, provider},
+    },
 };
 
 const DEADLINE: Duration = Duration::from_secs(20);
-const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
 const MAX_ANSWER_BYTES: usize = 128 << 20;
 
 #[derive(Clone, Debug)]
-pub struct Http(Client<HttpsConnector<HttpConnector>, Full<Bytes>>);
+pub struct Http {
+    client: Client<HttpsConnector<Dialer>, Full<Bytes>>,
+    dialer: Dialer,
+}
 
 /// In PEM.
 #[derive(Default)]
@@ -56,21 +60,23 @@ impl Http {
             Some((certificate, key)) => {
                 let key = PrivateKeyDer::from_pem_slice(key).map_err(|_| unusable("tls.key"))?;
                 let chain = certificates(certificate, "tls.crt")?;
-                builder.with_client_auth_cert(chain, key).map_err(|_| unusable("The pair of tls.crt and tls.key"))?
+                let identity = client_identity(chain, key).map_err(|_| unusable("The pair of tls.crt and tls.key"))?;
+                builder.with_client_cert_resolver(identity)
             }
         };
-        let mut tcp = HttpConnector::new();
-        tcp.enforce_http(false);
-        tcp.set_nodelay(true);
-        tcp.set_connect_timeout(Some(CONNECT_DEADLINE));
+        let dialer = Dialer::from_environment();
         let connector = HttpsConnectorBuilder::new().with_tls_config(config).https_or_http().enable_http1();
-        Ok(Self(Client::builder(TokioExecutor::new()).build(connector.wrap_connector(tcp))))
+        Ok(Self {
+            client: Client::builder(TokioExecutor::new()).build(connector.wrap_connector(dialer.clone())),
+            dialer,
+        })
     }
 
     pub async fn send(&self, request: Request<Bytes>) -> Result<Response<Bytes>, Error> {
         let server = request.uri().authority().map(ToString::to_string).unwrap_or_default();
         let exchange = async {
-            let answer = self.0.request(request.map(Full::new)).await.map_err(|error| root_cause(&error))?;
+            let request = self.dialer.authorized(request.map(Full::new));
+            let answer = self.client.request(request).await.map_err(|error| root_cause(&error))?;
             let (head, body) = answer.into_parts();
             let body = Limited::new(body, MAX_ANSWER_BYTES).collect().await.map_err(|error| root_cause(&*error))?;
             Ok(Response::from_parts(head, body.to_bytes()))

@@ -3,6 +3,7 @@
 mod consul;
 mod dns_endpoint;
 mod http;
+mod known;
 mod rfc2136;
 mod route53;
 mod secrets;
@@ -13,8 +14,9 @@ use std::{collections::HashMap, sync::Arc};
 
 use serde::Serialize;
 
+pub use known::Known;
 pub use secrets::{Secret, Secrets, secret_names};
-pub use session::Session;
+pub use session::{Round, Session, Task};
 
 use super::{
     model::{self, Wanted},
@@ -30,6 +32,9 @@ use crate::runtime::{
 pub trait Provider {
     /// What it has at one name, whoever's that is.
     type Held: Clone;
+
+    /// Another client of the same server, which can read while this one writes.
+    fn reader(&self) -> Self;
 
     /// Cheap, and changes nothing.
     async fn check(&mut self) -> Result<(), Error>;

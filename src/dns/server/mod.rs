@@ -2,6 +2,7 @@
 
 pub mod answer;
 mod notify;
+mod serials;
 #[cfg(test)]
 mod tests;
 mod udp;
@@ -19,6 +20,7 @@ use tokio::{
 
 use answer::{Outcome, Transport};
 pub use notify::Notifier;
+pub use serials::Serials;
 use wire::Rcode;
 pub use zones::Zones;
 

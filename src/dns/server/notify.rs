@@ -6,17 +6,18 @@ use std::{
     collections::HashMap,
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    sync::Arc,
     time::Duration,
 };
 
 use hickory_proto::{
     op::{Message, MessageType, OpCode, Query},
-    rr::{self, RecordType},
+    rr::{self, RData, RecordType},
 };
 use tokio::net::UdpSocket;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Zones;
+use super::{Serials, Zones};
 use crate::dns::{address::ServerAddress, name::Name};
 
 const ATTEMPTS: u32 = 5;
@@ -27,11 +28,15 @@ const PATIENCE: Duration = Duration::from_secs(2);
 pub struct Notifier(HashMap<Name, (u32, AbortOnDropHandle<()>)>);
 
 impl Notifier {
-    pub fn announce(&mut self, zones: &Zones) {
+    pub fn announce(&mut self, zones: &Zones, serials: &Arc<Serials>) {
         self.0.retain(|apex, (serial, _)| zones.holding(apex).is_some_and(|zone| zone.serial == *serial));
         for zone in zones.iter().filter(|zone| !zone.provider.secondaries.is_empty()) {
             self.0.entry(zone.apex.clone()).or_insert_with(|| {
-                let told = zone.provider.secondaries.iter().map(|secondary| tell(secondary.clone(), zone.apex.clone()));
+                let told = zone
+                    .provider
+                    .secondaries
+                    .iter()
+                    .map(|secondary| tell(secondary.clone(), zone.apex.clone(), serials.clone()));
                 let all = futures::future::join_all(told.collect::<Vec<_>>());
                 (zone.serial, AbortOnDropHandle::new(tokio::spawn(async { drop(all.await) })))
             });
@@ -39,10 +44,14 @@ impl Notifier {
     }
 }
 
-async fn tell(secondary: ServerAddress, zone: Name) {
+async fn tell(secondary: ServerAddress, zone: Name, serials: Arc<Serials>) {
     for _ in 0..ATTEMPTS {
         let deadline = tokio::time::Instant::now() + PATIENCE;
-        if let Ok(Ok(())) = tokio::time::timeout_at(deadline, exchange(&secondary, &zone)).await {
+        if let Ok(Ok(_)) = tokio::time::timeout_at(deadline, exchange(&secondary, &zone, OpCode::Notify)).await {
+            // If etcd was restored while no replica ran, only the secondaries know how far the serial had come.
+            if let Ok(Some(serial)) = tokio::time::timeout(PATIENCE, serial_at(&secondary, &zone)).await {
+                serials.raise(&zone, serial);
+            }
             return;
         }
         tokio::time::sleep_until(deadline).await;
@@ -50,9 +59,17 @@ async fn tell(secondary: ServerAddress, zone: Name) {
     tracing::warn!("{secondary} does not answer NOTIFY for {zone}; check builtin.notify, or wait for its next refresh");
 }
 
-async fn exchange(secondary: &ServerAddress, zone: &Name) -> io::Result<()> {
-    let mut message = Message::new(fastrand::u16(..), MessageType::Query, OpCode::Notify);
-    message.metadata.authoritative = true;
+async fn serial_at(secondary: &ServerAddress, zone: &Name) -> Option<u32> {
+    let answer = Message::from_vec(&exchange(secondary, zone, OpCode::Query).await.ok()?).ok()?;
+    match &answer.answers.first()?.data {
+        RData::SOA(soa) if answer.authoritative => Some(soa.serial),
+        _ => None,
+    }
+}
+
+async fn exchange(secondary: &ServerAddress, zone: &Name, op_code: OpCode) -> io::Result<Vec<u8>> {
+    let mut message = Message::new(fastrand::u16(..), MessageType::Query, op_code);
+    message.metadata.authoritative = op_code == OpCode::Notify;
     message
         .add_query(Query::query(rr::Name::from_ascii(format!("{zone}.")).map_err(io::Error::other)?, RecordType::SOA));
     let mut addresses = tokio::net::lookup_host((&*secondary.host, secondary.port)).await?;
@@ -61,5 +78,11 @@ async fn exchange(secondary: &ServerAddress, zone: &Name) -> io::Result<()> {
     let socket = UdpSocket::bind((any, 0)).await?;
     socket.connect(address).await?;
     socket.send(&message.to_vec().map_err(io::Error::other)?).await?;
-    socket.recv(&mut [0; 512]).await.map(drop)
+    let mut answer = vec![0; 512];
+    let length = socket.recv(&mut answer).await?;
+    answer.truncate(length);
+    if !answer.starts_with(&message.id.to_be_bytes()) {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    Ok(answer)
 }

@@ -1,14 +1,20 @@
 //! The built-in server's copy of its zones, shaped for look-ups.
 
-use std::{collections::HashMap, fmt::Write, net::IpAddr, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    fmt::Write,
+    net::IpAddr,
+    sync::Arc,
+};
 
 use ipnet::IpNet;
 
+use super::Serials;
 use crate::{
     api::ZoneStatus,
     dns::{
         hash::stable_hash,
-        model::{Delta, Model, Provider},
+        model::{Model, Provider, Slot},
         name::{Name, lineage},
         records::Records,
     },
@@ -27,8 +33,9 @@ pub struct Zone {
     /// The sum of a hash of each name's records.
     sum: u64,
     names: HashMap<Name, Arc<Records>>,
-    /// For each name that has others below it, how many. Such a name exists even with no records.
-    below: HashMap<Box<str>, u32>,
+    /// How many names each parent has directly below it. Such a parent exists even with no records, and so do
+    /// its own parents. The keys are written backwards, so that one search finds anything below a name.
+    parents: BTreeMap<Vec<u8>, u32>,
 }
 
 pub enum Lookup<'a> {
@@ -62,8 +69,8 @@ impl Zones {
         zones
     }
 
-    pub fn update(&mut self, model: &Model, delta: &Delta) {
-        for slot in &delta.slots {
+    pub fn update(&mut self, model: &Model, slots: &[Slot]) {
+        for slot in slots {
             self.set(&slot.provider, &slot.name, model.wanted(slot).map(|wanted| &wanted.records));
         }
     }
@@ -75,14 +82,19 @@ impl Zones {
         }
     }
 
-    /// Takes the serials from a provider's status.
-    pub fn number(&mut self, provider: &str, statuses: &[ZoneStatus]) {
+    /// Takes the serials from a provider's status, unless that has gone back in time.
+    pub fn number(&mut self, provider: &str, statuses: &[ZoneStatus], serials: &Serials) {
         for status in statuses {
             if let Some(zone) = self.0.get_mut(&*status.name).filter(|zone| *zone.provider.name == *provider) {
-                (zone.serial, zone.serial_digest) = (status.serial, status.digest.clone());
+                zone.serial = serials.raise(&zone.apex, status.serial);
+                zone.serial_digest = if zone.serial == status.serial { status.digest.clone() } else { String::new() };
             }
         }
     }
+}
+
+fn backwards(name: &str) -> Vec<u8> {
+    name.bytes().rev().chain([b'.']).collect()
 }
 
 fn hash(name: &Name, records: &Records) -> u64 {
@@ -100,7 +112,7 @@ impl Zone {
             nameservers.push(Name::parse(&format!("ns.{apex}")).unwrap_or_else(|_| apex.clone()));
         }
         let sum = nameservers.iter().fold(0, |sum: u64, host| sum.rotate_left(1) ^ stable_hash(&**host));
-        let (names, below, serial_digest) = Default::default();
+        let (names, parents, serial_digest) = Default::default();
         Self {
             apex: apex.clone(),
             provider: provider.clone(),
@@ -109,7 +121,7 @@ impl Zone {
             serial_digest,
             sum,
             names,
-            below,
+            parents,
         }
     }
 
@@ -123,20 +135,26 @@ impl Zone {
         if old.is_some() == records.is_some() {
             return;
         }
-        for parent in lineage(name).skip(1).take_while(|parent| parent.len() > self.apex.len()) {
-            let count = self.below.entry(parent.into()).or_default();
-            *count = count.saturating_add_signed(if old.is_some() { -1 } else { 1 });
-            if *count == 0 {
-                self.below.remove(parent);
+        if let Some(parent) = lineage(name).nth(1).filter(|parent| parent.len() > self.apex.len()).map(backwards) {
+            let count = self.parents.remove(&parent).unwrap_or(0);
+            let count = count.saturating_add_signed(if old.is_some() { -1 } else { 1 });
+            if count > 0 {
+                self.parents.insert(parent, count);
             }
         }
+    }
+
+    fn has_names_below(&self, name: &str) -> bool {
+        let start = backwards(name);
+        let mut later = self.parents.range::<Vec<u8>, _>(&start..);
+        later.next().is_some_and(|(parent, _)| parent.starts_with(&start))
     }
 
     /// Follows RFC 4592: a wildcard answers only below the closest name that exists.
     pub fn lookup(&self, name: &str) -> Lookup<'_> {
         let exact = |name: &str| match self.names.get(name) {
             Some(records) => Some(Lookup::Found(records)),
-            None => (name == &*self.apex || self.below.contains_key(name)).then_some(Lookup::NoRecords),
+            None => (name == &*self.apex || self.has_names_below(name)).then_some(Lookup::NoRecords),
         };
         let wildcard = || exact(&format!("*.{}", lineage(name).skip(1).find(|parent| exact(parent).is_some())?));
         exact(name).or_else(wildcard).unwrap_or(Lookup::NoName)

@@ -1,34 +1,38 @@
 //! Finds out who is calling, before anything costly is done for them.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
-use http::Method;
-use k8s_openapi::{
-    api::authentication::v1::{TokenReview, TokenReviewSpec},
-    jiff::Timestamp,
-};
+use k8s_openapi::jiff::Timestamp;
 use tokio::{io::AsyncWriteExt, net::TcpStream};
 use tokio_rustls::server::TlsStream;
 
-use super::{Hub, identity::Identity, replicas, session};
+use super::{
+    Hub,
+    identity::Identity,
+    replicas,
+    session::{self, End},
+};
 use crate::{
     edge::{
-        protocol::{GREETING_DEADLINE, Hello, Refusal, ToNode, VERSION, frame},
+        protocol::{Cause, GREETING_DEADLINE, Hello, Refusal, ToNode, VERSION, frame},
         tls,
     },
-    runtime::{accept::Stranger, cluster::Call, error::ApiError, kind::Kind},
+    runtime::accept::Stranger,
 };
 
-static TOKEN_REVIEW: Kind = Kind::new("authentication.k8s.io/v1", "TokenReview", "tokenreviews");
-/// A token can be revoked, so its session ends after this long, and the node shows it again.
-const TOKEN_SESSION: Duration = Duration::from_secs(3600);
 const LONGEST_SESSION: Duration = Duration::from_secs(30 * 86_400);
+/// Shorter than the greeting's, so that the caller is told why.
+const REVIEW_DEADLINE: Duration = Duration::from_secs(7);
 const FAREWELL_DEADLINE: Duration = Duration::from_secs(2);
 
 pub type Stream = TlsStream<TcpStream>;
 
 enum Caller {
-    Node { name: String, trusted_for: Duration },
+    /// `certified_for` is `None` if the node has shown a token.
+    Node {
+        hello: Hello,
+        certified_for: Option<Duration>,
+    },
     Replica,
 }
 
@@ -42,11 +46,16 @@ pub async fn serve(hub: Arc<Hub>, stream: TcpStream, peer: SocketAddr, stranger:
     let _unless_admitted = caller.is_err().then_some(stranger);
     let refusal = match caller {
         Ok(Caller::Replica) => return replicas::listen_to_replica(&hub, &mut stream).await,
-        Ok(Caller::Node { name, trusted_for }) => {
-            match tokio::time::timeout(trusted_for, session::run(&hub, &name, &mut stream)).await {
-                Ok(session::End::Refused(refusal)) => refusal,
-                Ok(session::End::Broken(error)) => return tracing::debug!("the session of {name} ended: {error}"),
-                Err(_) => return,
+        Ok(Caller::Node { hello, certified_for }) => {
+            let end = tokio::select! {
+                end = session::run(&hub, &hello, &mut stream) => end,
+                cause = credential_ends(&hub, &hello, certified_for) => return hub.fleet.note_absence(&hello.node, cause),
+            };
+            hub.fleet.note_absence(&hello.node, cause_of(&end, &hello));
+            match end {
+                End::Refused(refusal) => refusal,
+                End::Broken(error) => return tracing::debug!("the session of {} ended: {error}", hello.node),
+                End::Goodbye => return,
             }
         }
         Err(refusal) => refusal,
@@ -58,6 +67,32 @@ pub async fn serve(hub: Arc<Hub>, stream: TcpStream, peer: SocketAddr, stranger:
         stream.shutdown().await
     };
     let _ = tokio::time::timeout(FAREWELL_DEADLINE, farewell).await;
+}
+
+async fn credential_ends(hub: &Hub, hello: &Hello, certified_for: Option<Duration>) -> Cause {
+    match certified_for {
+        Some(left) if left > LONGEST_SESSION => {
+            tokio::time::sleep(LONGEST_SESSION).await;
+            return Cause::Unknown;
+        }
+        Some(left) => tokio::time::sleep(left).await,
+        None => hub.token_reviews.until_invalid(&hub.operator.cluster, &hello.token, &hello.node).await,
+    }
+    Cause::Credential
+}
+
+fn cause_of(end: &End, hello: &Hello) -> Cause {
+    use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, InvalidData, UnexpectedEof};
+    match end {
+        End::Goodbye => Cause::Stopped,
+        End::Refused(refusal) => refusal.cause(),
+        End::Broken(error) => match error.kind() {
+            // The first release says no goodbye. But a dead link closes nothing, and a process that ends does.
+            UnexpectedEof | ConnectionReset | ConnectionAborted | BrokenPipe if hello.revision == 0 => Cause::Stopped,
+            UnexpectedEof | ConnectionReset | ConnectionAborted | BrokenPipe | InvalidData => Cause::Closed,
+            _ => Cause::Silent,
+        },
+    }
 }
 
 async fn greet(hub: &Hub, stream: TcpStream) -> Option<(Stream, Result<Caller, Refusal>)> {
@@ -83,31 +118,36 @@ async fn identify(
     }
     let node = match certified {
         Some((name, expiry)) => {
-            let left = u64::try_from(expiry - Timestamp::now().as_second()).unwrap_or(0);
-            Some((name, Duration::from_secs(left).min(LONGEST_SESSION)))
+            let Ok(left) = u64::try_from(expiry - Timestamp::now().as_second()) else {
+                hub.fleet.note_absence(&name, Cause::Credential);
+                return Err(Refusal::because(Cause::Credential, "this certificate has expired; renew the kubelet's"));
+            };
+            Some((name, Some(Duration::from_secs(left))))
         }
         None if hello.token.is_empty() => None,
-        None => match review(hub, hello.token).await {
-            Ok(name) => name.map(|name| (name, TOKEN_SESSION)),
-            Err(error) => {
-                tracing::debug!("cannot review a token: {error}");
-                return Err(Refusal::new("the hub cannot have the token checked now"));
-            }
-        },
+        None => review(hub, &hello.token).await?.map(|name| (name, None)),
     };
     match node {
-        Some((name, trusted_for)) if name == hello.node => Ok(Caller::Node { name, trusted_for }),
-        Some((name, _)) => Err(Refusal::new(format!("this credential is that of the node {name}; mend --node-name"))),
-        None => Err(Refusal::new("this is not a node's credential; pass the kubelet's own kubeconfig")),
+        Some((name, certified_for)) if name == hello.node => Ok(Caller::Node { hello, certified_for }),
+        Some((name, _)) => {
+            hub.fleet.note_absence(&name, Cause::Credential);
+            Err(Refusal::because(
+                Cause::Credential,
+                format!("this credential is that of the node {name}; mend --node-name"),
+            ))
+        }
+        None => Err(Refusal::because(
+            Cause::Credential,
+            "this is not a node's credential; pass the kubelet's own kubeconfig",
+        )),
     }
 }
 
-/// A review stores nothing, so every replica may ask for one.
-async fn review(hub: &Hub, token: String) -> Result<Option<String>, ApiError> {
-    let _turn = hub.token_reviews.acquire().await;
-    let review = TokenReview { spec: TokenReviewSpec { token: token.into(), audiences: None }, ..Default::default() };
-    let call = Call::with_body(&TOKEN_REVIEW, Method::POST, TOKEN_REVIEW.collection_path(None), &review)?;
-    let answer: TokenReview = serde_json::from_str(&hub.operator.cluster.call(call).await?)?;
-    let user = answer.status.filter(|status| status.authenticated == Some(true)).and_then(|status| status.user);
-    Ok(user.and_then(|user| tls::node_of(&user.username?, user.groups?.iter().map(String::as_str))))
+async fn review(hub: &Hub, token: &str) -> Result<Option<String>, Refusal> {
+    match tokio::time::timeout(REVIEW_DEADLINE, hub.token_reviews.node_of(&hub.operator.cluster, token)).await {
+        Ok(Ok(node)) => return Ok(node),
+        Ok(Err(error)) => tracing::debug!("cannot review a token: {error}"),
+        Err(_) => tracing::debug!("the review of a token took too long"),
+    }
+    Err(Refusal::because(Cause::HubNotReady, "the hub cannot have the token checked now"))
 }

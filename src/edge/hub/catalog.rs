@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::Name;
 use crate::{
+    api::ExtraObjects,
     edge::{
         item::{Item, Items},
         object::{Id, elements, text, within},
@@ -38,6 +39,8 @@ pub struct Rules {
     pub services: Selector,
     pub backend_pods: bool,
     pub extras: Vec<Table>,
+    /// The entries of `extra` that could not be listed yet. Nodes keep what they have of those.
+    pub unread: Vec<ExtraObjects>,
 }
 
 pub struct Catalog {

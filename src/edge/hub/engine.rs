@@ -8,20 +8,22 @@ use std::{
 
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::{
     Hub, Name,
     catalog::{Rules, Table},
-    extra::Extra,
+    extra::{self, Extra, Outcome},
     graph::Footing,
     sources::Sources,
 };
 use crate::{
     api::{EdgeSyncSpec, ExtraObjects},
-    edge::item::Item,
+    edge::{budget::DEFAULT_LIMIT_MIB, item::Item, object::Id, origin::Origin},
     runtime::{
-        cache::{Cache, Scope, Subscription},
+        cache::{Cache, Subscription},
         conditions::Verdict,
+        error::ApiError,
         key::ObjectKey,
         kind,
         selector::Selector,
@@ -31,6 +33,8 @@ use crate::{
 
 /// How soon a failing watch is noticed.
 const CHECK_EVERY: Duration = Duration::from_secs(1);
+/// An API server answers 429 for a while after each start, which is not worth a change of `Ready`.
+const NOTABLE_THROTTLING: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub struct Caches {
@@ -53,6 +57,12 @@ pub fn node_selector(sync: &view::EdgeSync) -> Result<Selector, String> {
     Plan::of(sync).map(|plan| plan.nodes)
 }
 
+/// Whether two versions of an EdgeSync ask for the same. After a restore of etcd a generation may have another spec.
+pub fn is_same_order(old: Option<&Arc<view::EdgeSync>>, new: Option<&Arc<view::EdgeSync>>) -> bool {
+    let gist = |sync: &Arc<view::EdgeSync>| (sync.meta.uid.clone(), sync.meta.generation, sync.meta.deleting);
+    old.map(gist) == new.map(gist) && old.map(|old| &old.spec) == new.map(|new| &new.spec)
+}
+
 impl Plan {
     fn of(sync: &view::EdgeSync) -> Result<Self, String> {
         let EdgeSyncSpec { node_selector, services, extra, .. } = sync.spec.as_ref().map_err(Clone::clone)?;
@@ -60,13 +70,14 @@ impl Plan {
             namespaces: Selector::new(services.namespace_selector.as_ref())?,
             services: Selector::new(services.selector.as_ref())?,
             backend_pods: services.backend_pods,
-            extras: Vec::new(),
+            ..Rules::default()
         };
         Ok(Self { nodes: Selector::new(Some(node_selector))?, rules, extra: extra.clone() })
     }
 }
 
 struct Entry {
+    uid: String,
     generation: i64,
     /// The last one that could be used, so that a bad edit takes no node's copy away.
     plan: Option<Plan>,
@@ -86,6 +97,7 @@ pub struct Engine {
     entries: BTreeMap<Name, Entry>,
     extras: Vec<Extra>,
     tables_made: u64,
+    throttled_since: Option<Instant>,
     news: Arc<Mutex<News>>,
     _subscriptions: [Subscription; 2],
 }
@@ -95,15 +107,13 @@ impl Engine {
         // What an earlier engine left there has no cache behind it.
         hub.graph.lock().clear(false);
         hub.verdicts.send_replace(BTreeMap::new());
-        let nodes = hub.operator.watches.cache::<view::Node>(Scope::all(&kind::NODE));
-        nodes.synced().await;
+        let nodes = hub.nodes().all.clone();
+        tokio::join!(nodes.synced(), hub.deleted().synced());
         let news = Arc::<Mutex<News>>::default();
         let on_sync = syncs.subscribe({
             let (hub, news) = (hub.clone(), news.clone());
             move |change| {
-                if change.old.map(|old| (old.meta.generation, &old.meta.uid))
-                    != change.new.map(|new| (new.meta.generation, &new.meta.uid))
-                {
+                if !is_same_order(change.old, change.new) {
                     news.lock().syncs = true;
                     hub.work.notify_one();
                 }
@@ -112,7 +122,7 @@ impl Engine {
         let on_node = nodes.subscribe({
             let (hub, news) = (hub.clone(), news.clone());
             move |change| {
-                if change.old.map(|old| &old.labels) != change.new.map(|new| &new.labels) {
+                if change.old.map(|old| (&old.uid, &old.labels)) != change.new.map(|new| (&new.uid, &new.labels)) {
                     news.lock().nodes.insert(change.key.name.clone());
                     hub.work.notify_one();
                 }
@@ -121,7 +131,17 @@ impl Engine {
         let mut sources = Sources::start(hub.clone());
         let caches = Caches { syncs, nodes, pods: sources.cache(&kind::POD) };
         let (entries, extras) = Default::default();
-        Self { caches, hub, sources, entries, extras, tables_made: 0, news, _subscriptions: [on_sync, on_node] }
+        Self {
+            caches,
+            hub,
+            sources,
+            entries,
+            extras,
+            tables_made: 0,
+            throttled_since: None,
+            news,
+            _subscriptions: [on_sync, on_node],
+        }
     }
 
     /// Calls `on_whole` once, when every node could be served.
@@ -154,18 +174,23 @@ impl Engine {
             self.read_syncs();
             news.nodes.extend(self.caches.nodes.all().iter().map(|node| node.name.clone()));
         }
-        let trouble = (self.sources.trouble())
-            .or_else(|| self.caches.nodes.trouble().borrow().clone())
-            .or_else(|| self.caches.syncs.trouble().borrow().clone());
-        let footing = match &trouble {
-            None if self.sources.can_share(false) => {
-                if self.entries.values().all(|entry| entry.plan.is_some()) {
-                    Footing::Sure
-                } else {
-                    Footing::Unsure
-                }
-            }
-            _ => Footing::Stale,
+        let own = [self.caches.nodes.trouble(), self.caches.syncs.trouble()].map(|trouble| trouble.borrow().clone());
+        // EdgeSyncs that went with their CRD are still in the cache, and still served.
+        let own = own.into_iter().flatten().filter(|error| *error != ApiError::CrdsMissing);
+        let troubles = self.sources.troubles().chain(own);
+        // A busy API server has not changed what is known, and nodes that lost their sessions would only add to its load.
+        let (throttled, failures): (Vec<_>, Vec<_>) =
+            troubles.partition(|error| matches!(error, ApiError::Throttled { .. }));
+        let trouble = failures.into_iter().min_by_key(ApiError::to_string);
+        self.throttled_since = (!throttled.is_empty()).then(|| self.throttled_since.unwrap_or_else(Instant::now));
+        let is_long_throttled = self.throttled_since.is_some_and(|since| since.elapsed() > NOTABLE_THROTTLING);
+        let shortfall = self.shortfall(is_long_throttled);
+        let footing = if trouble.is_some() || !self.sources.can_share(false) {
+            Footing::Stale
+        } else if throttled.is_empty() && self.entries.values().all(|entry| entry.plan.is_some()) {
+            Footing::Sure
+        } else {
+            Footing::Unsure
         };
         if footing == Footing::Stale {
             self.extras.iter_mut().for_each(|extra| extra.waiting_since = tokio::time::Instant::now());
@@ -173,9 +198,12 @@ impl Engine {
 
         let mut graph = self.hub.graph.lock();
         graph.set_footing(footing);
+        graph.is_throttled = self.throttled_since.is_some();
         let mut moved = false;
         for name in &news.nodes {
-            moved |= graph.select(name, self.syncs_of(name));
+            let (syncs, origins) = self.selection(name);
+            moved |= graph.select(name, syncs);
+            graph.set_origins(name, origins);
         }
         let mut verdicts = BTreeMap::new();
         for (name, entry) in &self.entries {
@@ -183,7 +211,11 @@ impl Engine {
             let verdict = match (&entry.fault, &trouble, &served) {
                 (Some(fault), ..) => Some(Verdict::no("Invalid", fault)),
                 (_, Some(trouble), _) => Some(Verdict::no("WatchFailed", trouble.to_string())),
-                (.., served) => served.as_ref().map(|(_, verdict)| verdict.clone()),
+                (.., None) if is_long_throttled => shortfall.clone(),
+                (.., served) => served.as_ref().map(|(_, verdict)| match &shortfall {
+                    Some(shortfall) if verdict.holds => shortfall.clone(),
+                    _ => verdict.clone(),
+                }),
             };
             verdicts.extend(verdict.map(|verdict| (name.clone(), (entry.generation, verdict))));
             served.into_iter().for_each(|(rules, _)| graph.share(name, rules));
@@ -200,30 +232,74 @@ impl Engine {
     }
 
     fn read_syncs(&mut self) {
-        let mut earlier = std::mem::take(&mut self.entries);
+        let (mut earlier, mut limit) = (std::mem::take(&mut self.entries), None);
         for sync in self.caches.syncs.all().iter().filter(|sync| !sync.meta.deleting) {
             let name = sync.meta.key.name.clone();
             let (plan, fault) = match Plan::of(sync) {
                 Ok(plan) => (Some(plan), None),
                 Err(fault) => (earlier.remove(&name).and_then(|entry| entry.plan), Some(fault)),
             };
-            self.entries.insert(name, Entry { generation: sync.meta.generation, plan, fault });
+            self.entries
+                .insert(name, Entry { uid: sync.meta.uid.clone(), generation: sync.meta.generation, plan, fault });
+            let asked = sync.spec.as_ref().ok().and_then(|spec| spec.namespace_limit_mib);
+            limit = limit.max(Some(asked.unwrap_or(DEFAULT_LIMIT_MIB)));
         }
+        self.hub.budget.set_limit(limit.unwrap_or(DEFAULT_LIMIT_MIB));
     }
 
-    fn syncs_of(&self, node: &Name) -> BTreeSet<Name> {
-        let Some(node) = self.caches.nodes.get(&ObjectKey::global(node.clone())) else { return BTreeSet::new() };
-        let selects = |entry: &Entry| entry.plan.as_ref().is_some_and(|plan| plan.nodes.matches(&node.labels));
-        self.entries.iter().filter(|(_, entry)| selects(entry)).map(|(name, _)| name.clone()).collect()
+    /// The EdgeSyncs that select a node, and the origins that stand for them in its copy.
+    fn selection(&self, node: &Name) -> (BTreeSet<Name>, Vec<(Id, Arc<Item>)>) {
+        let (mut syncs, mut origins) = (BTreeSet::new(), Vec::new());
+        let Some(node) = self.caches.nodes.get(&ObjectKey::global(node.clone())) else { return (syncs, origins) };
+        for (name, entry) in &self.entries {
+            if entry.plan.as_ref().is_some_and(|plan| plan.nodes.matches(&node.labels)) {
+                syncs.insert(name.clone());
+                let origin = Origin { sync: name.to_string(), sync_uid: entry.uid.clone(), node_uid: node.uid.clone() };
+                origins.extend(origin.object().map(|(id, object)| (id, Arc::new(object.into()))));
+            }
+        }
+        origins.shrink_to_fit();
+        (syncs, origins)
+    }
+
+    /// Why the hub serves less than it is asked to, whatever the EdgeSync.
+    fn shortfall(&self, is_long_throttled: bool) -> Option<Verdict> {
+        if is_long_throttled {
+            let why = "The API server keeps answering the operator's watches with 429, so changes reach the nodes late. \
+                       Their sessions and copies stay. Check the API server's load, and its priority and fairness settings.";
+            return Some(Verdict::no("Throttled", why));
+        }
+        let namespaces = self.hub.budget.exceeded_by();
+        if namespaces.is_empty() {
+            return None;
+        }
+        let why = format!(
+            "These namespaces have more for the edge than the hub holds ({} MiB for one namespace, and twice that for all): \
+             {}. Their objects beyond that are not sent, nor are the pods that need those. The rest is served. Mount \
+             less, or raise spec.namespaceLimitMiB and the operator's memory limit.",
+            self.hub.budget.limit_mib(),
+            namespaces.join(", ")
+        );
+        Some(Verdict::no("NamespaceOverLimit", why))
     }
 
     /// A plan's rules and its `Ready` condition, once all that it reads has synced or has been refused.
     fn rules_if_whole(&self, plan: &Plan) -> Option<(Rules, Verdict)> {
         let mut rules = plan.rules.clone();
         let mut failure = None;
-        for rule in &plan.extra {
+        for rule in plan.extra.iter().chain(&extra::optional()) {
             let extra = self.extras.iter().find(|extra| extra.rule == *rule)?;
-            failure = failure.or(extra.outcome()?.err());
+            let verdict = match extra.outcome()? {
+                Outcome::Served => None,
+                Outcome::Refused(verdict) => Some(verdict),
+                Outcome::Unread(verdict) => {
+                    rules.unread.push(rule.clone());
+                    Some(verdict)
+                }
+            };
+            if failure.is_none() && plan.extra.contains(rule) {
+                failure = verdict;
+            }
             rules.extras.push(extra.table);
         }
         let verdict = failure.unwrap_or_else(|| Verdict::yes("Serving", "The hub serves the selected nodes."));
@@ -234,14 +310,16 @@ impl Engine {
     fn keep_sources(&mut self, in_use: &[Rules]) {
         let plans = || self.entries.values().filter_map(|entry| entry.plan.as_ref());
         self.sources.keep_backends(plans().map(|plan| &plan.rules).chain(in_use).any(|rules| rules.backend_pods));
-        for rule in plans().flat_map(|plan| &plan.extra) {
+        let optional = extra::optional();
+        for rule in plans().flat_map(|plan| &plan.extra).chain(&optional) {
             if !self.extras.iter().any(|extra| extra.rule == *rule) {
                 self.tables_made += 1;
                 self.extras.push(Extra::start(self.hub.clone(), rule.clone(), Table::Extra(self.tables_made)));
             }
         }
         let is_unused = |extra: &mut Extra| {
-            !plans().any(|plan| plan.extra.contains(&extra.rule))
+            !optional.contains(&extra.rule)
+                && !plans().any(|plan| plan.extra.contains(&extra.rule))
                 && !in_use.iter().any(|rules| rules.extras.contains(&extra.table))
         };
         for extra in self.extras.extract_if(.., is_unused) {

@@ -15,7 +15,8 @@ use crate::{
     api::ExtraObjects,
     edge::{
         item::Item,
-        resource::{self, Resource},
+        object::Id,
+        resource::{self, DESCRIPTION, Resource, TRUST_BUNDLE_VERSIONS, TRUST_BUNDLES},
     },
     runtime::{
         cache::Scope,
@@ -27,9 +28,40 @@ use crate::{
     },
 };
 
+const FORBIDDEN: &str = "ExtraForbidden";
+const UNKNOWN: &str = "ExtraUnknown";
+
 /// How long a kind that cannot be read may hold up all else that its nodes need.
 const PATIENCE: Duration = Duration::from_secs(8);
 const DISCOVERY_PAUSE: Duration = Duration::from_secs(5);
+/// For a kind that no one has asked for, and that the cluster does not serve.
+const OPTIONAL_KIND_PAUSE: Duration = Duration::from_secs(300);
+
+/// Every EdgeSync has these entries without naming them. It is no fault if the cluster does not serve them.
+pub fn optional() -> [ExtraObjects; 3] {
+    TRUST_BUNDLE_VERSIONS.map(|api_version| ExtraObjects {
+        api_version: api_version.into(),
+        kind: TRUST_BUNDLES.into(),
+        selector: Some(Default::default()),
+        ..ExtraObjects::default()
+    })
+}
+
+/// Whether an object, or the kind that it describes, may be one that `rule` names. It needs no discovery.
+pub fn may_name(rule: &ExtraObjects, id: &Id) -> bool {
+    let resource = if id.is(&DESCRIPTION) { id.name().replace(':', "/") } else { id.resource().into() };
+    let is_named =
+        |kind: &Kind| [&kind.name, &kind.plural].iter().any(|name| name.eq_ignore_ascii_case(rule.kind.trim()));
+    resource.rsplit_once('/').is_some_and(|(api_version, _)| api_version.eq_ignore_ascii_case(rule.api_version.trim()))
+        && resource::built_in_kind(&resource).is_none_or(is_named)
+}
+
+pub enum Outcome {
+    Served,
+    Refused(Verdict),
+    /// Its objects are not known, and its nodes can wait no longer.
+    Unread(Verdict),
+}
 
 #[derive(Clone, PartialEq)]
 enum State {
@@ -59,17 +91,24 @@ impl Extra {
     }
 
     /// `None` while its nodes are to wait for it.
-    pub fn outcome(&self) -> Option<Result<(), Verdict>> {
-        match &*self.state.borrow() {
-            State::Served => Some(Ok(())),
-            State::Failed(verdict) => Some(Err(verdict.clone())),
-            State::Failing(error) if self.waiting_since.elapsed() > PATIENCE => {
-                let ExtraObjects { api_version, kind, .. } = &self.rule;
-                let why = format!("{kind} in {api_version} cannot be read ({error}). Mend that API, or spec.extra.");
-                Some(Err(Verdict::no("ExtraUnavailable", why)))
+    pub fn outcome(&self) -> Option<Outcome> {
+        let cause = match &*self.state.borrow() {
+            State::Served => return Some(Outcome::Served),
+            // A lost right or a deleted CRD says nothing about the objects that the nodes have.
+            State::Failed(verdict)
+                if [FORBIDDEN, UNKNOWN].contains(&verdict.reason) && !optional().contains(&self.rule) =>
+            {
+                return Some(Outcome::Unread(verdict.clone()));
             }
-            State::Pending | State::Failing(_) => None,
-        }
+            State::Failed(verdict) => return Some(Outcome::Refused(verdict.clone())),
+            _ if self.waiting_since.elapsed() <= PATIENCE => return None,
+            State::Failing(ApiError::Throttled { .. }) => "the API server answers 429".into(),
+            State::Failing(error) => error.to_string(),
+            State::Pending => "no whole answer yet".into(),
+        };
+        let ExtraObjects { api_version, kind, .. } = &self.rule;
+        let why = format!("{kind} in {api_version} cannot be read ({cause}). Mend that API, or spec.extra.");
+        Some(Outcome::Unread(Verdict::no("ExtraUnavailable", why)))
     }
 }
 
@@ -81,16 +120,19 @@ async fn follow(hub: Arc<Hub>, rule: ExtraObjects, table: Table, state: watch::S
     let (resource, selector) = loop {
         match resolve(&hub.operator.cluster, &rule).await {
             Ok(resolved) => break resolved,
-            Err(state) => set(state),
+            Err(state) => {
+                let is_not_served = matches!(state, State::Failed(_)) && optional().contains(&rule);
+                set(state);
+                tokio::time::sleep(if is_not_served { OPTIONAL_KIND_PAUSE } else { DISCOVERY_PAUSE }).await;
+            }
         }
-        tokio::time::sleep(DISCOVERY_PAUSE).await;
     };
     let kind = resource.kind();
     let namespace = rule.namespace.filter(|_| resource.namespaced);
     // A built-in kind shares the watch that there is. For another, a Role in the one namespace is enough.
     let is_built_in = resource::built_in_kind(&resource.name()).is_some();
     let scope = if is_built_in { scope_of(&kind) } else { Scope::all(&kind).in_namespace(namespace.as_deref()) };
-    let source = Source::start(&hub, table, scope, {
+    let source = Source::start(&hub, table, &kind, scope, {
         let kind = kind.clone();
         move |key, json| {
             let is_named = namespace.as_deref().is_none_or(|namespace| *namespace == *key.namespace)
@@ -160,7 +202,7 @@ async fn resolve(cluster: &Cluster, rule: &ExtraObjects) -> Result<(Resource, Se
 
 fn unknown(api_version: &str, kind: &str) -> Verdict {
     let why = format!("The cluster has no kind {kind} in {api_version} to watch. Install its CRD, or mend spec.extra.");
-    Verdict::no("ExtraUnknown", why)
+    Verdict::no(UNKNOWN, why)
 }
 
 fn forbidden(kind: &Kind) -> Verdict {
@@ -169,5 +211,5 @@ fn forbidden(kind: &Kind) -> Verdict {
         "The operator may not read {kind}, which spec.extra names. Run `kubectl create clusterrole {role} \
          --verb=get,list,watch --resource={kind}`, and bind that role to the service account moorline-operator."
     );
-    Verdict::no("ExtraForbidden", why)
+    Verdict::no(FORBIDDEN, why)
 }

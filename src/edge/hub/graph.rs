@@ -8,21 +8,31 @@ use std::{
     sync::Arc,
 };
 
+use k8s_openapi::api::discovery::v1::EndpointSlice;
 use tokio::sync::Notify;
 
 use super::{
     Name,
+    batch::{self, Backlog, Limits, TRANSACTION_BYTES, Update},
     catalog::{Catalog, Rules, Table},
+    outbox::{DiskSpace, Outbox, Spared},
     wants::{Fetch, Wants, pods_of},
 };
 use crate::{
     edge::{
         item::{self, Item, Items},
         object::Id,
-        protocol::{Delta, Inventory, Refusal, digest},
+        protocol::{Cause, Delta, Inventory, Refusal, digest},
+        resource::{DESCRIPTION, VOLUME, VOLUME_CLAIM},
     },
-    runtime::{kind::POD, multimap::MultiMap},
+    runtime::{
+        kind::{ENDPOINT_SLICE, POD},
+        multimap::MultiMap,
+    },
 };
+
+/// A larger delta is kept only if it is at most a quarter of its object.
+const SMALL_DELTA: usize = 512;
 
 /// How far the hub's picture of the cluster can be trusted.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -30,7 +40,7 @@ pub enum Footing {
     /// A watch has not synced, or is failing.
     #[default]
     Stale,
-    /// An EdgeSync cannot be read, so a node that seems unselected may not be.
+    /// An EdgeSync cannot be read or a watch is throttled, so a node that seems unselected may not be.
     Unsure,
     Sure,
 }
@@ -39,6 +49,8 @@ pub enum Footing {
 pub struct Graph {
     pub catalog: Catalog,
     pub wants: Wants,
+    /// Whether the API server answers a watch or a list with 429.
+    pub is_throttled: bool,
     footing: Footing,
     shares: Shares,
     nodes: HashMap<Name, EdgeNode>,
@@ -59,23 +71,25 @@ struct EdgeNode {
     name: Name,
     syncs: BTreeSet<Name>,
     wanted: BTreeSet<Id>,
-    /// Replaced only by a whole set, so that no pod goes out before what it refers to.
+    /// A namespace's part is replaced only by a whole one, so that no pod goes out before what it refers to.
     own: Option<Items>,
+    /// Whether `own` lags, because something that the node wants is still being fetched.
+    is_waiting: bool,
+    /// The namespaces in which `own` has the stub of a pod or a claim.
+    unknown_references: BTreeSet<String>,
+    origins: Vec<(Id, Arc<Item>)>,
+    /// It outlives a session, since a node of the first release gives a transaction up only by reconnecting.
+    disk: Option<DiskSpace>,
     outbox: Option<Outbox>,
 }
 
-struct Outbox {
-    /// Wakes the session, and tells it from a later one of the same node.
-    session: Arc<Notify>,
-    /// For each object that may have changed, the hash of what the node has.
-    dirty: BTreeMap<Id, Option<u64>>,
-}
-
-/// One thing to tell a node.
-pub struct Update {
-    pub id: Id,
-    pub held: Option<u64>,
-    pub item: Option<Arc<Item>>,
+pub struct Transaction {
+    pub updates: Vec<Update>,
+    pub backlog: Backlog,
+    /// The node has no copy yet, and may not serve a part of one.
+    pub is_first_copy: bool,
+    /// When to look again at what did not fit on the node's disk.
+    pub retry_at: Option<tokio::time::Instant>,
 }
 
 impl EdgeNode {
@@ -84,7 +98,8 @@ impl EdgeNode {
     }
 
     fn get<'a>(&'a self, shares: &'a Shares, id: &Id) -> Option<&'a Arc<Item>> {
-        let own = self.own.as_ref().and_then(|own| own.get(id));
+        let origin = || self.origins.iter().find(|(origin, _)| origin == id).map(|(_, item)| item);
+        let own = self.own.as_ref().and_then(|own| own.get(id)).or_else(origin);
         // The kubelet would run a shared copy of its own pod, cut down or without its Secrets.
         let is_foreign = |item: &&Arc<Item>| item.node.as_ref() != Some(&self.name);
         own.or_else(|| self.shares(shares).find_map(|share| share.get(id)).filter(is_foreign))
@@ -92,7 +107,23 @@ impl EdgeNode {
 
     fn hashes(&self, shares: &Shares) -> HashMap<Id, u64> {
         let ids = self.own.iter().chain(self.shares(shares)).flat_map(Items::keys);
+        let ids = ids.chain(self.origins.iter().map(|(id, _)| id));
         ids.filter_map(|id| Some((id.clone(), self.get(shares, id)?.object.hash))).collect()
+    }
+
+    /// Whether `id` is an EndpointSlice of a Service that has endpoints in other slices now. A restored Service gets
+    /// slices with new names, and a node that kept the old ones too would send traffic to pods that are gone.
+    fn has_newer_endpoints(&self, shares: &Shares, id: &Id) -> bool {
+        // The controller names a slice after its Service.
+        let Some((service, _)) = id.name().rsplit_once('-').filter(|_| id.is(&ENDPOINT_SLICE)) else { return false };
+        let first = Id::new(&ENDPOINT_SLICE, id.namespace(), service);
+        let mut siblings = self.shares(shares).flat_map(|share| {
+            share.range::<Id, _>(&first..).take_while(|(other, _)| other.as_str().starts_with(first.as_str()))
+        });
+        siblings.any(|(_, slice)| {
+            slice.parent.as_ref().is_some_and(|parent| parent.name() == service)
+                && !slice.object.read::<EndpointSlice>().endpoints.is_empty()
+        })
     }
 
     fn is_whole(&self, shares: &Shares) -> bool {
@@ -108,6 +139,16 @@ impl EdgeNode {
         self.wake();
     }
 
+    /// Call this before `id` may leave the node's set with an EdgeSync.
+    fn touch_unexplained(&mut self, shares: &Shares, id: &Id) {
+        self.touch(shares, id);
+        self.outbox.iter_mut().for_each(|outbox| _ = outbox.unexplained.insert(id.clone()));
+    }
+
+    fn outbox_of(&mut self, session: &Arc<Notify>) -> Option<&mut Outbox> {
+        self.outbox.as_mut().filter(|outbox| Arc::ptr_eq(&outbox.session, session))
+    }
+
     fn wake(&self) {
         self.outbox.iter().for_each(|outbox| outbox.session.notify_one());
     }
@@ -116,6 +157,22 @@ impl EdgeNode {
 fn differences<'a>(old: &'a Items, new: &'a Items) -> impl Iterator<Item = &'a Id> {
     let gone = old.keys().filter(|id| !new.contains_key(*id));
     gone.chain(new.iter().filter(|(id, item)| old.get(*id) != Some(item)).map(|(id, _)| id))
+}
+
+/// What can be told of `found` while some objects are still being fetched. `None` if nothing can.
+fn settled_part(old: &Items, found: &Items, awaited: &[&Id]) -> Option<Items> {
+    // A volume leads from one namespace to another, and a node's list of pods into all.
+    let is_behind_volume =
+        |id: &Id| found.iter().any(|(volume, item)| volume.is(&VOLUME) && item.references.contains(id));
+    if awaited.iter().any(|id| id.namespace().is_empty() || is_behind_volume(id)) {
+        return None;
+    }
+    let unsettled: BTreeSet<&str> = awaited.iter().map(|id| id.namespace()).collect();
+    let is_settled = |id: &Id| !unsettled.contains(id.namespace());
+    let mut part = old.clone();
+    part.retain(|id, _| !id.is(&POD) || !is_settled(id) || found.contains_key(id));
+    part.extend(found.iter().filter(|(id, _)| is_settled(id)).map(|(id, item)| (id.clone(), item.clone())));
+    Some(part)
 }
 
 impl Graph {
@@ -143,7 +200,9 @@ impl Graph {
     pub fn put(&mut self, table: Table, id: &Id, new: Option<Arc<Item>>) -> bool {
         let old = self.catalog.get(table, id).cloned();
         if let (Some(old), Some(new)) = (&old, &new)
+            && !(old.is_stub() || new.is_stub())
             && let Some(delta) = Delta::between(&old.object, &new.object)
+            && delta.zstd.len() <= SMALL_DELTA.max(new.object.json().len() / 4)
         {
             let _ = new.delta.set(delta);
         }
@@ -210,12 +269,28 @@ impl Graph {
         if node.outbox.is_some() {
             let moved: Vec<_> =
                 node.syncs.symmetric_difference(&syncs).filter_map(|sync| self.shares.get(sync)).collect();
-            moved.iter().flat_map(|share| share.items.keys()).for_each(|id| node.touch(&self.shares, id));
+            moved.iter().flat_map(|share| share.items.keys()).for_each(|id| node.touch_unexplained(&self.shares, id));
         }
         node.syncs = syncs;
         self.nodes.insert(name.clone(), node);
         self.unsettled.insert(name.clone());
         true
+    }
+
+    /// Says what a selected node is to note as the origins of its copy.
+    pub fn set_origins(&mut self, name: &str, origins: Vec<(Id, Arc<Item>)>) {
+        let Some(node) = self.nodes.get_mut(name).filter(|node| node.origins != origins) else { return };
+        let ids: Vec<Id> = node.origins.iter().chain(&origins).map(|(id, _)| id.clone()).collect();
+        ids.iter().for_each(|id| node.touch_unexplained(&self.shares, id));
+        node.origins = origins;
+    }
+
+    pub fn origins(&self, name: &str) -> impl Iterator<Item = &Id> {
+        self.nodes.get(name).into_iter().flat_map(|node| node.origins.iter().map(|(id, _)| id))
+    }
+
+    pub fn has_origin(&self, name: &str, id: &Id) -> bool {
+        self.origins(name).any(|origin| origin == id)
     }
 
     pub fn fetched(&mut self, fetch: &Fetch) {
@@ -235,25 +310,40 @@ impl Graph {
             reach.sought.insert(pods);
             self.wants.replace(&name, &node.wanted, &reach.sought);
             node.wanted = reach.sought;
-            if node.wanted.iter().all(|id| self.wants.is_known(id)) {
-                let changed: Vec<Id> =
-                    differences(node.own.as_ref().unwrap_or(&Items::new()), &reach.found).cloned().collect();
-                changed.iter().for_each(|id| node.touch(&self.shares, id));
-                node.own = Some(reach.found);
+            let awaited: Vec<&Id> = node.wanted.iter().filter(|id| !self.wants.is_known(id)).collect();
+            let own = match &node.own {
+                _ if awaited.is_empty() => Some(reach.found),
+                Some(old) => settled_part(old, &reach.found, &awaited),
+                None => None,
+            };
+            if std::mem::replace(&mut node.is_waiting, !awaited.is_empty()) != node.is_waiting {
+                node.wake();
             }
+            let Some(own) = own else { continue };
+            let changed: Vec<Id> = differences(node.own.as_ref().unwrap_or(&Items::new()), &own).cloned().collect();
+            changed.iter().for_each(|id| node.touch(&self.shares, id));
+            let stubs = own.iter().filter(|(id, item)| item.is_stub() && (id.is(&POD) || id.is(&VOLUME_CLAIM)));
+            node.unknown_references = stubs.map(|(id, _)| id.namespace().into()).collect();
+            node.own = Some(own);
         }
     }
 
     fn node(&mut self, name: &str) -> Result<(&mut EdgeNode, &Shares), Refusal> {
         match (self.footing, self.nodes.get_mut(name)) {
-            (Footing::Stale, _) => Err(Refusal::new("this replica's view of the cluster is not current")),
-            (_, Some(node)) => Ok((node, &self.shares)),
-            (Footing::Unsure, None) => {
-                Err(Refusal::new("no valid EdgeSync selects this node; see `kubectl get esync`"))
+            (Footing::Stale, _) => {
+                Err(Refusal::because(Cause::HubNotReady, "this replica's view of the cluster is not current"))
             }
+            (_, Some(node)) => Ok((node, &self.shares)),
+            (Footing::Unsure, None) => Err(Refusal::because(
+                Cause::NotSelected,
+                "no valid EdgeSync selects this node; see `kubectl get esync`",
+            )),
             (Footing::Sure, None) => Err(Refusal {
-                message: format!("no EdgeSync selects the node {name}; label the node, or apply an EdgeSync"),
                 not_selected: true,
+                ..Refusal::because(
+                    Cause::NotSelected,
+                    format!("no EdgeSync selects the node {name}; label the node, or apply an EdgeSync"),
+                )
             }),
         }
     }
@@ -263,7 +353,7 @@ impl Graph {
         let (node, shares) = self.node(name)?;
         node.is_whole(shares)
             .then_some(())
-            .ok_or_else(|| Refusal::new("this replica is still reading the node's objects"))
+            .ok_or_else(|| Refusal::because(Cause::HubNotReady, "this replica is still reading the node's objects"))
     }
 
     /// Starts a session in place of any earlier one, and returns the buckets in which the node differs.
@@ -274,38 +364,87 @@ impl Graph {
         let differing = digest::differing(&digest::of(hashes.iter().map(|(id, hash)| (id, *hash))), theirs);
         let in_doubt = hashes.into_keys().filter(|id| differing.binary_search(&digest::bucket(id)).is_ok());
         node.wake();
-        node.outbox = Some(Outbox { session: session.clone(), dirty: in_doubt.map(|id| (id, None)).collect() });
+        node.outbox = Some(Outbox::new(session.clone(), in_doubt.map(|id| (id, None)).collect()));
         Ok(differing)
     }
 
-    /// What the node must be told to be current, or `None` while its set is not whole.
+    /// The node's next transaction, or `None` while its set is not whole.
     /// `inventory` is what it holds in the buckets that differed, and is used up.
     pub fn take(
         &mut self,
         name: &str,
         session: &Arc<Notify>,
         inventory: &mut Inventory,
-    ) -> Result<Option<Vec<Update>>, Refusal> {
+        spared: &Spared,
+    ) -> Result<Option<Transaction>, Refusal> {
         let (node, shares) = self.node(name)?;
-        let is_whole = node.is_whole(shares);
-        let outbox = node.outbox.as_mut().filter(|outbox| Arc::ptr_eq(&outbox.session, session));
-        let outbox = outbox.ok_or_else(|| Refusal::new("another session of this node has begun"))?;
-        outbox
-            .dirty
-            .extend(std::mem::take(&mut inventory.held).into_iter().map(|(id, hash)| (Id::from(&*id), Some(hash))));
-        if !is_whole {
-            return Ok(None);
+        let outbox = node.outbox.take_if(|outbox| Arc::ptr_eq(&outbox.session, session));
+        let mut outbox = outbox.ok_or_else(|| Refusal::new("another session of this node has begun"))?;
+        for (id, hash) in std::mem::take(&mut inventory.held) {
+            let id = Id::from(&*id);
+            outbox.unexplained.insert(id.clone());
+            outbox.dirty.insert(id, Some(hash));
         }
-        let updates = std::mem::take(&mut outbox.dirty).into_iter().filter_map(|(id, held)| {
-            let item = node.get(shares, &id);
-            (item.map(|item| item.object.hash) != held).then(|| Update { item: item.cloned(), id, held })
-        });
-        Ok(Some(updates.collect()))
+        let transaction = node.is_whole(shares).then(|| next_transaction(node, shares, &mut outbox, spared));
+        node.outbox = Some(outbox);
+        Ok(transaction)
+    }
+
+    /// Notes that the node could not store `bytes`, and still has the versions that are given.
+    /// Returns whether there is other work for it.
+    pub fn store_failed(
+        &mut self,
+        name: &str,
+        session: &Arc<Notify>,
+        bytes: usize,
+        held: &[(Id, Option<u64>)],
+    ) -> bool {
+        let Some(node) = self.nodes.get_mut(name) else { return false };
+        node.disk = Some(DiskSpace::after_failure(node.disk, bytes));
+        let Some(outbox) = node.outbox_of(session) else { return false };
+        outbox.dirty.extend(held.iter().cloned());
+        outbox.dirty.len() > outbox.unexplained.len()
+    }
+
+    /// Notes that the node has stored all of its set.
+    pub fn caught_up(&mut self, name: &str) {
+        self.nodes.get_mut(name).into_iter().for_each(|node| node.disk = None);
     }
 
     pub fn detach(&mut self, name: &str, session: &Arc<Notify>) {
         if let Some(node) = self.nodes.get_mut(name) {
             node.outbox.take_if(|outbox| Arc::ptr_eq(&outbox.session, session));
         }
+    }
+}
+
+fn next_transaction(node: &EdgeNode, shares: &Shares, outbox: &mut Outbox, spared: &Spared) -> Transaction {
+    let is_unread = |id: &Id| {
+        let rules = node.syncs.iter().filter_map(|sync| Some(&shares.get(sync)?.rules));
+        rules.flat_map(|rules| &rules.unread).any(|rule| super::extra::may_name(rule, id))
+    };
+    let pending = outbox.take(spared, is_unread, |id| node.has_newer_endpoints(shares, id), |id| node.get(shares, id));
+    let is_first_copy = pending
+        .iter()
+        .any(|update| update.held.is_none() && update.id.name() == "v1:pods" && update.id.is(&DESCRIPTION));
+    let disk_bytes = DiskSpace::limit(node.disk);
+    let mut limits = Limits {
+        wire_bytes: TRANSACTION_BYTES,
+        disk_bytes,
+        turn: &outbox.turn,
+        unknown_references: &node.unknown_references,
+    };
+    // The kubelet stops every pod that a copy lacks, so the first is stored whole or not at all.
+    if is_first_copy {
+        (limits.wire_bytes, limits.disk_bytes) = (usize::MAX, if disk_bytes == usize::MAX { disk_bytes } else { 0 });
+    }
+    let batch = batch::plan(pending, limits, |id| node.get(shares, id));
+    outbox.turn = batch.turn;
+    outbox.dirty.extend(batch.later.into_iter().map(|update| (update.id, update.held)));
+    Transaction {
+        updates: batch.updates,
+        backlog: Backlog { is_waiting: batch.backlog.is_waiting || node.is_waiting, ..batch.backlog },
+        is_first_copy,
+        retry_at: node.disk.filter(|_| batch.backlog.lacks_room).map(|disk| disk.retry_at),
     }
 }

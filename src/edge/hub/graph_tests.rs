@@ -9,8 +9,9 @@ use serde_json::{Value, json};
 use tokio::sync::Notify;
 
 use super::{
+    batch::Update,
     catalog::{Rules, Table},
-    graph::{Footing, Graph, Update},
+    graph::{Footing, Graph},
 };
 use crate::{
     edge::{
@@ -76,7 +77,9 @@ impl World {
 
     fn receive(&mut self) {
         let Some((session, inventory)) = &mut self.session else { return };
-        for Update { id, held, item } in self.graph.take(NODE, session, inventory).unwrap().unwrap() {
+        for Update { id, held, item } in
+            self.graph.take(NODE, session, inventory, &Default::default()).unwrap().unwrap().updates
+        {
             assert_eq!(held, self.held.get(&id).map(|object| object.hash), "the hub is wrong about {id}");
             match item {
                 Some(item) => self.held.insert(id, item.object.clone()),

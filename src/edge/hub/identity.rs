@@ -3,7 +3,6 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
-use rustls::server::WebPkiClientVerifier;
 use tokio::sync::Notify;
 use tokio_rustls::TlsAcceptor;
 
@@ -11,7 +10,7 @@ use super::Hub;
 use crate::{
     edge::{
         protocol::{HUB_NAME, Trust},
-        tls::{self, Authority},
+        tls::{Authority, clients::ClusterClients},
     },
     runtime::{
         cache::Scope,
@@ -20,7 +19,6 @@ use crate::{
         key::ObjectKey,
         kind,
         settings::{HubUrl, Settings},
-        tls::provider,
     },
 };
 
@@ -55,12 +53,7 @@ pub fn leader_address(secret: &Secret) -> Option<&String> {
 
 impl Identity {
     fn new(secret: &Secret, client_authorities: &str, settings: &Settings) -> Result<Self, Error> {
-        let roots = tls::roots(client_authorities);
-        let clients = if roots.is_empty() {
-            WebPkiClientVerifier::no_client_auth()
-        } else {
-            WebPkiClientVerifier::builder_with_provider(roots.into(), provider()).allow_unauthenticated().build()?
-        };
+        let clients = ClusterClients::verifier(client_authorities)?;
         let authority = Authority { certificate: field(secret, "tls.crt"), key: field(secret, "tls.key") };
         Ok(Self {
             acceptor: Arc::new(authority.server(vec![HUB_NAME.into()], clients)?).into(),

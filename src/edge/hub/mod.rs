@@ -7,20 +7,33 @@
 //! ```
 
 mod admit;
+mod batch;
 mod catalog;
+mod deleted;
 mod engine;
 mod extra;
+mod fate;
 mod fleet;
 mod graph;
 #[cfg(test)]
 mod graph_tests;
 pub mod identity;
+mod nodes;
+mod outbox;
 mod replicas;
+mod restore;
 mod session;
 mod sources;
+mod token;
+mod transaction;
 mod wants;
 
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    net::SocketAddr,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use prometheus_client::metrics::{
@@ -33,24 +46,39 @@ use tokio::{
     sync::{Notify, Semaphore, watch},
 };
 
+use super::budget::Budget;
 use crate::runtime::{
     Operator,
     accept::{Limits, accept},
+    cache::Cache,
     conditions::Verdict,
+    view,
 };
-pub use engine::{Caches, Engine, node_selector};
+use deleted::DeletedSyncs;
+pub use engine::{Caches, Engine, is_same_order, node_selector};
+pub use fate::{Fate, is_young};
 use fleet::Fleet;
 use graph::Graph;
 use identity::Identity;
+use nodes::Nodes;
+pub use nodes::Synced;
 
 /// The grace lets a node on a satellite link finish its handshake.
 const LIMITS: Limits = Limits { connections: 16_384, strangers: 1024, grace: Duration::from_secs(3) };
-const MAX_TOKEN_REVIEWS: usize = 16;
+/// For all sessions together. One large object may go to thousands of nodes at once.
+const MAX_FRAME_BYTES: usize = 64 << 20;
 
 pub type Name = Arc<str>;
 
 pub struct Hub {
     pub operator: Operator,
+    pub syncs: Cache<view::EdgeSync>,
+    nodes: OnceLock<Nodes>,
+    deleted: OnceLock<DeletedSyncs>,
+    missing_since: restore::MissingSince,
+    budget: Budget,
+    /// One permit for each byte of the large frames that wait for slow links.
+    frame_bytes: Semaphore,
     pub graph: Mutex<Graph>,
     pub fleet: Fleet,
     /// For each EdgeSync, the generation that was looked at and its `Ready` condition.
@@ -62,7 +90,7 @@ pub struct Hub {
     pub address: Option<SocketAddr>,
     /// Wakes the engine.
     work: Notify,
-    token_reviews: Semaphore,
+    token_reviews: token::TokenReviews,
     meters: Meters,
 }
 
@@ -74,7 +102,7 @@ struct Meters {
 }
 
 impl Hub {
-    pub fn new(operator: Operator, listener: &TcpListener) -> Self {
+    pub fn new(operator: Operator, syncs: Cache<view::EdgeSync>, listener: &TcpListener) -> Self {
         let metrics = &operator.metrics;
         let meters = Meters {
             sessions: metrics.register("hub_sessions", "Nodes connected to this replica", Gauge::default()),
@@ -88,6 +116,12 @@ impl Hub {
         };
         Self {
             operator,
+            syncs,
+            nodes: OnceLock::new(),
+            deleted: OnceLock::new(),
+            missing_since: Default::default(),
+            budget: Budget::default(),
+            frame_bytes: Semaphore::new(MAX_FRAME_BYTES),
             graph: Mutex::default(),
             fleet: Fleet::default(),
             verdicts: watch::Sender::default(),
@@ -95,9 +129,19 @@ impl Hub {
             needed: watch::Sender::default(),
             address: listener.local_addr().ok().map(replicas::reachable),
             work: Notify::new(),
-            token_reviews: Semaphore::new(MAX_TOKEN_REVIEWS),
+            token_reviews: Default::default(),
             meters,
         }
+    }
+
+    /// The first call starts the watch.
+    pub fn nodes(&self) -> &Nodes {
+        self.nodes.get_or_init(|| Nodes::watch(&self.operator.watches))
+    }
+
+    /// The first call starts the watch.
+    pub fn deleted(&self) -> &DeletedSyncs {
+        self.deleted.get_or_init(|| DeletedSyncs::watch(&self.operator))
     }
 
     pub async fn serve(self: Arc<Self>, listener: TcpListener) {

@@ -10,7 +10,7 @@ use std::{
 use super::{Hub, admit::Stream, fleet::Fleet, identity::Identity};
 use crate::{
     edge::protocol::{self, HEARTBEAT, Hello, ToHub, ToNode, VERSION, frame},
-    runtime::{error::Error, queue::jittered, settings::HubUrl},
+    runtime::{dialer::Dialer, error::Error, queue::jittered, settings::HubUrl},
 };
 
 const REPORT_PAUSE: Duration = Duration::from_millis(500);
@@ -36,7 +36,8 @@ pub async fn listen_to_replica(hub: &Hub, stream: &mut Stream) {
     while let Ok(message) = frame::receive::<ToHub>(stream, frame::MAX_BYTES).await
         && frame::send(stream, &ToNode::default()).await.is_ok()
     {
-        if let Some(report) = message.report {
+        if let Some(mut report) = message.report {
+            hub.fleet.merge_absences(std::mem::take(&mut report.absences));
             others.send_modify(|others| _ = others.insert(number, report));
         }
     }
@@ -80,11 +81,20 @@ async fn report(
     mut on_answer: impl FnMut(),
 ) -> Result<Infallible, Error> {
     let hello = Hello { versions: vec![VERSION], replica_key: identity.replica_key.clone(), ..Hello::default() };
-    let mut stream = protocol::dial(leader, &identity.trust.authorities, None, &hello).await?;
-    let mut own = fleet.own.subscribe();
+    // Replicas reach each other inside the cluster, at addresses that no NO_PROXY could list in advance.
+    let mut stream = protocol::dial(&Dialer::direct(), leader, &identity.trust.authorities, None, &hello).await?;
+    let (mut own, mut absences) = (fleet.own.subscribe(), fleet.absences.subscribe());
     own.mark_changed();
     loop {
-        let has_changed = tokio::time::timeout(HEARTBEAT, own.changed()).await.is_ok();
+        let has_changed = tokio::select! {
+            _ = own.changed() => true,
+            _ = absences.changed() => true,
+            () = tokio::time::sleep(HEARTBEAT) => false,
+        };
+        if has_changed {
+            own.mark_unchanged();
+            absences.mark_unchanged();
+        }
         frame::send(&mut stream, &ToHub { report: has_changed.then(|| fleet.report()), ..ToHub::default() }).await?;
         if let Some(refusal) = frame::receive::<ToNode>(&mut stream, frame::MAX_HELLO_BYTES).await?.refusal {
             return Err(refusal.message.into());

@@ -1,11 +1,16 @@
 //! The caches that fill the graph. Each starts when it is first needed.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::{FutureExt, future::BoxFuture};
 use serde::Deserialize;
 use serde_json::Value;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     Hub,
@@ -14,6 +19,7 @@ use super::{
 };
 use crate::{
     edge::{
+        budget::Budget,
         item::{Item, ORIGINAL_TOLERATIONS},
         object::Id,
         resource::{self, CSI_DRIVER, RESOURCE_CLAIM, RUNTIME_CLASS, VOLUME_ATTACHMENT},
@@ -34,28 +40,57 @@ static KEPT_WHOLE: [&Kind; 7] =
 /// Beyond this many objects at once, one list of the kind is cheaper than a request for each.
 const MOST_SINGLE_FETCHES: usize = 64;
 const CONCURRENT_FETCHES: usize = 8;
+const LOOK_FOR_ROOM_EVERY: Duration = Duration::from_secs(2);
 
 /// A cache whose objects flow into one table of the graph.
 pub struct Source {
     pub cache: Cache<Item>,
     _subscription: Subscription,
+    _refetching: AbortOnDropHandle<()>,
 }
 
 impl Source {
     pub fn start(
         hub: &Arc<Hub>,
         table: Table,
+        kind: &Kind,
         scope: Scope,
         decode: impl Fn(&ObjectKey, &str) -> serde_json::Result<Option<Item>> + Send + Sync + 'static,
     ) -> Self {
-        let cache = hub.operator.watches.cache_with(scope, decode);
-        let (hub, kind) = (hub.clone(), cache.kind().clone());
+        let cache = hub.operator.watches.cache_with(scope, {
+            let (hub, kind) = (hub.clone(), kind.clone());
+            move |key, json| {
+                let Some(item) = decode(key, json)? else { return Ok(None) };
+                let replaced = hub.graph.lock().catalog.get(table, &Id::of(&kind, key)).cloned();
+                Ok(Some(item.within(&hub.budget, &kind, key, replaced.as_deref())))
+            }
+        });
+        let stubs = watch::Sender::new(BTreeMap::new());
+        let refetching = tokio::spawn(refetch_stubs(cache.clone(), hub.budget.clone(), stubs.subscribe()));
+        let (hub, kind) = (hub.clone(), kind.clone());
         let subscription = cache.subscribe(move |change| {
+            stubs.send_if_modified(|stubs| match change.new.and_then(|new| new.refused_bytes()) {
+                Some(bytes) => stubs.insert(change.key.clone(), bytes).is_none(),
+                None => stubs.remove(change.key).is_some(),
+            });
             if hub.graph.lock().put(table, &Id::of(&kind, change.key), change.new.cloned()) {
                 hub.work.notify_one();
             }
         });
-        Self { cache, _subscription: subscription }
+        Self { cache, _subscription: subscription, _refetching: AbortOnDropHandle::new(refetching) }
+    }
+}
+
+/// Reads the objects that were over their namespace's limit again, as soon as they fit. `stubs` has their sizes.
+async fn refetch_stubs(cache: Cache<Item>, budget: Budget, mut stubs: watch::Receiver<BTreeMap<ObjectKey, usize>>) {
+    while stubs.wait_for(|stubs| !stubs.is_empty()).await.is_ok() {
+        tokio::time::sleep(LOOK_FOR_ROOM_EVERY).await;
+        let waiting = stubs.borrow().clone();
+        for (key, bytes) in waiting {
+            if budget.has_room(&key.namespace, bytes) && cache.refetch_one(&key).await.is_err() {
+                break;
+            }
+        }
     }
 }
 
@@ -86,7 +121,7 @@ impl Sources {
             return source.cache.clone();
         }
         let hub = self.hub.clone();
-        let source = Source::start(&self.hub, Table::Main, scope_of(kind), move |key, json| {
+        let source = Source::start(&self.hub, Table::Main, kind, scope_of(kind), move |key, json| {
             let is_wanted = |id| hub.graph.lock().wants.contains(&id);
             let is_kept = if *kind == POD {
                 // A pod whose tolerations are still to be taken back is kept wherever it is.
@@ -109,7 +144,8 @@ impl Sources {
     pub fn keep_backends(&mut self, asked: bool) {
         if asked && self.backends.is_none() {
             self.hub.graph.lock().catalog.open(Table::Backends);
-            let source = Source::start(&self.hub, Table::Backends, scope_of(&POD), |_, json| cut_down(json).map(Some));
+            let source =
+                Source::start(&self.hub, Table::Backends, &POD, scope_of(&POD), |_, json| cut_down(json).map(Some));
             self.wake_when_synced(source.cache.clone());
             self.backends = Some(source);
         } else if !asked && self.backends.take().is_some() {
@@ -123,9 +159,8 @@ impl Sources {
             && (!with_backends || is_synced(self.backends.as_ref()))
     }
 
-    pub fn trouble(&self) -> Option<ApiError> {
-        let troubles = self.main.values().filter_map(|source| source.cache.trouble().borrow().clone());
-        troubles.min_by_key(ApiError::to_string)
+    pub fn troubles(&self) -> impl Iterator<Item = ApiError> {
+        self.main.values().filter_map(|source| source.cache.trouble().borrow().clone())
     }
 
     pub fn fetch(&mut self, fetches: Vec<Fetch>) {

@@ -11,7 +11,11 @@ use parking_lot::Mutex;
 use prometheus_client::metrics::{family::Family, gauge::Gauge};
 use tokio::time::Instant;
 
-use super::autonomy::{Autonomy, FINALIZER};
+use super::{
+    Outages,
+    autonomy::{Autonomy, FINALIZER},
+    nodes::are_conditions_removed,
+};
 use crate::{
     api::{EdgeSyncStatus, LaggingNode, NodeCounts},
     edge::{
@@ -59,6 +63,7 @@ struct Loop<'a> {
     hub: &'a Hub,
     caches: &'a Caches,
     gauges: &'a NodeGauges,
+    outages: &'a Outages,
     writer: &'a Writer,
     autonomy: &'a Autonomy<'a>,
     written: Mutex<HashMap<ObjectKey, Instant>>,
@@ -73,9 +78,16 @@ impl Drop for Loop<'_> {
     }
 }
 
-pub async fn run(hub: &Hub, caches: &Caches, gauges: &NodeGauges, writer: &Writer, autonomy: &Autonomy<'_>) {
+pub async fn run(
+    hub: &Hub,
+    caches: &Caches,
+    gauges: &NodeGauges,
+    outages: &Outages,
+    writer: &Writer,
+    autonomy: &Autonomy<'_>,
+) {
     let (written, deleting_since, standings) = Default::default();
-    let this = Loop { hub, caches, gauges, writer, autonomy, written, deleting_since, standings };
+    let this = Loop { hub, caches, gauges, outages, writer, autonomy, written, deleting_since, standings };
     let queue = Queue::new("edgesync", &hub.operator.metrics);
     let _subscription = caches.syncs.subscribe({
         let queue = queue.clone();
@@ -110,7 +122,10 @@ impl Loop<'_> {
             self.deleting_since.lock().remove(&key);
             return Ok(None);
         };
-        if sync.meta.deleting && !self.autonomy.is_taken_back().await {
+        if sync.meta.deleting {
+            self.hub.deleted().record(self.writer, &sync.meta.uid).await?;
+        }
+        if sync.meta.deleting && !(self.autonomy.is_taken_back().await && are_conditions_removed(self.hub)) {
             let since = *self.deleting_since.lock().entry(key).or_insert_with(Instant::now);
             if since.elapsed() > SLOW_DELETION {
                 self.writer
@@ -119,7 +134,8 @@ impl Loop<'_> {
             }
             return Ok(Some(CLEAN_UP_PAUSE));
         }
-        if sync.meta.deleting || (sync.spec.is_ok() && !sync.meta.has_finalizer(FINALIZER)) {
+        let lacks_finalizer = sync.spec.is_ok() && !sync.meta.has_finalizer(FINALIZER) && !syncs.is_retained(&key);
+        if sync.meta.deleting || lacks_finalizer {
             self.writer.set_finalizer(syncs, &sync.meta, FINALIZER, !sync.meta.deleting).await?;
             return Ok(None);
         }
@@ -129,8 +145,11 @@ impl Loop<'_> {
         let nodes = self.hub.graph.lock().members(&key.name);
         let has_url = !self.hub.operator.settings.borrow().edge.hub_urls.is_empty();
         let standings = self.standings.lock().get_or_insert_with(|| self.hub.fleet.standings().into()).clone();
+        for node in nodes.iter().filter(|node| standings.get(&***node) == Some(&Standing::InSync)) {
+            self.outages.end(node);
+        }
         let facts = Facts { generation, ready, nodes, standings, has_url };
-        let status = plan(&sync.status, facts, Timestamp::now());
+        let status = plan(&sync.status, facts, Timestamp::now(), |node| self.outages.since(self.hub, node));
         self.gauges.set(&key.name, Some(status.nodes));
         if status == sync.status {
             return Ok(None);
@@ -178,14 +197,14 @@ fn lag(standing: Option<&Standing>, has_url: bool) -> Option<&'static str> {
 pub fn explain_lag(reason: &str) -> &'static str {
     match reason {
         "Syncing" => "is receiving its copy",
-        "Behind" => "is slow to take changes; check its uplink",
+        "Behind" => "is slow to take changes; check its uplink, and the EdgeSync's Ready",
         "StoreFailed" => "cannot write to its disk; free some space there",
         "NoHubURL" => "has no session; set spec.edge.hubURLs in the MoorlineConfig, or pass it --hub",
-        _ => "has no session; check its uplink and `journalctl -u moorline-edge`",
+        _ => "has no session; its Node's condition MoorlineEdgeSynced says why",
     }
 }
 
-fn plan(previous: &EdgeSyncStatus, facts: Facts, now: Timestamp) -> EdgeSyncStatus {
+fn plan(previous: &EdgeSyncStatus, facts: Facts, now: Timestamp, since: impl Fn(&Name) -> Timestamp) -> EdgeSyncStatus {
     let Facts { generation, ready, nodes, standings, has_url } = facts;
     let lags: Vec<_> = nodes.iter().filter_map(|node| Some((node, lag(standings.get(&**node), has_url)?))).collect();
     let count = |count: usize| u32::try_from(count).unwrap_or(u32::MAX);
@@ -195,8 +214,7 @@ fn plan(previous: &EdgeSyncStatus, facts: Facts, now: Timestamp) -> EdgeSyncStat
         in_sync: count(nodes.len() - lags.len()),
     };
     let lagging = lags.iter().take(MAX_LAGGING).map(|(node, reason)| {
-        let known = previous.lagging.iter().find(|known| *known.name == ***node && known.reason == *reason);
-        let since = known.map_or_else(|| conditions::stored(now), |known| known.since.clone());
+        let since = conditions::stored(since(node));
         LaggingNode { name: node.to_string(), reason: (*reason).into(), since }
     });
     let in_sync = match lags.first() {
@@ -229,9 +247,9 @@ mod tests {
             standings: Arc::new([("100".into(), Standing::InSync), ("101".into(), Standing::Behind)].into()),
             has_url: true,
         };
-        let status = plan(&EdgeSyncStatus::default(), facts(), Timestamp::UNIX_EPOCH);
+        let status = plan(&EdgeSyncStatus::default(), facts(), Timestamp::UNIX_EPOCH, |_| Timestamp::UNIX_EPOCH);
         assert_eq!(status.nodes, NodeCounts { selected: 100, connected: 2, in_sync: 1 });
         assert_eq!((status.lagging.len(), &*status.lagging[0].reason), (MAX_LAGGING, "Behind"));
-        assert_eq!(plan(&status, facts(), Timestamp::MAX), status);
+        assert_eq!(plan(&status, facts(), Timestamp::MAX, |_| Timestamp::UNIX_EPOCH), status);
     }
 }

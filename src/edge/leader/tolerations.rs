@@ -22,6 +22,13 @@ fn tolerates(toleration: &Toleration, taint: &str) -> bool {
 }
 
 impl Tolerations {
+    /// The longest of the tolerations that were lengthened, or 0.
+    pub fn lengthened_to(&self) -> i64 {
+        let seconds =
+            |taint: &String| self.list.iter().find(|toleration| tolerates(toleration, taint))?.toleration_seconds;
+        self.original.keys().filter_map(seconds).max().unwrap_or(0)
+    }
+
     /// What makes the pod outlast an outage of `seconds`, and never less than it came with.
     pub fn lasting(&self, seconds: u32) -> Self {
         let mut planned = self.clone();

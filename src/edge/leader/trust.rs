@@ -126,7 +126,9 @@ async fn keep_secret(hub: &Hub, writer: &Writer) -> Result<Secret, Failure> {
             serde_json::from_str(&writer.send(call).await?).map_err(ApiError::from)?
         }
     };
-    let address = hub.address.filter(|_| *hub.needed.borrow()).map(|address| address.to_string());
+    // An earlier leader's address is replaced too, since another replica may have a node to report.
+    let is_needed = *hub.needed.borrow() || identity::leader_address(&secret).is_some();
+    let address = hub.address.filter(|_| is_needed).map(|address| address.to_string());
     if let Some(address) = address.filter(|address| identity::leader_address(&secret) != Some(address)) {
         let metadata =
             ObjectMeta { annotations: Some([(LEADER_ADDRESS.into(), address)].into()), ..ObjectMeta::default() };

@@ -7,7 +7,11 @@ use serde::Serialize;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::{Node, overlay::Pin, upstream::Reach};
+use super::{
+    Node,
+    overlay::{Overlay, Pin},
+    upstream::Reach,
+};
 use crate::{
     edge::object::Id,
     runtime::{
@@ -19,6 +23,8 @@ use crate::{
 };
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
+/// A status that the API server took and that a current copy still lacks was lost, as in a restore of etcd.
+const DOUBT_DELIVERY_AFTER: Duration = Duration::from_secs(30);
 
 pub async fn keep(node: &Node) {
     loop {
@@ -27,20 +33,25 @@ pub async fn keep(node: &Node) {
             () = lift(node) => {}
             () = node.upstream.until(|reach| reach == Reach::Down) => {}
         }
-        node.store.edit_overlay(|overlay, objects| overlay.hold(objects, &node.name));
+        node.store.edit_overlay(Overlay::hold);
     }
 }
 
 async fn lift(node: &Node) {
     let (mut in_sync, mut changes) = (node.in_sync.subscribe(), node.store.changes());
     let (mut calm_since, mut next_delivery, mut failures) = (Instant::now(), Instant::now(), 0);
+    let mut last_doubt = Instant::now();
     loop {
         if in_sync.has_changed().unwrap_or(false) | !*in_sync.borrow_and_update() {
             calm_since = Instant::now();
         }
-        let (finished, is_lifted) = node.store.edit_overlay(|overlay, objects| {
-            let finished = overlay.hand_back(objects);
-            overlay.release(objects, &node.name, calm_since.elapsed());
+        let (finished, is_lifted) = node.store.edit_overlay(|overlay, contents| {
+            if calm_since.max(last_doubt).elapsed() > DOUBT_DELIVERY_AFTER {
+                overlay.pods.values_mut().for_each(|pin| pin.delivered = false);
+                last_doubt = Instant::now();
+            }
+            let finished = overlay.hand_back(contents.objects());
+            overlay.release(contents, calm_since.elapsed());
             (finished, overlay.is_empty())
         });
         if !finished.is_empty() && Instant::now() >= next_delivery {
@@ -50,6 +61,7 @@ async fn lift(node: &Node) {
         tokio::time::sleep(CHECK_EVERY).await;
         if is_lifted {
             let _ = changes.changed().await;
+            last_doubt = Instant::now();
         }
     }
 }

@@ -1,14 +1,16 @@
 //! The node's own credential, as its kubeconfig gives it.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use base64::{Engine, prelude::BASE64_STANDARD};
 use rustls::pki_types::{PrivateKeyDer, pem::PemObject};
-use serde::Deserialize;
 
 use crate::{
     edge::{protocol::ClientCertificate, tls},
-    runtime::{error::Error, kubeconfig},
+    runtime::{
+        client::Login,
+        error::Error,
+        kubeconfig::{self, InlineSecrets},
+    },
 };
 
 pub struct Credential {
@@ -19,39 +21,18 @@ pub struct Credential {
     pub token: String,
 }
 
-/// A kubeconfig's user, with its secrets in the open.
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "kebab-case")]
-struct User {
-    client_certificate: Option<PathBuf>,
-    client_certificate_data: Option<String>,
-    client_key: Option<PathBuf>,
-    client_key_data: Option<String>,
-    token: Option<String>,
-    #[serde(rename = "tokenFile")]
-    token_file: Option<PathBuf>,
-}
-
-fn content(inline: Option<Vec<u8>>, file: Option<PathBuf>) -> Result<Vec<u8>, Error> {
-    match (inline, file) {
-        (None, Some(file)) => std::fs::read(&file).map_err(|error| {
-            format!("cannot read {} ({error}), which the kubeconfig names; run as root", file.display()).into()
-        }),
-        (inline, _) => Ok(inline.unwrap_or_default()),
-    }
-}
-
 impl Credential {
     pub async fn load(kubeconfig: Option<&Path>) -> Result<Self, Error> {
         let config = kubeconfig::load(kubeconfig).await?;
-        let user: User = serde_json::from_slice(&serde_json::to_vec(&config.auth_info)?)?;
-        let decoded = |data: Option<String>| data.and_then(|data| BASE64_STANDARD.decode(data.trim()).ok());
-        let credential = Self {
-            config,
-            certificate: content(decoded(user.client_certificate_data), user.client_certificate)?,
-            key: content(decoded(user.client_key_data), user.client_key)?,
-            token: String::from_utf8(content(user.token.map(Into::into), user.token_file)?)?.trim().into(),
+        let user = &config.auth_info;
+        let Login { certificate, key } = Login::of(user).map_err(|error| format!("{error}; run as root"))?;
+        let token = match (InlineSecrets::of(user).token, &user.token_file) {
+            (Some(token), _) => token,
+            (None, Some(file)) => std::fs::read_to_string(file)
+                .map_err(|error| format!("cannot read the tokenFile {file}: {error}; run as root"))?,
+            (None, None) => String::new(),
         };
+        let credential = Self { config, certificate, key, token: token.trim().into() };
         if credential.client_certificate().is_none() && credential.token.is_empty() {
             return Err("the kubeconfig has neither a client certificate nor a token; pass the kubelet's own".into());
         }
@@ -87,8 +68,8 @@ impl Credential {
 
     pub fn is_same(&self, other: &Self) -> bool {
         (&self.certificate, &self.key, &self.token) == (&other.certificate, &other.key, &other.token)
-            && (&self.config.cluster_url, &self.config.root_cert)
-                == (&other.config.cluster_url, &other.config.root_cert)
+            && (&self.config.cluster_url, &self.config.root_cert, &self.config.proxy_url)
+                == (&other.config.cluster_url, &other.config.root_cert, &other.config.proxy_url)
     }
 
     /// No date is looked at: a credential that has expired, or a wrong clock, must not lock the kubelet out.

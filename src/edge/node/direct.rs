@@ -3,26 +3,29 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     convert::Infallible,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
+use k8s_openapi::jiff::Timestamp;
 use tokio::{sync::Notify, time::Instant};
 
 use super::{Node, disk::Changes, overlay::own_pods, upstream::Reach};
 use crate::{
     edge::{
-        item::{self, Item, Reached},
+        item::{self, Item, Items, Reached},
         object::{Id, within},
+        origin::{ORIGIN, Origin},
         resource::{self, VOLUME_CLAIM},
     },
     runtime::{
-        cache::{Cache, Scope, Subscription, Watches},
+        cache::{Cache, RESTORE_GRACE, Scope, Subscription, Watches},
         cluster::Call,
         error::{ApiError, Error},
         key::ObjectKey,
         kind::{CONFIG_MAP, Kind, NODE, POD, SECRET},
         metrics::Metrics,
+        view::Bare,
     },
 };
 
@@ -60,12 +63,21 @@ struct Direct<'a> {
     changed: Arc<Notify>,
     watched: BTreeMap<Id, Watched>,
     read: BTreeMap<Id, (Instant, Option<Arc<Item>>)>,
+    /// What was last stored from the API server, the Node among it.
+    stored: Items,
 }
 
 impl<'a> Direct<'a> {
     fn new(node: &'a Node) -> Self {
         let watches = Watches::new(node.upstream.cluster(), node.health.clone(), Metrics::default());
-        Self { node, watches, changed: Arc::default(), watched: BTreeMap::new(), read: BTreeMap::new() }
+        Self {
+            node,
+            watches,
+            changed: Arc::default(),
+            watched: BTreeMap::new(),
+            read: BTreeMap::new(),
+            stored: Items::new(),
+        }
     }
 
     fn watch(&self, kind: &'static Kind, scope: Scope) -> Watched {
@@ -80,7 +92,7 @@ impl<'a> Direct<'a> {
         let mut problem = self.node.health.problem();
         loop {
             let outcome = match self.gather(&pods.cache).await {
-                Ok(Some(reached)) => self.node.store.commit(&self.changes(&reached)).map(|()| REREAD_EVERY),
+                Ok(Some(reached)) => self.store(reached).await.map(|()| REREAD_EVERY),
                 Ok(None) => Ok(RETRY_PAUSE),
                 Err(error) => Err(error),
             };
@@ -142,13 +154,73 @@ impl<'a> Direct<'a> {
         }
     }
 
+    async fn store(&mut self, reached: Reached) -> Result<(), Error> {
+        let (mut changes, node_id) = (self.changes(&reached), Id::new(&NODE, "", &self.node.name));
+        if changes.values().any(Option::is_none) || changes.contains_key(&node_id) {
+            // Read anew, since the watch of the pods may have reached a restored cluster before that of the Node.
+            match self.node.upstream.cluster().get::<Bare>(&NODE, &node_id.key()).await? {
+                Some(node) if !self.may_be_restoring(&node) => {}
+                node => {
+                    let uid = |item: &Arc<Item>| {
+                        serde_json::from_slice::<Bare>(item.object.json()).ok().map(|node| node.metadata.uid)
+                    };
+                    let is_same_node =
+                        node.is_some_and(|node| self.stored.get(&node_id).and_then(uid) == Some(node.metadata.uid));
+                    // What goes now, after it was seen in this cluster, was deleted. The rest may not be back yet.
+                    changes.retain(|id, object| object.is_some() || (is_same_node && self.stored.contains_key(id)));
+                    // In a copy with no origins, the old Node's UID is the only sign of a restore.
+                    if self.origins().is_empty() {
+                        changes.remove(&node_id);
+                    }
+                }
+            }
+        }
+        self.node.store.commit(&changes).or_else(|_| self.store_by_namespace(changes))?;
+        self.stored = reached.found;
+        Ok(())
+    }
+
+    /// What does not fit on the disk must hold up only its own namespace.
+    fn store_by_namespace(&self, changes: Changes) -> Result<(), Error> {
+        let mut parts: BTreeMap<String, Changes> = BTreeMap::new();
+        for (id, object) in changes {
+            parts.entry(id.namespace().into()).or_default().insert(id, object);
+        }
+        let outcomes: Vec<_> = parts.values().map(|part| self.node.store.commit(part)).collect();
+        outcomes.into_iter().collect()
+    }
+
+    fn origins(&self) -> Vec<Origin> {
+        self.node.store.with_objects(|objects| {
+            within(objects, &ORIGIN, None).filter_map(|(id, _)| Origin::parse(id.name())).collect()
+        })
+    }
+
+    fn may_be_restoring(&self, node: &Bare) -> bool {
+        let origins = self.origins();
+        let mut uids: Vec<String> = origins.iter().map(|origin| origin.node_uid.clone()).collect();
+        let copied = self.node.store.with_objects(|objects| objects.get(&Id::of(&NODE, &node.metadata.key)).cloned());
+        uids.extend(
+            copied
+                .and_then(|copied| serde_json::from_slice::<Bare>(copied.json()).ok())
+                .map(|copied| copied.metadata.uid),
+        );
+        let is_young = node.metadata.created.checked_add(RESTORE_GRACE).is_ok_and(|end| Timestamp::now() < end);
+        // The hub leaves an EdgeSync's old origin beside its new one for as long as a restore is under way.
+        let names: BTreeSet<&str> = origins.iter().map(|origin| &*origin.sync).collect();
+        self.node.is_restoring.load(Ordering::Relaxed)
+            || names.len() < origins.len()
+            || (is_young && uids.iter().any(|uid| *uid != node.metadata.uid))
+    }
+
     /// Of what no pod needs any more, only pods and Secrets go now. The rest may be there through `extra`.
     fn changes(&self, reached: &Reached) -> Changes {
+        let damaged = self.node.store.view().damaged.clone();
         self.node.store.with_objects(|objects| {
             let own = own_pods(objects, &self.node.name).map(|(id, _)| id);
             let ids = own.chain(within(objects, &SECRET, None).map(|(id, _)| id)).chain(&reached.sought);
             let wanted = ids.map(|id| (id.clone(), reached.found.get(id).map(|item| item.object.clone())));
-            wanted.filter(|(id, object)| objects.get(id) != object.as_ref()).collect()
+            wanted.filter(|(id, object)| objects.get(id) != object.as_ref() || damaged.contains(id)).collect()
         })
     }
 }

@@ -5,7 +5,8 @@
 
 use std::{
     collections::{BTreeMap, HashSet},
-    fs, io,
+    fs,
+    io::{self, Write},
     path::{Path, PathBuf},
 };
 
@@ -28,6 +29,10 @@ const NOTES: TableDefinition<&str, &str> = TableDefinition::new("notes");
 const INDEX: &str = "index.redb";
 const DAMAGED: &str = "damaged.redb";
 const CACHE_BYTES: usize = 512 << 10;
+/// Files of more than this are stored only if as much space is left after them, so that small changes still fit.
+const HEADROOM_BYTES: usize = 256 << 10;
+const HEADROOM: &str = "headroom";
+const EIO: i32 = 5;
 
 pub type Objects = BTreeMap<Id, Object>;
 pub type Changes = BTreeMap<Id, Option<Object>>;
@@ -38,6 +43,8 @@ pub struct Disk {
     node: String,
     /// `None` after a failed write, which may or may not have reached the disk.
     database: Option<Database>,
+    /// The hashes of the objects whose files cannot be used. They stay in the index until they are replaced.
+    damaged: BTreeMap<Id, u64>,
 }
 
 enum Fault {
@@ -48,12 +55,14 @@ enum Fault {
 
 impl<E: Into<redb::Error>> From<E> for Fault {
     fn from(error: E) -> Self {
-        use io::ErrorKind::{InvalidData, NotFound, UnexpectedEof};
+        use io::ErrorKind::{InvalidData, IsADirectory, NotFound, PermissionDenied, UnexpectedEof};
+        let is_damage = |error: &io::Error| {
+            matches!(error.kind(), InvalidData | IsADirectory | NotFound | PermissionDenied | UnexpectedEof)
+                || error.raw_os_error() == Some(EIO)
+        };
         match error.into() {
             redb::Error::DatabaseAlreadyOpen => Self::Unavailable("another `moorline edge` is using it".into()),
-            redb::Error::Io(error) if !matches!(error.kind(), InvalidData | NotFound | UnexpectedEof) => {
-                Self::Unavailable(error.to_string())
-            }
+            redb::Error::Io(error) if !is_damage(&error) => Self::Unavailable(error.to_string()),
             error => Self::Damaged(error.to_string()),
         }
     }
@@ -69,9 +78,15 @@ fn is_in_file(id: &Id) -> bool {
     id.is(&SECRET) || id.is(&CONFIG_MAP)
 }
 
+/// Damage may have left a folder in a file's place.
+fn remove(path: &Path) {
+    let _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
+}
+
 impl Disk {
     pub fn open(state: &StateFolder, node: &str) -> Result<(Self, Objects, Notes), Error> {
-        let mut disk = Self { folder: state.path("store"), node: node.into(), database: None };
+        let mut disk =
+            Self { folder: state.path("store"), node: node.into(), database: None, damaged: BTreeMap::new() };
         let loaded = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| disk.load()));
         let (objects, notes) = match loaded.unwrap_or_else(|_| Err(Fault::Damaged("its index is unreadable".into()))) {
             Ok(contents) => contents,
@@ -84,7 +99,8 @@ impl Disk {
                     "the store cannot be used ({why}); it is set aside as {}, and the hub will fill a new one",
                     aside.display()
                 );
-                disk.database = None;
+                (disk.database, disk.damaged) = Default::default();
+                remove(&aside);
                 fs::rename(disk.folder.join(INDEX), &aside)
                     .map_err(|error| format!("cannot make {} ({error}); check that disk", aside.display()))?;
                 Default::default()
@@ -119,7 +135,7 @@ impl Disk {
         }
     }
 
-    fn read(&self, database: &Database) -> Result<(Objects, Notes), Fault> {
+    fn read(&mut self, database: &Database) -> Result<(Objects, Notes), Fault> {
         let transaction = database.begin_read()?;
         let (mut objects, mut notes) = (Objects::new(), Notes::new());
         if transaction.list_tables()?.next().is_none() {
@@ -138,11 +154,34 @@ impl Disk {
         for entry in transaction.open_table(OBJECTS)?.iter()? {
             let (id, value) = entry?;
             let (id, (hash, json)) = (Id::from(id.value()), value.value());
-            let json = if json.is_empty() { fs::read(self.file_of(hash))? } else { json.into() };
-            let object = Object::from_json(json).filter(|object| object.hash == hash);
+            if json.is_empty() {
+                objects.extend(self.read_file(&id, hash).map(|object| (id, object)));
+                continue;
+            }
+            let object = Object::from_json(json.into()).filter(|object| object.hash == hash);
             objects.insert(id.clone(), object.ok_or_else(|| Fault::Damaged(format!("{id} is not as it was written")))?);
         }
         Ok((objects, notes))
+    }
+
+    fn read_file(&mut self, id: &Id, hash: u64) -> Option<Object> {
+        let file = self.file_of(hash);
+        let cause = match fs::read(&file).map(Object::from_json) {
+            Ok(Some(object)) if object.hash == hash => return Some(object),
+            Ok(_) => "it is not as it was written".into(),
+            Err(error) => error.to_string(),
+        };
+        tracing::error!(
+            "the file {} of {id} is damaged ({cause}); pods that need it cannot start until the uplink brings it again, \
+             and the rest of the copy is served",
+            file.display()
+        );
+        self.damaged.insert(id.clone(), hash);
+        None
+    }
+
+    pub fn damaged(&self) -> impl Iterator<Item = (&Id, u64)> {
+        self.damaged.iter().map(|(id, hash)| (id, *hash))
     }
 
     fn file_of(&self, hash: u64) -> PathBuf {
@@ -151,67 +190,127 @@ impl Disk {
 
     /// Removes every file that holds none of these objects.
     fn sweep<'a>(&self, objects: impl Iterator<Item = (&'a Id, &'a Object)>) {
-        let kept: HashSet<_> =
-            objects.filter(|(id, _)| is_in_file(id)).map(|(_, kept)| self.file_of(kept.hash)).collect();
+        // A file that could not be read may be readable at the next start.
+        let hashes = objects.filter(|(id, _)| is_in_file(id)).map(|(_, kept)| kept.hash);
+        let kept: HashSet<_> = hashes.chain(self.damaged.values().copied()).map(|hash| self.file_of(hash)).collect();
         let is_stray = |path: &Path| !path.ends_with(INDEX) && !kept.contains(path);
         for entry in fs::read_dir(&self.folder).into_iter().flatten().flatten().filter(|entry| is_stray(&entry.path()))
         {
-            let _ = fs::remove_file(entry.path());
+            remove(&entry.path());
         }
     }
 
-    /// Stores `changes` to `present`, and the notes that `is_new` picks, all or nothing.
+    /// Stores `changes` to `present`, and the notes that are named, all or nothing. A name with no note removes it.
     pub fn write(
         &mut self,
         present: &Objects,
         changes: &Changes,
         notes: &Notes,
-        is_new: impl Fn(&str) -> bool,
+        names: &[&str],
     ) -> Result<(), redb::Error> {
         // A store that was deleted under this process is written anew too.
-        let open = self.database.take().filter(|_| self.folder.join(INDEX).exists());
-        let is_anew = open.is_none();
-        let database = open.map_or_else(|| self.connect(), Ok)?;
+        self.database.take_if(|_| !self.folder.join(INDEX).exists());
+        let is_anew = self.database.is_none();
         let unchanged = || present.iter().filter(|(id, _)| !changes.contains_key(*id));
         let changed = || changes.iter().filter_map(|(id, object)| Some((id, object.as_ref()?)));
+        let mut to_store: Vec<_> = changed().collect();
+        if is_anew {
+            to_store.extend(unchanged());
+        }
         let has_files = is_anew || changes.keys().any(is_in_file);
 
-        let transaction = database.begin_write()?;
-        {
-            let mut table = transaction.open_table(OBJECTS)?;
-            if is_anew {
-                table.retain(|_, _| false)?;
+        // Files come first, so that one which does not fit leaves the index open.
+        let mut made = Vec::new();
+        let written = if has_files { self.write_files(&to_store, &mut made) } else { Ok(()) };
+        let failure = match written {
+            Ok(()) => self.write_index(&to_store, changes, notes, names).err(),
+            Err(error) => Some(error.into()),
+        };
+        if let Some(error) = failure {
+            // After any other failure the index may name the files.
+            if matches!(&error, redb::Error::Io(error) if error.kind() == io::ErrorKind::StorageFull)
+                || self.database.is_some()
+            {
+                made.iter().for_each(|file| remove(file));
             }
-            for (id, _) in changes.iter().filter(|(_, object)| object.is_none()) {
-                table.remove(id.as_str())?;
-            }
-            for (id, object) in unchanged().take_while(|_| is_anew).chain(changed()) {
-                let file = is_in_file(id).then(|| self.file_of(object.hash));
-                if let Some(file) = file.as_ref().filter(|file| !file.exists()) {
-                    files::replace(file, object.json())?;
-                }
-                table.insert(id.as_str(), (object.hash, if file.is_some() { &[][..] } else { object.json() }))?;
-            }
-            let mut table = transaction.open_table(NOTES)?;
-            let notes = notes.iter().map(|(name, note)| (&**name, &**note)).filter(|(name, _)| is_anew || is_new(name));
-            for (name, note) in notes.chain([("format", FORMAT), ("node", &self.node)]) {
-                table.insert(name, note)?;
-            }
+            return Err(error);
         }
-        if has_files {
-            sync_folder(&self.folder)?;
-        }
-        transaction.commit()?;
-        self.database = Some(database);
+        self.damaged.retain(|id, _| !changes.contains_key(id));
         if has_files {
             self.sweep(unchanged().chain(changed()));
         }
         Ok(())
     }
 
+    fn write_files(&self, objects: &[(&Id, &Object)], made: &mut Vec<PathBuf>) -> io::Result<()> {
+        files::make_folder(&self.folder)?;
+        let mut bytes = 0;
+        for (id, object) in objects.iter().filter(|(id, _)| is_in_file(id)) {
+            let file = self.file_of(object.hash);
+            if self.damaged.contains_key(*id) {
+                remove(&file);
+            }
+            if !file.exists() {
+                files::replace(&file, object.json())?;
+                bytes += object.json().len();
+                made.push(file);
+            }
+        }
+        if bytes > HEADROOM_BYTES {
+            let probe = self.folder.join(HEADROOM);
+            let has_room =
+                files::private_file().open(&probe).and_then(|mut file| file.write_all(&vec![1; HEADROOM_BYTES]));
+            remove(&probe);
+            has_room?;
+        }
+        sync_folder(&self.folder)
+    }
+
+    fn write_index(
+        &mut self,
+        objects: &[(&Id, &Object)],
+        changes: &Changes,
+        notes: &Notes,
+        names: &[&str],
+    ) -> Result<(), redb::Error> {
+        let is_anew = self.database.is_none();
+        let database = self.database.take().map_or_else(|| self.connect(), Ok)?;
+        let transaction = database.begin_write()?;
+        {
+            let (mut object_table, mut note_table) = (transaction.open_table(OBJECTS)?, transaction.open_table(NOTES)?);
+            let mut names = names.to_vec();
+            if is_anew {
+                object_table.retain(|_, _| false)?;
+                note_table.retain(|_, _| false)?;
+                names.extend(notes.keys().map(String::as_str));
+                for (id, hash) in &self.damaged {
+                    object_table.insert(id.as_str(), (*hash, &[][..]))?;
+                }
+            }
+            for (id, _) in changes.iter().filter(|(_, object)| object.is_none()) {
+                object_table.remove(id.as_str())?;
+            }
+            for (id, object) in objects {
+                object_table
+                    .insert(id.as_str(), (object.hash, if is_in_file(id) { &[][..] } else { object.json() }))?;
+            }
+            for name in names {
+                match notes.get(name) {
+                    Some(note) => note_table.insert(name, note.as_str())?,
+                    None => note_table.remove(name)?,
+                };
+            }
+            note_table.insert("format", FORMAT)?;
+            note_table.insert("node", self.node.as_str())?;
+        }
+        transaction.commit()?;
+        self.database = Some(database);
+        Ok(())
+    }
+
     /// Removes the files themselves, so that no page of them stays.
     pub fn erase(&mut self) -> io::Result<()> {
-        self.database = None;
+        (self.database, self.damaged) = Default::default();
         let _ = fs::remove_file(self.folder.join(INDEX));
         fs::remove_dir_all(&self.folder)
     }

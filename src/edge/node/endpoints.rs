@@ -1,6 +1,6 @@
 //! Makes EndpointSlices true to the addresses and readiness of this node's pods.
 
-use std::{collections::BTreeSet, net::IpAddr};
+use std::{collections::BTreeMap, net::IpAddr};
 
 use k8s_openapi::{
     api::{
@@ -12,74 +12,71 @@ use k8s_openapi::{
 use serde_json::Value;
 
 use super::{
-    disk::Objects,
-    overlay::{Overlaid, Pin},
+    contents::{Contents, Listing},
+    overlay::Pin,
 };
 use crate::{
     edge::{
         item::SERVICE_NAME_LABEL,
-        object::{Id, Object, elements, text, within},
+        object::{Id, Object, elements, text},
     },
-    runtime::kind::{ENDPOINT_SLICE, SERVICE},
+    runtime::kind::{ENDPOINT_SLICE, POD, SERVICE},
 };
 
-pub type PinnedPod<'a> = (&'a Id, &'a Pin, Value);
+pub type PinnedPod<'a> = (&'a Id, &'a Pin, &'a Value);
 
 fn family(address: &IpAddr) -> &'static str {
     if address.is_ipv4() { "IPv4" } else { "IPv6" }
 }
 
-fn conditions(pin: &Pin, pod: &Value, service: &Service) -> EndpointConditions {
-    let terminating = !pod["metadata"]["deletionTimestamp"].is_null();
+fn conditions(pin: &Pin, terminating: bool, service: &Service) -> EndpointConditions {
     let always = service.spec.as_ref().is_some_and(|spec| spec.publish_not_ready_addresses == Some(true));
     let ready = !pin.addresses.is_empty() && (always || (pin.ready && !terminating));
     EndpointConditions { ready: Some(ready), serving: Some(pin.ready), terminating: Some(terminating) }
 }
 
-pub fn correct(objects: &Objects, node: &str, pods: &[PinnedPod]) -> Overlaid {
-    let mut overlaid = Overlaid::default();
-    // Each Service, pod and family for which the cluster has an endpoint.
-    let mut listed = BTreeSet::new();
-    for namespace in pods.iter().map(|(id, ..)| id.namespace()).collect::<BTreeSet<_>>() {
-        for (slice_id, slice) in
-            within(objects, &ENDPOINT_SLICE, Some(namespace)).filter(|(_, s)| s.mentions_node(node))
-        {
-            let mut slice: Value = slice.read();
-            let service_id = Id::new(&SERVICE, namespace, text(&slice["metadata"]["labels"][SERVICE_NAME_LABEL]));
-            let service: Service = objects.get(&service_id).map(Object::read).unwrap_or_default();
-            let address_type = text(&slice["addressType"]).to_owned();
-            let mut is_changed = false;
-            for endpoint in slice.get_mut("endpoints").and_then(Value::as_array_mut).into_iter().flatten() {
-                let Some((id, pin, pod)) = pods.iter().find(|pod| is_for(endpoint, namespace, pod)) else { continue };
-                listed.insert((service_id.clone(), *id, address_type.clone()));
-                let address = pin.addresses.iter().find(|address| family(address) == address_type);
-                if correct_endpoint(endpoint, address, &conditions(pin, pod, &service)) {
-                    overlaid.corrected.insert((*id).clone());
-                    is_changed = true;
-                }
-            }
-            if is_changed {
-                overlaid.objects.extend(Object::new(&ENDPOINT_SLICE, slice).map(|slice| (slice_id.clone(), slice)));
-            }
+/// One of the cluster's slices as the pins have it, and the pods about which it was wrong. `None` if it is right.
+pub fn corrected_slice(contents: &Contents, pins: &BTreeMap<Id, Pin>, slice_id: &Id) -> Option<(Object, Vec<Id>)> {
+    let (objects, namespace) = (contents.objects(), slice_id.namespace());
+    let mut slice: Value = objects.get(slice_id)?.read();
+    let service_id = Id::new(&SERVICE, namespace, text(&slice["metadata"]["labels"][SERVICE_NAME_LABEL]));
+    let service: Service = objects.get(&service_id).map(Object::read).unwrap_or_default();
+    let address_type = text(&slice["addressType"]).to_owned();
+    let mut corrected = Vec::new();
+    for endpoint in slice.get_mut("endpoints").and_then(Value::as_array_mut).into_iter().flatten() {
+        let id = Id::new(&POD, namespace, text(&endpoint["targetRef"]["name"]));
+        let Some((pin, pod)) = pins.get(&id).zip(contents.own_pod(&id)) else { continue };
+        if pod.uid != pin.uid || endpoint["targetRef"]["uid"].as_str().is_some_and(|uid| uid != pin.uid) {
+            continue;
+        }
+        let address = pin.addresses.iter().find(|address| family(address) == address_type);
+        if correct_endpoint(endpoint, address, &conditions(pin, pod.is_terminating, &service)) {
+            corrected.push(id);
         }
     }
-    for pinned @ (id, pin, _) in pods.iter().filter(|(_, pin, _)| pin.reported) {
-        for (service_id, service) in services_of(objects, id) {
-            let is_missing = |address: &&IpAddr| !listed.contains(&(service_id.clone(), *id, family(address).into()));
-            for slice in pin.addresses.iter().filter(is_missing).filter_map(|ip| own_slice(&service, pinned, ip, node))
-            {
-                overlaid.corrected.insert((*id).clone());
-                overlaid.objects.insert(slice.0, slice.1);
-            }
-        }
+    if corrected.is_empty() {
+        return None;
     }
-    overlaid
+    Some((Object::new(&ENDPOINT_SLICE, slice)?, corrected))
 }
 
-fn is_for(endpoint: &Value, namespace: &str, (id, pin, _): &PinnedPod) -> bool {
-    let target = &endpoint["targetRef"];
-    (id.namespace(), id.name()) == (namespace, text(&target["name"]))
-        && target["uid"].as_str().is_none_or(|uid| uid == pin.uid)
+/// A slice for each Service and address of a pod for which the cluster has no endpoint.
+pub fn own_slices(contents: &Contents, pinned @ (id, pin, _): &PinnedPod) -> Vec<(Id, Object)> {
+    let mut slices = Vec::new();
+    let labels = contents.objects().get(*id).filter(|_| pin.reported).map(Object::labels).unwrap_or_default();
+    for service_id in contents.services_selecting(id.namespace(), &labels) {
+        let service: Service = contents.objects().get(service_id).map(Object::read).unwrap_or_default();
+        for address in &pin.addresses {
+            let is_for_it = |listing: &Listing| {
+                (&*listing.service, &*listing.address_type) == (service_id.name(), family(address))
+                    && listing.pod_uid.as_ref().is_none_or(|uid| *uid == pin.uid)
+            };
+            if !contents.listings(id).any(is_for_it) {
+                slices.extend(own_slice(&service, pinned, address, &contents.node));
+            }
+        }
+    }
+    slices
 }
 
 /// Returns whether that changed anything.
@@ -97,25 +94,6 @@ fn correct_endpoint(endpoint: &mut Value, address: Option<&IpAddr>, conditions: 
     true
 }
 
-fn services_of<'a>(objects: &'a Objects, pod: &Id) -> impl Iterator<Item = (&'a Id, Service)> {
-    #[derive(Default, serde::Deserialize)]
-    #[serde(default)]
-    struct Selecting {
-        spec: Spec,
-    }
-    #[derive(Default, serde::Deserialize)]
-    #[serde(default)]
-    struct Spec {
-        selector: crate::runtime::selector::Labels,
-    }
-    let labels = objects.get(pod).map(Object::labels).unwrap_or_default();
-    let selects = move |service: &Object| {
-        let selector = service.read::<Selecting>().spec.selector;
-        !selector.is_empty() && selector.iter().all(|(key, value)| labels.get(key) == Some(value))
-    };
-    within(objects, &SERVICE, Some(pod.namespace())).filter(move |(_, s)| selects(s)).map(|(id, s)| (id, s.read()))
-}
-
 /// A slice for a pod that got its address when the cluster could no longer hear of it.
 fn own_slice(service: &Service, (id, pin, pod): &PinnedPod, address: &IpAddr, node: &str) -> Option<(Id, Object)> {
     let (service_name, spec) = (service.metadata.name.as_ref()?, service.spec.as_ref()?);
@@ -129,7 +107,7 @@ fn own_slice(service: &Service, (id, pin, pod): &PinnedPod, address: &IpAddr, no
     let name = format!("{service_name}-{}-{}", pin.uid, family(address).to_lowercase());
     let endpoint = Endpoint {
         addresses: vec![address.to_string()],
-        conditions: Some(conditions(pin, pod, service)),
+        conditions: Some(conditions(pin, !pod["metadata"]["deletionTimestamp"].is_null(), service)),
         hostname: pod["spec"]["hostname"]
             .as_str()
             .filter(|_| pod["spec"]["subdomain"] == **service_name)

@@ -11,6 +11,7 @@
 mod any_certificate;
 pub mod api;
 mod catch_up;
+mod contents;
 mod credential;
 mod direct;
 mod disk;
@@ -25,10 +26,13 @@ mod uplink;
 mod upstream;
 mod view;
 
-use std::{path::PathBuf, sync::Arc};
+use std::{
+    path::PathBuf,
+    sync::{Arc, atomic::AtomicBool},
+};
 
 use tokio::sync::watch;
-use tokio_util::task::AbortOnDropHandle;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use crate::runtime::{
     error::Error,
@@ -63,10 +67,19 @@ pub struct Node {
     tokens: Tokens,
     /// Whether a session with the hub has brought the copy up to date, and still lasts.
     in_sync: watch::Sender<bool>,
+    /// Whether the hub has said that the cluster may not have all of this node's pods back yet.
+    is_restoring: AtomicBool,
     health: Health,
 }
 
-pub async fn run(options: Options, health: Health, metrics: Metrics, ready: Gate) -> Result<(), Error> {
+/// Returns after `stop`, once the hub has been told.
+pub async fn run(
+    options: Options,
+    health: Health,
+    metrics: Metrics,
+    ready: Gate,
+    stop: &CancellationToken,
+) -> Result<(), Error> {
     let credential = Credential::load(options.kubeconfig.as_deref()).await?;
     let name = credential.node_name(options.node_name.as_deref())?;
     let folder = StateFolder::open(&options.state_dir)?;
@@ -79,6 +92,7 @@ pub async fn run(options: Options, health: Health, metrics: Metrics, ready: Gate
         upstream: Upstream::new(keyring.clone(), &options.namespace, &metrics)?,
         tokens: Tokens::load(&store),
         in_sync: watch::Sender::new(false),
+        is_restoring: AtomicBool::new(false),
         name,
         folder,
         keyring,
@@ -92,12 +106,11 @@ pub async fn run(options: Options, health: Health, metrics: Metrics, ready: Gate
     };
     // On a task of its own, since the others wait for the disk.
     let _server = AbortOnDropHandle::new(tokio::spawn(api::serve(node.clone(), listeners, acceptor)));
-    tokio::join!(
-        uplink::keep(&node, &options.hubs, &metrics),
-        upstream::keep_probing(&node),
-        tokens::keep(&node),
-        catch_up::keep(&node),
-        become_ready,
-    );
+    let others =
+        async { tokio::join!(upstream::keep_probing(&node), tokens::keep(&node), catch_up::keep(&node), become_ready) };
+    tokio::select! {
+        () = uplink::keep(&node, &options.hubs, &metrics, stop) => {}
+        _ = others => {}
+    }
     Ok(())
 }

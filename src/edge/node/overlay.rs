@@ -9,10 +9,10 @@ use std::{
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{disk::Objects, endpoints};
+use super::{contents::Contents, disk::Objects, endpoints};
 use crate::{
     edge::object::{Id, Object, elements, is_finished, is_ready, text, within},
-    runtime::kind::{NODE, POD},
+    runtime::kind::{Kind, NODE, POD},
 };
 
 /// The cluster may still be marking the node's pods unready when the link returns.
@@ -71,7 +71,48 @@ impl Pin {
 pub struct Overlaid {
     pub objects: Objects,
     /// The pods about which the cluster's EndpointSlices are wrong.
-    pub corrected: BTreeSet<Id>,
+    corrected: BTreeSet<Id>,
+    /// For each pod, the slices that were made for it.
+    added: BTreeMap<Id, Vec<Id>>,
+}
+
+impl Overlaid {
+    /// Follows a change of one pod's pin, and returns the objects that may differ for it.
+    pub fn update_pod(&mut self, overlay: &Overlay, contents: &Contents, id: &Id) -> Vec<Id> {
+        let mut touched = self.added.remove(id).unwrap_or_default();
+        touched.push(id.clone());
+        touched.extend(contents.listings(id).map(|listing| listing.slice.clone()));
+        touched.iter().for_each(|id| _ = self.objects.remove(id));
+        self.add_pod(overlay, contents, id);
+        contents.listings(id).for_each(|listing| self.add_slice(overlay, contents, &listing.slice));
+        touched.extend(self.added.get(id).into_iter().flatten().cloned());
+        touched
+    }
+
+    fn add_pod(&mut self, overlay: &Overlay, contents: &Contents, id: &Id) {
+        let Some(pin) = overlay.pods.get(id) else { return };
+        let Some(pod) = pin.pod(id, contents.objects()) else { return };
+        for (slice_id, slice) in endpoints::own_slices(contents, &(id, pin, &pod)) {
+            self.corrected.insert(id.clone());
+            self.added.entry(id.clone()).or_default().push(slice_id.clone());
+            self.objects.insert(slice_id, slice);
+        }
+        self.add_status(&POD, id, pod, pin.status.as_ref());
+    }
+
+    fn add_slice(&mut self, overlay: &Overlay, contents: &Contents, id: &Id) {
+        if let Some((slice, pods)) = endpoints::corrected_slice(contents, &overlay.pods, id) {
+            self.corrected.extend(pods);
+            self.objects.insert(id.clone(), slice);
+        }
+    }
+
+    fn add_status(&mut self, kind: &Kind, id: &Id, mut object: Value, status: Option<&Value>) {
+        if let Some((fields, status)) = object.as_object_mut().zip(status) {
+            fields.insert("status".into(), status.clone());
+            self.objects.extend(Object::new(kind, object).map(|object| (id.clone(), object)));
+        }
+    }
 }
 
 pub fn own_pods<'a>(objects: &'a Objects, node: &'a str) -> impl Iterator<Item = (&'a Id, Value)> {
@@ -85,29 +126,27 @@ impl Overlay {
     }
 
     /// Notes which pods are ready, before the cluster takes the silence for their failure.
-    pub fn hold(&mut self, objects: &Objects, node: &str) {
-        for (id, pin) in own_pods(objects, node).map(|(id, pod)| (id, Pin::of(&pod))).filter(|(_, pin)| pin.ready) {
+    pub fn hold(&mut self, contents: &Contents) {
+        for (id, pin) in own_pods(contents.objects(), &contents.node)
+            .map(|(id, pod)| (id, Pin::of(&pod)))
+            .filter(|(_, pin)| pin.ready)
+        {
             if self.pods.get(id).is_none_or(|held| held.uid != pin.uid) {
                 self.pods.insert(id.clone(), pin);
             }
         }
     }
 
-    pub fn objects(&self, objects: &Objects, node: &str) -> Overlaid {
-        let pods: Vec<_> = self.pods.iter().filter_map(|(id, pin)| Some((id, pin, pin.pod(id, objects)?))).collect();
-        let mut overlaid = endpoints::correct(objects, node, &pods);
-        let node_id = Id::new(&NODE, "", node);
-        let of_node = objects
-            .get(&node_id)
-            .filter(|_| self.node_status.is_some())
-            .map(|node| (&NODE, &node_id, node.read(), &self.node_status));
-        for (kind, id, mut object, status) in
-            pods.into_iter().map(|(id, pin, pod)| (&POD, id, pod, &pin.status)).chain(of_node)
-        {
-            if let Some((fields, status)) = object.as_object_mut().zip(status.clone()) {
-                fields.insert("status".into(), status);
-                overlaid.objects.extend(Object::new(kind, object).map(|object| (id.clone(), object)));
-            }
+    pub fn laid_over(&self, contents: &Contents) -> Overlaid {
+        let mut overlaid = Overlaid::default();
+        self.pods.keys().for_each(|id| overlaid.add_pod(self, contents, id));
+        let listings = self.pods.keys().flat_map(|id| contents.listings(id));
+        for slice in listings.map(|listing| &listing.slice).collect::<BTreeSet<_>>() {
+            overlaid.add_slice(self, contents, slice);
+        }
+        let node_id = Id::new(&NODE, "", &contents.node);
+        if let Some((node, status)) = contents.objects().get(&node_id).zip(self.node_status.as_ref()) {
+            overlaid.add_status(&NODE, &node_id, node.read(), Some(status));
         }
         overlaid
     }
@@ -130,11 +169,11 @@ impl Overlay {
     }
 
     /// Lets go of the pods that the cluster has caught up with, having been in touch for `calm`.
-    pub fn release(&mut self, objects: &Objects, node: &str, calm: Duration) {
+    pub fn release(&mut self, contents: &Contents, calm: Duration) {
         if calm < SHORTEST_HOLD {
             return;
         }
-        let corrected = self.objects(objects, node).corrected;
+        let (objects, corrected) = (contents.objects(), self.laid_over(contents).corrected);
         self.pods.retain(|id, pin| {
             let differs =
                 corrected.contains(id) || pin.pod(id, objects).is_some_and(|pod| !pin.agrees_with(&Pin::of(&pod)));
@@ -149,11 +188,11 @@ mod tests {
 
     use super::*;
 
-    fn cluster(ready: &str) -> Objects {
+    fn cluster(ready: &str) -> Contents {
         let status = json!({"podIP": "10.0.0.1", "conditions": [{"type": "Ready", "status": ready}]});
         let metadata = json!({"namespace": "shop", "name": "a", "uid": "u"});
         let pod = Object::new(&POD, json!({"metadata": metadata, "spec": {"nodeName": "n"}, "status": status}));
-        [(Id::new(&POD, "shop", "a"), pod.unwrap())].into()
+        Contents::new("n", [(Id::new(&POD, "shop", "a"), pod.unwrap())].into())
     }
 
     #[test]
@@ -167,9 +206,9 @@ mod tests {
             ("False", true, 300, false),
         ] {
             let mut overlay = Overlay::default();
-            overlay.hold(&cluster("True"), "n");
+            overlay.hold(&cluster("True"));
             overlay.pods.values_mut().for_each(|pin| pin.reported = reported);
-            overlay.release(&cluster(ready_in_cluster), "n", Duration::from_secs(seconds));
+            overlay.release(&cluster(ready_in_cluster), Duration::from_secs(seconds));
             assert_eq!(!overlay.is_empty(), is_held, "{ready_in_cluster} {reported} {seconds}");
         }
     }

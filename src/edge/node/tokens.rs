@@ -117,9 +117,8 @@ impl Tokens {
 }
 
 pub async fn keep(node: &Node) {
-    let (mut changes, mut failures) = (node.store.changes(), 0);
+    let (mut changes, mut failures) = (node.store.changes_of_own_pods(), 0);
     loop {
-        let version = node.store.view().version();
         let (mut uids, mut wanted) = (BTreeSet::new(), Vec::new());
         node.store.with_objects(|objects| {
             for (_, pod) in own_pods(objects, &node.name) {
@@ -137,14 +136,8 @@ pub async fn keep(node: &Node) {
             tokio::time::sleep(jittered(backoff(Class::Transient, failures))).await;
             node.upstream.until(|reach| reach == Reach::Up).await;
         };
-        let pods_changed = |(): &()| {
-            node.store.view().events_after("v1/pods", version).is_none_or(|events| {
-                let mut pods = events.flat_map(|event| event.new.iter().chain(event.old.iter().map(|old| &old.object)));
-                pods.any(|pod| pod.mentions_node(&node.name))
-            })
-        };
         tokio::select! {
-            _ = changes.wait_for(pods_changed) => {}
+            _ = changes.changed() => {}
             () = retry, if !is_complete => {}
         }
     }

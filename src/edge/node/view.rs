@@ -2,7 +2,7 @@
 //!
 //! The cluster's versions cannot serve: an old Secret may newly join the set, and the overlay has none.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use k8s_openapi::jiff::Timestamp;
 
@@ -57,6 +57,8 @@ struct History {
 }
 
 pub struct View {
+    /// They exist, but their files cannot be read.
+    pub damaged: BTreeSet<Id>,
     objects: BTreeMap<Id, Served>,
     resources: BTreeMap<String, Resource>,
     histories: HashMap<String, History>,
@@ -70,8 +72,14 @@ impl View {
         let now = u64::try_from(Timestamp::now().as_microsecond()).unwrap_or(0);
         let version = now.max(last_version.saturating_add(RESTART_GAP)).max(LOWEST_VERSION);
         let objects = objects.map(|(id, object)| (id, Served { version, object })).collect();
-        let mut view =
-            Self { objects, resources: BTreeMap::new(), histories: HashMap::new(), first_version: version, version };
+        let mut view = Self {
+            damaged: BTreeSet::new(),
+            objects,
+            resources: BTreeMap::new(),
+            histories: HashMap::new(),
+            first_version: version,
+            version,
+        };
         view.read_descriptions();
         view
     }

@@ -14,27 +14,23 @@
 //! An empty message is a heartbeat. Unknown fields are skipped, so fields may be added within a version.
 
 mod delta;
+mod dial;
 pub mod digest;
 pub mod frame;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
 use prost::{Enumeration, Message};
-use rustls::{
-    ClientConfig,
-    pki_types::{CertificateDer, PrivateKeyDer, ServerName},
-};
 use serde::{Deserialize, Serialize};
-use tokio::net::TcpStream;
-use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use super::tls;
-use crate::runtime::{error::Error, settings::HubUrl, tls::provider};
 pub use delta::Delta;
+pub use dial::{ClientCertificate, HubStream, dial};
 
 pub const VERSION: u32 = 1;
+/// Counts the additions to [`VERSION`], which each side uses only if the other has them. The first release sends 0.
+pub const REVISION: u32 = 1;
 /// The name in the hub's certificate, whatever address it is reached at.
 pub const HUB_NAME: &str = "hub.moorline.internal";
 pub const HEARTBEAT: Duration = Duration::from_secs(8);
@@ -55,6 +51,11 @@ pub struct Hello {
     /// From another replica, which has come to report its sessions.
     #[prost(bytes = "vec", tag = "4")]
     pub replica_key: Vec<u8>,
+    #[prost(uint32, tag = "5")]
+    pub revision: u32,
+    /// The copy's origins and its kube-system, by which the hub decides whether an unselected node drops the copy.
+    #[prost(message, optional, tag = "6")]
+    pub provenance: Option<Inventory>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -71,6 +72,12 @@ pub struct ToHub {
     pub store_failed: bool,
     #[prost(message, optional, tag = "5")]
     pub report: Option<Report>,
+    /// The daemon was told to stop.
+    #[prost(bool, tag = "6")]
+    pub goodbye: bool,
+    /// The last transaction could not be stored, and the node has dropped it.
+    #[prost(bool, tag = "7")]
+    pub discarded: bool,
 }
 
 /// Hashes by id.
@@ -85,6 +92,33 @@ pub struct Inventory {
 pub struct Report {
     #[prost(btree_map = "string, enumeration(Standing)", tag = "1")]
     pub sessions: BTreeMap<String, i32>,
+    /// The nodes that it has lately lost or refused.
+    #[prost(btree_map = "string, message", tag = "2")]
+    pub absences: BTreeMap<String, Absence>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Absence {
+    #[prost(enumeration = "Cause", tag = "1")]
+    pub cause: i32,
+    /// An age, since the replicas' clocks need not agree.
+    #[prost(uint32, tag = "2")]
+    pub milliseconds_ago: u32,
+}
+
+/// Why a node has no session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Enumeration)]
+pub enum Cause {
+    Unknown = 0,
+    Stopped = 1,
+    /// The connection was closed, by a node that would have said goodbye.
+    Closed = 2,
+    Silent = 3,
+    Credential = 4,
+    NotSelected = 5,
+    /// Nothing selects the node, but a restore may be under way.
+    AwaitingRestore = 6,
+    HubNotReady = 7,
 }
 
 /// How a session is doing, from worst to best.
@@ -111,6 +145,9 @@ pub struct ToNode {
     /// The changes since the last commit are to be stored, all or none.
     #[prost(bool, tag = "6")]
     pub commit: bool,
+    /// With `commit`: the node still lacks something after this transaction.
+    #[prost(bool, tag = "7")]
+    pub more: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -120,6 +157,8 @@ pub struct Welcome {
     /// The hub's clock, in microseconds since 1970.
     #[prost(uint64, tag = "2")]
     pub time: u64,
+    #[prost(uint32, tag = "3")]
+    pub revision: u32,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -129,11 +168,20 @@ pub struct Refusal {
     /// The hub is sure that no EdgeSync selects the node, which is to drop its copy.
     #[prost(bool, tag = "2")]
     pub not_selected: bool,
+    #[prost(enumeration = "Cause", tag = "3")]
+    pub cause: i32,
+    /// The cluster may not have all of the node's pods back yet, so the node is to keep those that it lacks.
+    #[prost(bool, tag = "4")]
+    pub is_restoring: bool,
 }
 
 impl Refusal {
     pub fn new(message: impl Into<String>) -> Self {
-        Self { message: message.into(), not_selected: false }
+        Self::because(Cause::Unknown, message)
+    }
+
+    pub fn because(cause: Cause, message: impl Into<String>) -> Self {
+        Self { message: message.into(), not_selected: false, cause: cause.into(), is_restoring: false }
     }
 }
 
@@ -167,31 +215,4 @@ impl Trust {
         let urls = data.get("hubURLs").into_iter().flat_map(|urls| urls.split_whitespace()).map(String::from).collect();
         Some(Self { authorities: data.get("ca.crt")?.clone(), urls })
     }
-}
-
-pub type ClientCertificate = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
-
-/// Dials a hub and says `hello`.
-pub async fn dial(
-    url: &HubUrl,
-    authorities: &str,
-    certificate: Option<ClientCertificate>,
-    hello: &Hello,
-) -> Result<TlsStream<TcpStream>, Error> {
-    let config = ClientConfig::builder_with_provider(provider())
-        .with_protocol_versions(&[&rustls::version::TLS13])?
-        .with_root_certificates(tls::roots(authorities));
-    let config = match certificate {
-        Some((chain, key)) => config.with_client_auth_cert(chain, key)?,
-        None => config.with_no_client_auth(),
-    };
-    let name = ServerName::try_from(HUB_NAME)?;
-    let greet = async {
-        let stream = TcpStream::connect((url.host.as_str(), url.port)).await?;
-        stream.set_nodelay(true)?;
-        let mut stream = TlsConnector::from(Arc::new(config)).connect(name, stream).await?;
-        frame::send(&mut stream, hello).await?;
-        io::Result::Ok(stream)
-    };
-    Ok(tokio::time::timeout(GREETING_DEADLINE, greet).await.map_err(|_| "no answer in time")??)
 }

@@ -1,3 +1,5 @@
+use std::io;
+
 use std::fmt::Debug;
 
 use super::*;
@@ -14,25 +16,28 @@ async fn assert_frame<M: Message + Default + PartialEq + Debug>(body: &[u8], mes
 
 #[tokio::test]
 async fn version_1_is_spoken_byte_for_byte() {
-    let hello = Hello { versions: vec![1], node: "a".into(), token: "t".into(), replica_key: vec![7] };
+    let hello =
+        Hello { versions: vec![1], node: "a".into(), token: "t".into(), replica_key: vec![7], ..Hello::default() };
     assert_frame(b"\x0a\x01\x01\x12\x01a\x1a\x01t\x22\x01\x07", hello).await;
     let to_hub = ToHub {
         digest: vec![1],
         inventory: Some(Inventory { held: [("i".into(), 2)].into() }),
         stored: true,
         store_failed: true,
-        report: Some(Report { sessions: [("a".into(), Standing::InSync.into())].into() }),
+        report: Some(Report { sessions: [("a".into(), Standing::InSync.into())].into(), ..Report::default() }),
+        ..ToHub::default()
     };
     let body = b"\x0a\x08\x01\0\0\0\0\0\0\0\x12\x0e\x0a\x0c\x0a\x01i\x11\x02\0\0\0\0\0\0\0\x18\x01\x20\x01\
                  \x2a\x07\x0a\x05\x0a\x01a\x10\x03";
     assert_frame(body, to_hub).await;
     let to_node = ToNode {
-        welcome: Some(Welcome { version: 1, time: 2 }),
-        refusal: Some(Refusal { message: "m".into(), not_selected: true }),
+        welcome: Some(Welcome { version: 1, time: 2, revision: 0 }),
+        refusal: Some(Refusal { message: "m".into(), not_selected: true, ..Refusal::default() }),
         trust: Some(Trust { authorities: "c".into(), urls: vec!["u".into()] }),
         differing: vec![3],
         changes: vec![Change { id: "i".into(), json: "j".into(), delta: Some(Delta { base: 4, zstd: "z".into() }) }],
         commit: true,
+        more: false,
     };
     let body = b"\x0a\x04\x08\x01\x10\x02\x12\x05\x0a\x01m\x10\x01\x1a\x06\x0a\x01c\x12\x01u\x22\x01\x03\
                  \x2a\x14\x0a\x01i\x12\x01j\x1a\x0c\x09\x04\0\0\0\0\0\0\0\x12\x01z\x30\x01";

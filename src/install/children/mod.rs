@@ -77,10 +77,12 @@ impl<K: Child> Slot<K> {
     }
 
     /// Makes, mends or removes the child. A verdict says why it is not as wanted.
+    ///
+    /// There is no `config` while its CRD is deleted. The child then gets no owner, or it would be garbage-collected.
     pub async fn keep(
         &self,
         writer: &Writer,
-        config: Identity<'_>,
+        config: Option<Identity<'_>>,
         wanted: Option<K>,
     ) -> Result<Option<Verdict>, ApiError> {
         let mut trouble = self.cache.trouble();
@@ -107,7 +109,7 @@ impl<K: Child> Slot<K> {
             let message = format!("The {} {key} is being deleted. If that lasts, look at its finalizers.", kind.name);
             return Ok(wanted.map(|_| Verdict::no("Replacing", message)));
         }
-        let is_orphan = controller.is_some() && !config.controls(controller);
+        let is_orphan = controller.is_some() && config.is_some_and(|config| !config.controls(controller));
         if is_orphan {
             writer.warn_of_orphan(kind, &present.meta).await;
         }
@@ -117,13 +119,13 @@ impl<K: Child> Slot<K> {
                 format!("The {} {key} belonged to an earlier MoorlineConfig, and is being replaced.", kind.name);
             return Ok(is_orphan.then(|| Verdict::no("Replacing", message)));
         };
-        let is_intact = config.controls(controller)
+        let is_intact = config.map_or(controller.is_none(), |config| config.controls(controller))
             && owner::has_our_label(&present.meta.labels)
             && present.meta.annotations.get(SEAL) == Some(&seal(&wanted, &present.object)?);
         if !is_intact {
             let mut mended = present.object.clone();
             mended.restore(&wanted);
-            let ObjectMeta { owner_references, labels, .. } = config.child(key);
+            let ObjectMeta { owner_references, labels, .. } = self.metadata(config);
             let labels = labels.into_iter().chain(wanted.metadata().labels.clone()).flatten();
             mended.metadata_mut().labels.get_or_insert_default().extend(labels);
             mended.metadata_mut().owner_references = owner_references;
@@ -133,9 +135,13 @@ impl<K: Child> Slot<K> {
         Ok(None)
     }
 
-    async fn create(&self, writer: &Writer, config: Identity<'_>, wanted: K) -> Result<(), ApiError> {
+    fn metadata(&self, config: Option<Identity<'_>>) -> ObjectMeta {
+        config.map_or_else(|| owner::labelled(&self.key), |config| config.child(&self.key))
+    }
+
+    async fn create(&self, writer: &Writer, config: Option<Identity<'_>>, wanted: K) -> Result<(), ApiError> {
         let mut object = wanted.clone();
-        let own_labels = std::mem::replace(object.metadata_mut(), config.child(&self.key)).labels;
+        let own_labels = std::mem::replace(object.metadata_mut(), self.metadata(config)).labels;
         object.metadata_mut().labels.get_or_insert_default().extend(own_labels.into_iter().flatten());
         let mut heir = object.clone();
         if let Some(predecessor) = &*self.last_seen.lock() {

@@ -9,7 +9,10 @@ use k8s_openapi::api::admissionregistration::v1::{
 use serde::Serialize;
 
 use super::Child;
-use crate::{install::AGENT, runtime::flannel};
+use crate::{
+    install::AGENT,
+    runtime::{agent_report, flannel},
+};
 
 /// CEL for: the maps at `path` in the old and the new object agree in every key but those for which `may_change` holds.
 /// Naming what may change, and not what may not, covers the fields that Kubernetes has yet to add.
@@ -28,7 +31,10 @@ pub fn policy(namespace: &str) -> ValidatingAdmissionPolicy {
     let for_node = [
         "object.metadata.name == variables.node".into(),
         only_changes("metadata", "key in ['annotations', 'managedFields']"),
-        only_changes("metadata.?annotations", &format!("key.startsWith('{}')", flannel::PREFIX)),
+        only_changes(
+            "metadata.?annotations",
+            &format!("key.startsWith('{}') || key == '{}'", flannel::PREFIX, agent_report::ANNOTATION),
+        ),
         only_changes("spec", "false"),
         only_changes("status", "key == 'conditions'"),
         format!("{} == {}", other_conditions("object"), other_conditions("oldObject")),
@@ -37,7 +43,7 @@ pub fn policy(namespace: &str) -> ValidatingAdmissionPolicy {
         "object.metadata.name.startsWith('subnet-')".into(),
         "dyn(oldObject).spec.?holderIdentity.orValue('') == variables.node".into(),
         only_changes("metadata", "key == 'managedFields'"),
-        only_changes("spec", "key == 'renewTime'"),
+        only_changes("spec", "key in ['renewTime', 'leaseDurationSeconds']"),
     ];
     let validation = |expression: String, message: &str| Validation {
         expression,
@@ -71,11 +77,11 @@ pub fn policy(namespace: &str) -> ValidatingAdmissionPolicy {
             validation("request.operation == 'UPDATE'".into(), "an agent may not create or delete objects"),
             validation(
                 only_for("nodes", &for_node),
-                "an agent may change only its own Node's flannel annotations and NetworkUnavailable",
+                "an agent may change only its own Node's flannel annotations, agent report and NetworkUnavailable",
             ),
             validation(
                 only_for("leases", &for_claim),
-                "an agent may change only the renew time of its own node's claims",
+                "an agent may change only the renew time and duration of its own node's claims",
             ),
         ]),
         ..ValidatingAdmissionPolicySpec::default()

@@ -5,7 +5,10 @@ mod operator;
 mod reference;
 mod roles;
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use k8s_openapi::{
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+    apimachinery::pkg::apis::meta::v1::ObjectMeta,
+};
 use serde::Serialize;
 
 use super::{NAMESPACE, rbac};
@@ -37,6 +40,7 @@ pub fn files(image: &str) -> Result<Vec<File>, serde_yaml::Error> {
         files.push(file(format!("crds/{}.yaml", definition.spec.names.plural), &document(definition)?));
     }
     let crds = definitions.iter().map(document).collect::<Yaml>()?;
+    let kept_crds = definitions.iter().map(|definition| document(&kept_on_prune(definition))).collect::<Yaml>()?;
     let accounts = operator::accounts().iter().map(document).collect::<Yaml>()?;
     let budget = document(&operator::disruption_budget(Some(NAMESPACE)))?;
     let mut all_roles = String::new();
@@ -53,10 +57,10 @@ pub fn files(image: &str) -> Result<Vec<File>, serde_yaml::Error> {
     let (namespace, companions) = (document(&operator::namespace())?, accounts + &budget);
     files.extend([
         // kustomize and Helm read no file outside their own folder, and `kubectl apply -f crds/` takes no kustomization.
-        file("config/default/crds.yaml", &crds),
+        file("config/default/crds.yaml", &kept_crds),
         file("config/default/operator.yaml", &format!("{namespace}{companions}{bare}")),
         file("config/network/operator.yaml", &as_network),
-        file("config/install.yaml", &format!("{crds}{namespace}{companions}{all_roles}{bare}")),
+        file("config/install.yaml", &format!("{kept_crds}{namespace}{companions}{all_roles}{bare}")),
         file(format!("{CHART}/crds.yaml"), &crds),
         file(format!("{CHART}/companions.yaml"), &companions),
         file(format!("{CHART}/operator.yaml"), &bare),
@@ -66,6 +70,18 @@ pub fn files(image: &str) -> Result<Vec<File>, serde_yaml::Error> {
     files.extend(MONITORING.map(|(name, content)| (format!("{CHART}/monitoring/{name}"), content.into())));
     files.extend(olm::files(&definitions, image)?);
     Ok(files)
+}
+
+/// Flux and Argo CD then leave the CRD in place when they prune the installation, as Helm does by default.
+/// With the operator gone, finalizers would keep it terminating.
+fn kept_on_prune(definition: &CustomResourceDefinition) -> CustomResourceDefinition {
+    let annotations = [
+        ("kustomize.toolkit.fluxcd.io/prune", "disabled"),
+        ("argocd.argoproj.io/sync-options", "Prune=false,Delete=false"),
+    ];
+    let mut definition = definition.clone();
+    definition.metadata.annotations = Some(annotations.map(|(key, value)| (key.into(), value.into())).into());
+    definition
 }
 
 fn file(path: impl Into<String>, documents: &str) -> File {

@@ -52,8 +52,14 @@ pub fn deployment(image: &str, as_pod_network: bool) -> Deployment {
         .extend(ports.map(|(name, protocol, number)| pod::port(name, protocol, number)));
     let requests =
         [("cpu", "50m"), ("memory", "64Mi")].map(|(resource, amount)| (resource.into(), Quantity(amount.into())));
+    // Twice what the busiest namespace can cost. The operator prefers control-plane nodes, which it must never starve.
+    let limits = Some([("memory".into(), Quantity("1Gi".into()))].into());
     let container = Container {
-        resources: Some(ResourceRequirements { requests: Some(requests.into()), ..ResourceRequirements::default() }),
+        resources: Some(ResourceRequirements {
+            requests: Some(requests.into()),
+            limits,
+            ..ResourceRequirements::default()
+        }),
         // The image names the user, so that OpenShift may choose another.
         security_context: Some(SecurityContext { run_as_non_root: Some(true), ..pod::confined() }),
         ..container

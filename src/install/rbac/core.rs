@@ -1,22 +1,35 @@
 use super::{Grant, Grantee, KEEP, READ, named_rule, rule};
 use crate::{
-    install::{DNS_SERVICE, HUB_SERVICE},
-    runtime::{election::LEASE_NAME, kind::GROUP},
+    install::{DNS_SERVICE, HUB_SERVICE, OPERATOR},
+    runtime::{
+        election::LEASE_NAME,
+        kind::{GROUP, OUR_KINDS},
+    },
 };
 
 pub fn grants() -> Vec<Grant> {
+    let crds = OUR_KINDS.map(ToString::to_string);
     vec![Grant {
         name: "moorline-operator",
         to: Grantee::Operator,
         cluster_wide: vec![
             rule(GROUP, &["moorlineconfigs"], &["get", "list", "watch", "create"]),
             rule(GROUP, &["moorlineconfigs/status"], &["update"]),
+            named_rule(
+                "apiextensions.k8s.io",
+                "customresourcedefinitions",
+                &crds.each_ref().map(String::as_str),
+                &["get"],
+            ),
             named_rule("", "namespaces", &["kube-system"], READ),
             rule("events.k8s.io", &["events"], &["create"]),
         ],
         in_own_namespace: vec![
             rule("coordination.k8s.io", &["leases"], &["create"]),
             named_rule("coordination.k8s.io", "leases", &[LEASE_NAME], &["get", "update"]),
+            named_rule("apps", "deployments", &[OPERATOR], &["get"]),
+            // In a Role, this is the right to read its own namespace alone.
+            rule("", &["namespaces"], &["get"]),
             named_rule("", "services", &[DNS_SERVICE, HUB_SERVICE], KEEP),
         ],
     }]

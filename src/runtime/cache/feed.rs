@@ -4,22 +4,33 @@
 //! with 410 for ever, it does not say when it has recovered, and it logs bodies that it cannot decode.
 
 use std::{
+    collections::{BTreeSet, VecDeque},
+    io,
     panic::AssertUnwindSafe,
     sync::{Arc, Weak},
     time::Duration,
 };
 
-use futures::{AsyncBufReadExt, FutureExt, TryStreamExt};
+use futures::{AsyncBufReadExt, FutureExt, Stream, StreamExt, TryStreamExt};
 use http::StatusCode;
 use http_body_util::BodyExt;
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use kube::core::Status;
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::value::RawValue;
-use tokio::sync::{Notify, RwLock, watch};
+use tokio::{
+    sync::{Notify, RwLock, watch},
+    time::Instant,
+};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Freshness, Scope, list};
+use super::{
+    Freshness, Scope, Watches,
+    continuity::Continuity,
+    crd::{self, CrdHistory, CrdState},
+    list,
+};
 use crate::runtime::{
     cluster::{Cluster, refusal},
     error::ApiError,
@@ -34,11 +45,17 @@ const SILENCE: Duration = Duration::from_secs(75);
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 const OPTIONAL_KIND_PAUSE: Duration = Duration::from_secs(300);
+/// In a retaining scope, deletions that arrive together share one look at the CRD. These bound what counts as together.
+const READ_AHEAD_BYTES: usize = 1 << 20;
+const READ_AHEAD_TIME: Duration = Duration::from_millis(50);
+const READ_AHEAD_GAP: Duration = Duration::from_millis(2);
 
 /// What identifies one version of one object.
 pub struct Head {
     pub key: ObjectKey,
     pub version: String,
+    /// When its deletion began, if finalizers hold it.
+    pub deleted: Option<Timestamp>,
 }
 
 impl Head {
@@ -53,19 +70,31 @@ impl Head {
             namespace: String,
             name: String,
             resource_version: String,
+            deletion_timestamp: Option<Time>,
         }
-        let Metadata { namespace, name, resource_version } = serde_json::from_str::<Object>(json)?.metadata;
-        Ok(Self { key: ObjectKey::new(namespace, name), version: resource_version })
+        let Metadata { namespace, name, resource_version, deletion_timestamp } =
+            serde_json::from_str::<Object>(json)?.metadata;
+        Ok(Self {
+            key: ObjectKey::new(namespace, name),
+            version: resource_version,
+            deleted: deletion_timestamp.map(|time| time.0),
+        })
     }
 }
 
 /// A cache, as the feed sees it.
 pub trait Sink: Send + Sync {
+    /// A list is about to be asked for.
+    fn before_list(&self);
+    /// Its answer has begun to arrive.
     fn begin_list(&self);
     fn listed(&self, head: &Head, json: &str);
-    fn end_list(&self, version: &str);
+    fn end_list(&self, version: &str, crd_was_deleted: bool);
     /// `json` is `None` for a deletion.
     fn changed(&self, head: &Head, json: Option<&str>);
+    /// Keeps an object that is deleted with its CRD: as `json` has it, or else as it is.
+    fn retain(&self, key: &ObjectKey, json: Option<&str>);
+    fn release_retained(&self);
 }
 
 /// Keeps the watch running until it is dropped.
@@ -75,18 +104,20 @@ pub struct Feed {
 }
 
 impl Feed {
-    pub fn start(scope: Scope, cluster: Cluster, health: Health, metrics: Metrics) -> Arc<Self> {
+    pub fn start(scope: Scope, watches: &Watches) -> Arc<Self> {
         let source = Arc::new(Source {
             scope,
-            cluster,
-            metrics,
+            cluster: watches.cluster.clone(),
+            metrics: watches.metrics.clone(),
+            terminating_crds: watches.terminating_crds.clone(),
             sinks: Mutex::default(),
             newcomers: Mutex::default(),
             relist: Notify::new(),
             turn: RwLock::default(),
+            crd: Mutex::default(),
             trouble: watch::Sender::new(None),
         });
-        let run = AssertUnwindSafe(source.clone().run(health)).catch_unwind();
+        let run = AssertUnwindSafe(source.clone().run(watches.health.clone())).catch_unwind();
         // Decoders and subscribers run on this task. A cache that has stopped must not pass for a current one.
         let task = AbortOnDropHandle::new(tokio::spawn(run.map(|_panic| std::process::exit(101))));
         Arc::new(Self { source, _task: task })
@@ -102,12 +133,15 @@ pub struct Source {
     pub scope: Scope,
     cluster: Cluster,
     metrics: Metrics,
+    terminating_crds: watch::Sender<BTreeSet<String>>,
     sinks: Mutex<Vec<Weak<dyn Sink>>>,
     /// Caches that have had no list yet.
     newcomers: Mutex<Vec<Weak<dyn Sink>>>,
     relist: Notify,
     /// Holds the watch still during a fetch, so that the fetch cannot undo a later event.
     turn: RwLock<()>,
+    /// Read only for a retaining scope.
+    pub crd: Mutex<CrdHistory>,
     pub trouble: watch::Sender<Option<ApiError>>,
 }
 
@@ -118,27 +152,39 @@ struct Event<'a> {
     object: &'a RawValue,
 }
 
+/// What follows a list or a watch that has not failed.
+enum Next {
+    Watch,
+    List,
+}
+
 impl Source {
     async fn run(self: Arc<Self>, health: Health) {
         let mut problem = health.problem();
         let mut report = |trouble: Option<ApiError>| {
-            problem.set(trouble.as_ref().map(ApiError::to_string));
+            match &trouble {
+                // The API server answers so as a matter of course while it fills its cache for a new CRD.
+                Some(busy @ ApiError::Throttled { .. }) => problem.wait(Some(busy.to_string())),
+                trouble => problem.set(trouble.as_ref().map(ApiError::to_string)),
+            }
             self.trouble.send_if_modified(|known| std::mem::replace(known, trouble) != *known);
         };
-        let (mut version, mut freshness) = (None, self.scope.first_list);
-        let mut pause = FIRST_PAUSE;
+        let (mut cursor, mut freshness) = (String::new(), self.scope.first_list);
+        let (mut next, mut continuity, mut pause) = (Next::List, Continuity::new(), FIRST_PAUSE);
         loop {
-            let started = tokio::time::Instant::now();
-            let outcome = match &mut version {
-                None => self
-                    .list(std::mem::replace(&mut freshness, Freshness::Latest))
-                    .await
-                    .map(|listed| version = Some(listed)),
-                Some(cursor) => tokio::select! {
-                    outcome = self.watch(cursor, || report(None)) => outcome,
+            let started = Instant::now();
+            let outcome = match next {
+                Next::List => self.list(std::mem::replace(&mut freshness, Freshness::Latest)).await.map(|version| {
+                    cursor = version;
+                    continuity.listed(Instant::now());
+                    Next::Watch
+                }),
+                Next::Watch => tokio::select! {
+                    outcome = self.watch(&mut cursor, &mut continuity, || report(None)) => outcome,
+                    never = self.release_retained_when_due() => never,
+                    // A new cache waits for this list, and nothing has failed, so there is no pause.
                     () = self.relist.notified() => {
-                        // A new cache waits for this list, and nothing has failed, so there is no pause.
-                        version = None;
+                        next = Next::List;
                         continue;
                     }
                 },
@@ -147,23 +193,71 @@ impl Source {
                 pause = FIRST_PAUSE;
             }
             match outcome {
-                Ok(()) => continue,
-                Err(ApiError::Gone) => version = None,
+                Ok(Next::Watch) => {
+                    next = Next::Watch;
+                    continue;
+                }
+                Ok(Next::List) | Err(ApiError::Gone) => next = Next::List,
                 Err(ApiError::KindMissing(kind)) if self.scope.optional => {
                     tracing::debug!("the cluster does not serve {kind}");
                     for sink in self.begin_list() {
-                        sink.end_list("");
+                        sink.end_list("", false);
                     }
                     report(None);
-                    version = None;
+                    next = Next::List;
                     let _ = tokio::time::timeout(OPTIONAL_KIND_PAUSE, self.relist.notified()).await;
                     continue;
                 }
-                Err(error) => report(Some(error)),
+                Err(error @ ApiError::Throttled { .. }) => {
+                    report(Some(error));
+                    tokio::time::sleep(jittered(FIRST_PAUSE)).await;
+                    continuity.throttled(Instant::now());
+                    continue;
+                }
+                Err(error) => {
+                    if error == ApiError::CrdsMissing && self.scope.retains {
+                        self.crd.lock().present = CrdState::Absent;
+                    }
+                    // A failed watch is tried until it opens, and only then is the list made, which costs far more.
+                    continuity.failed();
+                    report(Some(error));
+                }
             }
             tokio::time::sleep(jittered(pause)).await;
             pause = LONGEST_PAUSE.min(pause * 2);
         }
+    }
+
+    async fn release_retained_when_due<Never>(&self) -> Never {
+        let due = self.crd.lock().retained_until;
+        if let Some(due) = due {
+            tokio::time::sleep_until(due).await;
+            let mut crd = self.crd.lock().clone();
+            if !crd.was_deleted() {
+                self.live_sinks().iter().for_each(|sink| sink.release_retained());
+            }
+            crd.retained_until = None;
+            *self.crd.lock() = crd;
+        }
+        std::future::pending().await
+    }
+
+    /// Call it after a deletion has arrived, and before that is handed on.
+    async fn read_crd(&self) -> Result<(), ApiError> {
+        match CrdState::read(&self.cluster, &self.scope.kind).await {
+            Ok(state) => {
+                if matches!(state, CrdState::Terminating { .. }) {
+                    self.terminating_crds.send_modify(|crds| _ = crds.insert(self.scope.kind.to_string()));
+                }
+                self.crd.lock().present = state;
+            }
+            // The roles of an earlier release lack this right, and the operator must still work under them.
+            Err(error @ ApiError::Forbidden(_)) if self.crd.lock().present == CrdState::Unknown => {
+                tracing::warn!(kind = %self.scope.kind, "deleting the CRD would count as deleting its objects: {error}");
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(())
     }
 
     fn live_sinks(&self) -> Vec<Arc<dyn Sink>> {
@@ -184,15 +278,36 @@ impl Source {
     async fn list(&self, freshness: Freshness) -> Result<String, ApiError> {
         let _turn = self.turn.write().await;
         self.metrics.count_list(&self.scope.kind);
+        self.live_sinks().iter().for_each(|sink| sink.before_list());
         // Begun only with the answer, so that caches made while it travelled need no second list.
         let mut sinks = None;
+        let mut deleting = Vec::new();
         let each = |json: &str| {
             let head = Head::of(json)?;
-            sinks.get_or_insert_with(|| self.begin_list()).iter().for_each(|sink| sink.listed(&head, json));
+            if self.scope.retains && head.deleted.is_some() {
+                deleting.push((head, json.to_owned()));
+            } else {
+                sinks.get_or_insert_with(|| self.begin_list()).iter().for_each(|sink| sink.listed(&head, json));
+            }
             Ok(())
         };
         let version = list::for_each(&self.cluster, &self.scope, freshness, each).await?;
-        sinks.unwrap_or_else(|| self.begin_list()).iter().for_each(|sink| sink.end_list(&version));
+        if self.scope.retains {
+            self.read_crd().await?;
+        }
+        let sinks = sinks.unwrap_or_else(|| self.begin_list());
+        let crd = self.crd.lock().clone();
+        for (head, json) in deleting {
+            // The list is of the present CRD, so an earlier one's deletion explains nothing in it.
+            if matches!(crd.present, CrdState::Installed { .. }) || !crd.explains_deletion(head.deleted) {
+                sinks.iter().for_each(|sink| sink.listed(&head, &json));
+            } else {
+                let json = crd::without_deletion_mark(&json)?;
+                sinks.iter().for_each(|sink| sink.retain(&head.key, Some(&json)));
+            }
+        }
+        sinks.iter().for_each(|sink| sink.end_list(&version, crd.was_deleted()));
+        self.crd.lock().finish_list(Instant::now());
         Ok(version)
     }
 
@@ -212,42 +327,107 @@ impl Source {
         list::for_each(&self.cluster, &scope, Freshness::Latest, each).await.map(drop)
     }
 
-    /// Follows changes from `cursor` until the server ends the watch.
-    async fn watch(&self, cursor: &mut String, opened: impl FnOnce()) -> Result<(), ApiError> {
-        let seconds = fastrand::u32(300..600).to_string();
+    /// Follows changes from `cursor` until the watch ends.
+    async fn watch(
+        &self,
+        cursor: &mut String,
+        continuity: &mut Continuity,
+        opened: impl FnOnce(),
+    ) -> Result<Next, ApiError> {
+        let started = Instant::now();
+        let duration = continuity.next_duration(started);
         let query = [
             ("watch", "true"),
             ("allowWatchBookmarks", "true"),
             ("resourceVersion", cursor),
-            ("timeoutSeconds", &seconds),
+            ("timeoutSeconds", &duration.as_secs().to_string()),
         ];
         let body = self.cluster.open(self.scope.watch(&query)).await?;
+        let mut last_heard = Instant::now();
+        if !continuity.opened(last_heard) {
+            return Ok(Next::List);
+        }
         opened();
-        let soonest_reopening = tokio::time::Instant::now() + FIRST_PAUSE;
-        let mut lines = body.into_data_stream().map_err(std::io::Error::other).into_async_read().lines();
+        let mut lines = body.into_data_stream().map_err(io::Error::other).into_async_read().lines().fuse();
+        // The events that arrived before the CRD was last read, so that the reading holds for them.
+        let mut ahead = VecDeque::new();
         // A broken connection is no trouble yet: the next attempt will tell.
-        while let Ok(Ok(Some(line))) = tokio::time::timeout(SILENCE, lines.try_next()).await {
+        let is_broken = loop {
+            let is_crd_current = !ahead.is_empty();
+            let line = match ahead.pop_front() {
+                Some(line) => Ok(Some(line)),
+                None => tokio::time::timeout(SILENCE, lines.next()).await,
+            };
+            let line = match line {
+                Ok(Some(Ok(line))) => line,
+                Ok(None) => break false,
+                Ok(Some(Err(_))) | Err(_) => break true,
+            };
+            last_heard = Instant::now();
             let event: Event = match serde_json::from_str(&line) {
                 Ok(event) => event,
-                Err(error) if error.is_eof() => break,
+                Err(error) if error.is_eof() => break true,
                 Err(error) => return Err(error.into()),
             };
-            let json = event.object.get();
-            if event.r#type == "ERROR" {
-                let status: Status = serde_json::from_str(json)?;
-                let code = StatusCode::from_u16(status.code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-                return Err(refusal(&self.scope.kind, code, Some(status)));
-            }
-            let head = Head::of(json)?;
-            if event.r#type != "BOOKMARK" {
-                let _turn = self.turn.write().await;
-                self.metrics.count_watch_event(&self.scope.kind);
-                let json = (event.r#type != "DELETED").then_some(json);
-                self.live_sinks().iter().for_each(|sink| sink.changed(&head, json));
-            }
-            *cursor = head.version;
-        }
-        tokio::time::sleep_until(soonest_reopening).await;
-        Ok(())
+            let read_crd = async {
+                if is_crd_current {
+                    return Ok(());
+                }
+                ahead = read_ahead(&mut lines).await;
+                self.read_crd().await
+            };
+            *cursor = self.handle(event, read_crd).await?;
+        };
+        continuity.ended(Instant::now(), started + duration, last_heard, is_broken);
+        Ok(Next::Watch)
     }
+
+    /// Hands one event to the caches, and returns its version. `read_crd` is awaited if the event depends on the CRD.
+    async fn handle(
+        &self,
+        event: Event<'_>,
+        read_crd: impl Future<Output = Result<(), ApiError>>,
+    ) -> Result<String, ApiError> {
+        let json = event.object.get();
+        if event.r#type == "ERROR" {
+            let status: Status = serde_json::from_str(json)?;
+            let code = StatusCode::from_u16(status.code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+            let error = refusal(&self.scope.kind, code, Some(status));
+            if let ApiError::Throttled { retry_after, .. } = error {
+                tokio::time::sleep(retry_after).await;
+            }
+            return Err(error);
+        }
+        let head = Head::of(json)?;
+        if event.r#type == "BOOKMARK" {
+            return Ok(head.version);
+        }
+        let json = (event.r#type != "DELETED").then_some(json);
+        let may_be_retained = self.scope.retains && (json.is_none() || head.deleted.is_some());
+        if may_be_retained {
+            read_crd.await?;
+        }
+        let _turn = self.turn.write().await;
+        self.metrics.count_watch_event(&self.scope.kind);
+        if may_be_retained && self.crd.lock().explains_deletion(head.deleted) {
+            let json = json.map(crd::without_deletion_mark).transpose()?;
+            self.live_sinks().iter().for_each(|sink| sink.retain(&head.key, json.as_deref()));
+        } else {
+            self.live_sinks().iter().for_each(|sink| sink.changed(&head, json));
+        }
+        Ok(head.version)
+    }
+}
+
+/// The events that have arrived already. The connection hands over one at a time, so each needs a short wait.
+async fn read_ahead(lines: &mut (impl Stream<Item = io::Result<String>> + Unpin)) -> VecDeque<io::Result<String>> {
+    let (mut ahead, mut bytes, started) = (VecDeque::new(), 0, Instant::now());
+    while bytes < READ_AHEAD_BYTES
+        && started.elapsed() < READ_AHEAD_TIME
+        && let Ok(Some(line)) = tokio::time::timeout(READ_AHEAD_GAP, lines.next()).await
+    {
+        bytes += line.as_ref().map_or(READ_AHEAD_BYTES, String::len);
+        ahead.push_back(line);
+    }
+    ahead
 }

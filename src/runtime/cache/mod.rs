@@ -4,6 +4,8 @@
 //! the raw JSON, and tells its subscribers only when those differ. A relist is reported as ordinary
 //! changes, deletions included.
 
+mod continuity;
+mod crd;
 mod feed;
 mod list;
 mod page;
@@ -12,13 +14,16 @@ mod store;
 
 use std::{
     any::{Any, TypeId},
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     sync::{Arc, Weak},
 };
 
+use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
+use tokio::sync::watch;
 
+pub use crd::{CrdState, RESTORE_GRACE};
 use feed::Feed;
 pub use list::list;
 pub use scope::{Freshness, Scope};
@@ -39,13 +44,26 @@ pub struct Watches {
     cluster: Cluster,
     health: Health,
     metrics: Metrics,
+    terminating_crds: watch::Sender<BTreeSet<String>>,
     feeds: Arc<Mutex<HashMap<Scope, Weak<Feed>>>>,
     stores: Arc<Mutex<HashMap<(Scope, TypeId), AnyStore>>>,
 }
 
 impl Watches {
     pub fn new(cluster: Cluster, health: Health, metrics: Metrics) -> Self {
-        Self { cluster, health, metrics, feeds: Arc::default(), stores: Arc::default() }
+        Self {
+            cluster,
+            health,
+            metrics,
+            terminating_crds: Default::default(),
+            feeds: Arc::default(),
+            stores: Arc::default(),
+        }
+    }
+
+    /// The names of the CRDs that a retaining scope has found terminating, now or earlier. It changes at each finding.
+    pub fn terminating_crds(&self) -> watch::Receiver<BTreeSet<String>> {
+        self.terminating_crds.subscribe()
     }
 
     /// A cache of every object in `scope`, shared with all who ask for the same view of it.
@@ -71,9 +89,7 @@ impl Watches {
     ) -> Cache<T> {
         let mut feeds = self.feeds.lock();
         feeds.retain(|_, feed| feed.strong_count() > 0);
-        let feed = feeds.get(&scope).and_then(Weak::upgrade).unwrap_or_else(|| {
-            Feed::start(scope.clone(), self.cluster.clone(), self.health.clone(), self.metrics.clone())
-        });
+        let feed = feeds.get(&scope).and_then(Weak::upgrade).unwrap_or_else(|| Feed::start(scope.clone(), self));
         feeds.insert(scope, Arc::downgrade(&feed));
         let store = Arc::new(Store::new(feed.clone(), Box::new(decode)));
         feed.attach(Arc::<Store<T>>::downgrade(&store));
@@ -99,17 +115,39 @@ impl<T: View> Cache<T> {
         let _ = self.0.synced.subscribe().wait_for(|synced| *synced).await;
     }
 
+    /// For a kind without whose objects the caller can still do some of its work.
+    pub async fn synced_or_crd_missing(&self) {
+        let mut trouble = self.trouble();
+        tokio::select! {
+            () = self.synced() => {}
+            _ = trouble.wait_for(|trouble| *trouble == Some(ApiError::CrdsMissing)) => {}
+        }
+    }
+
     pub fn is_synced(&self) -> bool {
         *self.0.synced.borrow()
     }
 
     /// Why the watch is not being kept current; `None` while it is, or before its first attempt has ended.
-    pub fn trouble(&self) -> tokio::sync::watch::Receiver<Option<ApiError>> {
+    pub fn trouble(&self) -> watch::Receiver<Option<ApiError>> {
         self.0.feed.source.trouble.subscribe()
     }
 
     pub fn get(&self, key: &ObjectKey) -> Option<Arc<T>> {
         self.0.get(key)
+    }
+
+    /// Whether the object is here only because of [`Scope::retaining`].
+    pub fn is_retained(&self, key: &ObjectKey) -> bool {
+        self.0.is_retained(key)
+    }
+
+    /// When the CRD of a retaining scope was made. `None` while it is absent, being deleted or not known.
+    pub fn crd_installed_at(&self) -> Option<Timestamp> {
+        match self.0.feed.source.crd.lock().present {
+            CrdState::Installed { created, .. } => Some(created),
+            _ => None,
+        }
     }
 
     /// Every object, in the order of their keys.

@@ -4,7 +4,7 @@ use crate::runtime::{
     kind::Kind,
 };
 
-const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
+pub(super) const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
 const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -23,6 +23,7 @@ pub struct Scope {
     fields: Vec<String>,
     metadata_only: bool,
     pub(super) optional: bool,
+    pub(super) retains: bool,
     pub(super) first_list: Freshness,
 }
 
@@ -36,6 +37,7 @@ impl Scope {
             fields: Vec::new(),
             metadata_only: false,
             optional: false,
+            retains: false,
             first_list: Freshness::Latest,
         }
     }
@@ -68,7 +70,13 @@ impl Scope {
         Self { optional: true, ..self }
     }
 
-    /// Later lists are always the latest, so that a cache never goes back in time.
+    /// Objects that are deleted along with their CRD then stay in the cache, not marked as deleting. They stay until
+    /// they are made again, or for [`super::RESTORE_GRACE`] after the CRD has returned.
+    pub fn retaining(self) -> Self {
+        Self { retains: true, ..self }
+    }
+
+    /// Later lists are always the latest, so that a cache goes back in time only if the cluster does.
     pub fn with_first_list(self, first_list: Freshness) -> Self {
         Self { first_list, ..self }
     }

@@ -40,6 +40,8 @@ pub struct Store<T> {
     pub synced: watch::Sender<bool>,
     decode: Decode<T>,
     objects: RwLock<BTreeMap<ObjectKey, Arc<T>>>,
+    /// The objects that are kept although they were deleted with their CRD.
+    retained: RwLock<HashSet<ObjectKey>>,
     /// Held from a change to the end of its announcement, so that subscribers see changes in order.
     progress: Mutex<Progress<T>>,
 }
@@ -69,7 +71,17 @@ impl<T: View> Store<T> {
             ahead: HashMap::new(),
             unconfirmed: HashSet::new(),
         };
-        Self { feed, synced: watch::Sender::new(false), decode, objects: RwLock::default(), progress: progress.into() }
+        let (objects, retained) = Default::default();
+        Self { feed, synced: watch::Sender::new(false), decode, objects, retained, progress: progress.into() }
+    }
+
+    pub fn is_retained(&self, key: &ObjectKey) -> bool {
+        self.retained.read().contains(key)
+    }
+
+    /// In a retaining scope a deletion is left to the watch, which finds out whether the CRD is the cause.
+    fn head_of_answer(&self, json: &str) -> Option<Head> {
+        Head::of(json).ok().filter(|head| head.deleted.is_none() || !self.feed.source.scope.retains)
     }
 
     pub fn get(&self, key: &ObjectKey) -> Option<Arc<T>> {
@@ -96,7 +108,7 @@ impl<T: View> Store<T> {
     }
 
     pub fn observe(&self, json: &str) {
-        let Ok(Head { key, version }) = Head::of(json) else { return };
+        let Some(Head { key, version, .. }) = self.head_of_answer(json) else { return };
         let version = number(&version);
         let mut progress = self.progress.lock();
         let is_news = match progress.ahead.get(&key) {
@@ -112,7 +124,7 @@ impl<T: View> Store<T> {
 
     /// Takes an object from a list that was read while the watch stood still.
     pub fn fetched(&self, json: &str) {
-        let Ok(Head { key, version }) = Head::of(json) else { return };
+        let Some(Head { key, version, .. }) = self.head_of_answer(json) else { return };
         let version = number(&version);
         let mut progress = self.progress.lock();
         if progress.ahead.get(&key).is_none_or(|observed| version >= *observed) {
@@ -128,6 +140,11 @@ impl<T: View> Store<T> {
     }
 
     fn apply(&self, progress: &mut Progress<T>, key: &ObjectKey, json: Option<&str>) {
+        self.retained.write().remove(key);
+        self.update(progress, key, json);
+    }
+
+    fn update(&self, progress: &mut Progress<T>, key: &ObjectKey, json: Option<&str>) {
         let new = match json.map(|json| (self.decode)(key, json)).transpose() {
             Ok(new) => new.flatten(),
             Err(error) => {
@@ -149,9 +166,26 @@ impl<T: View> Store<T> {
             subscriber(Change { key, old: old.as_ref(), new: new.as_ref() });
         }
     }
+
+    fn keep(&self, progress: &mut Progress<T>, key: &ObjectKey, json: Option<&str>) {
+        let is_news = self.retained.write().insert(key.clone());
+        if json.is_some() {
+            self.update(progress, key, json);
+        }
+        if is_news && let Some(object) = self.get(key) {
+            for subscriber in progress.subscribers.values_mut() {
+                subscriber(Change { key, old: Some(&object), new: Some(&object) });
+            }
+        }
+    }
 }
 
 impl<T: View> Sink for Store<T> {
+    fn before_list(&self) {
+        // The list will cover these writes. After a restore of etcd, their versions may never be reached.
+        self.progress.lock().ahead.clear();
+    }
+
     fn begin_list(&self) {
         let mut progress = self.progress.lock();
         progress.unconfirmed = self.objects.read().keys().cloned().collect();
@@ -160,19 +194,42 @@ impl<T: View> Sink for Store<T> {
     fn listed(&self, head: &Head, json: &str) {
         let mut progress = self.progress.lock();
         progress.unconfirmed.remove(&head.key);
-        progress.ahead.remove(&head.key);
-        self.apply(&mut progress, &head.key, Some(json));
+        // A write that was answered while the list travelled may be newer than the list.
+        if progress.ahead.get(&head.key).is_none_or(|observed| number(&head.version) >= *observed) {
+            self.apply(&mut progress, &head.key, Some(json));
+        }
     }
 
-    fn end_list(&self, version: &str) {
+    fn retain(&self, key: &ObjectKey, json: Option<&str>) {
+        let mut progress = self.progress.lock();
+        progress.unconfirmed.remove(key);
+        self.keep(&mut progress, key, json);
+    }
+
+    fn release_retained(&self) {
+        let mut progress = self.progress.lock();
+        let retained = std::mem::take(&mut *self.retained.write());
+        for key in retained {
+            self.update(&mut progress, &key, None);
+        }
+    }
+
+    fn end_list(&self, version: &str, crd_was_deleted: bool) {
         let mut progress = self.progress.lock();
         let vanished = std::mem::take(&mut progress.unconfirmed);
         let cursor = number(version);
         // The watch will not bring these versions again, and the list has already dealt with them.
         progress.ahead.retain(|_, observed| *observed > cursor);
         for key in vanished {
-            progress.ahead.remove(&key);
-            self.apply(&mut progress, &key, None);
+            if progress.ahead.contains_key(&key) {
+                // It was made after the list was read.
+                continue;
+            }
+            if crd_was_deleted || self.is_retained(&key) {
+                self.keep(&mut progress, &key, None);
+            } else {
+                self.apply(&mut progress, &key, None);
+            }
         }
         progress.cursor = cursor;
         self.synced.send_replace(true);

@@ -10,6 +10,7 @@ use k8s_openapi::{
 use serde::{Serialize, de::DeserializeOwned};
 use serde_yaml::Value;
 
+use super::dns_limits::DnsLimits;
 use crate::api::{AnnotationStyle, Backend, Cidr, Duration, ServiceType};
 
 /// Keeps clap from reading the whole list as one flag given many times.
@@ -69,6 +70,9 @@ pub struct AgentSettings {
     /// The agents' interface to other nodes
     #[arg(long = "agent-iface", value_name = "NAME", default_value = "", hide_default_value = true)]
     pub iface: String,
+    /// Names, patterns or ranges that choose each agent's interface; the first that matches is used
+    #[arg(long = "agent-ifaces", value_name = "LIST", value_delimiter = ',')]
+    pub ifaces: Vec<String>,
     /// The nodes' folder for CNI configuration
     #[arg(long = "agent-cni-conf-dir", value_name = "DIR", default_value = "/etc/cni/net.d")]
     pub cni_conf_dir: String,
@@ -94,6 +98,11 @@ pub struct DnsSettings {
     /// Marks this cluster's records at the providers [default: the UID of kube-system]
     #[arg(long = "dns-owner-id", value_name = "ID", default_value = "", hide_default_value = true)]
     pub owner_id: String,
+    /// Neither the flag nor the MoorlineConfig names an owner ID.
+    #[arg(skip)]
+    pub owner_id_is_default: bool,
+    #[command(flatten)]
+    pub limits: DnsLimits,
     /// Make DnsBindings from these tools' annotations: kops, external-dns
     #[arg(long = "dns-annotations", value_name = "TOOLS", value_delimiter = ',', value_parser = yaml::<AnnotationStyle>)]
     pub annotations: Vec<AnnotationStyle>,

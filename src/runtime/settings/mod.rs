@@ -1,5 +1,6 @@
 //! The operator's flags, with the MoorlineConfig laid over them.
 
+pub mod dns_limits;
 mod flags;
 mod hub_url;
 mod overlay;
@@ -11,6 +12,7 @@ use tokio::sync::watch;
 
 pub use flags::{AgentSettings, NetworkSettings, Settings};
 pub use hub_url::HubUrl;
+pub use resolve::is_valid_owner_id;
 use resolve::resolve;
 
 use super::{
@@ -20,6 +22,9 @@ use super::{
     kind, view,
 };
 
+/// On a DnsProvider: the owner ID under which its records were written.
+pub const OWNER_ID_ANNOTATION: &str = "moorline.dev/owner-id";
+
 pub fn config_key() -> ObjectKey {
     ObjectKey::global("default")
 }
@@ -28,24 +33,30 @@ pub fn config_key() -> ObjectKey {
 pub struct LiveSettings {
     pub configs: Cache<view::MoorlineConfig>,
     pub current: watch::Receiver<Arc<Settings>>,
-    flags: Settings,
+    pub flags: Settings,
     _subscription: Subscription,
 }
 
 impl LiveSettings {
     /// Returns once the MoorlineConfig has been read, or is known not to exist.
     pub async fn start(watches: &Watches, mut flags: Settings) -> Self {
-        let configs = watches.cache::<view::MoorlineConfig>(Scope::one(&kind::MOORLINE_CONFIG, &config_key()));
+        let configs =
+            watches.cache::<view::MoorlineConfig>(Scope::one(&kind::MOORLINE_CONFIG, &config_key()).retaining());
         configs.synced().await;
         if flags.dns.owner_id.is_empty() {
             flags.dns.owner_id = cluster_uid(watches).await;
+            flags.dns.owner_id_is_default = true;
         }
         let (sender, current) = watch::channel(Arc::new(flags.clone()));
         let subscription = configs.subscribe({
             let flags = flags.clone();
             move |change| {
                 sender.send_if_modified(|settings| {
-                    let (resolved, _) = resolve(&flags, settings, change.new.map(|config| &**config));
+                    let (mut resolved, _) = resolve(&flags, settings, change.new.map(|config| &**config));
+                    // A mistyped range would cut off every node, so it counts only once the leader has checked it.
+                    if let Some(checked) = change.new.and_then(|config| config.status.effective.as_ref()) {
+                        resolved.network.cluster_cidrs = flags.overlaid(checked).network.cluster_cidrs;
+                    }
                     std::mem::replace(settings, Arc::new(resolved)) != *settings
                 });
             }

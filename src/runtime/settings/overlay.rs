@@ -35,7 +35,7 @@ section!(
     show_agent,
     AgentConfig,
     network.agent,
-    [enabled, node_selector, iface, cni_conf_dir, cni_bin_dir, tolerations, resources]
+    [enabled, node_selector, iface, ifaces, cni_conf_dir, cni_bin_dir, tolerations, resources]
 );
 section!(lay_dns, show_dns, DnsConfig, dns, [zone, owner_id, annotations, service_type]);
 section!(lay_edge, show_edge, EdgeConfig, edge, [hub_urls, service_type]);
@@ -58,6 +58,12 @@ impl Settings {
             if settings.dns.owner_id.is_empty() {
                 settings.dns.owner_id.clone_from(&self.dns.owner_id);
             }
+            if dns.owner_id.as_ref().is_some_and(|owner_id| !owner_id.is_empty()) {
+                settings.dns.owner_id_is_default = false;
+            }
+            if let Some(limits) = &dns.limits {
+                settings.dns.limits = self.dns.limits.overlaid(limits);
+            }
         }
         if let Some(edge) = &spec.edge {
             lay_edge(&mut settings, edge);
@@ -71,7 +77,7 @@ impl Settings {
         let agent = AgentConfig { image_pull_secrets: Some(secrets.collect()), ..show_agent(self) };
         MoorlineConfigSpec {
             network: Some(NetworkConfig { agent: Some(agent), mtu: self.network.mtu, ..show_network(self) }),
-            dns: Some(show_dns(self)),
+            dns: Some(DnsConfig { limits: Some(self.dns.limits.to_config()), ..show_dns(self) }),
             edge: Some(show_edge(self)),
         }
     }

@@ -1,16 +1,26 @@
 //! Decides which settings are in force. It is pure, so every replica comes to the same ones.
 
 use super::{HubUrl, Settings};
-use crate::runtime::{conditions::Verdict, selector::Selector, view};
+use crate::runtime::{conditions::Verdict, iface::IfacePattern, selector::Selector, view};
 
 const ALLOW_DISRUPTION: &str = "moorline.dev/allow-disruption";
 
 /// `remembered` is what this replica last had in force, for a MoorlineConfig with no status yet.
 pub fn resolve(flags: &Settings, remembered: &Settings, config: Option<&view::MoorlineConfig>) -> (Settings, Verdict) {
     let effective = config.and_then(|config| config.status.effective.as_ref());
-    let last = effective.map_or_else(|| remembered.clone(), |effective| flags.overlaid(effective));
+    let mut last = effective.map_or_else(|| remembered.clone(), |effective| flags.overlaid(effective));
+    if effective.is_some() {
+        // `effective` always shows an owner ID, whether or not anyone has chosen it.
+        last.dns.owner_id_is_default = flags.dns.owner_id_is_default && last.dns.owner_id == flags.dns.owner_id;
+    }
     let wanted = match config.map(|config| &config.spec) {
-        None => Ok(flags.clone()),
+        None => {
+            // The owner ID outlives the MoorlineConfig, and the leader writes it into the next one.
+            let mut settings = flags.clone();
+            settings.dns.owner_id.clone_from(&last.dns.owner_id);
+            settings.dns.owner_id_is_default = last.dns.owner_id_is_default;
+            Ok(settings)
+        }
         Some(Ok(spec)) => flags.overlaid(spec).checked().map_err(|fault| format!("The spec cannot be used: {fault}.")),
         Some(Err(unreadable)) => Err(unreadable.clone()),
     };
@@ -37,14 +47,17 @@ pub fn resolve(flags: &Settings, remembered: &Settings, config: Option<&view::Mo
     (wanted, Verdict::yes("Applied", "Every setting is in force."))
 }
 
+pub fn is_valid_owner_id(owner_id: &str) -> bool {
+    owner_id.len() <= 63 && owner_id.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+}
+
 impl Settings {
     /// Brings names to one spelling, or says which setting cannot be used and how to mend it.
     pub fn checked(mut self) -> Result<Self, String> {
         let zone = &self.dns.zone;
         self.dns.zone = idna::domain_to_ascii_strict(zone.trim().trim_end_matches('.'))
             .map_err(|_| format!("the DNS zone {zone:?} is not a domain name; write it like moorline.internal"))?;
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-        if self.dns.owner_id.len() > 63 || !self.dns.owner_id.chars().all(is_plain) {
+        if !is_valid_owner_id(&self.dns.owner_id) {
             return Err("the DNS owner ID must be at most 63 letters, digits, dots, dashes and underscores".into());
         }
         for url in &mut self.edge.hub_urls {
@@ -56,6 +69,9 @@ impl Settings {
         let agent = &self.network.agent;
         if let Some(folder) = [&agent.cni_conf_dir, &agent.cni_bin_dir].into_iter().find(|dir| !dir.starts_with('/')) {
             return Err(format!("the CNI folder {folder:?} must be an absolute path"));
+        }
+        for entry in &agent.ifaces {
+            entry.parse::<IfacePattern>()?;
         }
         Selector::new(Some(&agent.node_selector))?;
         let is_among = |word: &Option<String>, known: &[&str]| word.as_deref().is_none_or(|word| known.contains(&word));

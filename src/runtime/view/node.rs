@@ -1,15 +1,21 @@
 use std::{net::IpAddr, sync::Arc};
 
 use ipnet::IpNet;
-use k8s_openapi::jiff::Timestamp;
+use k8s_openapi::{api::core::v1::Taint, jiff::Timestamp};
 use serde::Deserialize;
 
 use super::Meta;
 use crate::runtime::{
+    agent_report::{self, AgentReport},
+    conditions::clipped,
     flannel, kind,
     owner::Identity,
     selector::{Annotations, Labels},
 };
+
+/// Starts each reason that the agent gives in `NetworkUnavailable`.
+const AGENT_REASON_PREFIX: &str = "Moorline";
+const MAX_FAULT_BYTES: usize = 1024;
 
 /// A Node, with no field that a heartbeat changes.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -26,6 +32,13 @@ pub struct Node {
     pub internal_ips: Vec<IpAddr>,
     pub external_ips: Vec<IpAddr>,
     pub ready: bool,
+    /// The taints that an administrator has set to keep pods off the node.
+    pub taints: Box<[Taint]>,
+    /// An agent of any release has set `NetworkUnavailable`.
+    pub has_agent_condition: bool,
+    /// Why the agent keeps new pods off the node. The reason lacks the prefix `Moorline`.
+    pub agent_fault: Option<Box<agent_report::ReportedFault>>,
+    pub agent_report: Option<Arc<AgentReport>>,
 }
 
 impl Node {
@@ -49,6 +62,7 @@ struct Spec {
     pod_cidr: Option<String>,
     #[serde(rename = "podCIDRs")]
     pod_cidrs: Option<Vec<String>>,
+    taints: Option<Vec<Taint>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -70,6 +84,8 @@ struct Address {
 struct Condition {
     r#type: String,
     status: String,
+    reason: String,
+    message: String,
 }
 
 impl From<Raw> for Node {
@@ -80,7 +96,27 @@ impl From<Raw> for Node {
         };
         let is_read = |(key, _): &(String, String)| key.starts_with(flannel::PREFIX);
         let pod_cidrs = spec.pod_cidrs.unwrap_or_else(|| spec.pod_cidr.into_iter().collect());
+        let network = status.conditions.iter().find(|condition| condition.r#type == "NetworkUnavailable");
+        let agent_reason = network.and_then(|condition| condition.reason.strip_prefix(AGENT_REASON_PREFIX));
+        let agent_fault = match (network, agent_reason) {
+            (Some(condition), Some(reason)) if condition.status != "False" => {
+                let (reason, message) = (clipped(reason, 64), clipped(&condition.message, MAX_FAULT_BYTES));
+                Some(Box::new(agent_report::ReportedFault { reason, message }))
+            }
+            _ => None,
+        };
+        // flannel leaves the report of the agent that it has replaced.
+        let runs_flannel = network.is_some_and(|condition| condition.reason.starts_with("Flannel"));
+        let report = if runs_flannel { None } else { metadata.annotations.get(agent_report::ANNOTATION) };
+        let agent_report = report.and_then(|text| AgentReport::parse(text)).map(Arc::new);
+        // Kubernetes' own taints come and go with the node's health.
+        let is_set_by_hand =
+            |taint: &Taint| taint.effect != "PreferNoSchedule" && !taint.key.starts_with("node.kubernetes.io/");
         let node = Self {
+            taints: spec.taints.into_iter().flatten().filter(is_set_by_hand).collect(),
+            has_agent_condition: agent_reason.is_some(),
+            agent_fault,
+            agent_report,
             name: metadata.key.name,
             uid: metadata.uid,
             created: metadata.created,

@@ -182,7 +182,14 @@ fn announcements_are_folded_in_or_reported() {
 fn a_stranger_s_lease_with_a_claim_s_name_blocks_its_subnet_and_is_left_alone() {
     let mut world = with_pool("cidrs: [10.0.0.0/16]");
     let subnet = nets("10.0.0.0/24")[0];
-    let stranger = Claim { subnet, meta: Default::default(), holder: "a".into(), renewed: None };
+    let stranger = Claim {
+        subnet,
+        meta: Default::default(),
+        holder: "a".into(),
+        renewed: None,
+        is_released: false,
+        acquired: None,
+    };
     world.set_claim(subnet, Some(stranger.clone()));
     world.join("a", "");
     assert_eq!(world.lease("a"), "Held 10.0.1.0/24");
@@ -215,4 +222,89 @@ fn excluding_a_range_that_was_added_by_mistake_gives_it_back_to_the_younger_pool
     world.add_pool("pool", "{cidrs: [10.0.0.0/16, 10.1.0.0/16], disabled: true, exclude: [10.1.0.0/16]}");
     assert_eq!(world.lease("a"), "Held 10.1.0.0/24");
     assert_eq!(world.leases["a"].status.pool.as_deref(), Some("younger"));
+}
+
+#[test]
+fn a_reservation_that_is_given_up_goes_to_a_waiting_node() {
+    let mut world =
+        with_pool("{cidrs: [10.0.0.0/24], nodeSelector: {matchExpressions: [{key: out, operator: DoesNotExist}]}}");
+    world.refuses_claims_of = "a";
+    world.join("a", "");
+    world.settle();
+    world.join("b", "");
+    assert_eq!(world.lease("b"), "PoolExhausted");
+    world.edit_node("a", |node| drop(node.labels.insert("out".into(), String::new())));
+    assert_eq!(world.lease("b"), "Held 10.0.0.0/24");
+}
+
+#[test]
+fn a_node_may_list_addresses_of_its_own_pod_network() {
+    for (internal, external, reason) in [
+        ("192.0.2.1", "10.0.0.1", "Held"),
+        ("192.0.2.1 10.0.0.0 10.0.0.57 fd00::1", "", "Held"),
+        ("10.0.0.1 192.0.2.1", "", "Held"),
+        ("10.0.0.57", "203.0.113.1", "OutOfRange"),
+    ] {
+        let addresses = |text: &str| text.split_whitespace().map(|address| address.parse().unwrap()).collect();
+        let mut world = World::default();
+        world.join("a", "10.0.0.0/24 fd00::/64");
+        world
+            .edit_node("a", |node| (node.internal_ips, node.external_ips) = (addresses(internal), addresses(external)));
+        assert_eq!(world.lease("a"), format!("{reason} 10.0.0.0/24 fd00::/64"), "{internal} {external}");
+        let status = &world.leases["a"].status;
+        assert_eq!((status.public_ip.filter(|address| address.is_private()), status.public_ipv6), (None, None));
+    }
+}
+
+#[test]
+fn a_deleted_pool_s_nodes_keep_subnets_outside_cluster_cidrs() {
+    let mut world = with_pool("cidrs: [10.0.0.0/16]");
+    world.settings.network.cluster_cidrs = vec!["172.16.0.0/12".parse().unwrap()];
+    world.join("a", "");
+    world.settle();
+    world.remove_pool("pool");
+    assert_eq!(world.lease("a"), "Held 10.0.0.0/24");
+    world.restart();
+    assert_eq!(world.lease("a"), "Held 10.0.0.0/24");
+}
+
+/// A new cluster with a pool, into which the claims of a dual-stack node `old` have been restored.
+fn with_restored_claims(keeps_owner: bool) -> World {
+    let pool = "cidrs: [10.0.0.0/16, 'fd00::/48']";
+    let mut earlier = with_pool(pool);
+    earlier.join("old", "");
+    earlier.settle();
+    let mut world = with_pool(pool);
+    world.now += Duration::from_secs(3600);
+    for claim in earlier.claims.values() {
+        let mut claim = Claim::clone(claim);
+        claim.meta.created = world.now;
+        claim.meta.controller.take_if(|_| !keeps_owner);
+        world.set_claim(claim.subnet, Some(claim));
+    }
+    world
+}
+
+#[test]
+fn restored_claims_keep_their_subnets_for_their_node() {
+    for (keeps_owner, pod_cidrs) in [(true, ""), (false, ""), (true, "10.0.0.0/24 fd00::/64")] {
+        let mut world = with_restored_claims(keeps_owner);
+        world.join("new", "");
+        assert_eq!(world.lease("new"), "Held 10.0.1.0/24 fd00:0:0:1::/64");
+        world.join("old", pod_cidrs);
+        assert_eq!(world.lease("old"), "Held 10.0.0.0/24 fd00::/64");
+        world.set_node("old", None);
+        assert_eq!((world.lease("old").as_str(), world.claims.len()), ("gone", 2));
+    }
+}
+
+#[test]
+fn a_restored_claim_yields_to_a_node_that_has_its_subnet_and_ends_with_the_grace() {
+    let mut world = with_restored_claims(false);
+    world.join("live", "10.0.0.0/24");
+    assert_eq!((world.lease("live").as_str(), world.claims.len()), ("Held 10.0.0.0/24", 2));
+    world.now += crate::runtime::cache::RESTORE_GRACE;
+    world.wake_all();
+    world.settle();
+    assert_eq!(world.claims.len(), 1);
 }

@@ -1,3 +1,4 @@
 mod cases;
+mod connected;
 mod properties;
 mod world;

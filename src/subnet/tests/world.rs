@@ -22,7 +22,7 @@ use crate::{
     subnet::{
         Name,
         ledger::{Ledger, Woken},
-        plan::{Planner, RELEASE_AFTER, Step},
+        plan::{self, RELEASE_AFTER, Step},
         pool_loop,
         views::Claim,
     },
@@ -37,6 +37,7 @@ pub struct World {
     pub settings: Settings,
     pub ledger: Ledger,
     pub now: Timestamp,
+    pub refuses_claims_of: &'static str,
     queue: VecDeque<Name>,
 }
 
@@ -103,6 +104,12 @@ impl World {
         self.wake(woken);
     }
 
+    pub fn remove_pool(&mut self, name: &str) {
+        self.pools.remove(name);
+        let woken = self.ledger.set_pool(&name.into(), None);
+        self.wake(woken);
+    }
+
     pub fn join(&mut self, name: &str, pod_cidrs: &str) {
         let Meta { uid, created, .. } = self.meta(name, None);
         let internal_ips = vec![[192, 0, 2, 1].into()];
@@ -132,7 +139,7 @@ impl World {
 
     /// Forgets all that a process knows beyond the cluster's objects.
     pub fn restart(&mut self) {
-        self.ledger = Ledger::default();
+        self.ledger = Ledger::starting_at(self.now);
         self.nodes.iter().for_each(|(name, node)| drop(self.ledger.set_node(name, Some(node))));
         self.leases.iter().for_each(|(name, lease)| drop(self.ledger.set_lease(name, Some(lease))));
         self.claims.values().for_each(|claim| drop(self.ledger.set_claim(None, Some(claim))));
@@ -153,9 +160,9 @@ impl World {
         while writes < limit
             && let Some(name) = self.queue.pop_front()
         {
-            let Some(entry) = self.ledger.entry(&name) else { continue };
-            let (ledger, settings, now) = (&self.ledger, &self.settings.network, self.now);
-            let step = Planner { ledger, name: &name, entry, settings, now }.next_step();
+            let planned = plan::plan_and_reserve(&mut self.ledger, &name, &self.settings.network, self.now);
+            let Some((_, step, woken)) = planned else { continue };
+            self.wake(woken);
             writes += usize::from(self.apply(&name, step));
         }
         writes
@@ -167,7 +174,8 @@ impl World {
 
     fn apply(&mut self, name: &str, step: Step) -> bool {
         match step {
-            Step::Nothing => return false,
+            Step::Nothing | Step::Wait(_) => return false,
+            Step::CreateClaims(..) if self.refuses_claims_of == name => return false,
             Step::Report(report) if report.status == report.lease.status => return false,
             Step::Report(report) => self.edit_lease(name, |lease| lease.status = report.status),
             Step::CreateLease(node) => {
@@ -208,7 +216,8 @@ impl World {
 
     fn claim(&mut self, lease: &SubnetLease, subnet: IpNet) {
         let meta = self.meta("claim", Some(lease.meta.identity(&kind::SUBNET_LEASE)));
-        self.set_claim(subnet, Some(Claim { subnet, meta, holder: lease.meta.key.name.to_string(), renewed: None }));
+        let (holder, acquired) = (lease.meta.key.name.to_string(), Some(self.now));
+        self.set_claim(subnet, Some(Claim { subnet, meta, holder, renewed: None, is_released: false, acquired }));
     }
 
     /// Settles, and gives a lease's `Ready` reason and subnets.

@@ -135,6 +135,7 @@ fn a_provider_that_is_made_again_rewrites_nothing_that_was_kept(cluster: &Cluste
     let bindings = || cluster.list(&format!("{API}/dnsbindings")).len();
     remove(cluster, provider);
     wait::until_eq("the derived bindings", bindings, 0);
+    cluster.settled_writes();
     provide(cluster, "consul", spec);
     wait::until_eq("the derived bindings", bindings, 300);
     cluster.settled_writes();

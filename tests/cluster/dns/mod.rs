@@ -2,10 +2,15 @@ mod annotations;
 mod builtin;
 mod conformance;
 mod consul;
+mod limits;
 mod outages;
+mod pruning;
+mod restore;
 mod rfc2136;
 mod route53;
-mod servers;
+pub mod servers;
+mod slow_reads;
+mod tenants;
 
 use std::{sync::mpsc::RecvTimeoutError, time::Duration};
 

@@ -57,3 +57,20 @@ fn the_longest_toleration_is_patched_in_and_taken_back() {
     let strays = |write: &&String| write.contains("/pods/") && !write.contains("/pods/till");
     assert_eq!(cluster.operator_writes().iter().find(strays), None);
 }
+
+#[test]
+fn an_edge_sync_that_comes_with_its_finalizer_counts() {
+    let cluster = Cluster::start();
+    let _operator = Operator::start(&cluster, EDGE_ONLY);
+    cluster.add_namespace("default");
+    add_edge_node(&cluster, NODE);
+    add_pod(&cluster, "till", NODE, &json!({}));
+    add_edge_sync(&cluster, "shops", &json!({"autonomy": {"tolerationSeconds": 3600}}));
+    wait::until_eq("the toleration", || toleration_of(&cluster, "till"), 3600);
+    cluster.settled_writes();
+    cluster.apply(
+        "---\n{apiVersion: moorline.dev/v1alpha1, kind: EdgeSync, spec: {autonomy: {tolerationSeconds: 604800}}, \
+         metadata: {name: longer, finalizers: [moorline.dev/tolerations]}}",
+    );
+    wait::until_eq("the toleration", || toleration_of(&cluster, "till"), 604_800);
+}

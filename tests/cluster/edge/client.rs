@@ -53,6 +53,13 @@ impl Client {
         self.send(method, path, if method == "PATCH" { STRATEGIC } else { "application/json" }, body.to_string().into())
     }
 
+    /// The status code and the `Retry-After` header of the answer to a write.
+    pub fn retry_after(&self, method: &str, path: &str, body: &Value) -> (u16, Option<String>) {
+        let request = Request::builder().method(method).uri(path).header("content-type", "application/json");
+        let answer = TOKIO.block_on(self.0.send(request.body(body.to_string().into_bytes().into()).unwrap())).unwrap();
+        (answer.status().as_u16(), answer.headers().get("retry-after").map(|value| value.to_str().unwrap().into()))
+    }
+
     pub fn code(&self, path: &str) -> u16 {
         self.send("GET", path, "", Vec::new()).0
     }

@@ -64,7 +64,8 @@ fn heartbeats_cost_nothing_a_bad_edge_sync_hurts_only_itself_and_a_deleted_nodes
     let beat = || {
         let now = k8s_openapi::jiff::Timestamp::now();
         let ready = json!({"type": "Ready", "status": "True", "lastHeartbeatTime": now});
-        cluster.patch(&format!("/api/v1/nodes/{NODE}/status"), &json!({"status": {"conditions": [ready]}}));
+        let patch = json!({"status": {"conditions": [ready]}});
+        assert_eq!(site.local.write("PATCH", &format!("/api/v1/nodes/{NODE}/status"), &patch).0, 200);
     };
     let node = || site.local.get(&format!("/api/v1/nodes/{NODE}"));
     let before = (cluster.settled_writes(), node());

@@ -159,6 +159,9 @@ fn a_rotated_credential_is_taken_up_and_an_expired_one_still_opens_the_local_api
     let lease = format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{NODE}");
     assert_eq!(Client::new(&edge.kubelet_kubeconfig()).code(&lease), 200, "it is answered as if offline");
 
+    wait_for_synced(&cluster, NODE, "False/Refused");
+    assert_eq!(operator.metric("hub_sessions"), 0.0);
+
     let with_the_old = Client::new(&edge.kubelet_kubeconfig());
     rotate(4001);
     add_service(&cluster, "default", "after", &json!({}));

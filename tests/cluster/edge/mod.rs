@@ -1,11 +1,16 @@
 mod autonomy;
 mod client;
+mod condition;
 mod copy;
+mod fairness;
 mod hub;
+mod kubelet;
 mod local_api;
 mod outage;
+mod restore;
 mod scope;
 mod set;
 mod site;
 mod store;
 mod stream;
+mod throttling;

@@ -134,7 +134,9 @@ fn a_node_that_leaves_is_answered_by_the_api_server_and_never_with_an_empty_list
     site.local.wait_for_names(&own_pods, &["own"]);
     assert_eq!(site.local.code(PODS), 403, "the API server itself refuses a node the pods of all");
 
-    let passed = site.local.watch(&format!("{own_pods}&watch=1"));
+    // Without a version, the API server ends a watch if its cache does not catch up with etcd in time.
+    let passed = site.local.watch(&format!("{own_pods}&watch=1&resourceVersion=0"));
+    passed.wait_for(&["ADDED own"]);
     site.cluster.kubectl(&format!("label node {NODE} {EDGE_LABEL}="));
     wait::until("the watch at the API server to end", || passed.has_ended());
     assert_eq!(site.local.names(PODS), ["own"]);

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::client::Client;
 use crate::support::{
-    cluster::{API, Cluster},
+    cluster::{API, Cluster, condition, text},
     edge::Edge,
     operator::Operator,
     wait,
@@ -13,6 +13,7 @@ use crate::support::{
 
 pub const NODE: &str = "shop-1";
 pub const EDGE_LABEL: &str = "node-role.kubernetes.io/edge";
+pub const EDGE_SYNCED: &str = "MoorlineEdgeSynced";
 pub const SHOPS: &str = "/apis/moorline.dev/v1alpha1/edgesyncs/shops";
 pub const PODS: &str = "/api/v1/namespaces/default/pods";
 pub const SECRETS: &str = "/api/v1/namespaces/default/secrets";
@@ -67,6 +68,19 @@ impl Site {
     }
 }
 
+/// Waits until a Node's condition reads as `expected`, such as `True/InSync`, or `/` for none. Returns the condition.
+#[track_caller]
+pub fn wait_for_synced(cluster: &Cluster, node: &str, expected: &str) -> Value {
+    wait::until_ok(&format!("{EDGE_SYNCED}={expected} on {node}"), || {
+        let found = condition(&cluster.get(&format!("/api/v1/nodes/{node}")), EDGE_SYNCED).clone();
+        if format!("{}/{}", text(&found["status"]), text(&found["reason"])) == expected {
+            Ok(found)
+        } else {
+            Err(found)
+        }
+    })
+}
+
 pub fn add_edge_node(cluster: &Cluster, name: &str) {
     cluster.add_node(name, "192.0.2.17", &json!({"metadata": {"labels": {EDGE_LABEL: ""}}}));
 }
@@ -88,6 +102,11 @@ pub fn pod(name: &str, node: &str, spec: &Value) -> Value {
 #[track_caller]
 pub fn add_pod(cluster: &Cluster, name: &str, node: &str, spec: &Value) -> Value {
     cluster.create(PODS, &pod(name, node, spec))
+}
+
+/// The seconds of the first toleration of a pod in `default`.
+pub fn toleration_of(cluster: &Cluster, pod: &str) -> Value {
+    cluster.get(&format!("{PODS}/{pod}"))["spec"]["tolerations"][0]["tolerationSeconds"].clone()
 }
 
 pub fn remove_pod(cluster: &Cluster, name: &str) {

@@ -27,12 +27,7 @@ fn a_wiped_or_damaged_store_is_never_served_as_empty_and_fills_again() {
     let wipe = || fs::remove_dir_all(&store).unwrap();
     let scramble_index = || scramble(&store.join("index.redb"));
     let cut_index = || fs::File::options().write(true).open(store.join("index.redb")).unwrap().set_len(5000).unwrap();
-    let scramble_secret = || {
-        let mut files = fs::read_dir(&store).unwrap().map(|entry| entry.unwrap().path());
-        scramble(&files.find(|file| file.extension().unwrap() == "json").unwrap());
-    };
-    let harms: [(&dyn Fn(), bool); 4] =
-        [(&wipe, false), (&scramble_index, true), (&cut_index, true), (&scramble_secret, true)];
+    let harms: [(&dyn Fn(), bool); 3] = [(&wipe, false), (&scramble_index, true), (&cut_index, true)];
     for (harm, is_reported) in harms {
         let before = version_of(&site.local.get(PODS));
         site.edge.process.kill();
@@ -47,6 +42,47 @@ fn a_wiped_or_damaged_store_is_never_served_as_empty_and_fills_again() {
         assert!(version_of(&site.local.get(PODS)) > before);
     }
     a_kill_in_mid_write_leaves_a_whole_state(&mut site);
+}
+
+#[test]
+fn a_damaged_file_costs_only_its_object() {
+    let mut site = Site::start();
+    type Harm = fn(&Path);
+    let harms: [(&str, Harm); 4] = [
+        ("cut", |file| fs::File::options().write(true).open(file).unwrap().set_len(20).unwrap()),
+        ("garbled", |file| fs::write(file, fs::read_to_string(file).unwrap().replace("Opaque", "Opaqux")).unwrap()),
+        ("missing", |file| fs::remove_file(file).unwrap()),
+        ("unreadable", |file| fs::remove_file(file).and_then(|()| fs::create_dir(file)).unwrap()),
+    ];
+    let all = ["cut", "garbled", "missing", "unreadable", "whole"];
+    all.iter().for_each(|name| site.add_pod_with_secret(name, name));
+    site.local.wait_for_names(PODS, &all);
+    site.edge.process.kill();
+    site.edge.set_uplink(State::Cut);
+    for (name, harm) in harms {
+        let mut files = fs::read_dir(site.edge.state_dir.join("store")).unwrap().map(|entry| entry.unwrap().path());
+        harm(&files.find(|file| fs::read_to_string(file).is_ok_and(|json| json.contains(&encoded(name)))).unwrap());
+    }
+
+    for _before_and_after_another_restart in 0..2 {
+        site.edge.restart();
+        assert_eq!(site.local.names(PODS), all);
+        assert_eq!(site.local.code(&format!("{SECRETS}/whole")), 200);
+        for (name, _) in harms {
+            assert_eq!(site.local.code(&format!("{SECRETS}/{name}")), 503, "it must not pass for absent");
+            assert_eq!(site.local.code(&format!("{SECRETS}?fieldSelector=metadata.name={name}")), 503);
+            assert!(site.edge.process.log().contains(&format!("v1/secrets/default/{name} is damaged")));
+        }
+    }
+
+    site.cluster.delete(&format!("{SECRETS}/missing"));
+    site.edge.hub_link.set(State::Up);
+    site.local.wait_for_names(SECRETS, &["cut", "garbled", "unreadable", "whole"]);
+    wait::until_eq("the deleted one", || site.local.code(&format!("{SECRETS}/missing")), 404);
+    site.edge.hub_link.set(State::Cut);
+    site.edge.restart();
+    assert_eq!(text(&site.local.get(&format!("{SECRETS}/garbled"))["data"]["key"]), encoded("garbled"));
+    assert!(!site.edge.process.log().contains("is damaged"));
 }
 
 fn assert_private(path: &Path) {

@@ -54,6 +54,11 @@ fn the_chart_kustomize_and_the_single_file_install_the_same_objects() {
             [0]["args"];
         assert_eq!(args.as_array_mut().unwrap().pop().unwrap(), "--controllers=subnet,dns,edge");
         let mut expected = kustomize(folder);
+        for crd in expected.values_mut().filter(|object| object["kind"] == "CustomResourceDefinition") {
+            // The chart has crds.keep for this.
+            let annotations = crd["metadata"].as_object_mut().unwrap().remove("annotations").unwrap();
+            assert_eq!(annotations["kustomize.toolkit.fluxcd.io/prune"], "disabled");
+        }
         for objects in [&mut charted, &mut expected] {
             let pod = &mut objects.get_mut("Deployment/moorline-operator").unwrap()["spec"]["template"]["spec"];
             pod["containers"][0]["ports"].as_array_mut().unwrap().sort_by_key(Value::to_string);

@@ -43,6 +43,8 @@ fn an_agent_can_change_only_its_own_announcement_condition_and_renewal() {
         |address: Value| json!({"metadata": {"annotations": {"flannel.alpha.coreos.com/public-ip": address}}});
     let report = |condition: Value| json!({"status": {"conditions": [condition]}});
     let renew = json!({"spec": {"renewTime": "2030-01-01T00:00:00.000000Z"}});
+    let sign_off = json!({"spec": {"leaseDurationSeconds": 1}});
+    let agent_report = json!({"metadata": {"annotations": {"moorline.dev/agent-report": r#"{"version":1}"#}}});
     wait::until("the policy to be in force", || {
         patch("/api/v1/nodes/other/status?dryRun=All", &announce("192.0.2.9".into())).is_err()
     });
@@ -52,6 +54,8 @@ fn an_agent_can_change_only_its_own_announcement_condition_and_renewal() {
         (own, report(json!({"type": "NetworkUnavailable", "status": "False"}))),
         (own, report(json!({"type": "NetworkUnavailable", "$patch": "delete"}))),
         (own_claim, renew.clone()),
+        (own_claim, sign_off.clone()),
+        (own, agent_report.clone()),
     ] {
         assert_eq!(patch(path, &allowed), Ok(()), "{allowed}");
     }
@@ -60,6 +64,9 @@ fn an_agent_can_change_only_its_own_announcement_condition_and_renewal() {
     let owner = json!({"apiVersion": "v1", "kind": "Node", "name": "gone", "uid": "0"});
     for (path, refused, why) in [
         ("/api/v1/nodes/other/status", announce("192.0.2.9".into()), by_policy),
+        ("/api/v1/nodes/other/status", agent_report, by_policy),
+        (own, json!({"metadata": {"annotations": {"moorline.dev/other": "yes"}}}), by_policy),
+        (&format!("{LEASES}/subnet-10-80-2-0-24"), sign_off, by_policy),
         ("/api/v1/nodes/own", json!({"spec": {"unschedulable": true}}), by_rbac),
         (own, json!({"metadata": {"labels": {"zone": "b"}}}), by_policy),
         (own, json!({"metadata": {"labels": null}}), by_policy),

@@ -3,6 +3,7 @@ use serde_json::{Value, json};
 use super::{items, moorline, outcome};
 use crate::support::{
     cluster::{Cluster, text},
+    control_plane::Login,
     operator::Operator,
     programs, wait,
 };
@@ -85,4 +86,34 @@ fn status_puts_problems_first_with_their_cure_and_tells_scripts_by_its_exit_code
     assert!(kubectl("moorline status --help").1.contains("Usage: kubectl moorline status"));
     assert!(kubectl("moorline completions zsh").1.contains("--keep-records"));
     assert_eq!(kubectl("moorline --version").1.trim(), concat!("moorline ", env!("CARGO_PKG_VERSION")));
+}
+
+#[test]
+fn a_tenant_sees_its_own_bindings_and_gets_sound_advice() {
+    let cluster = Cluster::start();
+    let _operator = Operator::start(&cluster, &["--controllers=dns"]);
+    for namespace in ["shop", "bank"] {
+        cluster.add_namespace(namespace);
+        let spec = json!({"names": [format!("{namespace}.elsewhere.test")], "source": {"targets": ["192.0.2.1"]}});
+        let metadata = json!({"name": "web", "namespace": namespace});
+        cluster.apply(
+            &json!({"apiVersion": "moorline.dev/v1alpha1", "kind": "DnsBinding", "metadata": metadata, "spec": spec})
+                .to_string(),
+        );
+    }
+    cluster.kubectl("create rolebinding tenant -n shop --clusterrole=moorline-view --user=tenant");
+    let tenant = cluster.plane.authority.client("tenant", "tenants");
+    let kubeconfig = cluster.plane.kubeconfig(&cluster.plane.url(), Login::Certificate(&tenant));
+    let run = |arguments: &str| {
+        outcome(&programs::moorline().env("KUBECONFIG", &kubeconfig).args(arguments.split(' ')).output().unwrap())
+    };
+    let page = wait::until_ok("the tenant's problem", || match run("status --tenant Shop") {
+        (3, page) if page.contains("DnsBinding shop/web: NoProvider") => Ok(page),
+        other => Err(other),
+    });
+    assert!(page.contains("Problems (1)") && !page.contains("bank"), "{page}");
+    for command in ["status", "plan"] {
+        let (code, said) = run(command);
+        assert!(code == 1 && said.contains("status --tenant") && !said.contains("kubectl apply"), "{said}");
+    }
 }

@@ -1,5 +1,8 @@
 //! What holds for every loop.
 
+mod kubeconfig;
+mod proxies;
+mod recovery;
 mod resources;
 mod rest;
 mod schemas;

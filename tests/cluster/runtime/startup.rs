@@ -45,7 +45,7 @@ fn what_is_missing_gives_one_sentence_with_the_cure_and_the_operator_goes_on_onc
     let kubeconfig = cluster.account_kubeconfig("moorline-operator");
     let mut operator = Operator::launch(&cluster, &kubeconfig, &["--log-format=json", "--leader-elect=false"]);
     wait_until_it_says(&operator, "cannot list resource \"subnetpools\"");
-    wait_until_it_says(&operator, "grant it with `kubectl apply -k config/default`");
+    wait_until_it_says(&operator, "roles with `kubectl apply -k config/rbac`");
     cluster.install();
     operator.wait_until_ready();
 
@@ -126,4 +126,16 @@ fn the_probes_refuse_what_is_past_their_limits_and_still_serve_others() {
     let crowd = Crowd::beyond(256, operator.metrics);
     assert_eq!(http_get(operator.metrics, "/healthz"), Some((200, "ok\n".into())));
     crowd.wait_until_hung_up_on();
+}
+
+#[test]
+fn a_normal_start_logs_no_error() {
+    let cluster = Cluster::start();
+    let operators = [(); 2].map(|()| Operator::start(&cluster, &["--log-format=json"]));
+    for example in ["subnet-pool", "dns-nodes", "dns-provider-builtin", "edge-sync"] {
+        cluster.kubectl(&format!("apply -f examples/{example}.yaml"));
+    }
+    cluster.wait_for_condition(&format!("{API}/edgesyncs/shops"), "Ready", "True");
+    cluster.settled_writes();
+    assert_eq!(operators.iter().flat_map(errors).collect::<Vec<_>>(), Vec::<String>::new());
 }

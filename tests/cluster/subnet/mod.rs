@@ -1,8 +1,10 @@
 //! SubnetLease and SubnetPool.
 
 mod allocation;
+mod connected;
 mod faults;
 mod ownership;
+mod recovery;
 mod status;
 
 use std::collections::BTreeMap;

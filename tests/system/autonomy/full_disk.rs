@@ -21,13 +21,14 @@ fn a_full_disk_leaves_the_old_state_whole_and_says_so() {
         cluster.add_namespace("default");
         cluster.add_node("shop", "192.0.2.17", &json!({"metadata": {"labels": {"node-role.kubernetes.io/edge": ""}}}));
         cluster.kubectl("apply -f examples/edge-sync.yaml");
-        let add_pod = |name: &str| {
-            cluster.kubectl(&format!("create secret generic {name} --from-literal=key=value"));
+        let add_pod = |name: &str, bytes: usize| {
+            let secret = json!({"metadata": {"name": name}, "stringData": {"key": "x".repeat(bytes)}});
+            cluster.create("/api/v1/namespaces/default/secrets", &secret);
             let containers = json!([{"name": "main", "image": "example.com/app"}]);
             let spec = json!({"nodeName": "shop", "containers": containers, "imagePullSecrets": [{"name": name}]});
             cluster.create("/api/v1/namespaces/default/pods", &json!({"metadata": {"name": name}, "spec": spec}));
         };
-        add_pod("old");
+        add_pod("old", 10);
         let mut edge = Edge::start(&cluster, &operator, "shop");
         edge.process.kill();
         lab.run(&format!("mount -t tmpfs -o size=8m tmpfs {}", edge.state_dir.display()));
@@ -40,7 +41,8 @@ fn a_full_disk_leaves_the_old_state_whole_and_says_so() {
             assert!(file.write_all(&vec![1; 9 << 20]).is_err());
         };
         fill();
-        add_pod("new");
+        // Too large for the little space that a failed write can free.
+        add_pod("new", 900 << 10);
         cluster.wait_for_condition("/apis/moorline.dev/v1alpha1/edgesyncs/shops", "InSync", "False/StoreFailed");
         edge.kubectl(r#"patch pod old --subresource=status -p {"status":{"podIP":"10.80.1.5"}}"#);
         assert_eq!(metric(edge.metrics, "edge_held_pods"), 1.0, "its endpoints must follow the kubelet meanwhile");
@@ -59,5 +61,51 @@ fn a_full_disk_leaves_the_old_state_whole_and_says_so() {
         edge.set_uplink(State::Cut);
         edge.restart();
         assert_eq!(edge.kubectl("get pods,secrets -o name"), both);
+    });
+}
+
+#[test]
+fn an_object_that_does_not_fit_holds_up_only_its_own_pod() {
+    lab::run(|lab| {
+        let cluster = Cluster::start();
+        let mut operator = Operator::start(&cluster, &["--controllers=edge"]);
+        cluster.add_node("shop", "192.0.2.17", &json!({"metadata": {"labels": {"node-role.kubernetes.io/edge": ""}}}));
+        cluster.kubectl("apply -f examples/edge-sync.yaml");
+        let add_pod = |namespace: &str, name: &str, bytes: usize| {
+            cluster.add_namespace(namespace);
+            let map = json!({"metadata": {"name": name}, "data": {"key": "x".repeat(bytes)}});
+            cluster.create(&format!("/api/v1/namespaces/{namespace}/configmaps"), &map);
+            let containers = json!([{"name": "main", "image": "example.com/app"}]);
+            let volumes = json!([{"name": "a", "configMap": {"name": name}}]);
+            let spec = json!({"nodeName": "shop", "containers": containers, "volumes": volumes});
+            cluster.create(
+                &format!("/api/v1/namespaces/{namespace}/pods"),
+                &json!({"metadata": {"name": name}, "spec": spec}),
+            );
+        };
+        let mut edge = Edge::start(&cluster, &operator, "shop");
+        edge.process.kill();
+        lab.run(&format!("mount -t tmpfs -o size=8m tmpfs {}", edge.state_dir.display()));
+        edge.restart();
+        edge.wait_for_copy();
+        let filler = edge.state_dir.join("filler");
+        assert!(fs::write(&filler, vec![1; 9 << 20]).is_err());
+        let file = fs::File::options().write(true).open(&filler).unwrap();
+        file.set_len(file.metadata().unwrap().len() - (600 << 10)).unwrap();
+        drop(file);
+
+        let shops = "/apis/moorline.dev/v1alpha1/edgesyncs/shops";
+        add_pod("default", "large", 900 << 10);
+        cluster.wait_for_condition(shops, "InSync", "False/StoreFailed");
+        add_pod("default", "small", 10);
+        wait::until_eq("the copy", || edge.kubectl("get pods,configmaps -o name"), "pod/small\nconfigmap/small\n");
+        operator.process.stop();
+        add_pod("other", "without-hub", 10);
+        wait::until_eq("the other namespace", || edge.kubectl("get pods -n other -o name"), "pod/without-hub\n");
+        operator.relaunch();
+
+        fs::remove_file(&filler).unwrap();
+        wait::until_eq("the pods", || edge.kubectl("get pods -o name"), "pod/large\npod/small\n");
+        cluster.wait_for_condition(shops, "InSync", "True");
     });
 }

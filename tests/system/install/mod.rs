@@ -58,12 +58,13 @@ fn traces(cluster: &Cluster) -> Result<Vec<String>, String> {
     Ok(objects["items"].as_array().unwrap().iter().filter(is_trace).map(name).collect())
 }
 
-/// The metrics that the alerts and the dashboard ask for.
+/// The metrics that the alerts and the dashboard ask for, less those that have a series only for what is broken.
 fn metrics_in_use() -> BTreeSet<String> {
+    let of_failures = ["moorline_node_unconnected", "moorline_edge_node_out_of_sync", "moorline_dns_bindings_failed"];
     let files = ["alerts.yaml", "dashboard.json"]
         .map(|name| fs::read_to_string(project_path("config/monitoring").join(name)).unwrap());
     let words = files.iter().flat_map(|file| file.split(|c: char| !c.is_ascii_alphanumeric() && c != '_'));
-    words.filter(|word| word.starts_with("moorline_")).map(String::from).collect()
+    words.filter(|word| word.starts_with("moorline_") && !of_failures.contains(word)).map(String::from).collect()
 }
 
 #[test]
@@ -108,6 +109,7 @@ fn config_network_gives_two_bare_nodes_a_pod_network_and_names_and_uninstall_lea
                 &json!({"metadata": {"name": format!("on-{node}")}, "spec": spec}),
             );
             cluster.wait_for_condition(&format!("{API}/subnetleases/{node}"), "Expired", "False/Renewed");
+            cluster.wait_for_condition(&format!("{API}/subnetleases/{node}"), "Connected", "True/Connected");
         }
         let fetch = |from: &Worker, to: &str| {
             let pod = worker::wait_for_pod(&cluster, "default", &format!("on-{to}"));

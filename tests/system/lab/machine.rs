@@ -10,6 +10,7 @@ use std::{
 };
 
 use super::{BRIDGE, IPV4, IPV6, Namespace, run_line};
+use crate::support::wait;
 
 /// The machine's end of its link.
 pub const UPLINK: &str = "eth0";
@@ -62,6 +63,19 @@ impl Machine {
         self.run(&format!("ip address add {ipv6}/64 dev {UPLINK} nodad"));
         self.run(&format!("ip route add default via {IPV4}"));
         self.run(&format!("ip -6 route add default via {IPV6}"));
+    }
+
+    /// Plugs it into a second network as well, under the name `link`. Each name of a link is one network.
+    pub fn add_link(&self, link: &str, address: &str) {
+        let (bridge, port, name) = (format!("net-{link}"), format!("{link}-{}", self.number), &self.namespace.name);
+        if run_line("ip -brief link").lines().all(|line| !line.starts_with(&bridge)) {
+            run_line(&format!("ip link add {bridge} up type bridge"));
+        }
+        // The kernel removes the devices of a rebooted machine only after a while.
+        wait::until("the old port to go", || !run_line("ip -brief link").contains(&port));
+        run_line(&format!("ip link add {port} up master {bridge} type veth peer name {link} netns {name}"));
+        self.run(&format!("ip link set {link} up"));
+        self.run(&format!("ip address add {address} dev {link}"));
     }
 
     /// From now on its packets vanish, while its link still looks up.

@@ -65,18 +65,34 @@ fn network_unavailable_turns_false_only_when_pods_can_start() {
 
 #[test]
 fn a_mistyped_interface_in_the_config_is_reported_and_cuts_off_no_pod() {
-    site::run(&[], |site| {
+    mistype_the_interface("--backend=vxlan", 3, 0);
+}
+
+#[test]
+fn a_mistyped_interface_leaves_plain_routes_in_use() {
+    // The phantoms announce VXLAN, so they are skipped.
+    mistype_the_interface("--backend=host-gw", 1, 2);
+}
+
+fn mistype_the_interface(backend: &str, routed: u32, skipped: u32) {
+    site::run(&[backend], |site| {
         let (mut a, b) = (site.node("a", &ipv4(1)), site.node("b", &ipv4(2)));
         let (here, there) = (site.pod(&a), site.pod(&b));
         here.assert_reaches(&there);
         let stream = here.stream_to(&there);
 
+        // One that no node has would be refused.
+        site.phantom("other", &ipv4(4)[0], 104);
+        let report = r#"{"version":1,"interfaces":[{"name":"eth9","addresses":["192.0.2.4"],"mtu":1500}]}"#;
+        site.cluster
+            .patch("/api/v1/nodes/other", &json!({"metadata": {"annotations": {"moorline.dev/agent-report": report}}}));
         site.configure(&json!({"agent": {"iface": "eth9"}}));
         assert!(site.wait_for_unavailable("a", "True/MoorlineNoUplink").contains("no interface \"eth9\""));
         site.phantom("joining", &ipv4(3)[0], 103);
-        a.wait_for_peers(2, 0);
+        a.wait_for_peers(routed, skipped);
         a.relaunch();
         a.process.wait_for_log("no interface \"eth9\"");
+        here.assert_reaches(&there);
 
         site.configure(&json!({"agent": {"iface": null}}));
         site.wait_for_unavailable("a", "False/MoorlineIsUp");

@@ -1,6 +1,7 @@
 //! The pod network: real agents on lab machines, with pods that the real CNI plugins plug in.
 
 pub mod agent;
+mod connected;
 mod faults;
 mod flannel;
 mod healing;
@@ -8,6 +9,8 @@ mod migration;
 mod offline;
 mod peers;
 pub mod pod;
+mod recovery;
 mod rules;
 mod site;
 mod traffic;
+mod uplink;

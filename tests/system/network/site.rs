@@ -104,6 +104,13 @@ impl Site<'_> {
         });
     }
 
+    /// Waits until the lease's `Connected` reads as `expected`, such as `False/AgentDown`. Returns its message.
+    #[track_caller]
+    pub fn wait_for_connected(&self, node: &str, expected: &str) -> String {
+        let lease = self.cluster.wait_for_condition(&format!("{API}/subnetleases/{node}"), "Connected", expected);
+        text(&condition(&lease, "Connected")["message"]).into()
+    }
+
     /// Waits until `NetworkUnavailable` reads as `expected`, such as `False/MoorlineIsUp`. Returns its message.
     #[track_caller]
     pub fn wait_for_unavailable(&self, node: &str, expected: &str) -> String {

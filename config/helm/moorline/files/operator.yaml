@@ -93,6 +93,8 @@ spec:
           periodSeconds: 5
           timeoutSeconds: 5
         resources:
+          limits:
+            memory: 1Gi
           requests:
             cpu: 50m
             memory: 64Mi

@@ -263,8 +263,48 @@ spec:
             - source
             type: object
           status:
+            default:
+              observedGeneration: -1
             description: What is published.
             properties:
+              admitted:
+                description: What counts against the limits of spec.dns.limits in the MoorlineConfig.
+                properties:
+                  addresses:
+                    default: 0
+                    description: The most addresses that it has per name and family.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                  names:
+                    default: 0
+                    description: How many names it counts as.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                  nodes:
+                    default: 0
+                    description: How many nodes it uses.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                  ports:
+                    default: 0
+                    description: How many ports of its Service it uses.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                  values:
+                    default: 0
+                    description: How many values it counts as.
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                type: object
+              admittedSpec:
+                description: The spec that was last admitted, as JSON. It stays in force while a later one is past a limit. It is present only then, or when the list of records is cut short.
+                maxLength: 262144
+                type: string
               conditions:
                 description: 'Ready: the providers have accepted the present records.'
                 items:

@@ -23,6 +23,20 @@ rules:
   - get
   - update
 - apiGroups:
+  - apps
+  resourceNames:
+  - moorline-operator
+  resources:
+  - deployments
+  verbs:
+  - get
+- apiGroups:
+  - ''
+  resources:
+  - namespaces
+  verbs:
+  - get
+- apiGroups:
   - ''
   resourceNames:
   - moorline-dns

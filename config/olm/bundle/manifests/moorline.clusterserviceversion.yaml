@@ -183,6 +183,12 @@ spec:
         displayName: whenNoneReady
         description: What to publish when nodes match but none is Ready. The cause is then more often the control plane than the nodes, so the default is PublishAll.
       statusDescriptors:
+      - path: admitted
+        displayName: admitted
+        description: What counts against the limits of spec.dns.limits in the MoorlineConfig.
+      - path: admittedSpec
+        displayName: admittedSpec
+        description: The spec that was last admitted, as JSON. It stays in force while a later one is past a limit. It is present only then, or when the list of records is cut short.
       - path: conditions
         displayName: conditions
         description: 'Ready: the providers have accepted the present records.'
@@ -256,9 +262,15 @@ spec:
         description: 'Ready: it can be reached and takes changes.'
         x-descriptors:
         - urn:alm:descriptor:io.kubernetes.conditions
+      - path: firstRead
+        displayName: firstRead
+        description: What was found when its server was first read.
       - path: observedGeneration
         displayName: observedGeneration
         description: The generation of the spec that this status describes.
+      - path: ownerID
+        displayName: ownerID
+        description: The owner ID with which its records are marked.
       - path: recordCount
         displayName: recordCount
         description: How many record sets the bindings want there.
@@ -280,6 +292,9 @@ spec:
       - path: extra
         displayName: extra
         description: Objects beyond what the nodes' pods refer to.
+      - path: namespaceLimitMiB
+        displayName: namespaceLimitMiB
+        description: 'The most that each operator replica holds of one namespace''s objects; absent: 256. The largest of all EdgeSyncs counts.'
       - path: nodeSelector
         displayName: nodeSelector
         description: 'The edge nodes; absent: those with the label node-role.kubernetes.io/edge.'
@@ -294,7 +309,7 @@ spec:
         - urn:alm:descriptor:io.kubernetes.conditions
       - path: lagging
         displayName: lagging
-        description: The first 32 nodes that are not current.
+        description: The first 32 nodes that are not current. Each Node has the condition MoorlineEdgeSynced.
       - path: nodes
         displayName: nodes
         description: Counts over all replicas of the hub.
@@ -346,9 +361,12 @@ spec:
         description: The data path that the node's agent, or flannel, has announced.
       - path: conditions
         displayName: conditions
-        description: 'Ready: the subnets are the node''s alone. Announced: an agent has said how to reach them. Expired: the agent has stopped renewing its claim.'
+        description: 'Ready: the subnets are the node''s alone. Announced: an agent has said how to reach them. Expired: the agent has stopped renewing its claim. Connected: the agent is alive, has no fault and reaches its peers.'
         x-descriptors:
         - urn:alm:descriptor:io.kubernetes.conditions
+      - path: heartbeatRequestedSince
+        displayName: heartbeatRequestedSince
+        description: Set while no peer confirms that the agent runs. The agent then renews its claims every 10 seconds.
       - path: nodeMissingSince
         displayName: nodeMissingSince
         description: When a deleted Node was first missed. The pool's releaseAfter counts from here.
@@ -505,6 +523,8 @@ spec:
                   periodSeconds: 5
                   timeoutSeconds: 5
                 resources:
+                  limits:
+                    memory: 1Gi
                   requests:
                     cpu: 50m
                     memory: 64Mi
@@ -544,6 +564,19 @@ spec:
           - moorlineconfigs/status
           verbs:
           - update
+        - apiGroups:
+          - apiextensions.k8s.io
+          resourceNames:
+          - dnsbindings.moorline.dev
+          - dnsproviders.moorline.dev
+          - edgesyncs.moorline.dev
+          - moorlineconfigs.moorline.dev
+          - subnetleases.moorline.dev
+          - subnetpools.moorline.dev
+          resources:
+          - customresourcedefinitions
+          verbs:
+          - get
         - apiGroups:
           - ''
           resourceNames:
@@ -763,9 +796,17 @@ spec:
         - apiGroups:
           - ''
           resources:
+          - nodes/status
           - pods
           verbs:
           - patch
+        - apiGroups:
+          - certificates.k8s.io
+          resources:
+          - clustertrustbundles
+          verbs:
+          - list
+          - watch
         - apiGroups:
           - discovery.k8s.io
           resources:

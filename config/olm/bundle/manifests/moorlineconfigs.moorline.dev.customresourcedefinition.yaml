@@ -62,13 +62,42 @@ spec:
                       type: string
                     maxItems: 8
                     type: array
+                  limits:
+                    description: How much DnsBindings may publish, in each namespace and in all.
+                    properties:
+                      mebibytesPerNamespace:
+                        description: The most memory, in MiB, that one namespace's large objects of one kind take in the operator's caches.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                      names:
+                        description: The most names in all namespaces together.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                      namesPerNamespace:
+                        description: The most names in one namespace.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                      values:
+                        description: The most values in all namespaces together.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                      valuesPerNamespace:
+                        description: The most values in one namespace.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                    type: object
                   ownerID:
                     description: Marks this cluster's records at the providers; by default the UID of the namespace kube-system.
                     maxLength: 63
                     pattern: ^[A-Za-z0-9._-]*$
                     type: string
                   serviceType:
-                    description: How one of Moorline's Services is exposed.
+                    description: 'The type of a Service: moorline-dns under dns, and moorline-hub under edge.'
                     enum:
                     - ClusterIP
                     - NodePort
@@ -92,7 +121,7 @@ spec:
                     maxItems: 16
                     type: array
                   serviceType:
-                    description: How one of Moorline's Services is exposed.
+                    description: 'The type of a Service: moorline-dns under dns, and moorline-hub under edge.'
                     enum:
                     - ClusterIP
                     - NodePort
@@ -122,6 +151,14 @@ spec:
                         description: The interface to other nodes; by default the one with the node's address, else the default route's.
                         maxLength: 64
                         type: string
+                      ifaces:
+                        description: 'For nodes whose interfaces differ: names, patterns such as "en*", or ranges such as 192.168.0.0/16. Each node uses the first entry that matches one of its interfaces.'
+                        items:
+                          maxLength: 64
+                          minLength: 1
+                          type: string
+                        maxItems: 32
+                        type: array
                       imagePullSecrets:
                         description: Secrets in the operator's namespace for pulling its image.
                         items:
@@ -300,6 +337,8 @@ spec:
                   rule: '!has(self.leaseDuration) || duration(self.leaseDuration) >= duration(''1s'')'
             type: object
           status:
+            default:
+              observedGeneration: -1
             description: The settings in force.
             properties:
               agents:
@@ -385,13 +424,42 @@ spec:
                           type: string
                         maxItems: 8
                         type: array
+                      limits:
+                        description: How much DnsBindings may publish, in each namespace and in all.
+                        properties:
+                          mebibytesPerNamespace:
+                            description: The most memory, in MiB, that one namespace's large objects of one kind take in the operator's caches.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                          names:
+                            description: The most names in all namespaces together.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                          namesPerNamespace:
+                            description: The most names in one namespace.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                          values:
+                            description: The most values in all namespaces together.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                          valuesPerNamespace:
+                            description: The most values in one namespace.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                        type: object
                       ownerID:
                         description: Marks this cluster's records at the providers; by default the UID of the namespace kube-system.
                         maxLength: 63
                         pattern: ^[A-Za-z0-9._-]*$
                         type: string
                       serviceType:
-                        description: How one of Moorline's Services is exposed.
+                        description: 'The type of a Service: moorline-dns under dns, and moorline-hub under edge.'
                         enum:
                         - ClusterIP
                         - NodePort
@@ -415,7 +483,7 @@ spec:
                         maxItems: 16
                         type: array
                       serviceType:
-                        description: How one of Moorline's Services is exposed.
+                        description: 'The type of a Service: moorline-dns under dns, and moorline-hub under edge.'
                         enum:
                         - ClusterIP
                         - NodePort
@@ -445,6 +513,14 @@ spec:
                             description: The interface to other nodes; by default the one with the node's address, else the default route's.
                             maxLength: 64
                             type: string
+                          ifaces:
+                            description: 'For nodes whose interfaces differ: names, patterns such as "en*", or ranges such as 192.168.0.0/16. Each node uses the first entry that matches one of its interfaces.'
+                            items:
+                              maxLength: 64
+                              minLength: 1
+                              type: string
+                            maxItems: 32
+                            type: array
                           imagePullSecrets:
                             description: Secrets in the operator's namespace for pulling its image.
                             items:

@@ -46,11 +46,21 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Ready")].reason
       name: Reason
       type: string
+    - jsonPath: .status.conditions[?(@.type=="Connected")].status
+      name: Connected
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Connected")].reason
+      name: Connected-Reason
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
     - jsonPath: .status.conditions[?(@.type=="Ready")].message
       name: Message
+      priority: 1
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Connected")].message
+      name: Connected-Message
       priority: 1
       type: string
     name: v1alpha1
@@ -80,6 +90,8 @@ spec:
             - message: the pin cannot change; delete the SubnetLease and make it again, before its node joins
               rule: '(has(self.subnets) ? self.subnets : []) == (has(oldSelf.subnets) ? oldSelf.subnets : [])'
           status:
+            default:
+              observedGeneration: -1
             description: What the node holds and has announced.
             properties:
               backend:
@@ -101,7 +113,7 @@ spec:
                 - type
                 type: object
               conditions:
-                description: 'Ready: the subnets are the node''s alone. Announced: an agent has said how to reach them. Expired: the agent has stopped renewing its claim.'
+                description: 'Ready: the subnets are the node''s alone. Announced: an agent has said how to reach them. Expired: the agent has stopped renewing its claim. Connected: the agent is alive, has no fault and reaches its peers.'
                 items:
                   properties:
                     lastTransitionTime:
@@ -145,6 +157,11 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              heartbeatRequestedSince:
+                description: Set while no peer confirms that the agent runs. The agent then renews its claims every 10 seconds.
+                format: date-time
+                maxLength: 64
+                type: string
               nodeMissingSince:
                 description: When a deleted Node was first missed. The pool's releaseAfter counts from here.
                 format: date-time

@@ -179,6 +179,8 @@ spec:
               message: a range is smaller than one node's subnet; widen it or raise nodeMaskSize
               rule: 'self.cidrs.all(c, !isCIDR(c) || cidr(c).prefixLength() <= (c.contains('':'') ? self.nodeMaskSize.ipv6 : self.nodeMaskSize.ipv4))'
           status:
+            default:
+              observedGeneration: -1
             description: How full the pool is.
             properties:
               conditions:

@@ -48,7 +48,7 @@ pub fn instances(owner: &str, provider: &str, name: &str, records: &Records) -> 
     let instance = |address: String| {
         let id = format!("{service}-{:016x}", stable_hash(format!("{owner}/{provider}/{name}/{address}/{port}")));
         let meta = marked([(OWNER, owner), (PROVIDER, provider), (NAME, name)]);
-        (id.clone(), Instance { id, service: service.into(), address, port, tags: records.tags.clone(), meta })
+        (id.clone(), Instance { id, service: service.into(), address, port, tags: records.tags.to_vec(), meta })
     };
     records.values.iter().map(ToString::to_string).map(instance).collect()
 }

@@ -26,6 +26,7 @@ const MAX_OPERATIONS: usize = 63;
 /// The instances of one service that are ours or may be adopted, by ID.
 type Held = BTreeMap<String, Instance>;
 
+#[derive(Clone)]
 pub struct Consul {
     http: Http,
     url: String,
@@ -156,6 +157,10 @@ fn edits(change: &Change<Held>) -> impl Iterator<Item = (&'static str, &Instance
 
 impl Provider for Consul {
     type Held = Held;
+
+    fn reader(&self) -> Self {
+        self.clone()
+    }
 
     async fn check(&mut self) -> Result<(), Error> {
         self.read(Some("consul")).await.map(drop)

@@ -61,6 +61,11 @@ impl Client {
         Self { server, signer, stream: None, verifier: None }
     }
 
+    /// A client with a connection of its own.
+    pub fn another(&self) -> Self {
+        Self::new(self.server.clone(), self.signer.clone())
+    }
+
     pub async fn exchange(&mut self, mut message: Message) -> Result<Message, Error> {
         let unsendable = |error| Error::rejected(format!("The request cannot be encoded ({error})."));
         if let Some(signer) = &self.signer {

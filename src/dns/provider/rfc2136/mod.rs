@@ -136,6 +136,8 @@ impl Rfc2136 {
             if soas > 1 {
                 return Ok(listing);
             }
+            // A fast server never makes this wait, and changes are sent from the same task.
+            tokio::task::yield_now().await;
             message = self.client.more().await?;
         }
     }
@@ -147,6 +149,11 @@ impl Rfc2136 {
 
 impl Provider for Rfc2136 {
     type Held = Held;
+
+    fn reader(&self) -> Self {
+        let (zones, former_zones) = (self.zones.clone(), self.former_zones.clone());
+        Self { client: self.client.another(), zones, former_zones, ownership: self.ownership.clone() }
+    }
 
     /// One zone that works is enough. The survey tells of the others.
     async fn check(&mut self) -> Result<(), Error> {
@@ -172,11 +179,14 @@ impl Provider for Rfc2136 {
                     let here = wanted.iter().filter(|name| name.zone_among(&self.zones) == Some(&zone));
                     held.extend(self.ownership.surveyed(here, &listing));
                 }
-                Err(Error::Rejected(fault)) => {
+                // Only transfers may be failing, as behind a firewall that cuts them. If so, changes must go on.
+                Err(error) => {
                     self.client.hang_up();
-                    remarks.push(format!("Leftovers in {zone} are not found: {}", fault.message));
+                    if matches!(error, Error::Down(_)) {
+                        self.check_zone(&zone).await?;
+                    }
+                    remarks.push(format!("Leftovers in {zone} are not found: {}", error.into_fault().message));
                 }
-                Err(down) => return Err(down),
             }
         }
         Ok(Survey { held, remark: remarks.join(" ") })

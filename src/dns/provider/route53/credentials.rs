@@ -1,6 +1,9 @@
 //! AWS credentials, from a Secret or from the standard chain, and the signature that they make.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use aws_config::{Region, default_provider::credentials::DefaultCredentialsChain, provider_config::ProviderConfig};
 use aws_credential_types::{Credentials, provider::ProvideCredentials};
@@ -29,8 +32,9 @@ use crate::{
 const MARGIN: Duration = Duration::from_secs(300);
 const CHAIN_DEADLINE: Duration = Duration::from_secs(30);
 
+#[derive(Clone)]
 pub struct Signer {
-    chain: Option<Box<DefaultCredentialsChain>>,
+    chain: Option<Arc<DefaultCredentialsChain>>,
     current: Option<Credentials>,
 }
 
@@ -47,7 +51,7 @@ impl Signer {
         let config = ProviderConfig::without_region().with_http_client(http_client_fn(move |_, _| connector.clone()));
         let region = Region::new(spec.region.trim().to_ascii_lowercase());
         let chain = DefaultCredentialsChain::builder().configure(config).region(region).build().await;
-        Ok(Self { chain: Some(Box::new(chain)), current: None })
+        Ok(Self { chain: Some(Arc::new(chain)), current: None })
     }
 
     async fn credentials(&mut self) -> Result<Credentials, Error> {

@@ -33,6 +33,7 @@ const PAGE_SETS: &str = "300";
 /// More than one name usually has.
 const ONE_NAME_SETS: &str = "10";
 
+#[derive(Clone)]
 pub struct Route53 {
     http: Http,
     signer: Signer,
@@ -142,6 +143,10 @@ impl Route53 {
 
 impl Provider for Route53 {
     type Held = Held;
+
+    fn reader(&self) -> Self {
+        self.clone()
+    }
 
     async fn check(&mut self) -> Result<(), Error> {
         let apex = xml::plain_name(&self.get::<xml::ZoneAnswer>("").await?.hosted_zone.name);

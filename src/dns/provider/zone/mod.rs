@@ -103,7 +103,11 @@ impl Listing {
         let sets = &mut self.at(name).sets;
         match sets.iter_mut().find(|set| set.type_ == type_) {
             Some(set) => drop(set.data.binary_search(&datum).map_err(|index| set.data.insert(index, datum))),
-            None => sets.push(RecordSet { name: name.into(), type_, ttl, data: vec![datum] }),
+            None => {
+                // Most names have one set, and a zone may have very many names.
+                sets.reserve_exact(1);
+                sets.push(RecordSet { name: name.into(), type_, ttl, data: vec![datum] });
+            }
         }
     }
 }
@@ -120,6 +124,7 @@ impl Change<Held> {
 }
 
 /// Decides what may be changed.
+#[derive(Clone)]
 pub struct Ownership {
     own: Marker,
     adoption: Adoption,
@@ -162,15 +167,23 @@ impl Ownership {
         held.sets.extend(texts(&marker::place(name)));
         let others = self.other_places(name, &held);
         held.sets.extend(others.iter().filter_map(|place| texts(place)));
+        held.sets.shrink_to_fit();
         held
     }
 
     /// What is at each wanted name, and at each that is marked as ours.
     pub fn surveyed<'a>(&self, wanted: impl Iterator<Item = &'a Name>, listing: &Listing) -> HashMap<Name, Held> {
-        let with_held = |name: Name| (name.clone(), self.held(&name, listing));
-        let marked = listing.0.keys().filter_map(|place| marker::subject(place)).map(with_held);
-        let own = marked.filter(|(name, held)| held.marker(name).is_some_and(|marker| self.is_own(&marker)));
-        own.chain(wanted.cloned().map(with_held)).collect()
+        let mut surveyed: HashMap<_, _> = wanted.map(|name| (name.clone(), self.held(name, listing))).collect();
+        for name in listing.0.keys().filter_map(|place| marker::subject(place)) {
+            if surveyed.contains_key(&name) {
+                continue;
+            }
+            let held = self.held(&name, listing);
+            if held.marker(&name).is_some_and(|marker| self.is_own(&marker)) {
+                surveyed.insert(name, held);
+            }
+        }
+        surveyed
     }
 
     pub fn plan(&self, name: &Name, held: &Held, wanted: Option<&Wanted>) -> Planned<Held> {
@@ -208,6 +221,7 @@ impl Ownership {
         let data = vec![Datum::Txt([text.as_bytes().into()].into())];
         let ttl = held.set(&place, Type::Txt).map_or(MARKER_TTL, |set| set.ttl);
         new.sets.push(RecordSet { name: place, type_: Type::Txt, ttl, data });
+        new.sets.shrink_to_fit();
         let is_same = new.sets.len() == held.sets.len() && new.sets.iter().all(|set| held.sets.contains(set));
         Ok((!is_same).then_some((verb, new)))
     }

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::edge::{
     node::{Node, keyring::Caller, store::Note},
-    resource::Resource,
+    resource::{Resource, TRUST_BUNDLE_VERSIONS, TRUST_BUNDLES},
 };
 
 pub async fn answer(node: &Node, caller: Caller, call: &Call) -> Answer {
@@ -29,6 +29,13 @@ pub async fn answer(node: &Node, caller: Caller, call: &Call) -> Answer {
     }
     let path: Vec<&str> = call.uri.path().trim_matches('/').split('/').collect();
     let unknown = || Refused::new(StatusCode::NOT_FOUND, "NotFound", "the node's copy has nothing at this path");
+    // The kubelet asks once whether the cluster has an API, and takes NotFound as the answer until it restarts.
+    // Only for ClusterTrustBundles does the hub copy every version, so that one of them speaks for the others.
+    let has_bundles = resources.iter().any(|resource| resource.plural == TRUST_BUNDLES);
+    let not_copied = |name: &str| {
+        let is_known_absent = has_bundles && TRUST_BUNDLE_VERSIONS.contains(&name);
+        if caller == Caller::Kubelet && !is_known_absent { Refused::unavailable() } else { unknown() }
+    };
     let ok = StatusCode::OK;
     Ok(match path.as_slice() {
         _ if call.method != Method::GET => return Err(unknown()),
@@ -38,10 +45,14 @@ pub async fn answer(node: &Node, caller: Caller, call: &Call) -> Answer {
         ["healthz" | "livez" | "readyz"] => http::Response::new(reply::whole("ok")),
         ["api"] => reply::object(ok, &APIVersions { versions: vec!["v1".into()], ..APIVersions::default() }),
         ["apis"] => reply::object(ok, &APIGroupList { groups: groups(&resources) }),
-        ["apis", name] => {
-            reply::object(ok, groups(&resources).iter().find(|group| group.name == *name).ok_or_else(unknown)?)
+        ["apis", name] => reply::object(
+            ok,
+            groups(&resources).iter().find(|group| group.name == *name).ok_or_else(|| not_copied(name))?,
+        ),
+        ["api" | "apis", rest @ ..] => {
+            let group_version = rest.join("/");
+            reply::object(ok, &listed(&resources, group_version.clone()).ok_or_else(|| not_copied(&group_version))?)
         }
-        ["api" | "apis", rest @ ..] => reply::object(ok, &listed(&resources, rest.join("/")).ok_or_else(unknown)?),
         _ => return Err(unknown()),
     })
 }

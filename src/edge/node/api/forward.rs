@@ -58,12 +58,13 @@ pub async fn stream(node: &Node, call: &Call, wait: Wait) -> Option<Reply> {
 }
 
 /// For an answer that is read here too.
-pub async fn fetch(node: &Node, call: &Call) -> Option<(StatusCode, Bytes)> {
+pub async fn fetch(node: &Node, call: &Call) -> Option<Response<Bytes>> {
     let mut call = call.clone();
     call.headers.insert(header::ACCEPT, HeaderValue::from_static(JSON));
     call.headers.remove(header::ACCEPT_ENCODING);
-    let answer = send(node, &call, Wait::Briefly).await?;
-    Some((answer.status(), tokio::time::timeout(PATIENCE, answer.into_body().collect_bytes()).await.ok()?.ok()?))
+    let (mut head, body) = send(node, &call, Wait::Briefly).await?.into_parts();
+    [header::CONNECTION, header::TRANSFER_ENCODING].iter().for_each(|name| _ = head.headers.remove(name));
+    Some(Response::from_parts(head, tokio::time::timeout(PATIENCE, body.collect_bytes()).await.ok()?.ok()?))
 }
 
 /// Puts the cluster's version of an object in place of this node's, which means nothing to the API server.
@@ -82,11 +83,13 @@ pub async fn translated(node: &Node, call: &Call, target: &Target) -> Result<Opt
     };
     let (hash, kind) = seen.ok_or_else(Refused::conflict)?;
     let uri = kind.object_path(&id.key()).parse().map_err(|_| Refused::conflict())?;
-    let Some((_, json)) = fetch(node, &Call { method: Method::GET, uri, body: Bytes::new(), ..call.clone() }).await
-    else {
+    let Some(answer) = fetch(node, &Call { method: Method::GET, uri, body: Bytes::new(), ..call.clone() }).await else {
         return Ok(None);
     };
-    let present: Value = serde_json::from_slice(&json).unwrap_or_default();
+    if answer.status() == StatusCode::TOO_MANY_REQUESTS {
+        return Err(Refused::throttled(answer.headers()));
+    }
+    let present: Value = serde_json::from_slice(answer.body()).unwrap_or_default();
     let body = body::with_expected_version(&call.body, text(&present["metadata"]["resourceVersion"]));
     let is_as_seen = Object::new(&kind, present).is_some_and(|present| present.hash == hash);
     Ok(Some(Call { body: body.filter(|_| is_as_seen).ok_or_else(Refused::conflict)?, ..call.clone() }))

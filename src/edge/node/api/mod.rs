@@ -15,11 +15,11 @@ mod watch;
 
 use std::sync::Arc;
 
-use http::Method;
+use http::{Method, StatusCode};
 
 use super::{Node, keyring::Caller, upstream::Reach};
 use crate::{
-    edge::resource,
+    edge::{object::Id, resource},
     runtime::kind::{ENDPOINT_SLICE, NAMESPACE, NODE, SERVICE, SERVICE_CIDR},
 };
 use reply::{Answer, Refused};
@@ -53,6 +53,12 @@ async fn route(node: &Arc<Node>, caller: Caller, call: &Call) -> Answer {
     if caller == Caller::Reader && target.is(&NODE) {
         filter.only_named(&node.name);
     }
+    // "Not found" would make the kubelet start a pod without an optional ConfigMap, or empty its volume.
+    if let Some((namespace, name)) = filter.namespace.as_deref().zip(filter.name())
+        && node.store.view().damaged.contains(&Id::new(&resource.kind(), namespace, name))
+    {
+        return Err(Refused::damaged(&resource.kind(), name));
+    }
     if call.query.watch {
         return watch::answer(node.clone(), resource, filter, call);
     }
@@ -62,7 +68,8 @@ async fn route(node: &Arc<Node>, caller: Caller, call: &Call) -> Answer {
         Some(name) => match read::get(node, &resource, &target, name, call) {
             Err(missing) if resource::built_in_kind(&target.resource()).is_none() => {
                 let elsewhere = relay::pass_or_answer(node, call, &target).await;
-                elsewhere.ok().filter(|reply| reply.status().is_success()).ok_or(missing)
+                let is_answer = |status: StatusCode| status.is_success() || status == StatusCode::TOO_MANY_REQUESTS;
+                elsewhere.ok().filter(|reply| is_answer(reply.status())).ok_or(missing)
             }
             answer => answer,
         },

@@ -87,14 +87,12 @@ pub async fn pass_or_answer(node: &Arc<Node>, call: &Call, target: &Target) -> A
         Duty::Token => saved_token(node, call, target).ok_or_else(Refused::unavailable)?,
         Duty::PodStatus | Duty::NodeStatus => {
             let mut patched = patched(node, call, target)?;
-            node.store.edit_overlay(|overlay, _| {
-                let pin = Pin { reported: true, ..Pin::of(&patched) };
-                let status = patched.get_mut("status").map(Value::take);
-                match duty {
-                    Duty::PodStatus => _ = overlay.pods.insert(id.clone(), Pin { status, ..pin }),
-                    _ => overlay.node_status = status,
-                }
-            });
+            let pin = Pin { reported: true, ..Pin::of(&patched) };
+            let status = patched.get_mut("status").map(Value::take);
+            match duty {
+                Duty::PodStatus => node.store.pin(&id, |_| Some(Pin { status, ..pin })),
+                _ => node.store.edit_overlay(|overlay, _| overlay.node_status = status),
+            }
             let mut json = Vec::new();
             node.store.view().get(&id).into_iter().for_each(|served| served.object.write(served.version, &mut json));
             reply::json(StatusCode::OK, reply::whole(json))
@@ -119,7 +117,7 @@ pub async fn pass_or_answer(node: &Arc<Node>, call: &Call, target: &Target) -> A
 }
 
 async fn pass(node: &Arc<Node>, call: &Call, target: &Target, duty: Option<Duty>) -> Option<Reply> {
-    let (status, answer) = match duty {
+    let answer = match duty {
         Some(Duty::Token | Duty::PodStatus) => forward::fetch(node, call).await?,
         Some(_) => return forward::stream(node, call, Wait::Briefly).await,
         None if call.query.watch => {
@@ -131,14 +129,14 @@ async fn pass(node: &Arc<Node>, call: &Call, target: &Target, duty: Option<Duty>
         }
         None => return forward::stream(node, call, Wait::Fully).await,
     };
-    match duty.filter(|_| status.is_success()) {
+    match duty.filter(|_| answer.status().is_success()) {
         Some(Duty::Token) => {
-            purpose(call, target).into_iter().for_each(|purpose| node.tokens.put(&node.store, purpose, &answer))
+            purpose(call, target).into_iter().for_each(|purpose| node.tokens.put(&node.store, purpose, answer.body()))
         }
         Some(_) => note_report(node, call, target),
         None => {}
     }
-    Some(reply::json(status, reply::whole(answer)))
+    Some(answer.map(reply::whole))
 }
 
 /// Ends a watch at the API server when the copy arrives, so that its client moves over while it still can.
@@ -194,8 +192,8 @@ fn note_report(node: &Node, call: &Call, target: &Target) {
     let patch: Value = serde_json::from_slice(&call.body).unwrap_or_default();
     let names_readiness = elements(&patch["status"]["conditions"]).any(|condition| condition["type"] == "Ready");
     let (mut pin, in_sync) = (Pin { reported: true, ..Pin::of(&pod) }, *node.in_sync.borrow());
-    node.store.edit_overlay(|overlay, _| {
-        let held = overlay.pods.get(&target.id()).filter(|held| held.uid == pin.uid);
+    node.store.pin(&target.id(), |held| {
+        let held = held.filter(|held| held.uid == pin.uid);
         if let Some(held) = held {
             // Unless the kubelet says so, "not ready" may be only what the cluster made of the outage.
             pin.ready |= held.ready && !names_readiness && !pin.addresses.is_empty();
@@ -206,8 +204,6 @@ fn note_report(node: &Node, call: &Call, target: &Target) {
             pin.delivered = held.is_none_or(|held| held.status.is_none() || held.delivered);
             pin.status = Some(pod["status"].clone());
         }
-        if held.is_some() || pin.status.is_some() || !in_sync {
-            overlay.pods.insert(target.id(), pin);
-        }
+        (held.is_some() || pin.status.is_some() || !in_sync).then_some(pin)
     });
 }

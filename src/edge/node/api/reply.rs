@@ -4,7 +4,7 @@ use std::io;
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
-use http::{HeaderValue, Response, StatusCode, header};
+use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
 use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
 use hyper::body::Frame;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Status, StatusDetails};
@@ -42,11 +42,12 @@ pub struct Refused {
     message: String,
     /// The plural and the name.
     about: Option<(String, String)>,
+    retry_after_seconds: Option<u16>,
 }
 
 impl Refused {
     pub fn new(code: StatusCode, reason: &'static str, message: impl Into<String>) -> Self {
-        Self { code, reason, message: message.into(), about: None }
+        Self { code, reason, message: message.into(), about: None, retry_after_seconds: None }
     }
 
     pub fn bad_request(message: impl Into<String>) -> Self {
@@ -82,6 +83,20 @@ impl Refused {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "ServiceUnavailable", message)
     }
 
+    pub fn damaged(kind: &Kind, name: &str) -> Self {
+        let message =
+            format!("this node's file of {kind} \"{name}\" is damaged; it is fetched again when the uplink is up");
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "ServiceUnavailable", message)
+    }
+
+    /// Passes on a 429 that the API server gave to a call of the daemon's own, which had these headers.
+    pub fn throttled(headers: &HeaderMap) -> Self {
+        let seconds = headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+        let refusal =
+            Self::new(StatusCode::TOO_MANY_REQUESTS, "TooManyRequests", "the API server is busy; try again later");
+        Self { retry_after_seconds: seconds.or(Some(1)), ..refusal }
+    }
+
     pub fn into_status(self) -> Status {
         let details = |(kind, name)| StatusDetails { kind: Some(kind), name: Some(name), ..StatusDetails::default() };
         Status {
@@ -95,6 +110,9 @@ impl Refused {
     }
 
     pub fn into_reply(self) -> Reply {
-        object(self.code, &self.into_status())
+        let retry_after = self.retry_after_seconds.map(|seconds| (header::RETRY_AFTER, HeaderValue::from(seconds)));
+        let mut reply = object(self.code, &self.into_status());
+        reply.headers_mut().extend(retry_after);
+        reply
     }
 }

@@ -135,6 +135,14 @@ impl Filter {
         self.fields.insert(0, Term::equality("metadata.name", name, false));
     }
 
+    /// The name of the one object that it asks for, as the kubelet's lists and watches of Secrets do.
+    pub fn name(&self) -> Option<&str> {
+        self.fields.iter().find_map(|term| match &term.test {
+            Test::In(names) if term.key == "metadata.name" && !term.negated => names.first().map(String::as_str),
+            _ => None,
+        })
+    }
+
     pub fn matches(&self, id: &Id, object: &Object) -> bool {
         let mut decoded = None;
         let mut field_holds = |term: &Term| match term.key.as_str() {

@@ -23,6 +23,19 @@ rules:
   verbs:
   - update
 - apiGroups:
+  - apiextensions.k8s.io
+  resourceNames:
+  - dnsbindings.moorline.dev
+  - dnsproviders.moorline.dev
+  - edgesyncs.moorline.dev
+  - moorlineconfigs.moorline.dev
+  - subnetleases.moorline.dev
+  - subnetpools.moorline.dev
+  resources:
+  - customresourcedefinitions
+  verbs:
+  - get
+- apiGroups:
   - ''
   resourceNames:
   - kube-system
@@ -77,6 +90,20 @@ rules:
   verbs:
   - get
   - update
+- apiGroups:
+  - apps
+  resourceNames:
+  - moorline-operator
+  resources:
+  - deployments
+  verbs:
+  - get
+- apiGroups:
+  - ''
+  resources:
+  - namespaces
+  verbs:
+  - get
 - apiGroups:
   - ''
   resourceNames:

@@ -1,8 +1,14 @@
+mod limits;
+mod restore;
+
 use proptest::prelude::*;
 use serde_json::{Value as Json, json};
 
 use super::*;
-use crate::dns::testing::{binding, node, provider, seeded, view};
+use crate::dns::{
+    name::Name,
+    testing::{binding, node, provider, seeded, view},
+};
 
 fn model(mut inputs: Inputs) -> Model {
     let mut model = Model::default();
@@ -166,7 +172,7 @@ fn edited(
 }
 
 fn wanted<'a>(model: &'a Model, name: &str) -> Option<&'a Wanted> {
-    model.wanted(&Slot { provider: "(built-in)".into(), name: name::Name::parse(name).unwrap() })
+    model.wanted(&Slot { provider: "(built-in)".into(), name: Name::parse(name).unwrap() })
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! Moorline's own certificate authorities: the hub's, and that of each local API.
 
+pub mod clients;
+
 use std::sync::Arc;
 
 use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyPair};

@@ -1,0 +1,181 @@
+//! Chooses the peers of each round of probes, and turns their answers into a report.
+
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
+
+use crate::{
+    agent::{
+        plan::sample::{ProbePlan, Target},
+        wanted::Family,
+    },
+    runtime::agent_report::{PeerProblem, PeerReport},
+};
+
+/// So many rounds in a row must fail, since one lost packet or a restarting agent is no fault.
+const ROUNDS_TO_FAIL: u8 = 5;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Finding {
+    Healthy,
+    KernelOnly,
+    Unreachable(Family),
+}
+
+#[derive(Default)]
+struct Probed {
+    token: u64,
+    /// The families that have not answered in this round.
+    unanswered: Vec<Family>,
+    has_agent_answered: bool,
+    lost_rounds: u8,
+    rounds_without_agent: u8,
+    /// `None` until the first rounds have shown something.
+    finding: Option<Finding>,
+}
+
+impl Probed {
+    fn is_steady(&self) -> bool {
+        [self.lost_rounds, self.rounds_without_agent].iter().all(|rounds| !(1..ROUNDS_TO_FAIL).contains(rounds))
+    }
+
+    fn is_healthy(&self) -> bool {
+        self.finding == Some(Finding::Healthy) && self.is_steady()
+    }
+
+    fn end_round(&mut self) {
+        if let Some(family) = self.unanswered.first() {
+            (self.lost_rounds, self.rounds_without_agent) = (self.lost_rounds.saturating_add(1), 0);
+            if self.lost_rounds >= ROUNDS_TO_FAIL {
+                self.finding = Some(Finding::Unreachable(*family));
+            }
+        } else if self.has_agent_answered {
+            (self.lost_rounds, self.rounds_without_agent, self.finding) = (0, 0, Some(Finding::Healthy));
+        } else {
+            (self.lost_rounds, self.rounds_without_agent) = (0, self.rounds_without_agent.saturating_add(1));
+            if self.rounds_without_agent >= ROUNDS_TO_FAIL {
+                self.finding = Some(Finding::KernelOnly);
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Tracker(BTreeMap<Arc<str>, Probed>);
+
+impl Tracker {
+    /// On each side, the peers up to the first healthy one. That one's agent covers the peers beyond it.
+    fn sample<'a>(&self, plan: &'a ProbePlan) -> BTreeMap<&'a Arc<str>, &'a Target> {
+        let mut sample = BTreeMap::new();
+        for side in &plan.sides {
+            for target in side {
+                sample.insert(&target.name, target);
+                if self.0.get(&target.name).is_some_and(Probed::is_healthy) {
+                    break;
+                }
+            }
+        }
+        sample
+    }
+
+    /// Returns the addresses to probe, each with its token.
+    pub fn begin_round(&mut self, plan: &ProbePlan) -> Vec<(IpAddr, u64)> {
+        let sample = self.sample(plan);
+        self.0.retain(|name, _| sample.contains_key(name));
+        let mut probes = Vec::new();
+        for Target { name, addresses } in sample.into_values() {
+            // The token stays the same, so an answer that takes longer than a round counts in the next one.
+            let new = || Probed { token: fastrand::u64(..), ..Probed::default() };
+            let probed = self.0.entry(name.clone()).or_insert_with(new);
+            probed.unanswered = addresses.iter().copied().map(Family::of).collect();
+            probed.has_agent_answered = false;
+            probes.extend(addresses.iter().map(|address| (*address, probed.token)));
+        }
+        probes
+    }
+
+    pub fn note_answer(&mut self, token: u64, family: Family, is_from_agent: bool) {
+        if let Some(probed) = self.0.values_mut().find(|probed| probed.token == token) {
+            probed.unanswered.retain(|awaited| *awaited != family);
+            probed.has_agent_answered |= is_from_agent;
+        }
+    }
+
+    pub fn has_every_answer(&self) -> bool {
+        self.0.values().all(|probed| probed.unanswered.is_empty() && probed.has_agent_answered)
+    }
+
+    /// Returns the report, and whether it is final. If it is not, the next round should follow at once.
+    pub fn end_round(&mut self, plan: &ProbePlan) -> (PeerReport, bool) {
+        self.0.values_mut().for_each(Probed::end_round);
+        let (mut report, mut is_final) = (PeerReport { skipped: plan.skipped.clone(), ..PeerReport::default() }, true);
+        for name in self.sample(plan).into_keys() {
+            let probed = self.0.get(name);
+            is_final &= probed.is_some_and(Probed::is_steady);
+            match probed.and_then(|probed| probed.finding) {
+                Some(Finding::Healthy) => (report.reaches_any, report.watched) = (true, true),
+                Some(Finding::KernelOnly) => {
+                    report.reaches_any = true;
+                    report.kernel_only.push(name.clone());
+                }
+                Some(Finding::Unreachable(family)) => {
+                    report.unreachable.push(PeerProblem { name: name.clone(), detail: family.to_string() });
+                }
+                None => {}
+            }
+        }
+        (report, is_final)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Peers 1 to 4 are on one side, and 5 to 8 on the other.
+    fn plan() -> ProbePlan {
+        let target =
+            |number: u8| Target { name: number.to_string().into(), addresses: vec![[10, 0, 0, number].into()] };
+        ProbePlan { sides: [(1..5).map(target).collect(), (5..9).map(target).collect()], ..ProbePlan::default() }
+    }
+
+    /// Returns the peers that were probed, and the report if it is final.
+    fn round(tracker: &mut Tracker, lost: &[u8], without_agent: &[u8]) -> (Vec<u8>, Option<PeerReport>) {
+        let mut probed = Vec::new();
+        for (address, token) in tracker.begin_round(&plan()) {
+            let IpAddr::V4(address) = address else { panic!() };
+            let number = address.octets()[3];
+            probed.push(number);
+            if !lost.contains(&number) {
+                tracker.note_answer(token, Family::V4, !without_agent.contains(&number));
+            }
+        }
+        let (report, is_final) = tracker.end_round(&plan());
+        (probed, is_final.then_some(report))
+    }
+
+    fn healthy() -> Option<PeerReport> {
+        Some(PeerReport { reaches_any: true, watched: true, ..PeerReport::default() })
+    }
+
+    #[test]
+    fn at_rest_two_peers_are_probed_and_a_few_losses_are_not_reported() {
+        let mut tracker = Tracker::default();
+        assert_eq!(round(&mut tracker, &[], &[]).1, healthy());
+        assert_eq!(round(&mut tracker, &[], &[]), (vec![1, 5], healthy()));
+        for _ in 1..ROUNDS_TO_FAIL {
+            assert_eq!(round(&mut tracker, &[1], &[5]).1, None);
+        }
+        assert_eq!(round(&mut tracker, &[], &[]).1, healthy());
+    }
+
+    #[test]
+    fn the_sample_reaches_past_failing_peers_to_a_healthy_one() {
+        let mut tracker = Tracker::default();
+        round(&mut tracker, &[], &[]);
+        let mut rounds = (0..=ROUNDS_TO_FAIL).map(|_| round(&mut tracker, &[1], &[2]));
+        let (probed, report) = rounds.find(|(_, report)| report.is_some()).unwrap();
+        let report = report.unwrap();
+        assert_eq!(probed, [1, 2, 3, 5]);
+        assert_eq!(report.names().map(|name| &**name).collect::<Vec<_>>(), ["1", "2"]);
+        assert_eq!((report.unreachable.len(), report.watched), (1, true));
+    }
+}

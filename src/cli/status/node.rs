@@ -1,0 +1,46 @@
+//! What `moorline status` reads of a Node.
+
+use k8s_openapi::api::core::v1::NodeCondition;
+use serde::{Deserialize, Deserializer, de::Error};
+use serde_json::value::RawValue;
+
+use crate::runtime::{key::ObjectKey, view};
+
+pub struct Node {
+    pub view: view::Node,
+    conditions: Vec<NodeCondition>,
+}
+
+impl Node {
+    /// Stands for the node of a pin whose Node has not joined.
+    pub fn absent(key: ObjectKey) -> Self {
+        Self { view: view::Node { name: key.name, ..view::Node::default() }, conditions: Vec::new() }
+    }
+
+    pub fn exists(&self) -> bool {
+        !self.view.uid.is_empty()
+    }
+
+    pub fn condition(&self, type_: &str) -> Option<&NodeCondition> {
+        self.conditions.iter().find(|condition| condition.type_ == type_)
+    }
+}
+
+impl<'de> Deserialize<'de> for Node {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Default, Deserialize)]
+        #[serde(default)]
+        struct Object {
+            status: Status,
+        }
+        #[derive(Default, Deserialize)]
+        #[serde(default)]
+        struct Status {
+            conditions: Vec<NodeCondition>,
+        }
+        let json = <Box<RawValue>>::deserialize(deserializer)?;
+        let object: Object = serde_json::from_str(json.get()).map_err(Error::custom)?;
+        let view = serde_json::from_str(json.get()).map_err(Error::custom)?;
+        Ok(Self { view, conditions: object.status.conditions })
+    }
+}

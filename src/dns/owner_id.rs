@@ -1,0 +1,39 @@
+//! The owner ID that marks one provider's records.
+
+use super::records::Fault;
+use crate::runtime::{settings::OWNER_ID_ANNOTATION, view};
+
+/// An ID that was chosen wins. The default differs in every cluster, so it gives way to the one that the provider
+/// is recorded to have used.
+pub fn in_use(configured: &str, is_default: bool, provider: Option<&view::DnsProvider>) -> Result<String, Fault> {
+    let Some(provider) = provider.filter(|_| is_default) else { return Ok(configured.into()) };
+    let annotated = provider.meta.annotations.get(OWNER_ID_ANNOTATION).map(|id| id.trim()).filter(|id| !id.is_empty());
+    let id = annotated.or(provider.status.owner_id.as_deref()).unwrap_or(configured);
+    if id.len() > 63 || !id.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c)) {
+        let rule = "at most 63 letters, digits, dots, dashes and underscores";
+        return Err(Fault::new("Invalid", format!("The annotation {OWNER_ID_ANNOTATION} must be {rule}. Fix it.")));
+    }
+    Ok(id.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::dns::testing::view;
+
+    #[test]
+    fn only_the_default_gives_way_to_the_annotation() {
+        for (is_default, annotation, expected) in [
+            (true, " east\n", Ok("east")),
+            (false, "east", Ok("configured")),
+            (true, "", Ok("configured")),
+            (true, "a,provider=b", Err("Invalid")),
+        ] {
+            let provider = view(&json!({"metadata": {"annotations": {OWNER_ID_ANNOTATION: annotation}}}));
+            let id = in_use("configured", is_default, Some(&provider));
+            assert_eq!(id.as_deref().map_err(|fault| fault.reason), expected, "{annotation:?}");
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! The EdgeSyncs that were deleted on purpose, so that a node which was offline then still drops its copy.
+//!
+//! Their UIDs are an annotation on the hub's Secret, which every replica watches anyway.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+
+use crate::runtime::{
+    Operator,
+    cache::{Cache, Scope},
+    error::ApiError,
+    hub::CA_SECRET,
+    key::ObjectKey,
+    kind::SECRET,
+    view,
+    writer::{MetadataPatch, PatchType, Writer},
+};
+
+const ANNOTATION: &str = "moorline.dev/deleted-edge-syncs";
+const MAX_REMEMBERED: usize = 256;
+
+pub struct DeletedSyncs {
+    key: ObjectKey,
+    secrets: Cache<view::Bare>,
+}
+
+impl DeletedSyncs {
+    pub fn watch(operator: &Operator) -> Self {
+        let key = operator.cluster.own_key(CA_SECRET);
+        Self { secrets: operator.watches.cache(Scope::one(&SECRET, &key)), key }
+    }
+
+    pub async fn synced(&self) {
+        self.secrets.synced().await;
+    }
+
+    /// The latest comes first.
+    pub fn uids(&self) -> Vec<String> {
+        let Some(secret) = self.secrets.get(&self.key) else { return Vec::new() };
+        let noted = secret.metadata.annotations.get(ANNOTATION).map_or("", String::as_str);
+        noted.split_whitespace().map(String::from).collect()
+    }
+
+    pub async fn record(&self, writer: &Writer, uid: &str) -> Result<(), ApiError> {
+        self.synced().await;
+        // A deletion must not hang on a Secret that is gone, as when its namespace is being deleted.
+        let Some(secret) = self.secrets.get(&self.key) else { return Ok(()) };
+        let mut uids = self.uids();
+        if uids.iter().any(|known| known == uid) {
+            return Ok(());
+        }
+        uids.insert(0, uid.into());
+        uids.truncate(MAX_REMEMBERED);
+        let metadata = ObjectMeta {
+            resource_version: Some(secret.metadata.resource_version.clone()),
+            annotations: Some([(ANNOTATION.into(), uids.join(" "))].into()),
+            ..ObjectMeta::default()
+        };
+        writer.patch(&self.secrets, &self.key, PatchType::Merge, &MetadataPatch { metadata }).await
+    }
+}

@@ -1,0 +1,59 @@
+//! The Nodes, and the condition that the leader keeps on those at the edge.
+
+use k8s_openapi::{api::core::v1::NodeCondition, jiff::Timestamp};
+use serde::Deserialize;
+
+use crate::runtime::{
+    cache::{Cache, Scope, Watches},
+    conditions::EDGE_SYNCED,
+    kind::NODE,
+    view,
+};
+
+/// A Node's `MoorlineEdgeSynced`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Synced {
+    pub is_true: bool,
+    pub reason: String,
+    pub message: String,
+    pub since: Option<Timestamp>,
+}
+
+pub struct Nodes {
+    pub all: Cache<view::Node>,
+    /// Only the Nodes that have the condition.
+    pub synced: Cache<Synced>,
+}
+
+impl Nodes {
+    pub fn watch(watches: &Watches) -> Self {
+        Self {
+            all: watches.cache(Scope::all(&NODE)),
+            synced: watches.cache_with(Scope::all(&NODE), |_, json| decode(json)),
+        }
+    }
+}
+
+fn decode(json: &str) -> serde_json::Result<Option<Synced>> {
+    #[derive(Deserialize)]
+    struct Node {
+        #[serde(default)]
+        status: Status,
+    }
+    #[derive(Default, Deserialize)]
+    #[serde(default)]
+    struct Status {
+        conditions: Vec<NodeCondition>,
+    }
+    // Most Nodes are not at the edge, and a search is cheaper than decoding.
+    if !json.contains(EDGE_SYNCED) {
+        return Ok(None);
+    }
+    let conditions = serde_json::from_str::<Node>(json)?.status.conditions;
+    Ok(conditions.into_iter().find(|condition| condition.type_ == EDGE_SYNCED).map(|condition| Synced {
+        is_true: condition.status == "True",
+        reason: condition.reason.unwrap_or_default(),
+        message: condition.message.unwrap_or_default(),
+        since: condition.last_transition_time.map(|time| time.0),
+    }))
+}

@@ -1,0 +1,49 @@
+//! Since when each node has been out of sync. The Node's condition and the EdgeSyncs' statuses give the same time.
+
+use std::collections::HashMap;
+
+use k8s_openapi::jiff::Timestamp;
+use parking_lot::Mutex;
+
+use crate::{
+    edge::hub::{Hub, Name},
+    runtime::{conditions, key::ObjectKey},
+};
+
+/// The time is `None` for a node that this leader has last seen in sync.
+#[derive(Default)]
+pub struct Outages(Mutex<HashMap<Name, Option<Timestamp>>>);
+
+impl Outages {
+    /// Call this only for a node that is out of sync. The first call settles the time.
+    pub fn since(&self, hub: &Hub, node: &Name) -> Timestamp {
+        let mut outages = self.0.lock();
+        let known = outages.get(node).copied();
+        if let Some(Some(since)) = known {
+            return since;
+        }
+        let condition = hub.nodes().synced.get(&ObjectKey::global(node.clone()));
+        let mut since = condition.filter(|condition| !condition.is_true).and_then(|condition| condition.since);
+        if since.is_none() && known.is_none() {
+            // An earlier leader may have listed the node without having written its condition.
+            let syncs = hub.syncs.all();
+            let listed = syncs.iter().flat_map(|sync| &sync.status.lagging).find(|lagging| *lagging.name == **node);
+            since = listed.map(|lagging| lagging.since.0);
+        }
+        let since = since.unwrap_or_else(|| conditions::stored(Timestamp::now()).0);
+        outages.insert(node.clone(), Some(since));
+        since
+    }
+
+    pub fn end(&self, node: &Name) {
+        self.0.lock().insert(node.clone(), None);
+    }
+
+    pub fn forget(&self, node: &str) {
+        self.0.lock().remove(node);
+    }
+
+    pub fn clear(&self) {
+        self.0.lock().clear();
+    }
+}

@@ -1,0 +1,54 @@
+//! Which EdgeSync, on which Node, a copy or a toleration came from.
+//!
+//! A restore from a backup gives objects new UIDs. So the UIDs that were noted with a copy show whether something that
+//! the cluster lacks was deleted, or has not been restored yet.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use super::object::{Id, Object};
+use crate::runtime::{
+    key::ObjectKey,
+    kind::{Kind, NAMESPACE},
+};
+
+/// A node stores these with its copy. No description names the kind, so the local API does not serve them.
+pub static ORIGIN: Kind = Kind::new("edge.moorline.dev/v1", "Origin", "origins");
+
+/// Every copy has this Namespace, and its UID is that of the cluster.
+pub fn kube_system() -> Id {
+    Id::new(&NAMESPACE, "", "kube-system")
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Origin {
+    pub sync: String,
+    pub sync_uid: String,
+    pub node_uid: String,
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}:{}", self.sync, self.sync_uid, self.node_uid)
+    }
+}
+
+impl Origin {
+    pub fn parse(text: &str) -> Option<Self> {
+        let (sync, uids) = text.split_once(':')?;
+        let (sync_uid, node_uid) = uids.split_once(':')?;
+        Some(Self { sync: sync.into(), sync_uid: sync_uid.into(), node_uid: node_uid.into() })
+    }
+
+    /// All that it says is in its id, since a node's inventory gives the hub nothing but ids and hashes.
+    pub fn object(&self) -> Option<(Id, Object)> {
+        #[derive(Serialize)]
+        struct Named {
+            metadata: ObjectKey,
+        }
+        let key = ObjectKey::global(self.to_string());
+        let id = Id::of(&ORIGIN, &key);
+        Some((id, Object::new(&ORIGIN, serde_json::to_value(Named { metadata: key }).ok()?)?))
+    }
+}

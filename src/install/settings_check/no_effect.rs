@@ -1,0 +1,78 @@
+//! Finds the settings that are accepted and change nothing.
+
+use super::ClusterFacts;
+use crate::{
+    api::Backend,
+    install::Serves,
+    runtime::{
+        conditions::Verdict,
+        settings::{AgentSettings, Settings},
+    },
+};
+
+/// A value that equals its flag is passed over, so a MoorlineConfig may spell out the defaults.
+pub fn find(settings: &Settings, flags: &Settings, serves: Serves, facts: &ClusterFacts) -> Option<Verdict> {
+    let (network, agent) = (&settings.network, &settings.network.agent);
+    let is_host_gw = network.backend == Backend::HostGw;
+    // Agents that are run by hand read these too. The other settings of the agent shape its DaemonSet.
+    let daemon_set_part = |agent: &AgentSettings| AgentSettings {
+        enabled: false,
+        iface: String::new(),
+        ifaces: Vec::new(),
+        ..agent.clone()
+    };
+    let mut dns_flags = flags.dns.clone();
+    dns_flags.owner_id.clone_from(&settings.dns.owner_id);
+    dns_flags.owner_id_is_default = settings.dns.owner_id_is_default;
+    let checks = [
+        (
+            !serves.subnets && *network != flags.network,
+            "spec.network has no effect, since the operator runs without subnet. Add that to its --controllers.",
+        ),
+        (
+            serves.dns_port.is_none() && settings.dns != dns_flags,
+            "spec.dns has no effect, since the operator runs without dns. Add that to its --controllers.",
+        ),
+        (
+            serves.hub_port.is_none() && settings.edge != flags.edge,
+            "spec.edge has no effect, since the operator runs without edge. Add that to its --controllers.",
+        ),
+        (
+            is_host_gw && (network.vni, network.port) != (flags.network.vni, flags.network.port),
+            "network.vni and network.port have no effect with the backend host-gw, which has no tunnel. Remove them.",
+        ),
+        (
+            is_host_gw && network.direct_routing,
+            "network.directRouting has no effect with the backend host-gw, which has no tunnel. Remove it.",
+        ),
+        (
+            !network.masquerade && !network.non_masquerade_cidrs.is_empty(),
+            "network.nonMasqueradeCIDRs has no effect while network.masquerade is false. Remove one of them.",
+        ),
+        (
+            !agent.iface.trim().is_empty() && !agent.ifaces.is_empty(),
+            "network.agent.ifaces has no effect while network.agent.iface is set. Remove one of them.",
+        ),
+        (
+            !agent.enabled && daemon_set_part(agent) != daemon_set_part(&flags.network.agent),
+            "The settings of the agent's DaemonSet have no effect while network.agent.enabled is false. \
+             Set that to true, or remove them.",
+        ),
+    ];
+    let fixed = checks.into_iter().find(|(applies, _)| *applies).map(|(_, message)| message.to_owned());
+    let message = fixed.or_else(|| mtu_above_every_link(network.mtu?, facts))?;
+    Some(Verdict::no("NoEffect", message))
+}
+
+fn mtu_above_every_link(mtu: u16, facts: &ClusterFacts) -> Option<String> {
+    let reports = facts.nodes.iter().filter_map(|node| node.agent_report.as_ref());
+    let uplinks = reports.flat_map(|report| &report.interfaces).filter(|interface| interface.uplink);
+    let largest = uplinks.map(|uplink| uplink.mtu).max()?;
+    if largest >= mtu.into() {
+        return None;
+    }
+    Some(format!(
+        "network.mtu is {mtu}, but it can only lower the MTU of a node's uplink, and none has more than {largest}. \
+         Raise the links' own MTU, or remove the setting."
+    ))
+}

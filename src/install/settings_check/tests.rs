@@ -1,0 +1,123 @@
+use super::*;
+use crate::{
+    install::Serves,
+    runtime::{
+        agent_report::{AgentReport, Interface},
+        settings::Settings,
+    },
+};
+
+const ALL: Serves = Serves { subnets: true, dns_port: Some(53), hub_port: Some(443) };
+
+fn settings(spec: &str) -> Settings {
+    Settings::default().overlaid(&serde_yaml::from_str(spec).unwrap())
+}
+
+/// Two dual-stack nodes with an MTU of 1500: `a` on eth0 and `b` on enp1s0. Both have some unfit interfaces too.
+fn two_nodes() -> ClusterFacts {
+    let node = |name: &str, number: u8, uplink: &str| {
+        let interface = |name: &str, addresses: String, mtu| Interface {
+            name: name.into(),
+            addresses: addresses.split(' ').map(|address| address.parse().unwrap()).collect(),
+            mtu,
+            uplink: name == uplink,
+        };
+        let interfaces = vec![
+            interface(uplink, format!("192.0.2.{number} 2001:db8::{number}"), 1500),
+            interface("docker0", "172.17.0.1 fd00:17::1".into(), 1500),
+            interface("lan4", format!("192.168.0.{number}"), 1500),
+            interface("narrow", format!("192.168.1.{number} fd00:1::{number}"), 1300),
+        ];
+        let subnets = [format!("10.80.{number}.0/24"), format!("fd00:80:0:{number}::/64")];
+        Arc::new(Node {
+            name: name.into(),
+            pod_cidrs: subnets.iter().map(|subnet| subnet.parse().unwrap()).collect(),
+            agent_report: Some(AgentReport { interfaces, ..AgentReport::default() }.into()),
+            ..Node::default()
+        })
+    };
+    ClusterFacts { nodes: vec![node("a", 1, "eth0"), node("b", 2, "enp1s0")], ..ClusterFacts::default() }
+}
+
+#[test]
+fn only_a_setting_that_cuts_every_node_is_refused() {
+    for (network, refusal) in [
+        ("{mtu: 1349}", Some("need 1350 or more")),
+        ("{mtu: 1350}", None),
+        ("{mtu: 1300, backend: host-gw}", None),
+        ("{agent: {iface: eth9}}", Some("a, for example, has [eth0, docker0,")),
+        ("{agent: {iface: docker0}}", Some("172.17.0.1 on both a and b")),
+        ("{agent: {iface: lan4}}", Some("lan4 has no IPv6 address")),
+        ("{agent: {iface: narrow}}", Some("narrow has an MTU of 1300")),
+        ("{agent: {iface: narrow}, backend: host-gw}", None),
+        ("{agent: {ifaces: [lan4, eth0]}}", None),
+        ("{vni: 9999}", None),
+        ("{vni: 10000}", Some("need 9999 or less")),
+        ("{agent: {iface: 'eth*'}}", Some("agent.iface matches no interface")),
+        ("{agent: {iface: enp1s0}}", None),
+        ("{agent: {iface: 192.0.2.2}}", None),
+        ("{agent: {ifaces: ['wg*', 10.0.0.0/8]}}", Some("agent.ifaces matches no interface")),
+        ("{agent: {ifaces: ['wg*', 192.0.2.0/24]}}", None),
+        ("{clusterCIDRs: [10.81.0.0/16, 'fd00:80::/48']}", Some("10.80.1.0/24 of a")),
+        ("{clusterCIDRs: [10.80.0.0/16]}", Some("fd00:80:0:1::/64 of a")),
+        ("{clusterCIDRs: [10.80.2.0/24, 'fd00:80::/48']}", None),
+    ] {
+        let (wanted, last) = (settings(&format!("network: {network}")).network, Settings::default().network);
+        let mut in_force = wanted.clone();
+        let verdict = refuse_outage(&mut in_force, &last, &two_nodes());
+        assert_eq!(in_force, if refusal.is_some() { last } else { wanted }, "{network}");
+        assert_eq!(verdict.as_ref().map(|verdict| verdict.reason), refusal.map(|_| "WouldCutNodes"), "{network}");
+        assert!(verdict.iter().zip(refusal).all(|(verdict, text)| verdict.message.contains(text)), "{verdict:?}");
+    }
+}
+
+#[test]
+fn a_node_with_too_many_interfaces_to_report_does_not_hide_a_typo() {
+    let mut facts = two_nodes();
+    let report = AgentReport { truncated: true, ..AgentReport::default() };
+    facts.nodes.insert(0, Arc::new(Node { agent_report: Some(report.into()), ..Node::default() }));
+    let mut network = settings("network: {agent: {iface: eth9}}").network;
+    assert_eq!(refuse_outage(&mut network, &Settings::default().network, &facts).unwrap().reason, "WouldCutNodes");
+}
+
+#[test]
+fn a_refusal_lets_the_other_settings_through() {
+    let mut network = settings("network: {mtu: 1300, masquerade: false}").network;
+    refuse_outage(&mut network, &settings("network: {mtu: 1400}").network, &two_nodes());
+    assert_eq!(network, settings("network: {mtu: 1400, masquerade: false}").network);
+}
+
+#[test]
+fn a_setting_in_force_that_a_new_pool_breaks_is_reported() {
+    let mut network = settings("network: {mtu: 1300}").network;
+    let (last, mut facts) = (network.clone(), ClusterFacts::default());
+    assert_eq!(refuse_outage(&mut network, &last, &facts), None);
+    facts.pool_ranges.push("fd00:80::/48".parse().unwrap());
+    assert_eq!(refuse_outage(&mut network, &last, &facts).unwrap().reason, "CannotWork");
+    assert_eq!(network, last);
+}
+
+#[test]
+fn a_setting_that_changes_nothing_is_named() {
+    let dns_only = Serves { subnets: false, hub_port: None, ..ALL };
+    for (spec, serves, named) in [
+        ("network: {mtu: 9000}", ALL, Some("none has more than 1500")),
+        ("network: {mtu: 1500}", ALL, None),
+        ("network: {backend: host-gw, vni: 7}", ALL, Some("network.vni")),
+        ("network: {backend: host-gw, vni: 1, directRouting: false}", ALL, None),
+        ("network: {backend: host-gw, directRouting: true}", ALL, Some("directRouting")),
+        ("network: {masquerade: false, nonMasqueradeCIDRs: [10.0.0.0/8]}", ALL, Some("nonMasqueradeCIDRs")),
+        ("network: {agent: {iface: eth0, ifaces: [eth1]}}", ALL, Some("agent.ifaces")),
+        ("network: {agent: {ifaces: [eth0]}}", ALL, None),
+        ("network: {agent: {cniBinDir: /bin}}", ALL, Some("agent.enabled is false")),
+        ("network: {agent: {cniBinDir: /bin, enabled: true}}", ALL, None),
+        ("network: {vni: 7}", dns_only, Some("without subnet")),
+        ("edge: {serviceType: NodePort}", dns_only, Some("without edge")),
+        ("dns: {zone: example.com}", dns_only, None),
+        ("dns: {zone: example.com}", Serves { dns_port: None, ..ALL }, Some("without dns")),
+    ] {
+        let verdict = without_effect(&settings(spec), &Settings::default(), serves, &two_nodes());
+        assert_eq!(verdict.is_some(), named.is_some(), "{spec}: {verdict:?}");
+        assert!(verdict.iter().zip(named).all(|(verdict, text)| verdict.message.contains(text)), "{verdict:?}");
+    }
+}

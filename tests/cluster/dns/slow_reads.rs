@@ -1,0 +1,93 @@
+//! A read of everything that is slow, or never ends, holds up no change.
+
+use std::{
+    io::{Read, Write},
+    net::{Shutdown, SocketAddr, TcpListener, TcpStream},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering},
+    },
+    thread,
+};
+
+use hickory_proto::{op::Message, rr::RecordType};
+use serde_json::json;
+
+use super::{ONLY_DNS, bind, edit, pointing, provide, ready, servers::nameserver::Nameserver};
+use crate::support::{cluster::Cluster, operator::Operator, ports, programs, wait};
+
+/// Passes DNS messages on to a server. Once armed, it leaves some of them without an answer.
+struct Front {
+    address: SocketAddr,
+    is_armed: Arc<AtomicBool>,
+    swallowed: Arc<AtomicUsize>,
+}
+
+impl Front {
+    fn start(server: SocketAddr, is_slow: fn(&Message) -> bool) -> Self {
+        let front = Self { address: ports::reserve(), is_armed: Arc::default(), swallowed: Arc::default() };
+        let listener = TcpListener::bind(front.address).unwrap();
+        let (is_armed, swallowed) = (front.is_armed.clone(), front.swallowed.clone());
+        thread::spawn(move || {
+            for mut client in listener.incoming().flatten() {
+                let Ok(mut upstream) = TcpStream::connect(server) else { return };
+                let (mut answers, mut back) = (upstream.try_clone().unwrap(), client.try_clone().unwrap());
+                thread::spawn(move || {
+                    std::io::copy(&mut answers, &mut back).and_then(|_| back.shutdown(Shutdown::Both))
+                });
+                let (is_armed, swallowed) = (is_armed.clone(), swallowed.clone());
+                thread::spawn(move || -> std::io::Result<()> {
+                    loop {
+                        let mut length = [0; 2];
+                        client.read_exact(&mut length)?;
+                        let mut packet = vec![0; u16::from_be_bytes(length).into()];
+                        client.read_exact(&mut packet)?;
+                        if is_armed.load(Ordering::Relaxed) && is_slow(&Message::from_vec(&packet).unwrap()) {
+                            swallowed.fetch_add(1, Ordering::Relaxed);
+                        } else {
+                            upstream.write_all(&[&length, &packet[..]].concat())?;
+                        }
+                    }
+                });
+            }
+        });
+        front
+    }
+}
+
+/// `remark` is what the provider comes to say while it stays Ready.
+fn a_change_passes(transfers: bool, is_slow: fn(&Message) -> bool, remark: &str) {
+    if !programs::needs(&["named"]) {
+        return;
+    }
+    let (cluster, server) = (Cluster::start(), Nameserver::bind(transfers, ""));
+    let (mut operator, front) = (Operator::start(&cluster, &[ONLY_DNS]), Front::start(server.address, is_slow));
+    let mut spec = server.spec(&cluster);
+    spec["rfc2136"]["server"] = json!(front.address);
+    let provider = provide(&cluster, "corp", spec);
+    let [idle, web] =
+        ["idle", "web"].map(|name| bind(&cluster, name, pointing(&[&format!("{name}.example.com")], &["192.0.2.1"])));
+    [&idle, &web].into_iter().for_each(|path| drop(ready(&cluster, path, "True")));
+
+    front.is_armed.store(true, Ordering::Relaxed);
+    operator.relaunch();
+    wait::until("the read to hang", || front.swallowed.load(Ordering::Relaxed) > 0);
+    edit(&cluster, &web, json!({"source": {"targets": ["192.0.2.2"]}}));
+    ready(&cluster, &web, "True");
+    assert_eq!(server.values("web.example.com", "A"), ["192.0.2.2"]);
+    wait::until("the provider's remark", || ready(&cluster, &provider, "True").contains(remark));
+}
+
+#[test]
+fn a_change_passes_a_transfer_that_hangs() {
+    a_change_passes(
+        true,
+        |message| message.queries[0].query_type == RecordType::AXFR,
+        "Leftovers in example.com are not found",
+    );
+}
+
+#[test]
+fn a_change_passes_the_queries_that_stand_in_for_a_transfer() {
+    a_change_passes(false, |message| message.queries[0].name.to_ascii().contains("idle"), "refuses to transfer");
+}

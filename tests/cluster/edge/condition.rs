@@ -1,0 +1,117 @@
+//! The condition `MoorlineEdgeSynced` on each edge Node.
+
+use serde_json::{Value, json};
+
+use super::site::*;
+use crate::support::{
+    cluster::{Cluster, condition, items, text},
+    edge::Edge,
+    link::State,
+    operator::Operator,
+    wait,
+};
+
+fn node_writes(cluster: &Cluster) -> usize {
+    cluster.operator_writes().iter().filter(|write| write.contains("/nodes/")).count()
+}
+
+#[test]
+fn each_cause_has_its_reason_on_a_replica_that_does_not_lead() {
+    let site = Site::start();
+    let (cluster, standby) = (&site.cluster, Operator::start(&site.cluster, EDGE_ONLY));
+    let [mut stopped, mut killed, silent] = ["stopped", "killed", "silent"].map(|node| {
+        add_edge_node(cluster, node);
+        let edge = Edge::start(cluster, &standby, node);
+        wait_for_synced(cluster, node, "True/InSync");
+        edge
+    });
+    silent.set_uplink(State::Silent);
+    assert!(stopped.process.stop().success());
+    killed.process.kill();
+    add_edge_node(cluster, "never");
+    cluster.add_node("unlabelled", "192.0.2.9", &json!({}));
+    let _refused =
+        Edge::launch(cluster, &standby, "unlabelled", |server| cluster.node_kubeconfig("unlabelled", server));
+
+    for (node, reason) in [
+        ("never", "NeverConnected"),
+        ("unlabelled", "Refused"),
+        ("stopped", "DaemonStopped"),
+        ("killed", "ConnectionClosed"),
+        ("silent", "LinkLost"),
+    ] {
+        wait_for_synced(cluster, node, &format!("False/{reason}"));
+        wait::until("the Event", || cluster.events(node).contains(&format!("Warning/{reason}")));
+        assert_eq!(site.operator.metric(&format!(r#"edge_node_out_of_sync{{node="{node}",reason="{reason}"}}"#)), 1.0);
+    }
+    assert_eq!(standby.metric("edge_node_out_of_sync"), 0.0);
+
+    stopped.restart();
+    wait_for_synced(cluster, "stopped", "True/InSync");
+    wait::until("the Event", || cluster.events("stopped").contains(&"Normal/InSync".into()));
+    assert_eq!(site.operator.metric("edge_node_out_of_sync"), 4.0);
+}
+
+#[test]
+fn three_hundred_nodes_that_are_down_keep_their_times_over_a_restart() {
+    let mut site = Site::start();
+    wait_for_synced(&site.cluster, NODE, "True/InSync");
+    (100..400).for_each(|number| add_edge_node(&site.cluster, &format!("down-{number}")));
+    wait::until_eq("the gauges", || site.operator.metric("edge_node_out_of_sync"), 300.0);
+    let conditions = |cluster: &Cluster| -> Vec<Value> {
+        cluster.list("/api/v1/nodes").iter().map(|node| condition(node, EDGE_SYNCED).clone()).collect()
+    };
+    let before = conditions(&site.cluster);
+    assert_eq!(before.iter().filter(|condition| condition["reason"] == "NeverConnected").count(), 300);
+    site.wait_for_counts([301, 1, 1]);
+    let table = site.cluster.kubectl("get edgesync shops -o wide");
+    assert!(table.contains("False") && table.contains("300 of 301 nodes are not current"), "{table}");
+
+    let writes = node_writes(&site.cluster);
+    site.operator.relaunch();
+    site.operator.wait_until_ready();
+    wait::until_eq("the gauges", || site.operator.metric("edge_node_out_of_sync"), 300.0);
+    site.add_pod_with_secret("till", "1234");
+    site.local.wait_for_names(PODS, &["till"]);
+    site.cluster.settled_writes();
+    assert_eq!((conditions(&site.cluster), node_writes(&site.cluster)), (before.clone(), writes));
+
+    // A node that enters the list later is given the time at which it went down.
+    site.cluster.delete("/api/v1/nodes/down-100");
+    let entry = wait::until_ok("the next node to be listed", || {
+        let sync = site.cluster.get(SHOPS);
+        items(&sync["status"]["lagging"]).find(|lagging| lagging["name"] == "down-132").cloned().ok_or(())
+    });
+    assert_eq!(text(&entry["since"]), text(&before[32]["lastTransitionTime"]));
+}
+
+#[test]
+fn the_condition_outlasts_other_writers() {
+    let site = Site::start();
+    let before = wait_for_synced(&site.cluster, NODE, "True/InSync");
+    let (path, writes) = (format!("/api/v1/nodes/{NODE}/status"), node_writes(&site.cluster));
+    let ready = json!({"type": "Ready", "status": "False"});
+    let patch = json!({"status": {"$setElementOrder/conditions": [{"type": "Ready"}], "conditions": [ready]}});
+    let (code, node) = site.local.write("PATCH", &path, &patch);
+    assert_eq!((code, condition(&node, EDGE_SYNCED), node_writes(&site.cluster)), (200, &before, writes));
+
+    site.cluster.patch(&path, &json!({"status": {"conditions": [ready]}}));
+    assert_eq!(wait_for_synced(&site.cluster, NODE, "True/InSync")["lastTransitionTime"], before["lastTransitionTime"]);
+}
+
+#[test]
+fn the_condition_goes_with_the_label_or_the_edge_sync() {
+    let site = Site::start();
+    let cluster = &site.cluster;
+    add_edge_node(cluster, "down");
+    wait_for_synced(cluster, NODE, "True/InSync");
+    wait_for_synced(cluster, "down", "False/NeverConnected");
+    cluster.kubectl(&format!("label node {NODE} {EDGE_LABEL}-"));
+    wait_for_synced(cluster, NODE, "/");
+    cluster.kubectl("delete edgesync shops");
+    cluster.settled_writes();
+    for node in cluster.list("/api/v1/nodes") {
+        assert_eq!(*condition(&node, EDGE_SYNCED), Value::Null);
+    }
+    assert_eq!(site.operator.metric("edge_node_out_of_sync"), 0.0);
+}

@@ -1,0 +1,96 @@
+use serde_json::{Value, json};
+
+use super::{CLAIMS, add_pool, claims, join, lease, node, pool, wait_for_exact_books, wait_until_holds};
+use crate::support::{
+    cluster::{API, Cluster, condition, text},
+    operator::Operator,
+    wait,
+};
+
+const POOL: &str = "cidrs: [10.80.0.0/16]";
+
+fn with_two_nodes() -> (Cluster, Operator) {
+    let cluster = Cluster::start();
+    let operator = Operator::start(&cluster, &["--controllers=subnet"]);
+    add_pool(&cluster, "all", POOL);
+    for (name, subnet) in [("a", "10.80.0.0/24"), ("b", "10.80.1.0/24")] {
+        join(&cluster, name);
+        wait_until_holds(&cluster, name, &[subnet]);
+    }
+    wait_for_exact_books(&cluster, "all", 2);
+    (cluster, operator)
+}
+
+#[test]
+fn new_nodes_get_subnets_or_the_true_cause_while_the_pool_crd_is_deleted() {
+    let (cluster, mut operator) = with_two_nodes();
+    cluster.kubectl("delete crd subnetpools.moorline.dev --timeout=60s");
+    join(&cluster, "c");
+    wait_until_holds(&cluster, "c", &["10.80.2.0/24"]);
+
+    operator.relaunch();
+    join(&cluster, "d");
+    wait::until("the cause", || text(&condition(&cluster.get(&lease("d")), "Ready")["message"]).contains("CRD"));
+    cluster.install();
+    add_pool(&cluster, "all", POOL);
+    wait_for_exact_books(&cluster, "all", 4);
+}
+
+#[test]
+fn leases_return_with_their_crd_and_only_one_node_keeps_trying() {
+    let (cluster, _operator) = with_two_nodes();
+    cluster.kubectl("delete crd subnetleases.moorline.dev");
+    let refused = || cluster.operator_writes().iter().filter(|write| write.ends_with("/subnetleases 404")).count();
+    wait::until("a refused lease", || refused() > 0);
+    let before = refused();
+    (0..30).for_each(|number| drop(join(&cluster, &format!("node-{number}"))));
+    wait::until("two more attempts", || refused() >= before + 2);
+    assert!(refused() < before + 30);
+    cluster.install();
+    wait_for_exact_books(&cluster, "all", 32);
+    wait_until_holds(&cluster, "b", &["10.80.1.0/24"]);
+}
+
+/// As a backup tool makes it again.
+fn restored(mut object: Value) -> Value {
+    let metadata = object["metadata"].take();
+    object["metadata"] =
+        json!({"name": metadata["name"], "labels": metadata["labels"], "finalizers": metadata["finalizers"]});
+    if object["kind"] != "Node" {
+        object["status"].take();
+    }
+    object
+}
+
+#[test]
+fn a_restore_in_any_order_gives_no_subnet_twice() {
+    let (cluster, mut operator) = with_two_nodes();
+    let (pools, leases) = (format!("{API}/subnetpools"), format!("{API}/subnetleases"));
+    let save = |paths: &[String]| paths.iter().map(|path| restored(cluster.get(path))).collect::<Vec<_>>();
+    let backup = [
+        (&*pools, save(&[pool("all")])),
+        (&leases, save(&[lease("a"), lease("b")])),
+        (CLAIMS, save(&[0, 1].map(|number| format!("{CLAIMS}/subnet-10-80-{number}-0-24")))),
+        ("/api/v1/nodes", save(&[node("a"), node("b")])),
+    ];
+    // The new node waits from the start, and gets its subnet when the pool arrives.
+    for order in [[2, 1, 0, 3], [1, 3, 0, 2]] {
+        operator.process.stop();
+        cluster.patch(&pool("all"), &json!({"metadata": {"finalizers": null}}));
+        backup.iter().for_each(|(collection, _)| cluster.delete(collection));
+        operator.relaunch();
+        join(&cluster, "new");
+        cluster.wait_for_condition(&lease("new"), "Ready", "False/NoPool");
+        for (collection, objects) in order.map(|index| &backup[index]) {
+            for object in objects {
+                let answer = cluster.request("POST", collection, object);
+                assert!(matches!(answer, Ok(_) | Err((409, _))), "{answer:?}");
+            }
+            if *collection == pools {
+                wait_until_holds(&cluster, "new", &["10.80.2.0/24"]);
+            }
+        }
+        wait_for_exact_books(&cluster, "all", 3);
+        assert_eq!(claims(&cluster).into_values().collect::<Vec<_>>(), ["a", "b", "new"]);
+    }
+}
