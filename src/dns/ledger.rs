@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 use super::{
     backlog::{Backlog, Place, Urgency},
     leftovers::{Clock, Leftovers},
-    model::{Binding, Delta, Model, Provider, Slot},
+    model::{Binding, Delta, Model, Provider, Slot, is_observed},
     name::Name,
     provider::{Secret, Task},
     records::Fault,
@@ -85,6 +85,11 @@ impl Book {
         }
     }
 
+    fn release_all(&mut self) {
+        let names: Vec<_> = self.held_back.keys().cloned().collect();
+        names.iter().for_each(|name| self.release(name));
+    }
+
     /// Queues again the names of a round that broke off. They may have reached the provider.
     fn abandon_round(&mut self) {
         self.sending.iter_mut().for_each(|(_, place)| place.is_fresh = false);
@@ -110,7 +115,7 @@ fn is_reported_in_place(model: &Model, binding: &Binding, provider: &Provider) -
             values.len() == record.count as usize && values.iter().zip(&record.values).all(|(v, t)| v.to_string() == *t)
         })
     };
-    status.observed_generation == Some(meta.generation)
+    is_observed(&binding.object)
         && !meta.deleting
         && conditions::holds(&status.conditions, READY)
         && status.records.iter().filter(|record| *record.provider == *provider.name).all(is_as_wanted)
@@ -188,7 +193,7 @@ impl Ledger {
         }
         // A successor that some name was waiting for may be gone.
         for book in self.books.values_mut() {
-            book.held_back.keys().cloned().collect::<Vec<_>>().iter().for_each(|name| book.release(name));
+            book.release_all();
         }
         for provider in model.providers.iter() {
             self.providers.add(ObjectKey::global(provider.name.clone()));
@@ -221,7 +226,7 @@ impl Ledger {
         }
         if let Some(mut earlier) = earlier {
             earlier.abandon_round();
-            earlier.held_back.keys().cloned().collect::<Vec<_>>().iter().for_each(|name| earlier.release(name));
+            earlier.release_all();
             book.open.extend(earlier.open.into_keys().map(|name| (name, None)));
             (book.due, book.last_secrets) = (earlier.due, earlier.last_secrets);
             if earlier.provider.uid == provider.uid {
@@ -233,7 +238,7 @@ impl Ledger {
             let mut slots = binding.slots().filter(|slot| slot.provider == provider.name).peekable();
             if slots.peek().is_some() && !is_reported_in_place(model, binding, provider) {
                 // Most names of a binding that was not edited are in place, and an edit must not wait for them.
-                let is_edited = binding.object.status.observed_generation != Some(binding.object.meta.generation);
+                let is_edited = !is_observed(&binding.object);
                 let lane = if is_edited { key.namespace.clone() } else { format!("{}/unedited", key.namespace).into() };
                 slots.for_each(|slot| book.due.push(&slot.name, &lane, Urgency::Change, false));
             }

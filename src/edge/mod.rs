@@ -35,11 +35,7 @@ pub use leader::{MAX_LAGGING, explain_lag};
 pub async fn run(operator: Operator, ready: Gate, listener: TcpListener) {
     let syncs = operator.watches.cache::<view::EdgeSync>(Scope::all(&kind::EDGE_SYNC).retaining());
     // With no CRD the list never comes, and nodes must still be told to keep their copies.
-    let mut trouble = syncs.trouble();
-    tokio::select! {
-        () = syncs.synced() => {}
-        _ = trouble.wait_for(|trouble| *trouble == Some(ApiError::CrdsMissing)) => {}
-    }
+    syncs.synced_or_crd_missing().await;
     let hub = Arc::new(Hub::new(operator, syncs.clone(), &listener));
     let outages = leader::Outages::default();
     tokio::select! {

@@ -5,10 +5,12 @@
 
 use std::fmt;
 
+use k8s_openapi::jiff::Timestamp;
 use serde::Serialize;
 
 use super::object::{Id, Object};
 use crate::runtime::{
+    cache::RESTORE_GRACE,
     key::ObjectKey,
     kind::{Kind, NAMESPACE},
 };
@@ -19,6 +21,11 @@ pub static ORIGIN: Kind = Kind::new("edge.moorline.dev/v1", "Origin", "origins")
 /// Every copy has this Namespace, and its UID is that of the cluster.
 pub fn kube_system() -> Id {
     Id::new(&NAMESPACE, "", "kube-system")
+}
+
+/// Whether an object was made so lately that the rest of a restore may still be on its way.
+pub fn is_young(created: Timestamp) -> bool {
+    created.checked_add(RESTORE_GRACE).is_ok_and(|end| Timestamp::now() < end)
 }
 
 #[derive(Clone, Debug, PartialEq)]

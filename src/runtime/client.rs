@@ -35,9 +35,9 @@ pub fn build(config: &kube::Config) -> Result<kube::Client, Error> {
         let name = name.clone().try_into().map_err(|_| "tls-server-name is neither a host name nor an address")?;
         connector = connector.with_server_name_resolver(FixedServerNameResolver::new(name));
     }
-    let connector = connector.enable_http1().wrap_connector(Dialer::for_cluster(config));
-    let http = Client::builder(TokioExecutor::new()).pool_timer(TokioTimer::new()).build::<_, Body>(connector);
     let dialer = Dialer::for_cluster(config);
+    let connector = connector.enable_http1().wrap_connector(dialer.clone());
+    let http = Client::builder(TokioExecutor::new()).pool_timer(TokioTimer::new()).build::<_, Body>(connector);
     let token_file = config.auth_info.token_file.as_ref().filter(|_| config.auth_info.token.is_none());
     let token_file = token_file.map(|path| TokenFile::open(path.into())).transpose()?.map(Arc::new);
     let service = ServiceBuilder::new()

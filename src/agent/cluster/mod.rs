@@ -29,7 +29,6 @@ use super::{
 use crate::runtime::{
     cache::{Cache, Freshness, Scope, Subscription, View, Watches},
     cluster::Cluster,
-    error::ApiError,
     health::Health,
     key::ObjectKey,
     kind,
@@ -72,15 +71,6 @@ pub struct Connection {
     node_watch: Mutex<Option<NodeWatch>>,
     /// It stands in for settings and pools that vanish.
     last_local: Mutex<Option<Local>>,
-}
-
-/// Waits for the first list. A deleted CRD ends the wait too, since the agent must still follow the Nodes then.
-async fn listed_or_missing<T: View>(cache: &Cache<T>) {
-    let mut trouble = cache.trouble();
-    tokio::select! {
-        () = cache.synced() => {}
-        _ = trouble.wait_for(|trouble| *trouble == Some(ApiError::CrdsMissing)) => {}
-    }
 }
 
 impl Connection {
@@ -139,10 +129,11 @@ impl Connection {
         tokio::join!(
             self.node.synced(),
             self.condition.synced(),
-            listed_or_missing(&self.lease),
-            listed_or_missing(&self.peers),
-            listed_or_missing(&self.pools),
-            listed_or_missing(&self.settings),
+            // The agent must still follow the Nodes while a CRD is deleted.
+            self.lease.synced_or_crd_missing(),
+            self.peers.synced_or_crd_missing(),
+            self.pools.synced_or_crd_missing(),
+            self.settings.synced_or_crd_missing(),
         );
         let _subscriptions = [
             self.follow_peers(),

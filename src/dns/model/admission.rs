@@ -21,7 +21,8 @@ use crate::{
     },
 };
 
-fn is_observed(object: &view::DnsBinding) -> bool {
+/// Whether the status describes the present spec.
+pub fn is_observed(object: &view::DnsBinding) -> bool {
     object.status.observed_generation == Some(object.meta.generation)
 }
 

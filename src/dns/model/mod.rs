@@ -30,7 +30,7 @@ use std::{
 
 use k8s_openapi::jiff::Timestamp;
 
-pub use admission::{is_recorded_as_admitted, recorded_spec};
+pub use admission::{is_observed, is_recorded_as_admitted, recorded_spec};
 pub use binding::Binding;
 pub use claims::{Claims, Slot, Wanted};
 use holders::{Holders, end_of_grace};
@@ -331,7 +331,7 @@ impl Model {
         let binding = self.bindings.entry(key.clone()).or_insert_with(|| Binding::new(new.clone()));
         let old = std::mem::replace(&mut binding.object, new.clone());
         let is_another = is_first || std::mem::take(&mut binding.gone) || old.meta.uid != new.meta.uid;
-        let is_observed = new.status.observed_generation == Some(new.meta.generation);
+        let is_observed = is_observed(&new);
 
         if old.spec != new.spec && std::mem::take(&mut binding.is_current) {
             binding.earlier = old.spec.clone().ok().map(Box::new);

@@ -7,6 +7,7 @@ use std::{
 
 use super::{
     Delta, Model,
+    admission::is_observed,
     binding::Part,
     claims::awaits_values,
     freeze,
@@ -38,7 +39,7 @@ impl Model {
             delta.bindings.insert(key.clone());
         }
         // The status lists all that is frozen only once the leader has seen the freeze.
-        let is_unlisted = binding.object.status.observed_generation != Some(binding.object.meta.generation);
+        let is_unlisted = !is_observed(&binding.object);
         let has_published_claims = !binding.parts.is_empty() && !job.is_freezing;
         if binding.is_frozen() && !binding.gone && has_published_claims && (is_unlisted || binding.source_unread) {
             self.unsettled.extend(binding.slots().cloned());

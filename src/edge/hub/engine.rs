@@ -63,6 +63,11 @@ pub fn is_same_order(old: Option<&Arc<view::EdgeSync>>, new: Option<&Arc<view::E
     old.map(gist) == new.map(gist) && old.map(|old| &old.spec) == new.map(|new| &new.spec)
 }
 
+/// Whether a change of a Node can alter which EdgeSyncs select it, or the origins of its copy.
+pub fn may_change_selection(old: Option<&Arc<view::Node>>, new: Option<&Arc<view::Node>>) -> bool {
+    old.map(|old| (&old.uid, &old.labels)) != new.map(|new| (&new.uid, &new.labels))
+}
+
 impl Plan {
     fn of(sync: &view::EdgeSync) -> Result<Self, String> {
         let EdgeSyncSpec { node_selector, services, extra, .. } = sync.spec.as_ref().map_err(Clone::clone)?;
@@ -122,7 +127,7 @@ impl Engine {
         let on_node = nodes.subscribe({
             let (hub, news) = (hub.clone(), news.clone());
             move |change| {
-                if change.old.map(|old| (&old.uid, &old.labels)) != change.new.map(|new| (&new.uid, &new.labels)) {
+                if may_change_selection(change.old, change.new) {
                     news.lock().nodes.insert(change.key.name.clone());
                     hub.work.notify_one();
                 }

@@ -1,11 +1,9 @@
 //! Tells an EdgeSync that has let a node go from one that is only absent.
 
-use k8s_openapi::jiff::Timestamp;
-
 use super::{Hub, node_selector};
 use crate::{
-    edge::origin::Origin,
-    runtime::{cache::RESTORE_GRACE, key::ObjectKey},
+    edge::origin::{Origin, is_young},
+    runtime::key::ObjectKey,
 };
 
 /// What has become of an [`Origin`].
@@ -24,7 +22,7 @@ pub enum Fate {
 enum Found {
     Absent,
     Same,
-    /// Another object of that name, made within [`RESTORE_GRACE`].
+    /// Another object of that name, made so lately that it may be part of a restore.
     Young,
     Other,
 }
@@ -36,10 +34,6 @@ struct Facts {
     node: Found,
     /// `None` if the EdgeSync cannot be read.
     selects: Option<bool>,
-}
-
-pub fn is_young(created: Timestamp) -> bool {
-    created.checked_add(RESTORE_GRACE).is_ok_and(|end| Timestamp::now() < end)
 }
 
 impl Fate {

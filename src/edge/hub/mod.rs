@@ -55,8 +55,8 @@ use crate::runtime::{
     view,
 };
 use deleted::DeletedSyncs;
-pub use engine::{Caches, Engine, is_same_order, node_selector};
-pub use fate::{Fate, is_young};
+pub use engine::{Caches, Engine, is_same_order, may_change_selection, node_selector};
+pub use fate::Fate;
 use fleet::Fleet;
 use graph::Graph;
 use identity::Identity;

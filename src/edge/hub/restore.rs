@@ -5,17 +5,11 @@ use std::collections::{BTreeSet, HashMap};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{
-    Hub,
-    catalog::Table,
-    fate::{Fate, is_young},
-    graph::Graph,
-    outbox::Spared,
-};
+use super::{Hub, catalog::Table, fate::Fate, graph::Graph, outbox::Spared};
 use crate::{
     edge::{
         object::Id,
-        origin::{ORIGIN, Origin, kube_system},
+        origin::{ORIGIN, Origin, is_young, kube_system},
         protocol::Inventory,
     },
     runtime::{cache::RESTORE_GRACE, key::ObjectKey},

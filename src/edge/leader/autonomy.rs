@@ -10,10 +10,10 @@ use tokio::sync::RwLock;
 use super::tolerations::Tolerations;
 use crate::{
     edge::{
-        hub::{Caches, Fate, Hub, is_same_order, is_young, node_selector},
+        hub::{Caches, Fate, Hub, is_same_order, may_change_selection, node_selector},
         item::{Item, ORIGINAL_TOLERATIONS},
         object::{Id, is_finished, text},
-        origin::Origin,
+        origin::{Origin, is_young},
         references::is_mirror,
     },
     runtime::{
@@ -88,7 +88,7 @@ impl<'a> Autonomy<'a> {
         let _subscriptions = [
             pods.subscribe(move |change| for_pods.add(change.key.clone())),
             nodes.subscribe(move |change| {
-                if change.old.map(|old| (&old.uid, &old.labels)) != change.new.map(|new| (&new.uid, &new.labels)) {
+                if may_change_selection(change.old, change.new) {
                     let _ = moved.send(change.key.name.clone());
                 }
             }),

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     edge::{
-        hub::{Hub, Name, Synced, node_selector},
+        hub::{Hub, Name, Synced, may_change_selection, node_selector},
         protocol::{Cause, Standing},
     },
     runtime::{
@@ -101,7 +101,7 @@ fn subscribe(hub: &Hub, queue: &Queue<ObjectKey>) -> [Subscription; 3] {
     let nodes = hub.nodes().all.clone();
     [
         hub.nodes().all.subscribe(move |change| {
-            if change.old.map(|old| (&old.uid, &old.labels)) != change.new.map(|new| (&new.uid, &new.labels)) {
+            if may_change_selection(change.old, change.new) {
                 for_nodes.add(change.key.clone());
             }
         }),

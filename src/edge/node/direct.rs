@@ -7,7 +7,6 @@ use std::{
     time::Duration,
 };
 
-use k8s_openapi::jiff::Timestamp;
 use tokio::{sync::Notify, time::Instant};
 
 use super::{Node, disk::Changes, overlay::own_pods, upstream::Reach};
@@ -15,11 +14,11 @@ use crate::{
     edge::{
         item::{self, Item, Items, Reached},
         object::{Id, within},
-        origin::{ORIGIN, Origin},
+        origin::{ORIGIN, Origin, is_young},
         resource::{self, VOLUME_CLAIM},
     },
     runtime::{
-        cache::{Cache, RESTORE_GRACE, Scope, Subscription, Watches},
+        cache::{Cache, Scope, Subscription, Watches},
         cluster::Call,
         error::{ApiError, Error},
         key::ObjectKey,
@@ -205,12 +204,11 @@ impl<'a> Direct<'a> {
                 .and_then(|copied| serde_json::from_slice::<Bare>(copied.json()).ok())
                 .map(|copied| copied.metadata.uid),
         );
-        let is_young = node.metadata.created.checked_add(RESTORE_GRACE).is_ok_and(|end| Timestamp::now() < end);
         // The hub leaves an EdgeSync's old origin beside its new one for as long as a restore is under way.
         let names: BTreeSet<&str> = origins.iter().map(|origin| &*origin.sync).collect();
         self.node.is_restoring.load(Ordering::Relaxed)
             || names.len() < origins.len()
-            || (is_young && uids.iter().any(|uid| *uid != node.metadata.uid))
+            || (is_young(node.metadata.created) && uids.iter().any(|uid| *uid != node.metadata.uid))
     }
 
     /// Of what no pod needs any more, only pods and Secrets go now. The rest may be there through `extra`.

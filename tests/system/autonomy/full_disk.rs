@@ -13,6 +13,15 @@ use crate::{
     },
 };
 
+fn start_on_small_disk(lab: &lab::Lab, cluster: &Cluster, operator: &Operator) -> Edge {
+    let mut edge = Edge::start(cluster, operator, "shop");
+    edge.process.kill();
+    lab.run(&format!("mount -t tmpfs -o size=8m tmpfs {}", edge.state_dir.display()));
+    edge.restart();
+    edge.wait_for_copy();
+    edge
+}
+
 #[test]
 fn a_full_disk_leaves_the_old_state_whole_and_says_so() {
     lab::run(|lab| {
@@ -29,11 +38,7 @@ fn a_full_disk_leaves_the_old_state_whole_and_says_so() {
             cluster.create("/api/v1/namespaces/default/pods", &json!({"metadata": {"name": name}, "spec": spec}));
         };
         add_pod("old", 10);
-        let mut edge = Edge::start(&cluster, &operator, "shop");
-        edge.process.kill();
-        lab.run(&format!("mount -t tmpfs -o size=8m tmpfs {}", edge.state_dir.display()));
-        edge.restart();
-        edge.wait_for_copy();
+        let mut edge = start_on_small_disk(lab, &cluster, &operator);
 
         let filler = edge.state_dir.join("filler");
         let fill = || {
@@ -83,11 +88,7 @@ fn an_object_that_does_not_fit_holds_up_only_its_own_pod() {
                 &json!({"metadata": {"name": name}, "spec": spec}),
             );
         };
-        let mut edge = Edge::start(&cluster, &operator, "shop");
-        edge.process.kill();
-        lab.run(&format!("mount -t tmpfs -o size=8m tmpfs {}", edge.state_dir.display()));
-        edge.restart();
-        edge.wait_for_copy();
+        let edge = start_on_small_disk(lab, &cluster, &operator);
         let filler = edge.state_dir.join("filler");
         assert!(fs::write(&filler, vec![1; 9 << 20]).is_err());
         let file = fs::File::options().write(true).open(&filler).unwrap();
