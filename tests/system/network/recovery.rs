@@ -74,6 +74,8 @@ fn a_kept_route_goes_when_its_subnet_has_another_holder() {
         site.phantom("old", &ipv4(2)[0], 102);
         site.phantom("new", &ipv4(2)[0], 103);
         site.cluster.wait_for_condition(&format!("{API}/subnetleases/new"), "Ready", "False/Conflict");
+        // The operator is about to stop, and the conflict can show before the Node's annotations do.
+        site.cluster.wait_for_condition(&format!("{API}/subnetleases/new"), "Announced", "True");
         a.wait_for_peers(1, 1);
         site.operator.process.stop();
         let status = site.cluster.get(&format!("{API}/subnetleases/old"))["status"].take();
