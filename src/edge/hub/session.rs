@@ -171,6 +171,8 @@ impl Session<'_> {
         }
 
         let (mut owes_commit, mut lacking_since, mut reading_since) = (true, None, None);
+        // A node that lacked room is out of sync until a commit says otherwise, even if nothing is left to send.
+        let mut lacked_room = false;
         loop {
             let Some(transaction) = self.next_transaction(&mut inventory)? else {
                 // With no session the node follows its pods at the API server, which is better than waiting.
@@ -189,12 +191,14 @@ impl Session<'_> {
             };
             reading_since = None;
             let (backlog, retry_at) = (transaction.backlog, transaction.retry_at);
-            let has_work = owes_commit || !transaction.updates.is_empty();
+            let has_work = owes_commit || !transaction.updates.is_empty() || (lacked_room && !backlog.lacks_room);
             let behind_at = *lacking_since.get_or_insert_with(Instant::now) + BEHIND_AFTER;
             if has_work {
                 let started = Instant::now();
                 // Boxed, since an idle session is not to hold the memory of a transaction.
-                if Box::pin(self.transact(transaction, seat.handle(), behind_at)).await? == Stored::No {
+                let stored = Box::pin(self.transact(transaction, seat.handle(), behind_at)).await?;
+                lacked_room = stored == Stored::No || backlog.lacks_room;
+                if stored == Stored::No {
                     continue;
                 }
                 if !std::mem::replace(&mut owes_commit, backlog.has_more) {

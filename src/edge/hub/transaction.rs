@@ -51,7 +51,7 @@ impl<'a> Session<'a> {
         let before: Vec<_> = updates.iter().map(|update| (update.id.clone(), update.held)).collect();
         let origins = updates.iter().filter(|update| update.id.is(&ORIGIN));
         let origins: Vec<_> = origins.map(|update| (update.id.clone(), update.item.is_some())).collect();
-        self.send_changes(updates, backlog.has_more).await?;
+        self.send_changes(updates, backlog.has_more || backlog.lacks_room).await?;
 
         let is_answer = |message: &ToHub| message.stored || message.store_failed || message.discarded;
         loop {

@@ -1,4 +1,4 @@
-use std::{fs, io::Write};
+use std::{fs, io::Write, path::PathBuf};
 
 use serde_json::json;
 
@@ -20,6 +20,25 @@ fn start_on_small_disk(lab: &lab::Lab, cluster: &Cluster, operator: &Operator) -
     edge.restart();
     edge.wait_for_copy();
     edge
+}
+
+/// Leaves 600 KiB free, and returns the file that takes the rest.
+fn fill_nearly(edge: &Edge) -> PathBuf {
+    let filler = edge.state_dir.join("filler");
+    assert!(fs::write(&filler, vec![1; 9 << 20]).is_err());
+    let file = fs::File::options().write(true).open(&filler).unwrap();
+    file.set_len(file.metadata().unwrap().len() - (600 << 10)).unwrap();
+    filler
+}
+
+fn add_pod_with_config_map(cluster: &Cluster, namespace: &str, name: &str, bytes: usize) {
+    cluster.add_namespace(namespace);
+    let map = json!({"metadata": {"name": name}, "data": {"key": "x".repeat(bytes)}});
+    cluster.create(&format!("/api/v1/namespaces/{namespace}/configmaps"), &map);
+    let containers = json!([{"name": "main", "image": "example.com/app"}]);
+    let volumes = json!([{"name": "a", "configMap": {"name": name}}]);
+    let spec = json!({"nodeName": "shop", "containers": containers, "volumes": volumes});
+    cluster.create(&format!("/api/v1/namespaces/{namespace}/pods"), &json!({"metadata": {"name": name}, "spec": spec}));
 }
 
 #[test]
@@ -76,37 +95,49 @@ fn an_object_that_does_not_fit_holds_up_only_its_own_pod() {
         let mut operator = Operator::start(&cluster, &["--controllers=edge"]);
         cluster.add_node("shop", "192.0.2.17", &json!({"metadata": {"labels": {"node-role.kubernetes.io/edge": ""}}}));
         cluster.kubectl("apply -f examples/edge-sync.yaml");
-        let add_pod = |namespace: &str, name: &str, bytes: usize| {
-            cluster.add_namespace(namespace);
-            let map = json!({"metadata": {"name": name}, "data": {"key": "x".repeat(bytes)}});
-            cluster.create(&format!("/api/v1/namespaces/{namespace}/configmaps"), &map);
-            let containers = json!([{"name": "main", "image": "example.com/app"}]);
-            let volumes = json!([{"name": "a", "configMap": {"name": name}}]);
-            let spec = json!({"nodeName": "shop", "containers": containers, "volumes": volumes});
-            cluster.create(
-                &format!("/api/v1/namespaces/{namespace}/pods"),
-                &json!({"metadata": {"name": name}, "spec": spec}),
-            );
-        };
         let edge = start_on_small_disk(lab, &cluster, &operator);
-        let filler = edge.state_dir.join("filler");
-        assert!(fs::write(&filler, vec![1; 9 << 20]).is_err());
-        let file = fs::File::options().write(true).open(&filler).unwrap();
-        file.set_len(file.metadata().unwrap().len() - (600 << 10)).unwrap();
-        drop(file);
+        let filler = fill_nearly(&edge);
 
         let shops = "/apis/moorline.dev/v1alpha1/edgesyncs/shops";
-        add_pod("default", "large", 900 << 10);
+        add_pod_with_config_map(&cluster, "default", "large", 900 << 10);
         cluster.wait_for_condition(shops, "InSync", "False/StoreFailed");
-        add_pod("default", "small", 10);
+        add_pod_with_config_map(&cluster, "default", "small", 10);
         wait::until_eq("the copy", || edge.kubectl("get pods,configmaps -o name"), "pod/small\nconfigmap/small\n");
         operator.process.stop();
-        add_pod("other", "without-hub", 10);
+        add_pod_with_config_map(&cluster, "other", "without-hub", 10);
         wait::until_eq("the other namespace", || edge.kubectl("get pods -n other -o name"), "pod/without-hub\n");
         operator.relaunch();
 
         fs::remove_file(&filler).unwrap();
         wait::until_eq("the pods", || edge.kubectl("get pods -o name"), "pod/large\npod/small\n");
         cluster.wait_for_condition(shops, "InSync", "True");
+    });
+}
+
+#[test]
+fn a_node_is_out_of_sync_for_as_long_as_an_object_does_not_fit() {
+    lab::run(|lab| {
+        let cluster = Cluster::start();
+        let operator = Operator::start(&cluster, &["--controllers=edge"]);
+        cluster.add_node("shop", "192.0.2.17", &json!({"metadata": {"labels": {"node-role.kubernetes.io/edge": ""}}}));
+        cluster.kubectl("apply -f examples/edge-sync.yaml");
+        let edge = start_on_small_disk(lab, &cluster, &operator);
+        edge.process.wait_for_log("in sync with the hub");
+        let times_in_sync = || edge.process.log().matches("in sync with the hub").count();
+        let before = times_in_sync();
+        fill_nearly(&edge);
+
+        add_pod_with_config_map(&cluster, "default", "large", 900 << 10);
+        edge.process.wait_for_log("cannot write the store");
+        // Once the second has arrived, the node has drawn its conclusion from the first.
+        for name in ["first", "second"] {
+            add_pod_with_config_map(&cluster, "default", name, 10);
+            wait::until("the small pod", || edge.kubectl("get pods -o name").contains(name));
+        }
+        assert_eq!(times_in_sync(), before, "{}", edge.process.log());
+
+        // The node never had this pod, so its deletion changes nothing in the copy.
+        cluster.delete("/api/v1/namespaces/default/pods/large?gracePeriodSeconds=0");
+        wait::until_eq("the times in sync", times_in_sync, before + 1);
     });
 }
