@@ -72,17 +72,26 @@ impl Writer {
         self.cluster.call(call).await
     }
 
-    /// Caches the answer. After a conflict it reads the object again.
     async fn send_for<T: View>(&self, cache: &Cache<T>, key: &ObjectKey, call: Call<'_>) -> Result<(), ApiError> {
+        self.answer_for(cache, key, call).await.map(drop)
+    }
+
+    /// Caches the answer and returns it, or `None` if nothing was sent. After a conflict it reads the object again.
+    async fn answer_for<T: View>(
+        &self,
+        cache: &Cache<T>,
+        key: &ObjectKey,
+        call: Call<'_>,
+    ) -> Result<Option<String>, ApiError> {
         // A retained object is gone from the API server, or about to be, so it can only be made again.
         if cache.is_retained(key) && call.method != Method::POST {
-            return Ok(());
+            return Ok(None);
         }
         let answer = self.send(call).await;
         if let Err(ApiError::Conflict(_)) = answer {
             cache.refetch_one(key).await?;
         }
-        answer.map(|json| cache.observe(&json))
+        answer.inspect(|json| cache.observe(json)).map(Some)
     }
 
     pub async fn create<T: View>(
@@ -105,15 +114,25 @@ impl Writer {
         self.send_for(cache, key, how.call(cache.kind(), cache.kind().object_path(key), patch)?).await
     }
 
-    /// Give the object the resource version that was read.
+    /// A server-side apply. Returns the object as the API server stored it.
+    pub async fn apply<T: View>(
+        &self,
+        cache: &Cache<T>,
+        key: &ObjectKey,
+        object: &impl Serialize,
+    ) -> Result<Option<String>, ApiError> {
+        self.answer_for(cache, key, PatchType::Apply.call(cache.kind(), cache.kind().object_path(key), object)?).await
+    }
+
+    /// Give the object the resource version that was read. Returns the object as the API server stored it.
     pub async fn replace<T: View>(
         &self,
         cache: &Cache<T>,
         key: &ObjectKey,
         object: &impl Serialize,
-    ) -> Result<(), ApiError> {
+    ) -> Result<Option<String>, ApiError> {
         let call = Call::with_body(cache.kind(), Method::PUT, cache.kind().object_path(key), object)?;
-        self.send_for(cache, key, call).await
+        self.answer_for(cache, key, call).await
     }
 
     /// Deletes this very version of an object. One that is already gone is no error.

@@ -129,8 +129,8 @@ impl<K: Child> Slot<K> {
             let labels = labels.into_iter().chain(wanted.metadata().labels.clone()).flatten();
             mended.metadata_mut().labels.get_or_insert_default().extend(labels);
             mended.metadata_mut().owner_references = owner_references;
-            writer.replace(&self.cache, key, &mended).await?;
-            self.set_seal(writer, &wanted).await?;
+            let answer = writer.replace(&self.cache, key, &mended).await?;
+            self.set_seal(writer, &wanted, answer).await?;
         }
         Ok(None)
     }
@@ -147,20 +147,20 @@ impl<K: Child> Slot<K> {
         if let Some(predecessor) = &*self.last_seen.lock() {
             heir.inherit(&predecessor.object);
         }
-        match writer.patch(&self.cache, &self.key, PatchType::Apply, &heir).await {
+        let answer = match writer.apply(&self.cache, &self.key, &heir).await {
             // What it would inherit has gone to another.
-            Err(ApiError::Refused(_)) if heir != object => {
-                writer.patch(&self.cache, &self.key, PatchType::Apply, &object).await
-            }
+            Err(ApiError::Refused(_)) if heir != object => writer.apply(&self.cache, &self.key, &object).await,
             outcome => outcome,
         }?;
-        self.set_seal(writer, &wanted).await
+        self.set_seal(writer, &wanted, answer).await
     }
 
-    async fn set_seal(&self, writer: &Writer, wanted: &K) -> Result<(), ApiError> {
-        let Some(written) = self.present() else { return Ok(()) };
-        let annotations = Some([(SEAL.into(), seal(wanted, &written.object)?)].into());
-        let metadata = ObjectMeta { annotations, uid: Some(written.meta.uid.clone()), ..ObjectMeta::default() };
+    /// Takes the answer to our own write. The cache may already hold someone else's edit, which would then never be undone.
+    async fn set_seal(&self, writer: &Writer, wanted: &K, answer: Option<String>) -> Result<(), ApiError> {
+        let Some(answer) = answer else { return Ok(()) };
+        let written: K = serde_json::from_str(&answer)?;
+        let annotations = Some([(SEAL.into(), seal(wanted, &written)?)].into());
+        let metadata = ObjectMeta { annotations, uid: written.metadata().uid.clone(), ..ObjectMeta::default() };
         writer.patch(&self.cache, &self.key, PatchType::Merge, &MetadataPatch { metadata }).await
     }
 }
