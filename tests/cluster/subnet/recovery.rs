@@ -41,11 +41,12 @@ fn leases_return_with_their_crd_and_only_one_node_keeps_trying() {
     let (cluster, _operator) = with_two_nodes();
     cluster.kubectl("delete crd subnetleases.moorline.dev");
     let refused = || cluster.operator_writes().iter().filter(|write| write.ends_with("/subnetleases 404")).count();
-    wait::until("a refused lease", || refused() > 0);
+    // The API server takes a moment to stop serving a CRD, so this waits for a first try by each node and two retries.
+    wait::until("the retries to settle", || refused() >= 4);
     let before = refused();
     (0..30).for_each(|number| drop(join(&cluster, &format!("node-{number}"))));
     wait::until("two more attempts", || refused() >= before + 2);
-    assert!(refused() < before + 30);
+    assert!(refused() < before + 30, "{:#?}", cluster.operator_writes());
     cluster.install();
     wait_for_exact_books(&cluster, "all", 32);
     wait_until_holds(&cluster, "b", &["10.80.1.0/24"]);
