@@ -85,6 +85,11 @@ pub async fn reconcile(context: &Context<'_>, name: Name) -> Outcome {
 async fn apply(context: &Context<'_>, name: &Name, entry: &Entry, step: Step) -> Result<(), ApiError> {
     let Context { writer, caches, .. } = context;
     let key = ObjectKey::global(name.clone());
+    // After a restore of etcd, a stale cache beside a relisted one would make a lease or a claim for a lost Node.
+    let creates = matches!(step, Step::CreateLease(_) | Step::CreateClaims(..));
+    if creates && !(caches.nodes.is_current() && caches.leases.is_current()) {
+        confirm(context, &key, entry).await?;
+    }
     match step {
         Step::Nothing | Step::Wait(_) => Ok(()),
         Step::CreateLease(node) => {

@@ -7,7 +7,10 @@ use std::{
     collections::{BTreeSet, VecDeque},
     io,
     panic::AssertUnwindSafe,
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -116,6 +119,7 @@ impl Feed {
             turn: RwLock::default(),
             crd: Mutex::default(),
             trouble: watch::Sender::new(None),
+            is_current: AtomicBool::new(false),
         });
         let run = AssertUnwindSafe(source.clone().run(watches.health.clone())).catch_unwind();
         // Decoders and subscribers run on this task. A cache that has stopped must not pass for a current one.
@@ -143,6 +147,8 @@ pub struct Source {
     /// Read only for a retaining scope.
     pub crd: Mutex<CrdHistory>,
     pub trouble: watch::Sender<Option<ApiError>>,
+    /// True while a watch is open that continues the last list.
+    pub is_current: AtomicBool,
 }
 
 #[derive(Deserialize)]
@@ -189,6 +195,7 @@ impl Source {
                     }
                 },
             };
+            self.is_current.store(false, Ordering::Relaxed);
             if started.elapsed() > LONGEST_PAUSE {
                 pause = FIRST_PAUSE;
             }
@@ -347,6 +354,7 @@ impl Source {
         if !continuity.opened(last_heard) {
             return Ok(Next::List);
         }
+        self.is_current.store(true, Ordering::Relaxed);
         opened();
         let mut lines = body.into_data_stream().map_err(io::Error::other).into_async_read().lines().fuse();
         // The events that arrived before the CRD was last read, so that the reading holds for them.

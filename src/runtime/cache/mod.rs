@@ -15,7 +15,7 @@ mod store;
 use std::{
     any::{Any, TypeId},
     collections::{BTreeSet, HashMap},
-    sync::{Arc, Weak},
+    sync::{Arc, Weak, atomic::Ordering},
 };
 
 use k8s_openapi::jiff::Timestamp;
@@ -126,6 +126,12 @@ impl<T: View> Cache<T> {
 
     pub fn is_synced(&self) -> bool {
         *self.0.synced.borrow()
+    }
+
+    /// False from the moment that the watch ends until a new one continues it or follows a new list. In between, the
+    /// cache may hold objects that a restore of etcd has removed, while other caches have been listed again.
+    pub fn is_current(&self) -> bool {
+        self.0.feed.source.is_current.load(Ordering::Relaxed)
     }
 
     /// Why the watch is not being kept current; `None` while it is, or before its first attempt has ended.

@@ -1,7 +1,10 @@
+use std::sync::{Arc, Mutex};
+
 use serde_json::{Value, json};
 
 use super::{CLAIMS, add_pool, claims, join, lease, node, pool, wait_for_exact_books, wait_until_holds};
 use crate::support::{
+    api_proxy::ApiProxy,
     cluster::{API, Cluster, condition, text},
     operator::Operator,
     wait,
@@ -94,4 +97,30 @@ fn a_restore_in_any_order_gives_no_subnet_twice() {
         wait_for_exact_books(&cluster, "all", 3);
         assert_eq!(claims(&cluster).into_values().collect::<Vec<_>>(), ["a", "b", "new"]);
     }
+}
+
+/// After a restore of etcd the caches are listed again one by one, so the cache of Nodes can be the last stale one.
+#[test]
+fn a_stale_node_cache_makes_no_lease_for_a_lost_node() {
+    let cluster = Cluster::start();
+    let proxy = ApiProxy::start(&cluster);
+    let _operator = Operator::launch(&cluster, &proxy.kubeconfig, &["--controllers=subnet"]);
+    join(&cluster, "lost");
+    cluster.wait_for_condition(&lease("lost"), "Ready", "False/NoPool");
+
+    let requests = Arc::new(Mutex::new(Vec::new()));
+    let recorded = requests.clone();
+    proxy.fail(move |request| {
+        recorded.lock().unwrap().push(request.to_owned());
+        request.starts_with("GET /api/v1/nodes?").then_some(503)
+    });
+    let count = |start: &str| requests.lock().unwrap().iter().filter(|request| request.starts_with(start)).count();
+    proxy.cut_watches();
+    wait::until("the watch of Nodes to fail", || count("GET /api/v1/nodes?") > 0);
+    cluster.delete(&node("lost"));
+    cluster.delete(&lease("lost"));
+
+    let creations = || count(&format!("POST {API}/subnetleases"));
+    wait::until("the operator to act", || creations() > 0 || count("GET /api/v1/nodes/lost") >= 2);
+    assert_eq!(creations(), 0);
 }
