@@ -14,11 +14,12 @@ use crate::{
             wishes::Rules,
         },
         model::{Inputs, Model},
-        name::{self, Name},
-        provider::zone::marker::{self, Marker},
+        name,
+        name::Name,
+        providers::registry::{marker, marker::Marker},
         server::{
-            Zones,
-            answer::{self, Outcome, Transport},
+            Zones, answer,
+            answer::{Outcome, Transport},
         },
     },
     edge::{
@@ -31,8 +32,9 @@ use crate::{
         protocol::{Delta, Hello, ToHub, ToNode, frame},
         resource::Resource,
     },
-    runtime::{flannel, key::ObjectKey, kind::POD, view},
-    subnet::announcement::{self, Announcement},
+    k8s::{key::ObjectKey, kind::POD, view},
+    subnet::{announcement, announcement::Announcement},
+    wellknown::flannel,
 };
 
 /// The input's first lines, and empty ones if it has too few.

@@ -7,14 +7,20 @@ pub mod api;
 
 mod agent;
 mod cli;
+mod controller;
+mod daemon;
 mod dns;
 mod edge;
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub mod fuzzing;
 mod install;
-mod runtime;
+mod k8s;
+mod operator;
+mod settings;
 mod subnet;
+mod util;
+mod wellknown;
 
 #[doc(hidden)]
 pub use cli::main;

@@ -2,10 +2,10 @@
 
 use std::{collections::BTreeMap, io, path::Path};
 
-use crate::runtime::{
-    agent_report::{MAX_MESSAGE_BYTES, ReportedFault},
-    conditions::clipped,
-    health::{Health, Problem},
+use crate::{
+    daemon::health::{Health, Problem},
+    util::text::clipped,
+    wellknown::agent_report::{MAX_MESSAGE_BYTES, ReportedFault},
 };
 
 /// `reason` is for the Node's condition. `message` names the cause and the cure.

@@ -25,10 +25,8 @@ use super::{
 };
 use crate::{
     api::Backend,
-    runtime::{
-        agent_report::AgentReport,
-        health::{Gate, Health},
-    },
+    daemon::health::{Health, ReadinessCheck},
+    wellknown::agent_report::AgentReport,
 };
 
 /// Saved state may be older than what the kernel has, so the API server gets this long to answer first.
@@ -80,7 +78,7 @@ impl Due {
 pub struct Keeper {
     options: Options,
     wiring: Wiring,
-    ready: Option<Gate>,
+    ready: Option<ReadinessCheck>,
     faults: Faults,
     store: Store,
     state: Header,
@@ -97,7 +95,7 @@ pub struct Keeper {
 
 impl Keeper {
     /// Fails, having changed nothing, if the agent cannot work here.
-    pub fn new(options: Options, wiring: Wiring, ready: Gate) -> Result<Self, Fault> {
+    pub fn new(options: Options, wiring: Wiring, ready: ReadinessCheck) -> Result<Self, Fault> {
         kernel::check_privileges()?;
         let mut netlink = Netlink::open()?;
         if let Some(iface) = &options.iface {
@@ -316,7 +314,7 @@ impl Keeper {
         });
         let fault = self.faults.stopping_pods().cloned();
         if let Some(gate) = self.ready.take_if(|_| fault.is_none()) {
-            gate.open();
+            gate.mark_ready();
         }
         let (interfaces, truncated) = self.router.interfaces.clone();
         let details = AgentReport {

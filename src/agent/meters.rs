@@ -2,7 +2,7 @@
 
 use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
 
-use crate::runtime::metrics::{Labels, Metrics};
+use crate::daemon::metrics::{Labels, Metrics};
 
 const REPAIRS: [&str; 8] = ["device", "route", "neighbour", "fdb", "rules", "sysctl", "file", "annotations"];
 

@@ -28,16 +28,17 @@ mod wanted;
 
 use std::{path::PathBuf, sync::Arc};
 
-use tokio::sync::{oneshot, watch};
-
 pub use cleanup::{Extent, clean_bridge, clean_machine};
 pub use cluster::retract;
 pub use fault::Fault;
+use tokio::sync::{oneshot, watch};
 
-use crate::runtime::{
-    cluster::Cluster,
-    health::{Gate, Health},
-    metrics::Metrics,
+use crate::{
+    daemon::{
+        health::{Health, ReadinessCheck},
+        metrics::Metrics,
+    },
+    k8s::cluster::Cluster,
 };
 
 /// Where the agent reads and writes on its machine.
@@ -63,7 +64,7 @@ pub async fn run(
     options: Options,
     cluster: Cluster,
     health: Health,
-    ready: Gate,
+    ready: ReadinessCheck,
     metrics: Metrics,
     stop: impl Future,
 ) -> Result<(), Fault> {

@@ -27,9 +27,9 @@ use super::{
     state::Header,
     wanted::{Family, Local, Peer, PeerChanges, Peers},
 };
-use crate::runtime::{
-    agent_report::{Interface, MAX_MESSAGE_BYTES, MAX_PEERS, PeerProblem},
-    conditions::clipped,
+use crate::{
+    util::text::clipped,
+    wellknown::agent_report::{Interface, MAX_MESSAGE_BYTES, MAX_PEERS, PeerProblem},
 };
 
 /// When the uplink fails, every peer is skipped at once.

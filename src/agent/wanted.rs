@@ -5,10 +5,7 @@ use std::{collections::BTreeMap, fmt, net::IpAddr, sync::Arc};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    api::Backend,
-    runtime::{flannel::Mac, iface::IfacePattern},
-};
+use crate::{api::Backend, settings::iface::IfacePattern, wellknown::flannel::Mac};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Family {

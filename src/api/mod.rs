@@ -11,6 +11,7 @@ mod dns_provider;
 mod duration;
 mod edge_sync;
 mod moorline_config;
+pub(crate) mod reasons;
 mod schema;
 mod subnet_lease;
 mod subnet_pool;

@@ -11,7 +11,7 @@ use super::{
 };
 #[cfg(target_os = "linux")]
 use crate::agent::{self, Extent};
-use crate::runtime::health::Health;
+use crate::daemon::health::Health;
 
 #[derive(Args)]
 pub struct AgentArgs {
@@ -71,7 +71,7 @@ pub async fn run(args: AgentArgs, cluster: &ClusterArgs) -> Result<ExitCode, Err
     let options = agent::Options { node, iface: given(args.iface), paths };
     let cluster = cluster.connect().await?;
     let health = Health::default();
-    let ready = health.gate("pod network");
+    let ready = health.readiness_check("pod network");
     let mut daemon = Daemon::start(&args.daemon, &health, None)?;
     let metrics = daemon.metrics.clone();
     let stop = daemon.until_stopped(std::future::pending::<()>());

@@ -9,7 +9,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing_subscriber::{EnvFilter, Layer, filter::filter_fn, layer::SubscriberExt, util::SubscriberInitExt};
 
 use super::Error;
-use crate::runtime::{health::Health, listen::ListenAddress, metrics::Metrics, probes};
+use crate::daemon::{health::Health, listen::ListenAddress, metrics::Metrics, probes};
 
 #[derive(Args)]
 pub struct DaemonArgs {

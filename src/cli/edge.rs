@@ -10,8 +10,9 @@ use super::{
     daemon::{Daemon, DaemonArgs},
 };
 use crate::{
-    edge::node::{self, Options},
-    runtime::{health::Health, listen::ListenAddress, settings::HubUrl},
+    daemon::{health::Health, listen::ListenAddress},
+    edge::{node, node::Options},
+    settings::HubUrl,
 };
 
 /// For telling the hub that the daemon stops. A dead link must not hold up a shutdown.
@@ -37,7 +38,7 @@ pub struct EdgeArgs {
 
 pub async fn run(args: EdgeArgs, cluster: &ClusterArgs) -> Result<ExitCode, Error> {
     let health = Health::default();
-    let ready = health.gate("the node's copy");
+    let ready = health.readiness_check("the node's copy");
     let mut daemon = Daemon::start(&args.daemon, &health, None)?;
     let options = Options {
         kubeconfig: cluster.kubeconfig.clone(),

@@ -17,10 +17,9 @@ use std::{
 
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 
-use crate::runtime::{
-    cluster::Cluster,
-    error::Error,
-    kubeconfig::{self, KubeconfigError},
+use crate::{
+    k8s::{cluster::Cluster, kubeconfig, kubeconfig::KubeconfigError},
+    util::error::Error,
 };
 
 const EXAMPLES: &str = "Examples:

@@ -10,15 +10,12 @@ use super::{
     daemon::{Daemon, DaemonArgs},
 };
 use crate::{
+    controller::election::Elector,
+    daemon::{health::Health, listen::ListenAddress},
     dns, edge, install,
-    runtime::{
-        Operator,
-        cache::Watches,
-        election::Elector,
-        health::Health,
-        listen::ListenAddress,
-        settings::{LiveSettings, Settings},
-    },
+    k8s::cache::CacheFactory,
+    operator::Operator,
+    settings::{LiveSettings, Settings},
     subnet,
 };
 
@@ -56,7 +53,7 @@ pub async fn run(args: OperatorArgs, cluster: &ClusterArgs) -> Result<ExitCode, 
     let flags = args.settings.checked()?;
     let cluster = cluster.connect().await?;
     let health = Health::default();
-    let configured = health.gate("MoorlineConfig");
+    let configured = health.readiness_check("MoorlineConfig");
     let mut daemon = Daemon::start(&args.daemon, &health, Some(ListenAddress::Everywhere(10480)))?;
     let metrics = daemon.metrics.clone();
     let (mut elector, leadership) = Elector::new(&cluster, &metrics);
@@ -66,11 +63,11 @@ pub async fn run(args: OperatorArgs, cluster: &ClusterArgs) -> Result<ExitCode, 
 
     let mut parts = JoinSet::new();
     let work = async {
-        let watches = Watches::new(cluster.clone(), health.clone(), metrics.clone());
-        let live = LiveSettings::start(&watches, flags).await;
+        let cache_factory = CacheFactory::new(cluster.clone(), health.clone(), metrics.clone());
+        let live = LiveSettings::start(&cache_factory, flags).await;
         let settings = live.current.clone();
         let operator =
-            Operator { cluster: cluster.clone(), watches, leadership, settings, health: health.clone(), metrics };
+            Operator { cluster: cluster.clone(), cache_factory, leadership, settings, health: health.clone(), metrics };
         let standing_down = install::StandingDown::follow(&live.configs);
         let agent_image = args.agent_image.filter(|image| !image.trim().is_empty());
         let serves = install::Serves {
@@ -81,15 +78,15 @@ pub async fn run(args: OperatorArgs, cluster: &ClusterArgs) -> Result<ExitCode, 
         parts.spawn(install::run(operator.clone(), live, serves, agent_image));
         parts.spawn(install::finalizers::release_for_deleted_crds(operator.clone()));
         if runs(Part::Subnet) {
-            parts.spawn(subnet::run(operator.clone(), health.gate("subnet")));
+            parts.spawn(subnet::run(operator.clone(), health.readiness_check("subnet")));
         }
         if let Some(listeners) = dns_listeners {
-            parts.spawn(dns::run(operator.clone(), health.gate("dns"), listeners));
+            parts.spawn(dns::run(operator.clone(), health.readiness_check("dns"), listeners));
         }
         if let Some(listener) = hub_listener {
-            parts.spawn(edge::run(operator.clone(), health.gate("edge"), listener));
+            parts.spawn(edge::run(operator.clone(), health.readiness_check("edge"), listener));
         }
-        configured.open();
+        configured.mark_ready();
         let lead = async {
             loop {
                 standing_down.becomes(false).await;

@@ -10,13 +10,13 @@ use clap::Args;
 
 use super::{ClusterArgs, Error, Output};
 use crate::{
+    daemon::{health::Health, metrics::Metrics},
     dns::preview::{Preview, Problem, Snapshot},
-    runtime::{
-        cache::{self, Scope, Watches},
+    k8s::{
+        cache,
+        cache::{CacheFactory, Scope},
         error::ApiError,
-        health::Health,
         kind,
-        metrics::Metrics,
         view::Bare,
     },
 };
@@ -40,12 +40,12 @@ pub async fn run(args: PlanArgs, cluster: &ClusterArgs) -> Result<ExitCode, Erro
         .into());
     }
     providers?;
-    let watches = Watches::new(cluster.clone(), health.clone(), Metrics::default());
+    let cache_factory = CacheFactory::new(cluster.clone(), health.clone(), Metrics::default());
     let snapshot = tokio::select! {
-        snapshot = Snapshot::take(&watches) => snapshot,
+        snapshot = Snapshot::take(&cache_factory) => snapshot,
         problem = first_problem(&health) => return Err(problem.into()),
     };
-    let preview = snapshot.preview(&cluster, &watches).await;
+    let preview = snapshot.preview(&cluster, &cache_factory).await;
     let mut out = io::stdout().lock();
     let written = match args.output {
         Output::Text => write_diff(&mut out, &preview),

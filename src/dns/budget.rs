@@ -18,13 +18,13 @@ use super::{
 };
 use crate::{
     api::DnsBindingSpec,
-    runtime::{
-        cache::{Cache, Scope, Subscription, View, Watches},
+    k8s::{
+        cache::{Cache, CacheFactory, Scope, Subscription, View},
         key::ObjectKey,
         owner::MANAGED_BY,
-        settings::Settings,
         view,
     },
+    settings::Settings,
 };
 
 /// An object of up to this size is always cached, and is not counted.
@@ -106,14 +106,14 @@ pub struct Budgeted<T> {
 
 impl<T: Weigh> Budgeted<T> {
     pub fn new(
-        watches: &Watches,
+        cache_factory: &CacheFactory,
         scope: Scope,
         settings: &LiveSettings,
         decode: impl Fn(&str) -> serde_json::Result<Option<T>> + Send + Sync + 'static,
     ) -> Self {
         let (accounts, has_stubs) = (Arc::<Mutex<Accounts>>::default(), watch::Sender::new(()));
         let (charged, limits, stub_made) = (accounts.clone(), settings.clone(), has_stubs.clone());
-        let cache = watches.cache_with(scope, move |key, json| {
+        let cache = cache_factory.cache_with(scope, move |key, json| {
             let Some(mut object) = decode(json)? else { return Ok(None) };
             if !charged.lock().charge(key, object.bytes(), limit(&limits), object.is_needed()) {
                 object.make_stub();

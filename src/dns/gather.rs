@@ -10,8 +10,8 @@ use super::{
     budget::{self, Budgeted, LiveSettings, Weigh},
     model::{Changed, Inputs, recorded_spec},
 };
-use crate::runtime::{
-    cache::{Cache, Scope, Subscription, View, Watches},
+use crate::k8s::{
+    cache::{Cache, CacheFactory, Scope, Subscription, View},
     kind,
     selector::Selector,
     view,
@@ -47,7 +47,7 @@ impl Needs {
 pub struct Gatherer {
     pub bindings: Cache<view::DnsBinding>,
     pub providers: Cache<view::DnsProvider>,
-    watches: Watches,
+    cache_factory: CacheFactory,
     inbox: Arc<Inbox>,
     watched: Needs,
     settings: LiveSettings,
@@ -57,14 +57,14 @@ pub struct Gatherer {
 
 impl Gatherer {
     /// Only the operator `retains` what goes with a CRD, since that needs the right to read CRDs.
-    pub async fn start(watches: &Watches, settings: LiveSettings, retains: bool) -> Self {
+    pub async fn start(cache_factory: &CacheFactory, settings: LiveSettings, retains: bool) -> Self {
         let [bindings, providers] = [&kind::DNS_BINDING, &kind::DNS_PROVIDER]
             .map(|kind| if retains { Scope::all(kind).retaining() } else { Scope::all(kind) });
-        let bindings = Budgeted::new(watches, bindings, &settings, budget::decode_binding);
+        let bindings = Budgeted::new(cache_factory, bindings, &settings, budget::decode_binding);
         let mut gatherer = Self {
             bindings: bindings.cache.clone(),
-            providers: watches.cache(providers),
-            watches: watches.clone(),
+            providers: cache_factory.cache(providers),
+            cache_factory: cache_factory.clone(),
             inbox: Arc::default(),
             watched: Needs::default(),
             settings,
@@ -78,7 +78,8 @@ impl Gatherer {
 
     /// A cache of a kind that tenants write.
     fn budgeted<T: Weigh + DeserializeOwned>(&mut self, scope: Scope) -> Cache<T> {
-        let budgeted = Budgeted::new(&self.watches, scope, &self.settings, |json| serde_json::from_str(json).map(Some));
+        let budgeted =
+            Budgeted::new(&self.cache_factory, scope, &self.settings, |json| serde_json::from_str(json).map(Some));
         let cache = budgeted.cache.clone();
         self.budgets.push(Box::new(budgeted));
         cache
@@ -112,7 +113,7 @@ impl Gatherer {
                 needs
             };
             if needs.nodes && !std::mem::replace(&mut self.watched.nodes, true) {
-                self.follow(self.watches.cache(Scope::all(&kind::NODE)), |inputs| &mut inputs.nodes).await;
+                self.follow(self.cache_factory.cache(Scope::all(&kind::NODE)), |inputs| &mut inputs.nodes).await;
             }
             if needs.services && !std::mem::replace(&mut self.watched.services, true) {
                 let services = self.budgeted(Scope::all(&kind::SERVICE));
@@ -121,7 +122,8 @@ impl Gatherer {
                 self.follow(slices, |inputs| &mut inputs.slices).await;
             }
             if needs.namespaces && !std::mem::replace(&mut self.watched.namespaces, true) {
-                self.follow(self.watches.cache(Scope::all(&kind::NAMESPACE)), |inputs| &mut inputs.namespaces).await;
+                self.follow(self.cache_factory.cache(Scope::all(&kind::NAMESPACE)), |inputs| &mut inputs.namespaces)
+                    .await;
             }
         }
     }

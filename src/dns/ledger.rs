@@ -13,17 +13,14 @@ use super::{
     leftovers::{Clock, Leftovers},
     model::{Binding, Delta, Model, Provider, Slot, is_observed},
     name::Name,
-    provider::{Secret, Task},
-    records::Fault,
+    providers::{Secret, Task},
+    records::ProviderError,
 };
-use crate::runtime::{
-    cache::Cache,
-    conditions::{self, READY},
-    key::ObjectKey,
-    metrics::Metrics,
-    multimap::MultiMap,
-    queue::Queue,
-    view,
+use crate::{
+    controller::{Queue, conditions, conditions::READY},
+    daemon::metrics::Metrics,
+    k8s::{cache::Cache, key::ObjectKey, view},
+    util::multimap::MultiMap,
 };
 
 /// Lets a change reach its provider before the status is written, and joins a burst into one write.
@@ -56,9 +53,9 @@ pub struct Book {
     /// A Secret does not exist and was never seen, so no record can be removed.
     pub lacks_secret: bool,
     /// The names that are not as wanted, with the fault if an attempt has failed.
-    pub open: HashMap<Name, Option<Fault>>,
+    pub open: HashMap<Name, Option<ProviderError>>,
     /// `None` until the provider has been tried with its present spec. `Ok` may carry a remark.
-    pub health: Option<Result<String, Fault>>,
+    pub health: Option<Result<String, ProviderError>>,
     pub wake: Arc<Notify>,
 }
 
@@ -117,14 +114,14 @@ fn is_reported_in_place(model: &Model, binding: &Binding, provider: &Provider) -
     };
     is_observed(&binding.object)
         && !meta.deleting
-        && conditions::holds(&status.conditions, READY)
+        && conditions::is_true(&status.conditions, READY)
         && status.records.iter().filter(|record| *record.provider == *provider.name).all(is_as_wanted)
 }
 
 pub enum Progress {
     Accepted,
     Pending,
-    Failed(Fault),
+    Failed(ProviderError),
 }
 
 impl Ledger {
@@ -290,7 +287,7 @@ impl Ledger {
         let Some(book) = self.book(&slot.provider) else { return Progress::Accepted };
         match (book.open.get(&slot.name), &book.health) {
             (None, _) => Progress::Accepted,
-            (Some(_), Some(Err(fault))) => Progress::Failed(Fault::new(
+            (Some(_), Some(Err(fault))) => Progress::Failed(ProviderError::new(
                 "ProviderError",
                 format!("DnsProvider {}: {}", slot.provider, fault.message),
             )),
@@ -353,7 +350,13 @@ impl Ledger {
     }
 
     /// Ends a round. The names that have no outcome are queued again.
-    pub fn report(&mut self, model: &Model, provider: &Arc<str>, outcomes: &[(Name, Result<(), Fault>)], is_up: bool) {
+    pub fn report(
+        &mut self,
+        model: &Model,
+        provider: &Arc<str>,
+        outcomes: &[(Name, Result<(), ProviderError>)],
+        is_up: bool,
+    ) {
         let Some(book) = self.books.get_mut(provider) else { return };
         let done: HashSet<_> = outcomes.iter().map(|(name, _)| name).collect();
         book.sending.retain(|(name, _)| !done.contains(name));
@@ -370,7 +373,7 @@ impl Ledger {
     }
 
     /// Records how sending a name went, unless it has changed again since.
-    fn report_name(&mut self, model: &Model, slot: &Slot, outcome: &Result<(), Fault>) {
+    fn report_name(&mut self, model: &Model, slot: &Slot, outcome: &Result<(), ProviderError>) {
         let Some(book) = self.books.get_mut(&slot.provider) else { return };
         if book.due.place_of(&slot.name).is_some_and(|place| place.urgency == Urgency::Change) {
             return;
@@ -389,7 +392,7 @@ impl Ledger {
         }
     }
 
-    pub fn report_health(&mut self, model: &Model, provider: &Arc<str>, health: Result<String, Fault>) {
+    pub fn report_health(&mut self, model: &Model, provider: &Arc<str>, health: Result<String, ProviderError>) {
         let Some(book) = self.books.get_mut(provider).filter(|book| book.health.as_ref() != Some(&health)) else {
             return;
         };

@@ -7,10 +7,8 @@ use k8s_openapi::jiff::Timestamp;
 use super::{model::holders::end_of_grace, name::Name};
 use crate::{
     api::FirstRead,
-    runtime::{
-        conditions::{self, READY},
-        view,
-    },
+    controller::{conditions, conditions::READY},
+    k8s::view,
 };
 
 const LISTED: usize = 64;

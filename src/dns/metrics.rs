@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use parking_lot::Mutex;
 use prometheus_client::metrics::{family::Family, gauge::Gauge};
 
-use crate::runtime::{
-    key::ObjectKey,
-    metrics::{Labels, Metrics},
+use crate::{
+    daemon::metrics::{Labels, Metrics},
+    k8s::key::ObjectKey,
 };
 
 pub struct ProviderMetrics {

@@ -22,7 +22,7 @@ pub mod model;
 pub mod name;
 mod owner_id;
 pub mod preview;
-pub mod provider;
+pub mod providers;
 mod publisher;
 mod records;
 pub mod server;
@@ -33,20 +33,23 @@ mod views;
 
 use std::sync::Arc;
 
-use k8s_openapi::jiff::Timestamp;
-use parking_lot::{Mutex, MutexGuard};
-use tokio::sync::{Notify, watch};
-
 use gather::Gatherer;
+use k8s_openapi::jiff::Timestamp;
 use ledger::Ledger;
 use leftovers::Clock;
 use metrics::{BindingMetrics, ProviderMetrics};
 use model::{Inputs, Model};
-use records::Fault;
+use parking_lot::{Mutex, MutexGuard};
+use records::ProviderError;
 pub use server::Listeners;
 use server::{Notifier, Serials, Server, Zones};
+use tokio::sync::{Notify, watch};
 
-use crate::runtime::{Operator, cache::Cache, health::Gate, key::ObjectKey, view};
+use crate::{
+    daemon::health::ReadinessCheck,
+    k8s::{cache::Cache, key::ObjectKey, view},
+    operator::Operator,
+};
 
 /// How many names the built-in server takes in while its queries wait.
 const NAMES_PER_LOCK: usize = 64;
@@ -74,7 +77,7 @@ struct State {
     ledger: Option<Ledger>,
 }
 
-pub async fn run(operator: Operator, ready: Gate, listeners: Listeners) {
+pub async fn run(operator: Operator, ready: ReadinessCheck, listeners: Listeners) {
     let server = Arc::new(Server::new(&operator.metrics));
     tokio::select! {
         () = server.run(listeners) => {}
@@ -82,9 +85,9 @@ pub async fn run(operator: Operator, ready: Gate, listeners: Listeners) {
     }
 }
 
-async fn follow(operator: Operator, ready: Gate, server: Arc<Server>) {
+async fn follow(operator: Operator, ready: ReadinessCheck, server: Arc<Server>) {
     let mut settings = operator.settings.clone();
-    let mut gatherer = Gatherer::start(&operator.watches, settings.clone(), true).await;
+    let mut gatherer = Gatherer::start(&operator.cache_factory, settings.clone(), true).await;
     let shared = Arc::new(Shared {
         bindings: gatherer.bindings.clone(),
         providers: gatherer.providers.clone(),
@@ -104,7 +107,7 @@ async fn follow(operator: Operator, ready: Gate, server: Arc<Server>) {
     };
     let inputs = gatherer.take().await;
     shared.apply(with_settings(&mut settings, inputs), &mut notifier);
-    ready.open();
+    ready.mark_ready();
 
     let keep_current = async {
         loop {
@@ -128,7 +131,7 @@ async fn follow(operator: Operator, ready: Gate, server: Arc<Server>) {
     };
     tokio::select! {
         () = keep_current => {}
-        () = shared.operator.leadership.each_term(|writer| leader::lead(&shared, writer)) => {}
+        () = shared.operator.while_leader(|writer| leader::lead(&shared, writer)) => {}
     }
 }
 
@@ -190,7 +193,7 @@ impl Shared {
         self.with_ledger(|_, ledger| providers.iter().for_each(|p| ledger.providers.add(p.meta.key.clone())));
     }
 
-    fn owner_id(&self, provider: &Arc<str>) -> Result<String, Fault> {
+    fn owner_id(&self, provider: &Arc<str>) -> Result<String, ProviderError> {
         let object = self.providers.get(&ObjectKey::global(provider.clone()));
         let dns = &self.operator.settings.borrow().dns;
         owner_id::in_use(&dns.owner_id, dns.owner_id_is_default, object.as_deref())

@@ -1,20 +1,27 @@
 //! The owner ID that marks one provider's records.
 
-use super::records::Fault;
-use crate::runtime::{
+use super::records::ProviderError;
+use crate::{
+    k8s::view,
     settings::{OWNER_ID_ANNOTATION, is_valid_owner_id},
-    view,
 };
 
 /// An ID that was chosen wins. The default differs in every cluster, so it gives way to the one that the provider
 /// is recorded to have used.
-pub fn in_use(configured: &str, is_default: bool, provider: Option<&view::DnsProvider>) -> Result<String, Fault> {
+pub fn in_use(
+    configured: &str,
+    is_default: bool,
+    provider: Option<&view::DnsProvider>,
+) -> Result<String, ProviderError> {
     let Some(provider) = provider.filter(|_| is_default) else { return Ok(configured.into()) };
     let annotated = provider.meta.annotations.get(OWNER_ID_ANNOTATION).map(|id| id.trim()).filter(|id| !id.is_empty());
     let id = annotated.or(provider.status.owner_id.as_deref()).unwrap_or(configured);
     if !is_valid_owner_id(id) {
         let rule = "at most 63 letters, digits, dots, dashes and underscores";
-        return Err(Fault::new("Invalid", format!("The annotation {OWNER_ID_ANNOTATION} must be {rule}. Fix it.")));
+        return Err(ProviderError::new(
+            "Invalid",
+            format!("The annotation {OWNER_ID_ANNOTATION} must be {rule}. Fix it."),
+        ));
     }
     Ok(id.into())
 }

@@ -10,21 +10,17 @@ use serde::Serialize;
 
 use super::{
     gather::Gatherer,
-    model::{self, Inputs, Model, Slot},
+    model,
+    model::{Inputs, Model, Slot},
     name::Name,
-    owner_id,
-    provider::{self, Any, Error, Provider, Secrets, Session, Setup, Verb, with_provider},
-    records::Fault,
+    owner_id, providers as provider,
+    providers::{Any, Error, Provider, Secrets, Session, Setup, Verb, with_provider},
+    records::ProviderError,
 };
 use crate::{
     api::DeletionPolicy,
-    runtime::{
-        cache::Watches,
-        cluster::Cluster,
-        kind,
-        settings::{LiveSettings, Settings, config_key},
-        view,
-    },
+    k8s::{cache::CacheFactory, cluster::Cluster, kind, view},
+    settings::{LiveSettings, Settings, config_key},
 };
 
 /// The output of `moorline plan -o json`.
@@ -67,7 +63,7 @@ pub struct Problem {
 }
 
 impl Problem {
-    fn new(name: &str, Fault { reason, message }: Fault) -> Self {
+    fn new(name: &str, ProviderError { reason, message }: ProviderError) -> Self {
         Self { name: name.into(), reason, message }
     }
 }
@@ -76,20 +72,21 @@ impl Problem {
 pub struct Snapshot {
     model: Model,
     /// By provider.
-    owners: BTreeMap<Arc<str>, Result<String, Fault>>,
+    owners: BTreeMap<Arc<str>, Result<String, ProviderError>>,
 }
 
 impl Snapshot {
     /// Waits for as long as the cluster cannot be read.
-    pub async fn take(watches: &Watches) -> Self {
-        let live = LiveSettings::start(watches, Settings::default()).await;
+    pub async fn take(cache_factory: &CacheFactory) -> Self {
+        let live = LiveSettings::start(cache_factory, Settings::default()).await;
         let settings = live.current.borrow().clone();
         // Only the status tells what the operator's flags say.
         let effective = live.configs.get(&config_key()).and_then(|config| config.status.effective.clone());
         let in_force = effective.map_or_else(|| Settings::clone(&settings), |effective| settings.overlaid(&effective));
         let (owner, zone, limits) = (in_force.dns.owner_id.clone(), in_force.dns.zone.clone(), in_force.dns.limits);
         let is_default = settings.dns.owner_id_is_default && owner == settings.dns.owner_id;
-        let mut gatherer = Gatherer::start(watches, tokio::sync::watch::channel(Arc::new(in_force)).1, false).await;
+        let mut gatherer =
+            Gatherer::start(cache_factory, tokio::sync::watch::channel(Arc::new(in_force)).1, false).await;
         let (mut model, inputs) = (Model::default(), gatherer.take().await);
         let owner_of = |object: &Arc<view::DnsProvider>| {
             (object.meta.key.name.clone(), owner_id::in_use(&owner, is_default, Some(object)))
@@ -99,7 +96,7 @@ impl Snapshot {
         Self { model, owners }
     }
 
-    pub async fn preview(&self, cluster: &Cluster, watches: &Watches) -> Preview {
+    pub async fn preview(&self, cluster: &Cluster, cache_factory: &CacheFactory) -> Preview {
         let providers = self.model.providers.iter().map(async |provider| {
             let (name, dry_run) = (provider.name.to_string(), provider.spec.dry_run);
             let mut preview =
@@ -107,7 +104,7 @@ impl Snapshot {
             if provider.is_builtin() {
                 preview.changes = self.unserved(provider);
             } else if !(provider.deleting && provider.spec.deletion_policy == DeletionPolicy::Retain) {
-                let outcome = self.outside(provider, cluster, watches, &mut preview).await;
+                let outcome = self.outside(provider, cluster, cache_factory, &mut preview).await;
                 preview.error = outcome.err().map(|fault| fault.message);
             }
             preview
@@ -118,13 +115,16 @@ impl Snapshot {
             problems.extend(binding.refusal.iter().map(|fault| {
                 let name = binding.object.spec.as_ref().ok().and_then(|spec| spec.names.first());
                 let message = format!("In DnsBinding {key}: {}", fault.message);
-                Problem::new(name.map_or("", String::as_str), Fault::new(fault.reason, message))
+                Problem::new(name.map_or("", String::as_str), ProviderError::new(fault.reason, message))
             }));
             for part in binding.parts.values() {
                 let lost =
                     part.slots.iter().filter_map(|slot| Some((slot.name.to_string(), self.model.loss(key, slot)?)));
                 problems.extend(part.faults.iter().cloned().chain(lost).map(|(name, fault)| {
-                    Problem::new(&name, Fault { message: format!("In DnsBinding {key}: {}", fault.message), ..fault })
+                    Problem::new(
+                        &name,
+                        ProviderError { message: format!("In DnsBinding {key}: {}", fault.message), ..fault },
+                    )
                 }));
             }
         }
@@ -148,9 +148,9 @@ impl Snapshot {
         &self,
         provider: &Arc<model::Provider>,
         cluster: &Cluster,
-        watches: &Watches,
+        cache_factory: &CacheFactory,
         preview: &mut ProviderPreview,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), ProviderError> {
         provider.check_usable()?;
         let mut secrets = Secrets { namespace: cluster.namespace.clone(), found: BTreeMap::new() };
         for name in provider::secret_names(&provider.spec) {
@@ -158,7 +158,7 @@ impl Snapshot {
             secrets.found.extend(secret.map_err(|error| Error::from(error).into_fault())?.map(|s| (name.clone(), s)));
         }
         let owner = &self.owners.get(&provider.name).cloned().transpose()?.unwrap_or_default();
-        let any = Any::new(Setup { provider, owner, secrets, watches, writer: None }).await?;
+        let any = Any::new(Setup { provider, owner, secrets, cache_factory, writer: None }).await?;
         with_provider!(any, |any| self.compare(&provider.name, Session::new(any), preview).await)
             .map_err(Error::into_fault)
     }

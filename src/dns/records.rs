@@ -107,12 +107,12 @@ impl Records {
 
 /// A reason for a condition, with its cause and cure.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Fault {
+pub struct ProviderError {
     pub reason: &'static str,
     pub message: String,
 }
 
-impl Fault {
+impl ProviderError {
     pub fn new(reason: &'static str, message: impl Into<String>) -> Self {
         Self { reason, message: message.into() }
     }

@@ -6,7 +6,7 @@ use proptest::test_runner::{Config, RngSeed};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::runtime::{
+use crate::k8s::{
     key::ObjectKey,
     view::{DnsBinding, DnsProvider, Node},
 };

@@ -12,7 +12,7 @@ use super::{
     budget::{Weigh, text_bytes},
     records::Value,
 };
-use crate::runtime::{selector::Labels, view::Meta};
+use crate::k8s::{selector::Labels, view::Meta};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(from = "RawService")]

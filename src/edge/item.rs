@@ -15,10 +15,7 @@ use super::{
     references::{self, named},
     resource::{CSI_NODE, VOLUME, VOLUME_ATTACHMENT, VOLUME_CLAIM},
 };
-use crate::runtime::{
-    key::ObjectKey,
-    kind::{self, Kind},
-};
+use crate::k8s::{key::ObjectKey, kind, kind::Kind};
 
 pub const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
 /// On a pod whose tolerations were lengthened: what they were before.

@@ -20,20 +20,22 @@ mod tls;
 
 use std::sync::Arc;
 
-use tokio::{net::TcpListener, sync::watch};
-
-use crate::runtime::{
-    Operator,
-    cache::{Cache, Scope},
-    error::ApiError,
-    health::Gate,
-    kind, view,
-};
 use hub::{Engine, Hub};
 pub use leader::{MAX_LAGGING, explain_lag};
+use tokio::{net::TcpListener, sync::watch};
 
-pub async fn run(operator: Operator, ready: Gate, listener: TcpListener) {
-    let syncs = operator.watches.cache::<view::EdgeSync>(Scope::all(&kind::EDGE_SYNC).retaining());
+use crate::{
+    daemon::health::ReadinessCheck,
+    k8s::{
+        cache::{Cache, Scope},
+        error::ApiError,
+        kind, view,
+    },
+    operator::Operator,
+};
+
+pub async fn run(operator: Operator, ready: ReadinessCheck, listener: TcpListener) {
+    let syncs = operator.cache_factory.cache::<view::EdgeSync>(Scope::all(&kind::EDGE_SYNC).retaining());
     // With no CRD the list never comes, and nodes must still be told to keep their copies.
     syncs.synced_or_crd_missing().await;
     let hub = Arc::new(Hub::new(operator, syncs.clone(), &listener));
@@ -48,11 +50,16 @@ pub async fn run(operator: Operator, ready: Gate, listener: TcpListener) {
 }
 
 /// Watches the cluster only for as long as an EdgeSync exists.
-async fn work_while_asked(hub: &Arc<Hub>, syncs: Cache<view::EdgeSync>, outages: &leader::Outages, ready: Gate) {
+async fn work_while_asked(
+    hub: &Arc<Hub>,
+    syncs: Cache<view::EdgeSync>,
+    outages: &leader::Outages,
+    ready: ReadinessCheck,
+) {
     let (sender, mut changes) = watch::channel(());
     let _subscription = syncs.subscribe(move |_| sender.send_replace(()));
-    let (mut ready, mut trouble) = (Some(ready), syncs.trouble());
-    let mut open_gate = || ready.take().into_iter().for_each(Gate::open);
+    let (mut ready, mut trouble) = (Some(ready), syncs.last_error());
+    let mut open_gate = || ready.take().into_iter().for_each(ReadinessCheck::mark_ready);
     let gauges = leader::NodeGauges::register(&hub.operator.metrics);
     loop {
         while syncs.all().is_empty() {

@@ -6,11 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use crate::runtime::{
-    key::ObjectKey,
-    kind::{self, Kind},
-    selector::Labels,
-};
+use crate::k8s::{key::ObjectKey, kind, kind::Kind, selector::Labels};
 
 const OPENING: &str = r#"{"metadata":{"#;
 

@@ -9,7 +9,7 @@ use k8s_openapi::jiff::Timestamp;
 use serde::Serialize;
 
 use super::object::{Id, Object};
-use crate::runtime::{
+use crate::k8s::{
     cache::RESTORE_GRACE,
     key::ObjectKey,
     kind::{Kind, NAMESPACE},

@@ -7,7 +7,7 @@ use super::{
     object::{Id, elements, text},
     resource::{RESOURCE_CLAIM, SERVICE_ACCOUNT, VOLUME, VOLUME_CLAIM},
 };
-use crate::runtime::kind::{CONFIG_MAP, Kind, SECRET};
+use crate::k8s::kind::{CONFIG_MAP, Kind, SECRET};
 
 const DRIVERS_WITH_SECRET_REF: [&str; 7] = ["cephfs", "cinder", "flexVolume", "iscsi", "rbd", "scaleIO", "storageos"];
 

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::object::{Id, Object};
-use crate::runtime::kind::{self, Kind};
+use crate::k8s::{kind, kind::Kind};
 
 pub static CSI_DRIVER: Kind = Kind::new("storage.k8s.io/v1", "CSIDriver", "csidrivers");
 pub static CSI_NODE: Kind = Kind::new("storage.k8s.io/v1", "CSINode", "csinodes");

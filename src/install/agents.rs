@@ -3,10 +3,7 @@
 use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::PodStatus};
 use serde::Deserialize;
 
-use crate::{
-    api::AgentCounts,
-    runtime::conditions::{Verdict, clipped},
-};
+use crate::{api::AgentCounts, controller::conditions::ConditionUpdate, util::text::clipped};
 
 /// An agent's pod that cannot run. Healthy ones are not kept.
 #[derive(Debug, PartialEq)]
@@ -43,7 +40,7 @@ impl FailingPod {
 }
 
 /// The counts, and what is wrong if anything is.
-pub fn health(set: &DaemonSet, failing: Option<&FailingPod>) -> (AgentCounts, Option<Verdict>) {
+pub fn health(set: &DaemonSet, failing: Option<&FailingPod>) -> (AgentCounts, Option<ConditionUpdate>) {
     let status = set.status.clone().unwrap_or_default();
     let count = |number: i32| number.try_into().unwrap_or(0);
     let counts @ AgentCounts { desired, ready, updated } = AgentCounts {
@@ -56,18 +53,18 @@ pub fn health(set: &DaemonSet, failing: Option<&FailingPod>) -> (AgentCounts, Op
     let fault = if let Some(FailingPod { name, node, cause }) = failing {
         let message =
             format!("The agent on {node} cannot run ({cause}); see `kubectl describe pod -n {namespace} {name}`.");
-        Verdict::no("AgentsFailing", message)
+        ConditionUpdate::new_false("AgentsFailing", message)
     } else if status.observed_generation < set.metadata.generation || updated < desired {
-        Verdict::no("AgentsUpdating", format!("The agents are being rolled out. If that lasts, {look}."))
+        ConditionUpdate::new_false("AgentsUpdating", format!("The agents are being rolled out. If that lasts, {look}."))
     } else if ready < desired {
         let message = format!(
             "{ready} of {desired} agents are ready. `moorline status` and the column Connected of \
              `kubectl get subnetleases` name the others' nodes; also {look}."
         );
-        Verdict::no("AgentsNotReady", message)
+        ConditionUpdate::new_false("AgentsNotReady", message)
     } else if desired == 0 {
         let message = "No node runs an agent. Check network.agent.nodeSelector and tolerations against the nodes.";
-        Verdict::no("NoEffect", message)
+        ConditionUpdate::new_false("NoEffect", message)
     } else {
         return (counts, None);
     };

@@ -22,19 +22,22 @@ use super::{
 };
 use crate::{
     api::{AgentCounts, DnsConfig, MoorlineConfig, MoorlineConfigSpec, MoorlineConfigStatus},
-    runtime::{
-        Operator,
+    controller::{
+        Queue, conditions,
+        conditions::{ConditionUpdate, READY},
+        queue::Outcome,
+        writer::Writer,
+    },
+    k8s::{
         cache::{Cache, Scope, Subscription, list},
-        conditions::{self, READY, Verdict},
-        error::{ApiError, Class},
+        error::{ApiError, ErrorClass},
         key::ObjectKey,
         kind,
         owner::Identity,
-        queue::{Outcome, Queue},
-        settings::{AgentSettings, LiveSettings, OWNER_ID_ANNOTATION, Settings, config_key, is_valid_owner_id},
         view,
-        writer::Writer,
     },
+    operator::Operator,
+    settings::{AgentSettings, LiveSettings, OWNER_ID_ANNOTATION, Settings, config_key, is_valid_owner_id},
 };
 
 const CRD_RECHECK: Duration = Duration::from_secs(1);
@@ -71,16 +74,16 @@ struct AgentSlots {
 
 pub async fn run(operator: Operator, live: LiveSettings, serves: Serves, agent_image: Option<String>) {
     let (operator, live, agent_image) = (&operator, &live, &agent_image);
-    let Operator { watches, cluster, metrics, .. } = operator;
+    let Operator { cache_factory, cluster, metrics, .. } = operator;
     let term = |writer| async move {
         let agents = serves.subnets.then(|| AgentSlots {
-            policy: Slot::new(watches, &kind::ADMISSION_POLICY, ObjectKey::global(AGENT)),
-            binding: Slot::new(watches, &kind::ADMISSION_POLICY_BINDING, ObjectKey::global(AGENT)),
-            daemon_set: Slot::new(watches, &kind::DAEMON_SET, cluster.own_key(AGENT)),
+            policy: Slot::new(cache_factory, &kind::ADMISSION_POLICY, ObjectKey::global(AGENT)),
+            binding: Slot::new(cache_factory, &kind::ADMISSION_POLICY_BINDING, ObjectKey::global(AGENT)),
+            daemon_set: Slot::new(cache_factory, &kind::DAEMON_SET, cluster.own_key(AGENT)),
             failing_pods: Mutex::default(),
         });
         let [dns, hub] =
-            [DNS_SERVICE, HUB_SERVICE].map(|name| Slot::new(watches, &kind::SERVICE, cluster.own_key(name)));
+            [DNS_SERVICE, HUB_SERVICE].map(|name| Slot::new(cache_factory, &kind::SERVICE, cluster.own_key(name)));
         let (queue, agent_image) = (Queue::new("config", metrics), Mutex::new(agent_image.clone()));
         let this = ConfigLoop {
             operator,
@@ -103,22 +106,25 @@ pub async fn run(operator: Operator, live: LiveSettings, serves: Serves, agent_i
         this.queue.add(config_key());
         this.queue.run(1, |key| this.reconcile(key)).await;
     };
-    operator.leadership.each_term(term).await;
+    operator.while_leader(term).await;
 }
 
 /// A refusal's text may differ each time, and each new status wakes another pass. So the first message stands
 /// for as long as the `opening` is the same.
-fn steady(config: &view::MoorlineConfig, reason: &'static str, opening: &str, error: &ApiError) -> Verdict {
+fn steady(config: &view::MoorlineConfig, reason: &'static str, opening: &str, error: &ApiError) -> ConditionUpdate {
     let standing = conditions::find(&config.status.conditions, READY).filter(|ready| {
         ready.observed_generation == Some(config.meta.generation) && ready.message.starts_with(opening)
     });
-    Verdict::no(reason, standing.map_or_else(|| format!("{opening}: {error}."), |ready| ready.message.clone()))
+    ConditionUpdate::new_false(
+        reason,
+        standing.map_or_else(|| format!("{opening}: {error}."), |ready| ready.message.clone()),
+    )
 }
 
-fn write_failed(config: &view::MoorlineConfig, error: &ApiError) -> Verdict {
+fn write_failed(config: &view::MoorlineConfig, error: &ApiError) -> ConditionUpdate {
     let opening = match error.class() {
-        Class::Permanent => "An object that it owns is refused",
-        Class::Conflict | Class::Transient => "An object that it owns cannot be kept for now",
+        ErrorClass::Permanent => "An object that it owns is refused",
+        ErrorClass::Conflict | ErrorClass::Transient => "An object that it owns cannot be kept for now",
     };
     steady(config, "WriteFailed", opening, error)
 }
@@ -151,15 +157,19 @@ impl ConfigLoop<'_> {
         }
         let error = outcomes.iter().find_map(|outcome| outcome.clone().err());
         // New settings must reach the agents, even if all else has to wait for the next pass.
-        if let Some(error) = error.clone().filter(|error| error.class() == Class::Conflict)
+        if let Some(error) = error.clone().filter(|error| error.class() == ErrorClass::Conflict)
             && config.status.effective == Some(settings.to_spec())
         {
             return Err(error.into());
         }
         let failed = error.as_ref().map(|error| write_failed(&config, error));
         let faults = failed.into_iter().chain(outcomes.into_iter().flatten().flatten());
-        let ready =
-            uninstalled.into_iter().chain((!applied.holds).then(|| applied.clone())).chain(outage).chain(faults).next();
+        let ready = uninstalled
+            .into_iter()
+            .chain((!applied.is_true).then(|| applied.clone()))
+            .chain(outage)
+            .chain(faults)
+            .next();
         let ready = ready.or_else(|| settings_check::without_effect(&settings, flags, self.serves, &facts));
         let generation = config.meta.generation;
         let status = |ready, effective| MoorlineConfigStatus {
@@ -169,11 +179,11 @@ impl ConfigLoop<'_> {
             conditions: conditions::build(&config.status.conditions, generation, Timestamp::now(), [(READY, ready)]),
         };
         let in_force = status(ready.unwrap_or(applied), Some(settings.to_spec()));
-        let written = self.writer.set_status(configs, &config, in_force).await;
+        let written = self.writer.update_status(configs, &config, in_force).await;
         // `effective` has the spec's schema, which no flag has been held to.
         if let Err(refusal @ ApiError::Refused(_)) = &written {
             let invalid = steady(&config, "Invalid", "A flag of the operator cannot be used", refusal);
-            self.writer.set_status(configs, &config, status(invalid, config.status.effective.clone())).await?;
+            self.writer.update_status(configs, &config, status(invalid, config.status.effective.clone())).await?;
         }
         written?;
         error.map_or(Ok(None), |error| Err(error.into()))
@@ -184,7 +194,7 @@ impl ConfigLoop<'_> {
             *self.facts.lock() = None;
             return ClusterFacts::default();
         }
-        let start = || Arc::new(FactSource::new(&self.operator.watches, &self.queue));
+        let start = || Arc::new(FactSource::new(&self.operator.cache_factory, &self.queue));
         let source = self.facts.lock().get_or_insert_with(start).clone();
         source.gather().await
     }
@@ -231,7 +241,7 @@ impl ConfigLoop<'_> {
         &self,
         owner: Option<Identity<'_>>,
         settings: &Settings,
-    ) -> [Result<Option<Verdict>, ApiError>; 2] {
+    ) -> [Result<Option<ConditionUpdate>, ApiError>; 2] {
         let keep = async |slot: &Slot<Service>, wanted| {
             let fault = slot.keep(&self.writer, owner, wanted).await?;
             Ok(fault.or_else(|| service::awaited_address(&slot.present()?.object)))
@@ -247,11 +257,11 @@ impl ConfigLoop<'_> {
         owner: Option<Identity<'_>>,
         settings: &AgentSettings,
         counts: &mut Option<AgentCounts>,
-    ) -> Result<Option<Verdict>, ApiError> {
+    ) -> Result<Option<ConditionUpdate>, ApiError> {
         let Some(slots) = &self.agents else {
             let message =
                 "Agents need the subnet loops. Add subnet to the operator's --controllers, or disable the agent.";
-            return Ok(settings.enabled.then(|| Verdict::no("Invalid", message)));
+            return Ok(settings.enabled.then(|| ConditionUpdate::new_false("Invalid", message)));
         };
         let writer = &self.writer;
         // Once made, the policy stays: the tokens of agents that are being stopped are still good.
@@ -270,7 +280,7 @@ impl ConfigLoop<'_> {
         }
         let Some(image) = self.agent_image().await? else {
             let message = "The operator does not run in a pod whose image the agents could use. Give it --agent-image.";
-            return Ok(Some(Verdict::no("NoAgentImage", message)));
+            return Ok(Some(ConditionUpdate::new_false("NoAgentImage", message)));
         };
         let fault = slots.daemon_set.keep(writer, owner, Some(daemon_set::wanted(settings, &image))).await?;
         let Some(set) = slots.daemon_set.present().filter(|_| fault.is_none()) else { return Ok(fault) };
@@ -281,11 +291,11 @@ impl ConfigLoop<'_> {
     }
 
     fn watch_pods(&self) -> (Cache<FailingPod>, Subscription) {
-        let Operator { watches, cluster, .. } = self.operator;
+        let Operator { cache_factory, cluster, .. } = self.operator;
         let scope =
             Scope::all(&kind::POD).in_namespace(Some(&cluster.namespace)).with_labels(&pod::selector_text("agent"));
         let (pods, queue) =
-            (watches.cache_with(scope, |key, json| FailingPod::decode(&key.name, json)), self.queue.clone());
+            (cache_factory.cache_with(scope, |key, json| FailingPod::decode(&key.name, json)), self.queue.clone());
         let subscription = pods.subscribe(move |_| queue.add_after(config_key(), ROLLOUT_DELAY));
         (pods, subscription)
     }

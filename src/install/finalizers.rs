@@ -7,16 +7,22 @@ use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::OPERATOR;
-use crate::runtime::{
-    Operator,
-    cache::{CrdState, Scope, list},
-    cluster::{Call, Cluster},
-    error::ApiError,
-    key::ObjectKey,
-    kind::{self, GROUP, Kind, OUR_KINDS},
-    queue::{Outcome, Queue},
-    view::{Bare, Meta},
-    writer::{MetadataPatch, PatchType, Writer},
+use crate::{
+    controller::{
+        Queue,
+        queue::Outcome,
+        writer::{MetadataPatch, PatchType, Writer},
+    },
+    k8s::{
+        cache::{CrdState, Scope, list},
+        cluster::{Call, Cluster},
+        error::ApiError,
+        key::ObjectKey,
+        kind,
+        kind::{GROUP, Kind, OUR_KINDS},
+        view::{Bare, Meta},
+    },
+    operator::Operator,
 };
 
 const CONCURRENT_PATCHES: usize = 16;
@@ -30,7 +36,7 @@ pub async fn release_for_deleted_crds(operator: Operator) {
     let operator = &operator;
     let term = |writer: Writer| async move {
         let queue = Queue::new("crd", &operator.metrics);
-        let mut reported = operator.watches.terminating_crds();
+        let mut reported = operator.cache_factory.terminating_crds();
         let enqueue = async {
             loop {
                 reported.borrow_and_update().iter().for_each(|crd| queue.add(crd.clone()));
@@ -41,7 +47,7 @@ pub async fn release_for_deleted_crds(operator: Operator) {
         };
         tokio::join!(enqueue, queue.run(OUR_KINDS.len(), |crd| reconcile(&operator.cluster, &writer, crd)));
     };
-    operator.leadership.each_term(term).await;
+    operator.while_leader(term).await;
 }
 
 async fn reconcile(cluster: &Cluster, writer: &Writer, crd: String) -> Outcome {

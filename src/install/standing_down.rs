@@ -5,21 +5,26 @@
 
 use tokio::sync::watch;
 
-use crate::runtime::{
-    cache::{Cache, Subscription},
-    conditions::{self, READY, Verdict},
-    view::MoorlineConfig,
+use crate::{
+    controller::{
+        conditions,
+        conditions::{ConditionUpdate, READY},
+    },
+    k8s::{
+        cache::{Cache, Subscription},
+        view::MoorlineConfig,
+    },
 };
 
 pub const ANNOTATION: &str = "moorline.dev/uninstalled";
 const REASON: &str = "Uninstalled";
 
-pub fn verdict(config: &MoorlineConfig) -> Option<Verdict> {
+pub fn verdict(config: &MoorlineConfig) -> Option<ConditionUpdate> {
     let message = format!(
         "`moorline uninstall` has stopped the operator's loops. Run it again to finish, or start them again with \
          `kubectl annotate moorlineconfig default {ANNOTATION}-`."
     );
-    config.meta.annotations.contains_key(ANNOTATION).then(|| Verdict::no(REASON, message))
+    config.meta.annotations.contains_key(ANNOTATION).then(|| ConditionUpdate::new_false(REASON, message))
 }
 
 pub fn is_confirmed(config: &MoorlineConfig) -> bool {

@@ -14,20 +14,22 @@ use tokio::time::Instant;
 use super::{AGENT, finalizers, pod, standing_down};
 use crate::{
     api::{DeletionPolicy, DnsConfig, MoorlineConfigSpec},
-    runtime::{
-        cache::{Scope, list},
-        cluster::{Call, Cluster},
+    controller::{
         conditions::EDGE_SYNCED,
-        election,
-        error::ApiError,
-        events,
-        key::ObjectKey,
-        kind::{self, Kind},
-        owner::MANAGED_BY,
-        settings::config_key,
-        view::{Bare, Meta, MoorlineConfig},
+        election, events,
         writer::{MetadataPatch, PatchType},
     },
+    k8s::{
+        cache::{Scope, list},
+        cluster::{Call, Cluster},
+        error::ApiError,
+        key::ObjectKey,
+        kind,
+        kind::Kind,
+        owner::MANAGED_BY,
+        view::{Bare, Meta, MoorlineConfig},
+    },
+    settings::config_key,
 };
 
 const POLL: Duration = Duration::from_millis(200);

@@ -7,11 +7,9 @@ use std::{
 
 use crate::{
     api::AnnouncedBackend,
-    runtime::{
-        conditions::{ANNOUNCED, BAD_ANNOUNCEMENT, NO_AGENT, Verdict},
-        flannel::{self, Mac},
-        view::Node,
-    },
+    controller::conditions::{ANNOUNCED, BAD_ANNOUNCEMENT, ConditionUpdate, NO_AGENT},
+    k8s::view::Node,
+    wellknown::{flannel, flannel::Mac},
 };
 
 /// The bounds of the fields in the lease's status.
@@ -22,7 +20,7 @@ pub struct Announcement {
     pub public_ip: Option<Ipv4Addr>,
     pub public_ipv6: Option<Ipv6Addr>,
     pub backend: Option<AnnouncedBackend>,
-    pub announced: Verdict,
+    pub announced: ConditionUpdate,
 }
 
 impl Announcement {
@@ -44,13 +42,13 @@ impl Announcement {
                 public_ipv6: parsed.public_ipv6.or(public_ipv6),
                 ..parsed
             },
-            Some(Err(key)) => unannounced(Verdict::no(
+            Some(Err(key)) => unannounced(ConditionUpdate::new_false(
                 BAD_ANNOUNCEMENT,
                 format!(
                     "The Node's annotation {key} is missing or malformed. Restart its agent or flannel to rewrite it."
                 ),
             )),
-            None => unannounced(Verdict::no(
+            None => unannounced(ConditionUpdate::new_false(
                 NO_AGENT,
                 "No agent has announced this node. That is expected if the cluster has another pod network.",
             )),
@@ -79,7 +77,7 @@ impl Announcement {
             public_ip: address(node, flannel::PUBLIC_IP)?,
             public_ipv6: address(node, flannel::PUBLIC_IPV6)?,
             backend: Some(backend),
-            announced: Verdict::yes(ANNOUNCED, "The node's agent has said how to reach its pods."),
+            announced: ConditionUpdate::new_true(ANNOUNCED, "The node's agent has said how to reach its pods."),
         })
     }
 }

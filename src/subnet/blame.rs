@@ -11,10 +11,11 @@ use super::{
 };
 use crate::{
     api::Backend,
-    runtime::{
-        agent_report::{PeerProblem, PeerReport},
-        conditions::{self, CONNECTED, Verdict},
+    controller::{
+        conditions,
+        conditions::{CONNECTED, ConditionUpdate},
     },
+    wellknown::agent_report::{PeerProblem, PeerReport},
 };
 
 fn peer_report(entry: &Entry) -> Option<&PeerReport> {
@@ -62,7 +63,7 @@ impl Planner<'_> {
     }
 
     /// What is wrong with a node that reports on its peers.
-    pub fn blame_by_own_report(&self, own: &PeerReport) -> Option<Verdict> {
+    pub fn blame_by_own_report(&self, own: &PeerReport) -> Option<ConditionUpdate> {
         let sound_peer = |peer: &PeerProblem| self.ledger.entry(&peer.name).filter(|entry| !has_own_problem(entry));
         // A peer that has no report of its own takes the blame in `blame_by_others`.
         let is_ours = |peer: &PeerProblem, peer_agrees: &dyn Fn(&PeerReport) -> bool| {
@@ -72,26 +73,26 @@ impl Planner<'_> {
         };
         if let Some(PeerProblem { name, detail }) = own.skipped.iter().find(|peer| is_ours(peer, &|_| true)) {
             let message = format!("The agent makes no route to the pods of {name}: {detail}.");
-            return Some(Verdict::no(PEERS_SKIPPED, message));
+            return Some(ConditionUpdate::new_false(PEERS_SKIPPED, message));
         }
         let misses_this_node = |theirs: &PeerReport| find(&theirs.unreachable, self.name).is_some();
         let PeerProblem { name, detail } = own.unreachable.iter().find(|peer| is_ours(peer, &misses_this_node))?;
         let extent = if own.reaches_any { "Other peers answer." } else { "No other probed peer answers either." };
         let remedy = self.remedy_for_lost_probes();
         let message = format!("The agent's {detail} probes of {name} get no answer. {extent} {remedy}");
-        Some(Verdict::no(PEERS_UNREACHABLE, message))
+        Some(ConditionUpdate::new_false(PEERS_UNREACHABLE, message))
     }
 
     /// What is wrong with a node that runs flannel or an agent that sends no report.
-    pub fn blame_by_others(&self) -> Option<Verdict> {
+    pub fn blame_by_others(&self) -> Option<ConditionUpdate> {
         self.reports_about_it().filter(|(_, report)| report.reaches_any).find_map(|(peer, report)| {
             if let Some(PeerProblem { detail, .. }) = find(&report.skipped, self.name) {
                 let message = format!("The agent on {peer} makes no route to this node's pods: {detail}.");
-                return Some(Verdict::no(PEERS_SKIPPED, message));
+                return Some(ConditionUpdate::new_false(PEERS_SKIPPED, message));
             }
             let (family, remedy) = (&find(&report.unreachable, self.name)?.detail, self.remedy_for_lost_probes());
             let message = format!("The agent on {peer} reaches other nodes, but not this one over {family}. {remedy}");
-            Some(Verdict::no(PEERS_UNREACHABLE, message))
+            Some(ConditionUpdate::new_false(PEERS_UNREACHABLE, message))
         })
     }
 

@@ -8,11 +8,17 @@ use k8s_openapi::{
 };
 
 use super::{liveness::Evidence, peer_index::announced_addresses, plan::Planner};
-use crate::runtime::{
-    agent_report::{AgentReport, PROBE_ERROR, ReportedFault},
-    conditions::{self, BAD_ANNOUNCEMENT, CONNECTED, NO_AGENT, PEERS_DOWN, Verdict, clipped},
-    selector::Selector,
-    view::{Node, SubnetLease},
+use crate::{
+    controller::{
+        conditions,
+        conditions::{BAD_ANNOUNCEMENT, CONNECTED, ConditionUpdate, NO_AGENT, PEERS_DOWN},
+    },
+    k8s::{
+        selector::Selector,
+        view::{Node, SubnetLease},
+    },
+    util::text::clipped,
+    wellknown::agent_report::{AgentReport, PROBE_ERROR, ReportedFault},
 };
 
 pub const AGENT_DOWN: &str = "AgentDown";
@@ -37,9 +43,9 @@ const AGENT_FAULTS: [&str; 9] = [
 
 /// The other conditions of the same status.
 pub struct Siblings<'a> {
-    pub ready: &'a Verdict,
-    pub announced: &'a Verdict,
-    pub expired: &'a Verdict,
+    pub ready: &'a ConditionUpdate,
+    pub announced: &'a ConditionUpdate,
+    pub expired: &'a ConditionUpdate,
 }
 
 #[derive(Default)]
@@ -51,19 +57,19 @@ pub struct Connectivity {
 }
 
 enum State {
-    Known(Verdict),
+    Known(ConditionUpdate),
     Unknown(&'static str, String),
 }
 
-fn fault_verdict(ReportedFault { reason, message }: &ReportedFault) -> Verdict {
+fn fault_verdict(ReportedFault { reason, message }: &ReportedFault) -> ConditionUpdate {
     let reason = AGENT_FAULTS.into_iter().find(|known| known == reason).unwrap_or("AgentFault");
-    Verdict::no(reason, format!("The agent reports: {message}."))
+    ConditionUpdate::new_false(reason, format!("The agent reports: {message}."))
 }
 
 fn agent_down(cause: &str) -> State {
     let remedy = "Check that the machine is up, and read its agent's log. \
                   If the node is to have no agent any more, run `moorline agent --cleanup` on it.";
-    State::Known(Verdict::no(AGENT_DOWN, format!("{cause} {remedy}")))
+    State::Known(ConditionUpdate::new_false(AGENT_DOWN, format!("{cause} {remedy}")))
 }
 
 fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
@@ -88,7 +94,9 @@ impl Planner<'_> {
 
     fn condition(&self, lease: &SubnetLease, state: State) -> Condition {
         let (status, reason, message) = match state {
-            State::Known(Verdict { holds, reason, message }) => (if holds { "True" } else { "False" }, reason, message),
+            State::Known(ConditionUpdate { is_true, reason, message }) => {
+                (if is_true { "True" } else { "False" }, reason, message)
+            }
             State::Unknown(reason, message) => ("Unknown", reason, message),
         };
         let unchanged = conditions::find(&lease.status.conditions, CONNECTED).filter(|old| old.status == status);
@@ -113,7 +121,7 @@ impl Planner<'_> {
     }
 
     fn state_without_agent(&self, node: &Node, siblings: &Siblings) -> Option<State> {
-        let runs_flannel = siblings.announced.holds && node.ready;
+        let runs_flannel = siblings.announced.is_true && node.ready;
         if runs_flannel && let Some(problem) = self.shared_address(node).or_else(|| self.blame_by_others()) {
             return Some(State::Known(problem));
         }
@@ -125,7 +133,7 @@ impl Planner<'_> {
         }
         let message = "The node should run an agent, but none has started. Look for its pod with `kubectl get pods -A \
                        -l app.kubernetes.io/component=agent -o wide`, or leave the node out of agent.nodeSelector.";
-        Some(State::Known(Verdict::no(NO_AGENT, message)))
+        Some(State::Known(ConditionUpdate::new_false(NO_AGENT, message)))
     }
 
     /// Also sets the request for heartbeats and the timer in `result`.
@@ -148,7 +156,7 @@ impl Planner<'_> {
             }
             return agent_down("The Node is not Ready.");
         }
-        if siblings.expired.holds {
+        if siblings.expired.is_true {
             return agent_down("The agent has stopped renewing its claim.");
         }
         let problem = self.own_problem(node, siblings).map(State::Known);
@@ -161,12 +169,12 @@ impl Planner<'_> {
             return state;
         }
 
-        let is_true = matches!(&state, State::Known(verdict) if verdict.holds);
-        let is_false = matches!(&state, State::Known(verdict) if !verdict.holds);
+        let is_true = matches!(&state, State::Known(verdict) if verdict.is_true);
+        let is_false = matches!(&state, State::Known(verdict) if !verdict.is_true);
         let is_unconfirmed = report.peers.as_ref().is_none_or(|own| !own.watched || self.has_unconfirmed_loss(own));
         // A node that shows a problem anyway is not asked, or a blocked port would make every agent send heartbeats.
         let is_in_doubt = self.is_reached_without_agent() || (is_unconfirmed && !is_false);
-        let needs_proof = is_true && !conditions::holds(&lease.status.conditions, CONNECTED);
+        let needs_proof = is_true && !conditions::is_true(&lease.status.conditions, CONNECTED);
         let evidence = Evidence {
             last_write: self.entry.agent_last_wrote,
             term_started: self.ledger.term_started,
@@ -187,25 +195,25 @@ impl Planner<'_> {
         }
     }
 
-    fn own_problem(&self, node: &Node, siblings: &Siblings) -> Option<Verdict> {
+    fn own_problem(&self, node: &Node, siblings: &Siblings) -> Option<ConditionUpdate> {
         if let Some(fault) = &node.agent_fault {
             return Some(fault_verdict(fault));
         }
-        if !siblings.ready.holds {
+        if !siblings.ready.is_true {
             let message = format!("No peer routes to a lease that is not Ready. {}", siblings.ready.message);
-            return Some(Verdict::no("LeaseNotReady", message));
+            return Some(ConditionUpdate::new_false("LeaseNotReady", message));
         }
         if siblings.announced.reason == BAD_ANNOUNCEMENT {
             return Some(siblings.announced.clone());
         }
-        if !siblings.announced.holds {
+        if !siblings.announced.is_true {
             let message = "The Node has lost its agent's annotations, so no peer routes to it. Start the agent again.";
-            return Some(Verdict::no(NO_AGENT, message));
+            return Some(ConditionUpdate::new_false(NO_AGENT, message));
         }
         self.shared_address(node)
     }
 
-    fn shared_address(&self, node: &Node) -> Option<Verdict> {
+    fn shared_address(&self, node: &Node) -> Option<ConditionUpdate> {
         announced_addresses(node).into_iter().find_map(|address| {
             let other = self.ledger.peers.announcers.get(&address).find(|other| *other != self.name)?;
             let message = format!(
@@ -213,7 +221,7 @@ impl Planner<'_> {
                  spec.network.agent.iface or agent.ifaces in the MoorlineConfig to an interface on which each node \
                  has an address of its own."
             );
-            Some(Verdict::no("SharedAddress", message))
+            Some(ConditionUpdate::new_false("SharedAddress", message))
         })
     }
 
@@ -227,9 +235,9 @@ impl Planner<'_> {
             }
             (Some(fault), _) => State::Known(fault_verdict(fault)),
             (None, None) => State::Unknown(STARTING, "The agent has started, and is probing its peers.".into()),
-            (None, Some(own)) if own.reaches_any || own.names().next().is_none() => {
-                State::Known(Verdict::yes(CONNECTED, "The agent runs, has no fault, and reaches its peers."))
-            }
+            (None, Some(own)) if own.reaches_any || own.names().next().is_none() => State::Known(
+                ConditionUpdate::new_true(CONNECTED, "The agent runs, has no fault, and reaches its peers."),
+            ),
             (None, Some(_)) => {
                 let message = "Every peer that the agent probes has a problem of its own. Fix those nodes first.";
                 State::Unknown(PEERS_DOWN, message.into())
@@ -240,7 +248,10 @@ impl Planner<'_> {
     /// For a node that cannot speak for itself, for the given cause.
     fn state_seen_by_peers(&self, cause: &str) -> State {
         if self.is_reached_without_agent() {
-            return State::Known(Verdict::yes("ReachedByPeers", format!("Peers reach this node. {cause}.")));
+            return State::Known(ConditionUpdate::new_true(
+                "ReachedByPeers",
+                format!("Peers reach this node. {cause}."),
+            ));
         }
         let remedy = "That is expected during an upgrade or a migration, and ends when this release's agent runs here.";
         State::Unknown("NotProbed", format!("No peer probes this node. {cause}. {remedy}"))

@@ -6,7 +6,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::{Books, Name};
-use crate::runtime::error::ApiError;
+use crate::k8s::error::ApiError;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 

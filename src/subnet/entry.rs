@@ -11,10 +11,16 @@ use super::{
     ranges::is_v4,
     views::Claim,
 };
-use crate::runtime::{
-    conditions::{self, CONNECTED, READY},
-    flannel, kind, owner,
-    view::{Node, SubnetLease},
+use crate::{
+    controller::{
+        conditions,
+        conditions::{CONNECTED, READY},
+    },
+    k8s::{
+        kind, owner,
+        view::{Node, SubnetLease},
+    },
+    wellknown::flannel,
 };
 
 #[derive(Clone, Default)]
@@ -84,7 +90,7 @@ impl Entry {
     }
 
     fn is_ready(&self) -> bool {
-        self.lease.as_ref().is_some_and(|lease| conditions::holds(&lease.status.conditions, READY))
+        self.lease.as_ref().is_some_and(|lease| conditions::is_true(&lease.status.conditions, READY))
     }
 
     /// Whether the operator made the lease. A user's is never given an owner, and never deleted.

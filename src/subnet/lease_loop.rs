@@ -23,17 +23,20 @@ use super::{
 };
 use crate::{
     api,
-    runtime::{
-        cache::{Cache, Subscription},
-        claim,
-        conditions::{self, EXPIRED, READY, Verdict},
-        error::{ApiError, Class},
-        key::ObjectKey,
-        kind,
+    controller::{
+        conditions,
+        conditions::{ConditionUpdate, EXPIRED, READY},
         queue::Outcome,
-        view::{Bare, Node, SubnetLease},
         writer::{MetadataPatch, PatchType},
     },
+    k8s::{
+        cache::{Cache, Subscription},
+        error::{ApiError, ErrorClass},
+        key::ObjectKey,
+        kind,
+        view::{Bare, Node, SubnetLease},
+    },
+    wellknown::claim,
 };
 
 const WRITE_FAILED: &str = "WriteFailed";
@@ -57,7 +60,7 @@ pub async fn reconcile(context: &Context<'_>, name: Name) -> Outcome {
         _ => None,
     };
     // A lease that is in use must not turn WriteFailed, or every peer would drop its routes.
-    let has_peers = !entry.ready_reason().is_empty() || Announcement::of(entry.node.as_deref()).announced.holds;
+    let has_peers = !entry.ready_reason().is_empty() || Announcement::of(entry.node.as_deref()).announced.is_true;
     let is_in_use = !entry.pod_cidrs().is_empty() && has_peers;
     let is_allocation = matches!(step, Step::CreateClaims(..) | Step::Assign(..)) && !is_in_use;
     let outcome = apply(context, &name, &entry, step).await;
@@ -68,15 +71,18 @@ pub async fn reconcile(context: &Context<'_>, name: Name) -> Outcome {
     let Err(error) = outcome else { return Ok(again) };
 
     // Once only, since each status write wakes another pass and the message may differ each time.
-    if is_allocation && error.class() != Class::Conflict && entry.ready_reason() != WRITE_FAILED {
-        let failed = Verdict::no(WRITE_FAILED, format!("Claiming a subnet or writing it to the Node failed: {error}."));
+    if is_allocation && error.class() != ErrorClass::Conflict && entry.ready_reason() != WRITE_FAILED {
+        let failed = ConditionUpdate::new_false(
+            WRITE_FAILED,
+            format!("Claiming a subnet or writing it to the Node failed: {error}."),
+        );
         let report = {
             let ledger = context.books.ledger.lock();
             let planner = Planner { ledger: &ledger, name: &name, entry: &entry, settings, now };
             entry.lease.as_ref().map(|lease| lease_status::report(&planner, lease, failed))
         };
         if let Some(report) = report.filter(|_| !entry.lease_outlived_node()) {
-            let _ = context.writer.set_status(&context.caches.leases, &report.lease, report.status).await;
+            let _ = context.writer.update_status(&context.caches.leases, &report.lease, report.status).await;
         }
     }
     Err(error.into())
@@ -139,10 +145,10 @@ async fn apply(context: &Context<'_>, name: &Name, entry: &Entry, step: Step) ->
         Step::Report(report) => {
             let lapsed =
                 conditions::find(&report.status.conditions, EXPIRED).filter(|expired| expired.status == "True");
-            if let Some(lapsed) = lapsed.filter(|_| !conditions::holds(&report.lease.status.conditions, EXPIRED)) {
+            if let Some(lapsed) = lapsed.filter(|_| !conditions::is_true(&report.lease.status.conditions, EXPIRED)) {
                 writer.warn(report.lease.meta.identity(&kind::SUBNET_LEASE), EXPIRED, &lapsed.message).await;
             }
-            writer.set_status(&caches.leases, &report.lease, report.status.clone()).await?;
+            writer.update_status(&caches.leases, &report.lease, report.status.clone()).await?;
             unconnected::record_change(writer, &report.lease, &report.status).await;
             Ok(())
         }
@@ -205,8 +211,8 @@ pub fn count(leases: &Cache<SubnetLease>, gauges: &Gauges) -> Subscription {
         ["ready", "not_ready", "expired"].map(|state| gauges.leases.get_or_create(&[("state", state)]).clone());
     let add = move |lease: Option<&Arc<SubnetLease>>, step: i64| {
         if let Some(conditions) = lease.map(|lease| &lease.status.conditions) {
-            if conditions::holds(conditions, READY) { &ready } else { &not_ready }.inc_by(step);
-            expired.inc_by(if conditions::holds(conditions, EXPIRED) { step } else { 0 });
+            if conditions::is_true(conditions, READY) { &ready } else { &not_ready }.inc_by(step);
+            expired.inc_by(if conditions::is_true(conditions, EXPIRED) { step } else { 0 });
         }
     };
     leases.subscribe(move |change| {

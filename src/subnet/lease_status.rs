@@ -7,10 +7,11 @@ use k8s_openapi::jiff::Timestamp;
 use super::{announcement::Announcement, connected::Siblings, plan::Planner};
 use crate::{
     api::SubnetLeaseStatus,
-    runtime::{
-        conditions::{self, ANNOUNCED, EXPIRED, READY, Verdict},
-        view::SubnetLease,
+    controller::{
+        conditions,
+        conditions::{ANNOUNCED, ConditionUpdate, EXPIRED, READY},
     },
+    k8s::view::SubnetLease,
 };
 
 #[derive(Debug, PartialEq)]
@@ -22,28 +23,28 @@ pub struct Report {
 }
 
 /// `Ready`, for a lease with nothing left to allocate.
-pub fn readiness(planner: &Planner, lease: &SubnetLease) -> Verdict {
+pub fn readiness(planner: &Planner, lease: &SubnetLease) -> ConditionUpdate {
     let Planner { entry, name, .. } = planner;
     if let Err(unreadable) = &lease.spec {
-        return Verdict::no("Invalid", unreadable);
+        return ConditionUpdate::new_false("Invalid", unreadable);
     }
     if let Some(refusal) = planner.judge().refuse_subnets(name, &entry.settled()) {
         return refusal;
     }
     let Some(node) = entry.node.as_ref().filter(|node| !node.pod_cidrs.is_empty()) else {
         let message = "No Node of this name has joined, or it is being deleted. Join one, or delete this lease.";
-        return Verdict::no("NodeMissing", message);
+        return ConditionUpdate::new_false("NodeMissing", message);
     };
     if let Some(pinned) = entry.pin().iter().find(|pinned| !node.pod_cidrs.contains(pinned)) {
         let message = format!(
             "The pin is {pinned}, but the Node already has other podCIDRs, which cannot change. \
              Delete this lease to accept them, or delete the Node and let it join again."
         );
-        return Verdict::no("PinMismatch", message);
+        return ConditionUpdate::new_false("PinMismatch", message);
     }
     let announcement = Announcement::of(Some(node));
     if announcement.public_ip.is_none() && announcement.public_ipv6.is_none() {
-        return Verdict::no(
+        return ConditionUpdate::new_false(
             "NoAddress",
             "The Node has no InternalIP and has announced none. Set its kubelet's --node-ip.",
         );
@@ -52,10 +53,10 @@ pub fn readiness(planner: &Planner, lease: &SubnetLease) -> Verdict {
     judge
         .refuse_addresses(name)
         .or_else(|| judge.refuse_tunnels(name))
-        .unwrap_or_else(|| Verdict::yes("Held", "The subnets are this node's alone."))
+        .unwrap_or_else(|| ConditionUpdate::new_true("Held", "The subnets are this node's alone."))
 }
 
-pub fn report(planner: &Planner, lease: &Arc<SubnetLease>, ready: Verdict) -> Report {
+pub fn report(planner: &Planner, lease: &Arc<SubnetLease>, ready: ConditionUpdate) -> Report {
     let Planner { entry, now, .. } = planner;
     let mut subnets = entry.settled();
     // A Node's podCIDRs are a fact. A pin is shown only once it is granted.
@@ -85,19 +86,19 @@ pub fn report(planner: &Planner, lease: &Arc<SubnetLease>, ready: Verdict) -> Re
     Report { lease: lease.clone(), status, again }
 }
 
-fn expiry(renewed: Option<Timestamp>, duration: Duration, now: Timestamp) -> (Verdict, Option<Duration>) {
+fn expiry(renewed: Option<Timestamp>, duration: Duration, now: Timestamp) -> (ConditionUpdate, Option<Duration>) {
     let Some(renewed) = renewed else {
-        return (Verdict::no("NeverRenewed", "No agent renews this node's claim."), None);
+        return (ConditionUpdate::new_false("NeverRenewed", "No agent renews this node's claim."), None);
     };
     let left = renewed.checked_add(duration).unwrap_or(Timestamp::MAX).duration_since(now);
     if left.is_positive() {
         return (
-            Verdict::no("Renewed", "The agent renews this node's claim."),
+            ConditionUpdate::new_false("Renewed", "The agent renews this node's claim."),
             Some(left.unsigned_abs().min(duration)),
         );
     }
     let message = format!(
         "The agent last renewed its claim at {renewed:.0}. Check the node and its agent; it keeps its subnets."
     );
-    (Verdict::yes("NotRenewed", message), None)
+    (ConditionUpdate::new_true("NotRenewed", message), None)
 }

@@ -17,9 +17,9 @@ use super::{
     ranges::Ranges,
     views::{Claim, ServiceRange},
 };
-use crate::runtime::{
-    multimap::MultiMap,
-    view::{Node, SubnetLease, SubnetPool},
+use crate::{
+    k8s::view::{Node, SubnetLease, SubnetPool},
+    util::multimap::MultiMap,
 };
 
 /// Unspecified, loopback, IPv4-mapped, link-local and multicast addresses.

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 
-use crate::runtime::conditions;
+use crate::controller::conditions;
 
 /// How long an agent has to answer a request for heartbeats, or to return after a clean stop.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);

@@ -31,25 +31,25 @@ mod views;
 
 use std::{sync::Arc, time::Duration};
 
+use crd_retry::CrdRetry;
 use k8s_openapi::jiff::Timestamp;
+use ledger::{Ledger, Woken};
 use parking_lot::Mutex;
 use prometheus_client::metrics::{family::Family, gauge::Gauge};
-
-use crate::runtime::{
-    Operator,
-    cache::{Cache, Change, Scope, Subscription, View},
-    claim,
-    error::ApiError,
-    health::Gate,
-    kind,
-    metrics::Labels,
-    queue::Queue,
-    view::{Node, SubnetLease, SubnetPool},
-    writer::Writer,
-};
-use crd_retry::CrdRetry;
-use ledger::{Ledger, Woken};
 use views::{Claim, ServiceRange};
+
+use crate::{
+    controller::{Queue, writer::Writer},
+    daemon::{health::ReadinessCheck, metrics::Labels},
+    k8s::{
+        cache::{Cache, Change, Scope, Subscription, View},
+        error::ApiError,
+        kind,
+        view::{Node, SubnetLease, SubnetPool},
+    },
+    operator::Operator,
+    wellknown::claim,
+};
 
 /// The name of a node and of its lease, or of a pool.
 type Name = Arc<str>;
@@ -108,17 +108,17 @@ impl Books {
     }
 }
 
-pub async fn run(operator: Operator, ready: Gate) {
-    let Operator { watches, cluster, metrics, .. } = &operator;
+pub async fn run(operator: Operator, ready: ReadinessCheck) {
+    let Operator { cache_factory, cluster, metrics, .. } = &operator;
     let own_leases = Scope::all(&kind::LEASE).in_namespace(Some(&cluster.namespace));
     let caches = Caches {
-        nodes: watches.cache(Scope::all(&kind::NODE)),
-        leases: watches.cache(Scope::all(&kind::SUBNET_LEASE)),
-        claims: watches.cache_with(own_leases, |key, json| {
+        nodes: cache_factory.cache(Scope::all(&kind::NODE)),
+        leases: cache_factory.cache(Scope::all(&kind::SUBNET_LEASE)),
+        claims: cache_factory.cache_with(own_leases, |key, json| {
             claim::subnet(&key.name).map(|subnet| Claim::decode(subnet, json)).transpose()
         }),
-        pools: watches.cache(Scope::all(&kind::SUBNET_POOL).retaining()),
-        service_ranges: watches.cache(Scope::all(&kind::SERVICE_CIDR).optional()),
+        pools: cache_factory.cache(Scope::all(&kind::SUBNET_POOL).retaining()),
+        service_ranges: cache_factory.cache(Scope::all(&kind::SERVICE_CIDR).optional()),
     };
     let gauges = Gauges {
         pool_subnets: metrics.register("pool_subnets", "A pool's node subnets, by family and state", Family::default()),
@@ -137,8 +137,8 @@ pub async fn run(operator: Operator, ready: Gate) {
     // Nodes that have their subnets need no pool, so a deleted pool CRD does not hold up the start.
     let pools_known = pools.synced_or_crd_missing();
     tokio::join!(nodes.synced(), leases.synced(), claims.synced(), pools_known, service_ranges.synced());
-    ready.open();
-    operator.leadership.each_term(|writer| lead(&operator, &caches, &gauges, writer)).await;
+    ready.mark_ready();
+    operator.while_leader(|writer| lead(&operator, &caches, &gauges, writer)).await;
 }
 
 async fn lead(operator: &Operator, caches: &Caches, gauges: &Gauges, writer: Writer) {
@@ -180,7 +180,7 @@ async fn lead(operator: &Operator, caches: &Caches, gauges: &Gauges, writer: Wri
             context.books.record(|ledger| ledger.everything());
         }
     };
-    let mut pool_trouble = caches.pools.trouble();
+    let mut pool_trouble = caches.pools.last_error();
     let follow_pool_crd = async {
         loop {
             let is_missing = *pool_trouble.borrow_and_update() == Some(ApiError::CrdsMissing);

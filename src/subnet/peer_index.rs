@@ -3,7 +3,11 @@
 use std::{net::IpAddr, sync::Arc};
 
 use super::{Name, entry::Entry};
-use crate::runtime::{agent_report::AgentReport, flannel, multimap::MultiMap, view::Node};
+use crate::{
+    k8s::view::Node,
+    util::multimap::MultiMap,
+    wellknown::{agent_report::AgentReport, flannel},
+};
 
 /// What other nodes' conditions read of one node.
 #[derive(Default, PartialEq)]

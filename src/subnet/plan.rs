@@ -15,12 +15,14 @@ use super::{
     refusal::Judge,
     views::Claim,
 };
-use crate::runtime::{
-    cache::RESTORE_GRACE,
-    conditions::{self, Verdict},
-    owner,
+use crate::{
+    controller::{conditions, conditions::ConditionUpdate},
+    k8s::{
+        cache::RESTORE_GRACE,
+        owner,
+        view::{Node, SubnetLease},
+    },
     settings::NetworkSettings,
-    view::{Node, SubnetLease},
 };
 
 /// Holds a lease, and so its claims, against the garbage collector for the pool's `releaseAfter`.
@@ -109,7 +111,7 @@ impl Planner<'_> {
         self.pool().and_then(Pool::spec).map(|spec| spec.release_after.into()).unwrap_or_default()
     }
 
-    fn report(&self, lease: &Arc<SubnetLease>, ready: Verdict) -> Step {
+    fn report(&self, lease: &Arc<SubnetLease>, ready: ConditionUpdate) -> Step {
         Step::Report(Box::new(lease_status::report(self, lease, ready)))
     }
 
@@ -130,7 +132,7 @@ impl Planner<'_> {
                     "The Node is gone. Its subnets are kept for a node of this name until {until}; \
                      to free them sooner, delete their claims."
                 );
-                let mut report = lease_status::report(self, lease, Verdict::no("NodeMissing", message));
+                let mut report = lease_status::report(self, lease, ConditionUpdate::new_false("NodeMissing", message));
                 report.status.node_missing_since = Some(since);
                 report.again = Some(until.duration_since(self.now).unsigned_abs());
                 Step::Report(Box::new(report))
@@ -151,7 +153,7 @@ impl Planner<'_> {
         if self.entry.lease_outlived_node() {
             let holders = lease.meta.finalizers.join(", ");
             let message = format!("Its Node is gone, and these finalizers hold this lease: {holders}. Remove them.");
-            return self.report(lease, Verdict::no("NodeMissing", message));
+            return self.report(lease, ConditionUpdate::new_false("NodeMissing", message));
         }
         self.report(lease, lease_status::readiness(self, lease))
     }
@@ -219,7 +221,7 @@ impl Planner<'_> {
     }
 
     /// One subnet for each family of the best pool with room, or of the pool in which a claim was already made.
-    fn allocate(&self, node: &Node) -> Result<Vec<IpNet>, Verdict> {
+    fn allocate(&self, node: &Node) -> Result<Vec<IpNet>, ConditionUpdate> {
         let begun = self.entry.wanted();
         let mut pools: Vec<_> = match self.pool() {
             Some(pool) => vec![pool],
@@ -237,16 +239,16 @@ impl Planner<'_> {
             if pools.is_empty() && self.ledger.is_pool_crd_missing {
                 let message = "The Node has no podCIDR, and the CRD of SubnetPools is not installed. \
                                Run `kubectl apply -f crds/`, and then apply the pools again.";
-                return Verdict::no("NoPool", message);
+                return ConditionUpdate::new_false("NoPool", message);
             }
             if pools.is_empty() {
                 let message = "The Node has no podCIDR, and no usable SubnetPool selects it. Make one, or check the \
                                pools' nodeSelector, disabled and Ready.";
-                return Verdict::no("NoPool", message);
+                return ConditionUpdate::new_false("NoPool", message);
             }
             let names = pools.iter().map(|pool| &**pool.name()).collect::<Vec<_>>().join(", ");
             let message = format!("No subnet is free in {names}. Add a range to spec.cidrs, or delete unused Nodes.");
-            Verdict::no("PoolExhausted", message)
+            ConditionUpdate::new_false("PoolExhausted", message)
         })
     }
 }

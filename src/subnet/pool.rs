@@ -17,8 +17,8 @@ use super::{
 };
 use crate::{
     api::{PoolUsage, SubnetPoolSpec},
-    runtime::{
-        conditions::{self, READY},
+    controller::{conditions, conditions::READY},
+    k8s::{
         selector::Selector,
         view::{Node, SubnetPool},
     },

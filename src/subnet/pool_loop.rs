@@ -5,8 +5,9 @@ use k8s_openapi::jiff::Timestamp;
 use super::{Context, Gauges, Name, ledger::Ledger, pool::Pool};
 use crate::{
     api::SubnetPoolStatus,
-    runtime::{
-        conditions::{self, EXHAUSTED, FOREIGN_ALLOCATOR, OVERLAP, READY, Verdict},
+    controller::{
+        conditions,
+        conditions::{ConditionUpdate, EXHAUSTED, FOREIGN_ALLOCATOR, OVERLAP, READY},
         queue::Outcome,
     },
 };
@@ -27,7 +28,7 @@ pub async fn reconcile(context: &Context<'_>, name: Name) -> Outcome {
     if is_in_use != pool.meta.has_finalizer(IN_USE) && !(is_in_use && pool.meta.deleting) {
         writer.set_finalizer(pools, &pool.meta, IN_USE, is_in_use).await?;
     } else {
-        writer.set_status(pools, &pool, status).await?;
+        writer.update_status(pools, &pool, status).await?;
     }
     Ok(None)
 }
@@ -36,46 +37,46 @@ pub fn status(ledger: &Ledger, pool: &Pool, now: Timestamp) -> SubnetPoolStatus 
     let exhausted = match pool.families.iter().find(|family| family.first_free().is_none()) {
         Some(family) => {
             let family = if family.is_v4 { "IPv4" } else { "IPv6" };
-            Verdict::yes(
+            ConditionUpdate::new_true(
                 EXHAUSTED,
                 format!("No {family} subnet is free. Add a range to spec.cidrs, or delete unused Nodes."),
             )
         }
-        None => Verdict::no("Available", "The pool has room."),
+        None => ConditionUpdate::new_false("Available", "The pool has room."),
     };
     let foreign = match pool.served_by_others.first() {
-        Some(example) => Verdict::yes(
+        Some(example) => ConditionUpdate::new_true(
             FOREIGN_ALLOCATOR,
             format!(
                 "Nodes that this pool selects, such as {example}, have subnets that no pool gave them. If new nodes \
                  do too, start kube-controller-manager with --allocate-node-cidrs=false."
             ),
         ),
-        None => Verdict::no(
+        None => ConditionUpdate::new_false(
             "SoleAllocator",
             "Every node that it selects has its subnets from a pool or a pin, or none yet.",
         ),
     };
     let ready = if let Err(fault) = &pool.selector {
-        Verdict::no("Invalid", fault)
+        ConditionUpdate::new_false("Invalid", fault)
     } else if let Some((cidr, older)) = ledger.older_overlapping(pool) {
         let message = format!(
             "It overlaps {cidr} of the older pool {}, so it gives nothing. Delete one of them, or list the shared range under exclude in one.",
             older.name()
         );
-        Verdict::no(OVERLAP, message)
+        ConditionUpdate::new_false(OVERLAP, message)
     } else if let Some(member) = pool.members.first().filter(|_| pool.object.meta.deleting) {
         let message = format!(
             "It is being deleted, and waits for its nodes, such as {member}, to go. \
              To delete it now, remove the finalizer {IN_USE}; the nodes keep their subnets."
         );
-        Verdict::no("InUse", message)
+        ConditionUpdate::new_false("InUse", message)
     } else if pool.spec().is_some_and(|spec| spec.disabled) {
-        Verdict::yes("Disabled", "It keeps its leases and gives no new ones.")
+        ConditionUpdate::new_true("Disabled", "It keeps its leases and gives no new ones.")
     } else {
         // It works, so Ready holds; the reason shows what to look at.
-        let warning = [&exhausted, &foreign].into_iter().find(|verdict| verdict.holds);
-        warning.cloned().unwrap_or_else(|| Verdict::yes("Available", "The pool has room."))
+        let warning = [&exhausted, &foreign].into_iter().find(|verdict| verdict.is_true);
+        warning.cloned().unwrap_or_else(|| ConditionUpdate::new_true("Available", "The pool has room."))
     };
     let usage = |is_v4| pool.families.iter().find(|family| family.is_v4 == is_v4).map(|family| family.usage());
     let (meta, previous) = (&pool.object.meta, &pool.object.status.conditions);

@@ -2,7 +2,7 @@
 
 use ipnet::IpNet;
 
-use crate::runtime::multimap::MultiMap;
+use crate::util::multimap::MultiMap;
 
 pub fn overlap(a: IpNet, b: IpNet) -> bool {
     a.contains(&b) || b.contains(&a)

@@ -8,7 +8,7 @@ use super::{
     entry::Title,
     ledger::{Barrier, Ledger},
 };
-use crate::{api::Cidr, runtime::conditions::Verdict};
+use crate::{api::Cidr, controller::conditions::ConditionUpdate};
 
 const CURE: &str =
     "A Node's podCIDRs and a pin cannot change: delete the Node or the pinned SubnetLease and make it again.";
@@ -19,7 +19,7 @@ pub struct Judge<'a> {
 }
 
 impl Judge<'_> {
-    pub fn refuse_subnets(&self, name: &Name, subnets: &[IpNet]) -> Option<Verdict> {
+    pub fn refuse_subnets(&self, name: &Name, subnets: &[IpNet]) -> Option<ConditionUpdate> {
         // Any kubelet can report any address, so another node's cannot take away a subnet that is in use.
         let counts = |barrier: &Barrier, subnet| !matches!(barrier, Barrier::AddressOf(node) if node != name && self.title(name, subnet) < Title::Candidate);
         // Deleting a pool, or its CRD, takes no subnet away from the nodes that it served.
@@ -50,7 +50,7 @@ impl Judge<'_> {
             || self.ledger.holders.overlapping(subnet).any(is_on_node)
     }
 
-    pub fn refuse_addresses(&self, name: &Name) -> Option<Verdict> {
+    pub fn refuse_addresses(&self, name: &Name) -> Option<ConditionUpdate> {
         let holder_of = |address: &IpNet| {
             Some((address.addr(), self.rivals(name, *address).find(|(title, ..)| *title < Title::Candidate)?))
         };
@@ -58,10 +58,10 @@ impl Judge<'_> {
         let message = format!(
             "The Node's address {address} lies in {held}, the pod subnet of {holder:?}. Give the node another address."
         );
-        Some(Verdict::no("OutOfRange", message))
+        Some(ConditionUpdate::new_false("OutOfRange", message))
     }
 
-    pub fn refuse_tunnels(&self, name: &Name) -> Option<Verdict> {
+    pub fn refuse_tunnels(&self, name: &Name) -> Option<ConditionUpdate> {
         let rank = |holder: &Name, tunnel| {
             Some((*self.ledger.footprint(holder)?.tunnels.get(tunnel)?, self.ledger.entry(holder)?.age()))
         };
@@ -73,10 +73,10 @@ impl Judge<'_> {
             "This node announces the tunnel MAC address of node {holder}, as a cloned machine would. Stop its agent, \
              delete its flannel.* devices, its backend-data annotations and its agent's state, and start the agent again."
         );
-        Some(Verdict::no("Conflict", message))
+        Some(ConditionUpdate::new_false("Conflict", message))
     }
 
-    fn out_of_range(&self, subnet: IpNet, counts: impl Fn(&Barrier) -> bool) -> Option<Verdict> {
+    fn out_of_range(&self, subnet: IpNet, counts: impl Fn(&Barrier) -> bool) -> Option<ConditionUpdate> {
         let message = match self.ledger.barriers.overlapping(subnet).find(|(_, barrier)| counts(barrier)) {
             Some((range, Barrier::Unroutable)) => format!("{subnet} overlaps {range}, which cannot be routed. {CURE}"),
             Some((range, Barrier::Services(name))) => {
@@ -97,7 +97,7 @@ impl Judge<'_> {
                  spec.network.clusterCIDRs in the MoorlineConfig."
             ),
         };
-        Some(Verdict::no("OutOfRange", message))
+        Some(ConditionUpdate::new_false("OutOfRange", message))
     }
 
     fn title(&self, holder: &Name, subnet: IpNet) -> Title {
@@ -109,7 +109,7 @@ impl Judge<'_> {
         others.map(|(held, holder)| (self.title(holder, held), held, holder))
     }
 
-    fn conflict(&self, name: &Name, subnet: IpNet) -> Option<Verdict> {
+    fn conflict(&self, name: &Name, subnet: IpNet) -> Option<ConditionUpdate> {
         let age = |holder| self.ledger.entry(holder).map(super::entry::Entry::age);
         let own_rank = (self.title(name, subnet), age(name));
         // A candidate that is bound to be refused itself takes nothing from anyone.
@@ -120,6 +120,9 @@ impl Judge<'_> {
         let (_, held, holder) = self.rivals(name, subnet).find(|&(title, held, holder)| {
             (title, age(holder)) < own_rank && (title < Title::Candidate || could_win(holder, held))
         })?;
-        Some(Verdict::no("Conflict", format!("{subnet} overlaps {held}, which {holder:?} holds. {CURE}")))
+        Some(ConditionUpdate::new_false(
+            "Conflict",
+            format!("{subnet} overlaps {held}, which {holder:?} holds. {CURE}"),
+        ))
     }
 }

@@ -4,14 +4,17 @@ use prometheus_client::metrics::{family::Family, gauge::Gauge};
 
 use crate::{
     api::SubnetLeaseStatus,
-    runtime::{
-        cache::{Cache, Subscription},
-        conditions::{self, CONNECTED, NO_AGENT},
+    controller::{
+        conditions,
+        conditions::{CONNECTED, NO_AGENT},
         events::Severity,
-        kind,
-        metrics::Labels,
-        view::SubnetLease,
         writer::Writer,
+    },
+    daemon::metrics::Labels,
+    k8s::{
+        cache::{Cache, Subscription},
+        kind,
+        view::SubnetLease,
     },
 };
 

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::Name;
 use crate::{
     api::Cidr,
-    runtime::{kind, owner, view::Meta},
+    k8s::{kind, owner, view::Meta},
 };
 
 /// How long a request to make a claim is expected to travel at most.

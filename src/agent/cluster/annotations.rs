@@ -8,9 +8,10 @@ use crate::{
         plan::peer::is_unicast,
         wanted::{End, Family, Macs, backend_name},
     },
-    runtime::{
-        flannel::{self, BACKEND_DATA, BACKEND_TYPE, BACKEND_V6_DATA, PREFIX, PUBLIC_IP, PUBLIC_IPV6, SUBNET_MANAGER},
-        selector::Annotations,
+    k8s::selector::Annotations,
+    wellknown::{
+        flannel,
+        flannel::{BACKEND_DATA, BACKEND_TYPE, BACKEND_V6_DATA, PREFIX, PUBLIC_IP, PUBLIC_IPV6, SUBNET_MANAGER},
     },
 };
 

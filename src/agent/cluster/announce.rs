@@ -13,16 +13,15 @@ use super::{
 };
 use crate::{
     agent::{fault::Fault, keeper::Report, probe::Findings},
-    runtime::{
-        agent_report::{self, AgentReport},
+    controller::{queue::Outcome, writer::PatchType},
+    k8s::{
         cluster::{Call, Cluster},
         error::ApiError,
         key::ObjectKey,
         kind,
-        queue::Outcome,
         view::Node,
-        writer::PatchType,
     },
+    wellknown::{agent_report, agent_report::AgentReport},
 };
 
 /// Starts each of the agent's reasons, which tells its condition from another program's.

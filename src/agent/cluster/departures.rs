@@ -9,12 +9,15 @@ use serde::de::IgnoredAny;
 use tokio::time::Instant;
 
 use super::{Connection, Job};
-use crate::runtime::{
-    cache::{self, Cache, Scope, Subscription},
-    error::ApiError,
-    key::ObjectKey,
-    kind,
-    queue::Outcome,
+use crate::{
+    controller::queue::Outcome,
+    k8s::{
+        cache,
+        cache::{Cache, Scope, Subscription},
+        error::ApiError,
+        key::ObjectKey,
+        kind,
+    },
 };
 
 /// A running operator makes a deleted lease again within this time, and then nothing needs to be asked.
@@ -104,7 +107,7 @@ impl Connection {
         let mut watch = self.node_watch.lock();
         let watch = watch.get_or_insert_with(|| {
             tracing::warn!("some peers have no SubnetLease; their routes stay for as long as their Nodes exist");
-            let nodes = self.watches.cache_with(Scope::all(&kind::NODE).metadata_only(), |_, _| Ok(Some(())));
+            let nodes = self.cache_factory.cache_with(Scope::all(&kind::NODE).metadata_only(), |_, _| Ok(Some(())));
             let queue = self.queue.clone();
             let subscription = nodes.subscribe(move |_| queue.add_after(Job::CheckNodes, SETTLE / 5));
             NodeWatch { nodes, last_needed: Instant::now(), _subscription: subscription }

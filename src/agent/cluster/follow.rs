@@ -11,12 +11,10 @@ use crate::{
         inbox::Announced,
         wanted::{Grant, Local, PoolRanges},
     },
-    runtime::{
-        health::Problem,
-        queue::Outcome,
-        settings::{NetworkSettings, config_key},
-        view::Node,
-    },
+    controller::queue::Outcome,
+    daemon::health::Problem,
+    k8s::view::Node,
+    settings::{NetworkSettings, config_key},
 };
 
 impl Connection {

@@ -10,13 +10,12 @@ mod views;
 
 use std::{fmt, sync::Arc};
 
-use ipnet::IpNet;
-use parking_lot::Mutex;
-use tokio::{sync::watch, time::Instant};
-
 pub use announce::retract;
 use departures::NodeWatch;
+use ipnet::IpNet;
+use parking_lot::Mutex;
 use roster::Roster;
+use tokio::{sync::watch, time::Instant};
 use views::{NetworkCondition, OwnLease, PeerLease};
 
 use super::{
@@ -26,16 +25,16 @@ use super::{
     probe::Findings,
     wanted::{Local, Peers},
 };
-use crate::runtime::{
-    cache::{Cache, Freshness, Scope, Subscription, View, Watches},
-    cluster::Cluster,
-    health::Health,
-    key::ObjectKey,
-    kind,
-    metrics::Metrics,
-    queue::Queue,
+use crate::{
+    controller::Queue,
+    daemon::{health::Health, metrics::Metrics},
+    k8s::{
+        cache::{Cache, CacheFactory, Freshness, Scope, Subscription, View},
+        cluster::Cluster,
+        key::ObjectKey,
+        kind, view,
+    },
     settings::{Settings, config_key},
-    view,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -65,7 +64,7 @@ pub struct Connection {
     /// Each pool's name and ranges.
     pools: Cache<(String, Vec<IpNet>)>,
     settings: Cache<Settings>,
-    watches: Watches,
+    cache_factory: CacheFactory,
     inbox: Arc<Inbox>,
     roster: Arc<Mutex<Roster>>,
     node_watch: Mutex<Option<NodeWatch>>,
@@ -83,7 +82,7 @@ impl Connection {
         metrics: Metrics,
         meters: Meters,
     ) -> Self {
-        let watches = Watches::new(cluster.clone(), health.clone(), metrics.clone());
+        let cache_factory = CacheFactory::new(cluster.clone(), health.clone(), metrics.clone());
         let own = ObjectKey::global(node.clone());
         // A list that lags would cost a running node its newest routes for a moment. A joining one has none.
         let leases = Scope::all(&kind::SUBNET_LEASE).with_first_list(if saved_peers.is_empty() {
@@ -94,24 +93,24 @@ impl Connection {
         let own_node = Scope::one(&kind::NODE, &own);
         let (name, enabled, accepted) = (node.clone(), Mutex::default(), Mutex::default());
         Self {
-            node: watches.cache(own_node.clone()),
-            condition: watches.cache_with(own_node, |_, json| views::network_condition(json)),
-            lease: watches.cache_with(leases.clone(), move |key, json| {
+            node: cache_factory.cache(own_node.clone()),
+            condition: cache_factory.cache_with(own_node, |_, json| views::network_condition(json)),
+            lease: cache_factory.cache_with(leases.clone(), move |key, json| {
                 (key.name == name).then(|| views::own_lease(json)).transpose()
             }),
-            peers: watches
+            peers: cache_factory
                 .cache_with(leases, move |key, json| (key.name != node).then(|| PeerLease::decode(json)).transpose()),
-            pools: watches.cache_with(Scope::all(&kind::SUBNET_POOL), move |key, json| {
+            pools: cache_factory.cache_with(Scope::all(&kind::SUBNET_POOL), move |key, json| {
                 Ok(views::pool_ranges(json, &mut accepted.lock())?.map(|ranges| (key.name.to_string(), ranges)))
             }),
-            settings: watches.cache_with(Scope::one(&kind::MOORLINE_CONFIG, &config_key()), move |_, json| {
+            settings: cache_factory.cache_with(Scope::one(&kind::MOORLINE_CONFIG, &config_key()), move |_, json| {
                 views::settings(json, &mut enabled.lock())
             }),
             queue: Queue::new("agent", &metrics),
             roster: Arc::new(Mutex::new(Roster::new(saved_peers, Instant::now()))),
             node_watch: Mutex::default(),
             last_local: Mutex::new(saved_local),
-            watches,
+            cache_factory,
             inbox,
             cluster,
             own,

@@ -8,14 +8,11 @@ use serde::Serialize;
 use super::Connection;
 use crate::{
     agent::wanted::Grant,
-    runtime::{
-        claim,
-        error::ApiError,
-        kind,
-        queue::{Outcome, jittered},
-        settings::{Settings, config_key},
-        writer::PatchType,
-    },
+    controller::{queue::Outcome, writer::PatchType},
+    k8s::{error::ApiError, kind},
+    settings::{Settings, config_key},
+    util::jitter::jittered,
+    wellknown::claim,
 };
 
 const RENEWALS_PER_DURATION: u32 = 4;

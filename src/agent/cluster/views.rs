@@ -13,12 +13,10 @@ use serde::{Deserialize, de::IgnoredAny};
 use crate::{
     agent::wanted::{End, Family, Grant, Peer},
     api::{AnnouncedBackend, Cidr, MoorlineConfigSpec},
-    runtime::{
-        conditions::{ANNOUNCED, NO_AGENT, OVERLAP, READY},
-        flannel,
-        settings::Settings,
-        view::Meta,
-    },
+    controller::conditions::{ANNOUNCED, NO_AGENT, OVERLAP, READY},
+    k8s::view::Meta,
+    settings::Settings,
+    wellknown::flannel,
 };
 
 pub const NETWORK_UNAVAILABLE: &str = "NetworkUnavailable";

@@ -6,7 +6,7 @@ use std::{
     path::Path,
 };
 
-use crate::{agent::fault::Fault, runtime::files};
+use crate::{agent::fault::Fault, util::files};
 
 pub fn replace(path: &Path, mode: u32, fill: impl FnOnce(&mut File) -> io::Result<()>) -> Result<(), Fault> {
     let folder = files::folder_of(path);

@@ -8,7 +8,7 @@ use crate::{
         fault::Fault,
         wanted::{Family, Local},
     },
-    runtime::flannel,
+    wellknown::flannel,
 };
 
 pub fn ensure(path: &Path, local: &Local, mtu: u32) -> Result<usize, Fault> {

@@ -19,7 +19,7 @@ use crate::{
         plan::uplink::{Address, Link, Survey, Vxlan},
         wanted::Family,
     },
-    runtime::flannel::Mac,
+    wellknown::flannel::Mac,
 };
 
 /// Marks the agent's devices, whatever becomes of their names. A stored format.

@@ -7,7 +7,7 @@ use std::{
 
 use ipnet::IpNet;
 
-use crate::runtime::flannel::Mac;
+use crate::wellknown::flannel::Mac;
 
 /// Marks the agent's routes: `ip route show proto 77`. A stored format.
 pub const PROTOCOL: u8 = 77;

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::uplink::{Address, Link, Survey, Uplink};
-use crate::runtime::{
+use crate::wellknown::{
     agent_report::{Interface, MAX_ADDRESSES, MAX_INTERFACES},
     flannel,
 };

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     agent::wanted::{End, Family, Peer, backend_name},
     api::Backend,
-    runtime::flannel::Mac,
+    wellknown::flannel::Mac,
 };
 
 /// This node's side of the network, as it has been set up.

@@ -8,7 +8,7 @@ use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
 
 use ring::digest::{SHA256, digest};
 
-use crate::runtime::agent_report::{MAX_PEERS, PeerProblem};
+use crate::wellknown::agent_report::{MAX_PEERS, PeerProblem};
 
 const PEERS_PER_SIDE: usize = MAX_PEERS / 2;
 

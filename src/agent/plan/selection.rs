@@ -16,7 +16,8 @@ use crate::{
         fault::Fault,
         wanted::{Family, Local},
     },
-    runtime::{agent_report::MAX_ADDRESSES, iface::IfacePattern},
+    settings::iface::IfacePattern,
+    wellknown::agent_report::MAX_ADDRESSES,
 };
 
 /// The uplink that a family last used. It is part of the saved state.

@@ -11,7 +11,7 @@ use crate::{
         wanted::{Family, Local},
     },
     api::Backend,
-    runtime::flannel::Mac,
+    wellknown::flannel::Mac,
 };
 
 const IPV4_LEAST_MTU: u32 = 68;

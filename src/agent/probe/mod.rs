@@ -9,18 +9,17 @@ use std::{
     time::Duration,
 };
 
+use packet::{Kind, Packet};
 use socket2::{Domain, Protocol, Socket, Type};
 use tokio::{
     net::UdpSocket,
     sync::watch,
     time::{Instant, sleep_until},
 };
-
-use packet::{Kind, Packet};
 use tracker::Tracker;
 
 use super::{fault::Fault, plan::sample::ProbePlan, wanted::Family};
-use crate::runtime::agent_report::{PROBE_ERROR, PeerReport};
+use crate::wellknown::agent_report::{PROBE_ERROR, PeerReport};
 
 const INTERVAL: Duration = Duration::from_secs(15);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);

@@ -7,7 +7,7 @@ use crate::{
         plan::sample::{ProbePlan, Target},
         wanted::Family,
     },
-    runtime::agent_report::{PeerProblem, PeerReport},
+    wellknown::agent_report::{PeerProblem, PeerReport},
 };
 
 /// So many rounds in a row must fail, since one lost packet or a restarting agent is no fault.

@@ -8,18 +8,20 @@ mod text;
 use std::{io::IsTerminal, process::ExitCode};
 
 use clap::Args;
+use report::{Report, Snapshot};
 
 use super::{ClusterArgs, Error, Output, print};
-use crate::runtime::{
-    cache::{Scope, list},
-    cluster::Cluster,
-    election,
-    error::ApiError,
-    key::ObjectKey,
-    kind,
+use crate::{
+    controller::election,
+    k8s::{
+        cache::{Scope, list},
+        cluster::Cluster,
+        error::ApiError,
+        key::ObjectKey,
+        kind,
+    },
     settings::config_key,
 };
-use report::{Report, Snapshot};
 
 /// Apart from 1, for an error, and 2, for wrong arguments.
 const HAS_PROBLEMS: u8 = 3;

@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::NodeCondition;
 use serde::{Deserialize, Deserializer, de::Error};
 use serde_json::value::RawValue;
 
-use crate::runtime::{key::ObjectKey, view};
+use crate::k8s::{key::ObjectKey, view};
 
 pub struct Node {
     pub view: view::Node,

@@ -8,17 +8,16 @@ use serde::Serialize;
 use super::{node::Node, report::Snapshot};
 use crate::{
     api::LaggingNode,
-    edge,
-    runtime::{
-        agent_report::PROBE_ERROR,
+    controller::{
+        conditions,
         conditions::{
-            self, BAD_ANNOUNCEMENT, CONNECTED, EDGE_SYNCED, EXHAUSTED, EXPIRED, FOREIGN_ALLOCATOR, PEERS_DOWN, READY,
-            Status,
+            BAD_ANNOUNCEMENT, CONNECTED, EDGE_SYNCED, EXHAUSTED, EXPIRED, FOREIGN_ALLOCATOR, PEERS_DOWN, READY, Status,
         },
         election,
-        kind::{self, Kind},
-        view::Custom,
     },
+    edge,
+    k8s::{kind, kind::Kind, view::Custom},
+    wellknown::agent_report::PROBE_ERROR,
 };
 
 /// Conditions that are bad when they are true.

@@ -11,13 +11,11 @@ use super::{
 };
 use crate::{
     api::{AgentCounts, Cidr, LaggingNode, NodeCounts, PoolUsage, PublishedRecord},
-    runtime::{
-        conditions::{self, CONNECTED, EDGE_SYNCED, Status},
-        key::ObjectKey,
-        kind,
-        selector::Selector,
-        view::{self, Custom},
+    controller::{
+        conditions,
+        conditions::{CONNECTED, EDGE_SYNCED, Status},
     },
+    k8s::{key::ObjectKey, kind, selector::Selector, view, view::Custom},
 };
 
 #[derive(Default)]

@@ -9,11 +9,7 @@ use super::parent::{ParentKey, ParentKind};
 use crate::{
     api::DnsBindingSpec,
     dns::hash::stable_hash,
-    runtime::{
-        key::ObjectKey,
-        owner::{self, Identity},
-        view,
-    },
+    k8s::{key::ObjectKey, owner, owner::Identity, view},
 };
 
 /// On a binding that was taken on after a restore, whose name no longer tells which annotation it stands for.

@@ -13,13 +13,12 @@ use std::{
     time::Duration,
 };
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use parking_lot::Mutex;
-use serde::Serialize;
-
 pub use children::ROLE_ANNOTATION;
 use children::{child_for, has_role, parent_of};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use parent::{Parent, ParentKey, ParentKind, Shape};
+use parking_lot::Mutex;
+use serde::Serialize;
 use wishes::{Rules, ServiceSync, Wishes};
 
 use super::{
@@ -29,19 +28,22 @@ use super::{
 };
 use crate::{
     api::{AddressType, AnnotationStyle, DnsBinding, DnsBindingSpec},
-    runtime::{
+    controller::{
+        Queue,
+        queue::Outcome,
+        writer::{MetadataPatch, PatchType, Writer},
+    },
+    k8s::{
         cache::{Cache, Scope, Subscription},
         error::ApiError,
         key::ObjectKey,
-        kind,
-        multimap::MultiMap,
-        owner::{self, Identity},
-        queue::{Outcome, Queue},
+        kind, owner,
+        owner::Identity,
         selector::Selector,
-        settings::config_key,
         view,
-        writer::{MetadataPatch, PatchType, Writer},
     },
+    settings::config_key,
+    util::multimap::MultiMap,
 };
 
 const CONCURRENT_WRITES: usize = 4;
@@ -52,7 +54,7 @@ const CRD_PAUSE: Duration = Duration::from_secs(2);
 /// Runs for one term, and starts afresh whenever the rules change.
 pub async fn run(shared: &Shared, writer: &Writer) {
     let (mut settings, mut rerouted) = (shared.operator.settings.clone(), shared.rerouted.subscribe());
-    let configs = shared.operator.watches.cache(Scope::one(&kind::MOORLINE_CONFIG, &config_key()));
+    let configs = shared.operator.cache_factory.cache(Scope::one(&kind::MOORLINE_CONFIG, &config_key()));
     let (sender, mut reconfigured) = tokio::sync::watch::channel(());
     let _subscription = configs.subscribe(move |_| sender.send_replace(()));
     let mut parents = BTreeMap::new();
@@ -60,8 +62,8 @@ pub async fn run(shared: &Shared, writer: &Writer) {
         let rules = current_rules(shared, &configs);
         parents.retain(|kind, _| rules.reads(*kind));
         for kind in ParentKind::ALL.into_iter().filter(|kind| rules.reads(*kind)) {
-            let (watches, scope) = (&shared.operator.watches, Scope::all(kind.kind()));
-            let watch = || Budgeted::new(watches, scope, &settings, move |json| kind.decode(json));
+            let (cache_factory, scope) = (&shared.operator.cache_factory, Scope::all(kind.kind()));
+            let watch = || Budgeted::new(cache_factory, scope, &settings, move |json| kind.decode(json));
             parents.entry(kind).or_insert_with(watch);
         }
         let outdated = async {
@@ -126,7 +128,7 @@ impl Deriver<'_> {
     async fn count_external_nodes(&self, queue: &Queue<ParentKey>) -> Option<Subscription> {
         let services = self.parents.get(&ParentKind::Service)?.cache.clone();
         self.rules.styles.contains(&AnnotationStyle::ExternalDns).then_some(())?;
-        let nodes = self.shared.operator.watches.cache::<view::Node>(Scope::all(&kind::NODE));
+        let nodes = self.shared.operator.cache_factory.cache::<view::Node>(Scope::all(&kind::NODE));
         nodes.synced().await;
         let (count, queue) = (self.external_nodes.clone(), queue.clone());
         Some(nodes.subscribe(move |change| {

@@ -11,9 +11,10 @@ use crate::{
         records::Value,
         views::targets,
     },
-    runtime::{
+    k8s::{
         key::ObjectKey,
-        kind::{self, Kind},
+        kind,
+        kind::Kind,
         selector::{Annotations, Labels},
         view::{Bare, Meta},
     },

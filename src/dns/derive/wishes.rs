@@ -4,9 +4,10 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use super::parent::{EXTERNAL_DNS, KOPS, Parent, ParentKind, Shape};
 use crate::{
-    api::{self, AddressType, AnnotationStyle, DnsBindingSpec, DnsSource, ServiceSource, WhenNoneReady},
+    api,
+    api::{AddressType, AnnotationStyle, DnsBindingSpec, DnsSource, ServiceSource, WhenNoneReady},
     dns::{name::Name, records::Value, views},
-    runtime::selector::Selector,
+    k8s::selector::Selector,
 };
 
 const KOPS_TTL: u32 = 60;

@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::runtime::{
-    cache::{Cache, View},
-    error::ApiError,
-    view::Meta,
-    writer::{PatchType, Writer},
+use crate::{
+    controller::writer::{PatchType, Writer},
+    k8s::{
+        cache::{Cache, View},
+        error::ApiError,
+        view::Meta,
+    },
 };
 
 /// The annotations that differ from what they should be. `None` removes one.

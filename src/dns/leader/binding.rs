@@ -7,22 +7,20 @@ use k8s_openapi::jiff::Timestamp;
 use super::{FINALIZER, Leader, annotations::Annotate};
 use crate::{
     api::{DnsBindingStatus, NameProblem, PublishedRecord},
-    dns::{
-        budget::{self, MAX_CACHED_FINALIZERS},
-        ledger::{Ledger, Progress, STATUS_DELAY},
-        model::{
-            Binding, Model, Slot,
-            holders::{self, Holders},
-        },
-        records::{Fault, Records},
-    },
-    runtime::{
-        conditions::{self, READY, Verdict, clipped},
-        key::ObjectKey,
-        kind,
+    controller::{
+        conditions,
+        conditions::{ConditionUpdate, READY},
         queue::Outcome,
-        view::Bare,
     },
+    dns::{
+        budget,
+        budget::MAX_CACHED_FINALIZERS,
+        ledger::{Ledger, Progress, STATUS_DELAY},
+        model::{Binding, Model, Slot, holders, holders::Holders},
+        records::{ProviderError, Records},
+    },
+    k8s::{key::ObjectKey, kind, view::Bare},
+    util::text::clipped,
 };
 
 const MAX_PROBLEMS: usize = 64;
@@ -67,7 +65,7 @@ pub async fn reconcile(leader: &Leader<'_>, key: ObjectKey) -> Outcome {
     let annotated =
         if annotate.is_needed() { annotate.write(writer, &shared.bindings, &object.meta).await } else { Ok(()) };
     if let Some(status) = status.filter(|_| !annotate.is_needed() || annotated.is_err()) {
-        writer.set_status(&shared.bindings, &object, status).await?;
+        writer.update_status(&shared.bindings, &object, status).await?;
     }
     annotated?;
     Ok(None)
@@ -87,7 +85,7 @@ struct Tally {
     held: BTreeSet<String>,
     lost: Holders,
     /// The first `MAX_PROBLEMS`.
-    faults: Vec<(String, Fault)>,
+    faults: Vec<(String, ProviderError)>,
     fault_count: usize,
     pending: bool,
     /// An outside provider holds, or may hold, some of its records.
@@ -127,7 +125,8 @@ fn plan(model: &Model, ledger: &Ledger, binding: &Binding, now: Timestamp) -> Pl
         let lost = std::mem::take(&mut tally.lost).annotation(&object.meta.uid, holders::BINDING_BYTES);
         annotate.set(&object.meta, holders::HELD_BY, lost);
     }
-    let ready = refusal.map_or_else(|| tally.verdict(binding), |fault| Verdict::no(fault.reason, &fault.message));
+    let ready = refusal
+        .map_or_else(|| tally.verdict(binding), |fault| ConditionUpdate::new_false(fault.reason, &fault.message));
     let mut status = if object.meta.deleting { object.status.clone() } else { tally.status };
     if binding.is_frozen() {
         status.held_names.clone_from(&object.status.held_names);
@@ -150,7 +149,7 @@ fn plan(model: &Model, ledger: &Ledger, binding: &Binding, now: Timestamp) -> Pl
     status.admitted_spec =
         spec.and_then(|spec| serde_json::to_string(spec).ok()).filter(|json| json.len() <= MAX_SPEC_BYTES);
     status.admitted = Some(binding.size).filter(|size| *size != Default::default() || status.record_count > 0);
-    let problem = |(name, fault): (String, Fault)| NameProblem {
+    let problem = |(name, fault): (String, ProviderError)| NameProblem {
         name: clipped(&name, 1024),
         reason: fault.reason.into(),
         message: clipped(&fault.message, 2048),
@@ -162,7 +161,7 @@ fn plan(model: &Model, ledger: &Ledger, binding: &Binding, now: Timestamp) -> Pl
 }
 
 impl Tally {
-    fn fail(&mut self, name: &str, fault: &Fault) {
+    fn fail(&mut self, name: &str, fault: &ProviderError) {
         self.fault_count += 1;
         if self.faults.len() < MAX_PROBLEMS {
             self.faults.push((name.into(), fault.clone()));
@@ -173,8 +172,8 @@ impl Tally {
         match ledger.progress(slot) {
             Progress::Accepted => return true,
             Progress::Pending => self.pending = true,
-            Progress::Failed(Fault { reason: "ZoneRefused", message }) => {
-                self.fail(&slot.name, &Fault::new("ProviderError", message));
+            Progress::Failed(ProviderError { reason: "ZoneRefused", message }) => {
+                self.fail(&slot.name, &ProviderError::new("ProviderError", message));
             }
             Progress::Failed(fault) => self.fail(&slot.name, &fault),
         }
@@ -203,11 +202,11 @@ impl Tally {
         self.capped_at = self.capped_at.or(claim.capped.then_some(claim.limit));
         if provider.is_builtin() && provider.spec.dry_run {
             let message = format!("DnsProvider {} is in dry run, so this name is not served.", slot.provider);
-            self.fail(&slot.name, &Fault::new("DryRun", message));
+            self.fail(&slot.name, &ProviderError::new("DryRun", message));
         } else if wanted.frozen || self.is_accepted(ledger, slot) {
             self.list(slot, &claim.records, if binding.is_frozen() { LISTED_WHILE_FROZEN } else { LISTED });
         } else if self.status.records.len() < LISTED.0
-            && !matches!(ledger.progress(slot), Progress::Failed(Fault { reason: "Conflict", .. }))
+            && !matches!(ledger.progress(slot), Progress::Failed(ProviderError { reason: "Conflict", .. }))
         {
             // A change that failed has left the earlier records in place.
             let earlier = binding.object.status.records.iter();
@@ -240,7 +239,7 @@ impl Tally {
         }
     }
 
-    fn verdict(&self, binding: &Binding) -> Verdict {
+    fn verdict(&self, binding: &Binding) -> ConditionUpdate {
         let object = &binding.object;
         if let Some((name, fault)) = self.faults.first() {
             let mut message = format!("{name}: {}", fault.message);
@@ -253,27 +252,29 @@ impl Tally {
                      {message}"
                 );
             }
-            return Verdict::no(fault.reason, message);
+            return ConditionUpdate::new_false(fault.reason, message);
         }
         match (&object.spec, self.capped_at) {
-            (Err(message), _) => Verdict::no("Invalid", message),
+            (Err(message), _) => ConditionUpdate::new_false("Invalid", message),
             _ if binding.is_frozen() => {
-                Verdict::yes("Suspended", "Its records stay as they are until suspend is unset.")
+                ConditionUpdate::new_true("Suspended", "Its records stay as they are until suspend is unset.")
             }
-            _ if self.status.record_count == 0 => Verdict::no(
+            _ if self.status.record_count == 0 => ConditionUpdate::new_false(
                 "NoAddresses",
                 "The source has no address to publish. Check its selector and addressType, and that something is Ready.",
             ),
-            _ if binding.falls_back => Verdict::yes(
+            _ if binding.falls_back => ConditionUpdate::new_true(
                 "NoneReady",
                 "No matching node is Ready, so all are published. Set whenNoneReady: Withdraw to publish none.",
             ),
-            (_, Some(limit)) => Verdict::yes(
+            (_, Some(limit)) => ConditionUpdate::new_true(
                 "Capped",
                 format!("A stable subset of {limit} addresses per name and family is published. See maxAddresses."),
             ),
-            _ if self.delegated => Verdict::yes("Delegated", "The records are in DNSEndpoints, for external-dns."),
-            _ => Verdict::yes("Published", "Every record is published."),
+            _ if self.delegated => {
+                ConditionUpdate::new_true("Delegated", "The records are in DNSEndpoints, for external-dns.")
+            }
+            _ => ConditionUpdate::new_true("Published", "Every record is published."),
         }
     }
 }

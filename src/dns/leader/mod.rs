@@ -16,7 +16,7 @@ use super::{
     model::{FINALIZER, Provider},
     publisher::Publisher,
 };
-use crate::runtime::{key::ObjectKey, writer::Writer};
+use crate::{controller::writer::Writer, k8s::key::ObjectKey};
 
 const CONCURRENT_WRITES: usize = 8;
 

@@ -5,20 +5,20 @@ use k8s_openapi::jiff::Timestamp;
 use super::{FINALIZER, Leader, annotations::Annotate};
 use crate::{
     api::{DnsProviderStatus, ZoneStatus},
+    controller::{
+        conditions,
+        conditions::{ConditionUpdate, READY},
+        queue::Outcome,
+    },
     dns::{
         ledger::Ledger,
         leftovers::Clock,
         model::{Model, Provider, Slot, holders, seniority, type_name},
-        records::Fault,
+        records::ProviderError,
         server::{Serials, Zones},
     },
-    runtime::{
-        conditions::{self, READY, Verdict},
-        key::ObjectKey,
-        queue::Outcome,
-        settings::OWNER_ID_ANNOTATION,
-        view,
-    },
+    k8s::{key::ObjectKey, view},
+    settings::OWNER_ID_ANNOTATION,
 };
 
 pub async fn reconcile(leader: &Leader<'_>, key: ObjectKey) -> Outcome {
@@ -35,7 +35,7 @@ pub async fn reconcile(leader: &Leader<'_>, key: ObjectKey) -> Outcome {
     });
     let Some(Plan { status, finalizer, annotate }) = planned.flatten() else { return Ok(None) };
     if let Some(status) = &status {
-        shared.metrics.set_up(&key.name, conditions::holds(&status.conditions, READY));
+        shared.metrics.set_up(&key.name, conditions::is_true(&status.conditions, READY));
     }
     // Each write brings the provider back here for the next.
     if finalizer != object.meta.has_finalizer(FINALIZER) && !(finalizer && object.meta.deleting) {
@@ -43,7 +43,7 @@ pub async fn reconcile(leader: &Leader<'_>, key: ObjectKey) -> Outcome {
     } else if annotate.is_needed() {
         annotate.write(writer, &shared.providers, &object.meta).await?;
     } else if let Some(status) = status {
-        writer.set_status(&shared.providers, &object, status).await?;
+        writer.update_status(&shared.providers, &object, status).await?;
     }
     Ok(None)
 }
@@ -67,12 +67,13 @@ fn plan(model: &Model, ledger: &Ledger, object: &view::DnsProvider, observed: Ob
     let Observed { zones, owner, clock } = observed;
     let (name, generation) = (&object.meta.key.name, object.meta.generation);
     let (ready, finalizer) = match Provider::of(object) {
-        Err(message) => {
-            (Some(Verdict::no("Invalid", message)), object.meta.has_finalizer(FINALIZER) && !object.meta.deleting)
-        }
+        Err(message) => (
+            Some(ConditionUpdate::new_false("Invalid", message)),
+            object.meta.has_finalizer(FINALIZER) && !object.meta.deleting,
+        ),
         Ok(provider) if model.providers.get(name).is_none_or(|known| !known.is_same(&provider)) => return None,
         Ok(Provider { flaw: Some(flaw), deleting: false, spec, .. }) => {
-            (Some(Verdict::no("Invalid", flaw)), spec.builtin.is_none())
+            (Some(ConditionUpdate::new_false("Invalid", flaw)), spec.builtin.is_none())
         }
         Ok(provider) if provider.is_builtin() => (Some(builtin(model, &provider)), false),
         Ok(provider) => outside(model, ledger, &provider, clock)?,
@@ -106,21 +107,27 @@ fn plan(model: &Model, ledger: &Ledger, object: &view::DnsProvider, observed: Ob
 
 const DRY_RUN: &str = "Nothing is changed until dryRun is unset. `moorline plan` shows what would be.";
 
-fn builtin(model: &Model, provider: &Provider) -> Verdict {
+fn builtin(model: &Model, provider: &Provider) -> ConditionUpdate {
     if provider.spec.dry_run {
-        return Verdict::yes("DryRun", DRY_RUN);
+        return ConditionUpdate::new_true("DryRun", DRY_RUN);
     }
     let mut servers = provider.zones.iter().filter_map(|zone| Some((zone, &model.providers.serving(zone)?.name)));
     match servers.find(|(_, server)| **server != provider.name) {
-        Some((zone, other)) => {
-            Verdict::no("Conflict", format!("DnsProvider {other} already serves {zone}. Remove the zone from one."))
-        }
-        None => Verdict::yes("Serving", "Every replica of the operator answers for its zones."),
+        Some((zone, other)) => ConditionUpdate::new_false(
+            "Conflict",
+            format!("DnsProvider {other} already serves {zone}. Remove the zone from one."),
+        ),
+        None => ConditionUpdate::new_true("Serving", "Every replica of the operator answers for its zones."),
     }
 }
 
 /// The verdict, and whether the finalizer must stay.
-fn outside(model: &Model, ledger: &Ledger, provider: &Provider, clock: Clock) -> Option<(Option<Verdict>, bool)> {
+fn outside(
+    model: &Model,
+    ledger: &Ledger,
+    provider: &Provider,
+    clock: Clock,
+) -> Option<(Option<ConditionUpdate>, bool)> {
     let book = ledger.book(&provider.name)?;
     if provider.deleting {
         let stuck = book.health.iter().filter_map(|health| health.as_ref().err());
@@ -128,19 +135,20 @@ fn outside(model: &Model, ledger: &Ledger, provider: &Provider, clock: Clock) ->
         let mut open = book.open.keys().map(|name| Slot { provider: provider.name.clone(), name: name.clone() });
         let handing_over = || {
             let message = "Another DnsProvider has yet to accept its names. If that lasts, mend that one.";
-            open.any(|slot| ledger.awaits_successor(model, &slot)).then(|| Fault::new("ProviderError", message))
+            open.any(|slot| ledger.awaits_successor(model, &slot)).then(|| ProviderError::new("ProviderError", message))
         };
         let way_out = "Deletion waits until its records are removed; to leave them, set deletionPolicy: Retain.";
-        let verdict =
-            fault.or_else(handing_over).map(|fault| Verdict::no(fault.reason, format!("{way_out} {}", fault.message)));
+        let verdict = fault
+            .or_else(handing_over)
+            .map(|fault| ConditionUpdate::new_false(fault.reason, format!("{way_out} {}", fault.message)));
         return Some((verdict, !book.retired));
     }
     let verdict = book.health.as_ref().map(|health| match health {
-        Err(fault) => Verdict::no(fault.reason, &fault.message),
-        Ok(_) if provider.spec.dry_run => Verdict::yes("DryRun", DRY_RUN),
+        Err(fault) => ConditionUpdate::new_false(fault.reason, &fault.message),
+        Ok(_) if provider.spec.dry_run => ConditionUpdate::new_true("DryRun", DRY_RUN),
         Ok(remark) => {
             let spared = book.leftovers.remark(clock).map(|spared| spared + " ").unwrap_or_default();
-            Verdict::yes("Connected", format!("It can be reached. {spared}{remark}").trim_end())
+            ConditionUpdate::new_true("Connected", format!("It can be reached. {spared}{remark}").trim_end())
         }
     });
     Some((verdict, true))

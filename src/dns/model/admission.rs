@@ -13,12 +13,9 @@ use super::{
 };
 use crate::{
     api::{AdmittedSize, DnsBindingSpec},
-    dns::{budget, records::Fault},
-    runtime::{
-        conditions::{self, READY},
-        key::ObjectKey,
-        view,
-    },
+    controller::{conditions, conditions::READY},
+    dns::{budget, records::ProviderError},
+    k8s::{key::ObjectKey, view},
 };
 
 /// Whether the status describes the present spec.
@@ -27,9 +24,9 @@ pub fn is_observed(object: &view::DnsBinding) -> bool {
 }
 
 /// The leader's refusal of the present spec, if the status has one.
-pub fn recorded_refusal(object: &view::DnsBinding) -> Option<Fault> {
+pub fn recorded_refusal(object: &view::DnsBinding) -> Option<ProviderError> {
     let ready = conditions::find(&object.status.conditions, READY)?;
-    (is_observed(object) && ready.reason == LIMIT_EXCEEDED).then(|| Fault::new(LIMIT_EXCEEDED, &ready.message))
+    (is_observed(object) && ready.reason == LIMIT_EXCEEDED).then(|| ProviderError::new(LIMIT_EXCEEDED, &ready.message))
 }
 
 /// Whether the status says that the present spec was admitted. Releases before the limits wrote no `admitted`.
@@ -68,7 +65,7 @@ impl Model {
         let (mut growth, mut source_unread) = (None, false);
         let verdict = match (&object.spec, recorded) {
             _ if binding.gone => Ok(AdmittedSize::default()),
-            (Err(message), _) if budget::is_left_out(&object) => Err(Fault::new(LIMIT_EXCEEDED, message)),
+            (Err(message), _) if budget::is_left_out(&object) => Err(ProviderError::new(LIMIT_EXCEEDED, message)),
             (Err(_), _) => Ok(binding.size),
             (Ok(_), Some(refusal)) => Err(refusal),
             (Ok(spec), None) => self.judge(key, spec, &mut growth),
@@ -106,7 +103,7 @@ impl Model {
         key: &ObjectKey,
         spec: &DnsBindingSpec,
         growth: &mut Option<Usage>,
-    ) -> Result<AdmittedSize, Fault> {
+    ) -> Result<AdmittedSize, ProviderError> {
         if self.is_source_unread(key, spec) {
             return Err(source::unread());
         }

@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, sync::Arc};
 use super::{FINALIZER, claims::Slot, holders::Holders, nodes::GroupId};
 use crate::{
     api::{AdmittedSize, DnsBindingSpec, DnsBindingStatus},
-    dns::records::Fault,
-    runtime::{key::ObjectKey, view},
+    dns::records::ProviderError,
+    k8s::{key::ObjectKey, view},
 };
 
 pub struct Binding {
@@ -18,7 +18,7 @@ pub struct Binding {
     /// What counts against the limits.
     pub size: AdmittedSize,
     /// Why it is held at `size`.
-    pub refusal: Option<Box<Fault>>,
+    pub refusal: Option<Box<ProviderError>>,
     /// The spec of `object` is the one in force.
     pub(super) is_current: bool,
     /// Otherwise this one is, if it is known.
@@ -46,7 +46,7 @@ pub struct Binding {
 #[derive(Default)]
 pub struct Part {
     pub slots: Vec<Slot>,
-    pub faults: Vec<(String, Fault)>,
+    pub faults: Vec<(String, ProviderError)>,
 }
 
 impl Binding {

@@ -11,7 +11,7 @@ use crate::{
         name::Name,
         records::{Records, Value},
     },
-    runtime::key::ObjectKey,
+    k8s::key::ObjectKey,
 };
 
 /// One name at one provider.

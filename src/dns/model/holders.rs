@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::runtime::{cache::RESTORE_GRACE, key::ObjectKey, view::Meta};
+use crate::k8s::{cache::RESTORE_GRACE, key::ObjectKey, view::Meta};
 
 pub const HELD_BY: &str = "moorline.dev/held-by";
 const VERSION: u32 = 1;

@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use crate::runtime::{key::ObjectKey, rotation::Rotation};
+use crate::{k8s::key::ObjectKey, util::rotation::Rotation};
 
 /// What is left to do for one binding. A large binding takes several turns.
 #[derive(Default)]

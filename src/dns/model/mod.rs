@@ -28,23 +28,26 @@ use std::{
     time::{Duration, Instant},
 };
 
-use k8s_openapi::jiff::Timestamp;
-
 pub use admission::{is_observed, is_recorded_as_admitted, recorded_spec};
 pub use binding::Binding;
 pub use claims::{Claims, Slot, Wanted};
 use holders::{Holders, end_of_grace};
 use jobs::Jobs;
+use k8s_openapi::jiff::Timestamp;
 use nodes::Nodes;
 pub use providers::{MARKER_LABEL, Provider, Providers, type_name};
 pub use quota::LIMIT_EXCEEDED;
 use quota::Quota;
 
 use super::{
-    records::Fault,
+    records::ProviderError,
     views::{Exposure, Namespace, Service, Slice},
 };
-use crate::runtime::{key::ObjectKey, multimap::MultiMap, settings::dns_limits::DnsLimits, view};
+use crate::{
+    k8s::{key::ObjectKey, view},
+    settings::dns_limits::DnsLimits,
+    util::multimap::MultiMap,
+};
 
 /// Holds a binding or a provider until its records are gone from outside servers.
 pub const FINALIZER: &str = "moorline.dev/dns-records";
@@ -145,7 +148,7 @@ impl Model {
     }
 
     /// Why a binding does not get a slot that it claims, if it does not.
-    pub fn loss(&self, binding: &ObjectKey, slot: &Slot) -> Option<Fault> {
+    pub fn loss(&self, binding: &ObjectKey, slot: &Slot) -> Option<ProviderError> {
         let contest = self.claims.get(slot).filter(|contest| contest.losers.binary_search(binding).is_ok())?;
         let message = match contest.holder() {
             Some(holder) => format!("DnsBinding {holder} holds this name. Choose another, or remove it there."),
@@ -156,7 +159,7 @@ impl Model {
                 holders::HELD_BY,
             ),
         };
-        Some(Fault::new("Conflict", message))
+        Some(ProviderError::new("Conflict", message))
     }
 
     /// The holder of a slot, once its status says so. Until then an older binding could still take the name.

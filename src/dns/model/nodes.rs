@@ -12,7 +12,8 @@ use super::ring::Ring;
 use crate::{
     api::AddressType,
     dns::hash::stable_hash,
-    runtime::{key::ObjectKey, multimap::MultiMap, selector::Selector, view::Node},
+    k8s::{key::ObjectKey, selector::Selector, view::Node},
+    util::multimap::MultiMap,
 };
 
 /// Which nodes, and which of their addresses.

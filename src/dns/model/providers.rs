@@ -7,12 +7,8 @@ use k8s_openapi::jiff::Timestamp;
 use super::seniority;
 use crate::{
     api::{BuiltinProvider, DnsProviderSpec},
-    dns::{
-        address::ServerAddress,
-        name::{self, Name},
-        records::Fault,
-    },
-    runtime::{
+    dns::{address::ServerAddress, name, name::Name, records::ProviderError},
+    k8s::{
         selector::{Labels, Selector},
         view,
     },
@@ -57,8 +53,8 @@ impl Provider {
     }
 
     /// Its names in a misspelt zone look unwanted, so nothing outside is changed until it is mended.
-    pub fn check_usable(&self) -> Result<(), Fault> {
-        self.flaw.as_ref().filter(|_| !self.deleting).map_or(Ok(()), |flaw| Err(Fault::new("Invalid", flaw)))
+    pub fn check_usable(&self) -> Result<(), ProviderError> {
+        self.flaw.as_ref().filter(|_| !self.deleting).map_or(Ok(()), |flaw| Err(ProviderError::new("Invalid", flaw)))
     }
 
     fn new(name: Arc<str>, spec: DnsProviderSpec) -> Result<Self, String> {
@@ -95,8 +91,8 @@ impl Provider {
         if self.spec.route53.is_some() { 240 } else { u32::MAX }
     }
 
-    pub fn admit(&self, name: &Name, namespace: &str, labels: &Labels) -> Result<(), Fault> {
-        let refuse = |cause: String| Err(Fault::new("NotAllowed", cause));
+    pub fn admit(&self, name: &Name, namespace: &str, labels: &Labels) -> Result<(), ProviderError> {
+        let refuse = |cause: String| Err(ProviderError::new("NotAllowed", cause));
         let provider = &self.name;
         if !self.namespaces.matches(labels) {
             return refuse(format!(
@@ -234,8 +230,8 @@ impl Providers {
         self.best(name, |provider| provider.is_builtin() && !provider.spec.dry_run)
     }
 
-    pub fn route(&self, name: &Name, asked: Option<&str>) -> Result<&Arc<Provider>, Fault> {
-        let none = |message: String| Fault::new("NoProvider", message);
+    pub fn route(&self, name: &Name, asked: Option<&str>) -> Result<&Arc<Provider>, ProviderError> {
+        let none = |message: String| ProviderError::new("NoProvider", message);
         let Some(asked) = asked.map(str::trim).filter(|asked| !asked.is_empty()) else {
             return self
                 .best(name, |_| true)

@@ -6,11 +6,7 @@ use std::{
 };
 
 use super::nodes::GroupId;
-use crate::{
-    api::AdmittedSize,
-    dns::records::Fault,
-    runtime::{key::ObjectKey, settings::dns_limits::DnsLimits},
-};
+use crate::{api::AdmittedSize, dns::records::ProviderError, k8s::key::ObjectKey, settings::dns_limits::DnsLimits};
 
 pub const LIMIT_EXCEEDED: &str = "LimitExceeded";
 /// A node in a group takes several times the memory of a value.
@@ -71,7 +67,7 @@ impl Quota {
         self.namespaces.get(namespace).copied().unwrap_or_default()
     }
 
-    pub fn check(&self, namespace: &str, growth: Usage) -> Result<(), Fault> {
+    pub fn check(&self, namespace: &str, growth: Usage) -> Result<(), ProviderError> {
         let Some((limit, what, setting)) = self.exceeded(self.used_by(namespace), self.total, growth) else {
             return Ok(());
         };
@@ -80,7 +76,7 @@ impl Quota {
             "The binding would take {whose} past the limit of {limit} {what}. What it had published stays. Make the \
              bindings smaller, or raise spec.dns.limits.{setting} in the MoorlineConfig."
         );
-        Err(Fault::new(LIMIT_EXCEEDED, message))
+        Err(ProviderError::new(LIMIT_EXCEEDED, message))
     }
 
     /// A limit that is already passed, as when it has been lowered, stops only what would add to it.

@@ -16,7 +16,7 @@ use super::{
     resolve::{self, Draft, Resolver},
     source::Source,
 };
-use crate::runtime::key::ObjectKey;
+use crate::k8s::key::ObjectKey;
 
 /// So many values cost about as much time as one name.
 const VALUES_PER_UNIT: usize = 16;

@@ -13,10 +13,11 @@ use super::{
 use crate::{
     api::DnsBindingSpec,
     dns::{
-        name::{self, Name},
-        records::{Fault, Records, Value},
+        name,
+        name::Name,
+        records::{ProviderError, Records, Value},
     },
-    runtime::{selector::Labels, view},
+    k8s::{selector::Labels, view},
 };
 
 /// What comes of a binding's plain names, or of its `{node}` names for one node.
@@ -24,7 +25,7 @@ use crate::{
 pub struct Draft {
     pub claims: BTreeMap<Slot, Claim>,
     /// By name.
-    pub faults: Vec<(String, Fault)>,
+    pub faults: Vec<(String, ProviderError)>,
 }
 
 /// Names, nodes and ports multiply, and every replica holds the result in memory.
@@ -35,7 +36,7 @@ pub struct Resolver<'a> {
     model: &'a Model,
     binding: &'a view::DnsBinding,
     spec: &'a DnsBindingSpec,
-    source: Result<Source<'a>, Fault>,
+    source: Result<Source<'a>, ProviderError>,
     /// For how many nodes its `{node}` names may be drafted.
     pub max_nodes: usize,
     /// The titles made so far, which the names of all nodes share.
@@ -50,16 +51,16 @@ pub fn max_nodes(spec: &DnsBindingSpec, ports: usize) -> Option<usize> {
     Some(room / (per_node * (1 + ports)).max(1))
 }
 
-pub fn too_many() -> Fault {
+pub fn too_many() -> ProviderError {
     let limits = format!("{MAX_NAMES} names or {MAX_CONSUL_INSTANCES} Consul instances");
-    Fault::new("TooManyNames", format!("The binding comes to over {limits}. Use fewer names, nodes or ports."))
+    ProviderError::new("TooManyNames", format!("The binding comes to over {limits}. Use fewer names, nodes or ports."))
 }
 
-fn invalid(fault: impl std::fmt::Display) -> Fault {
-    Fault::new("InvalidName", format!("It is not a usable DNS name: {fault}. Mend it."))
+fn invalid(fault: impl std::fmt::Display) -> ProviderError {
+    ProviderError::new("InvalidName", format!("It is not a usable DNS name: {fault}. Mend it."))
 }
 
-pub fn admit(model: &Model, binding: &view::DnsBinding, provider: &Provider, name: &Name) -> Result<(), Fault> {
+pub fn admit(model: &Model, binding: &view::DnsBinding, provider: &Provider, name: &Name) -> Result<(), ProviderError> {
     static NONE: Labels = Labels::new();
     let namespace = &binding.meta.key.namespace;
     provider.admit(name, namespace, model.namespaces.get(namespace).map_or(&NONE, |found| &found.metadata.labels))
@@ -70,7 +71,7 @@ impl<'a> Resolver<'a> {
         model: &'a Model,
         binding: &'a Binding,
         spec: &'a DnsBindingSpec,
-        source: Result<Source<'a>, Fault>,
+        source: Result<Source<'a>, ProviderError>,
     ) -> Self {
         let most = max_nodes(spec, source.as_ref().map_or(0, |source| source.ports.len()));
         let admitted = if binding.refusal.is_some() { binding.size.nodes as usize } else { usize::MAX };
@@ -95,7 +96,7 @@ impl<'a> Resolver<'a> {
         self.spec.names.iter().any(|name| name::is_per_node(name)).then_some(group)
     }
 
-    fn title(&self, provider: &str, written: &'a str) -> Result<Arc<str>, Fault> {
+    fn title(&self, provider: &str, written: &'a str) -> Result<Arc<str>, ProviderError> {
         let mut titles = self.titles.borrow_mut();
         let is_here = |title: &&Arc<str>| title.split_once('/').is_some_and(|(known, _)| known == provider);
         if let Some(title) = titles.get(written).filter(is_here) {
@@ -126,7 +127,7 @@ impl<'a> Resolver<'a> {
     }
 
     /// What is wrong with a `{node}` name whichever nodes there are.
-    fn template_fault(&self, template: &str) -> Option<Fault> {
+    fn template_fault(&self, template: &str) -> Option<ProviderError> {
         match self.source.as_ref().map(Source::group) {
             Err(fault) => Some(fault.clone()),
             Ok(None) => Some(invalid("{node} needs a source of nodes")),
@@ -134,7 +135,7 @@ impl<'a> Resolver<'a> {
         }
     }
 
-    fn claim(&self, written: &'a str, text: &str, node: Option<&str>, draft: &mut Draft) -> Result<(), Fault> {
+    fn claim(&self, written: &'a str, text: &str, node: Option<&str>, draft: &mut Draft) -> Result<(), ProviderError> {
         let name = Name::parse(text).map_err(invalid)?;
         let provider = self.model.providers.route(&name, self.spec.provider.as_deref())?;
         admit(self.model, self.binding, provider, &name)?;
@@ -146,7 +147,7 @@ impl<'a> Resolver<'a> {
             draft.claims.insert(Slot { provider: provider.name.clone(), name }, claim);
         };
         // A binding keeps its name while it has nothing to put there.
-        let source = self.source.as_ref().map_err(Fault::clone).inspect_err(|_| {
+        let source = self.source.as_ref().map_err(ProviderError::clone).inspect_err(|_| {
             add(name.clone(), Records::default(), false);
         })?;
         let (values, capped) = source.values(&name, node, limit as usize);
@@ -160,7 +161,7 @@ impl<'a> Resolver<'a> {
             add(name, if provider.deleting { Records::default() } else { records }, capped);
         }
         if provider.deleting {
-            return Err(Fault::new("NoProvider", format!("DnsProvider {} is being deleted.", provider.name)));
+            return Err(ProviderError::new("NoProvider", format!("DnsProvider {} is being deleted.", provider.name)));
         }
         Ok(())
     }
@@ -172,7 +173,7 @@ impl<'a> Resolver<'a> {
         name: &Name,
         records: Records,
         source: &Source,
-    ) -> Result<Vec<(Name, Records)>, Fault> {
+    ) -> Result<Vec<(Name, Records)>, ProviderError> {
         match records.values.first() {
             Some(Value::Host(host)) if host == name => return Err(invalid("it would be a CNAME for itself")),
             Some(Value::Host(_)) if provider.zones.contains(name) && provider.spec.dns_endpoint.is_none() => {
@@ -202,7 +203,7 @@ impl<'a> Resolver<'a> {
         name: &Name,
         records: Records,
         source: &Source,
-    ) -> Result<Vec<(Name, Records)>, Fault> {
+    ) -> Result<Vec<(Name, Records)>, ProviderError> {
         let zone = name.zone_among(&provider.zones).map_or("", |zone| zone);
         let Some((service, _)) = name.split_once('.').filter(|(service, rest)| *rest == zone && *service != "*") else {
             return Err(invalid(format!("in Consul a name is one label followed by {zone}")));
@@ -217,7 +218,7 @@ impl<'a> Resolver<'a> {
         let per_port = source.ports.iter().map(|port| {
             let suffix = if port.name.is_empty() { port.number.to_string() } else { port.name.clone() };
             let name = Name::parse(&format!("{service}-{suffix}.{zone}")).map_err(invalid)?;
-            admit(self.model, self.binding, provider, &name).map_err(|fault| Fault {
+            admit(self.model, self.binding, provider, &name).map_err(|fault| ProviderError {
                 message: format!("For its port {suffix} it needs {name}. {}", fault.message),
                 ..fault
             })?;

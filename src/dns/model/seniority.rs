@@ -6,7 +6,7 @@
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::runtime::view::Meta;
+use crate::k8s::view::Meta;
 
 pub const FIRST_CREATED: &str = "moorline.dev/first-created";
 const VERSION: u32 = 1;
@@ -33,7 +33,7 @@ pub fn annotation(meta: &Meta) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::runtime::key::ObjectKey;
+    use crate::k8s::key::ObjectKey;
 
     #[test]
     fn version_1_counts_on_the_provider_that_it_names() {

@@ -13,10 +13,10 @@ use crate::{
     dns::{
         budget,
         name::Name,
-        records::{Fault, Value},
+        records::{ProviderError, Value},
         views::{Exposure, Service, Slice},
     },
-    runtime::key::ObjectKey,
+    k8s::key::ObjectKey,
 };
 
 /// The group of nodes that a source may need.
@@ -26,8 +26,8 @@ pub fn choice(source: &DnsSource) -> Option<Result<Choice, String>> {
     nodes.or_else(service).or_else(|| source.alias.as_deref().map(Choice::alias))
 }
 
-pub fn unread() -> Fault {
-    Fault::new(LIMIT_EXCEEDED, budget::explanation("Services or EndpointSlices"))
+pub fn unread() -> ProviderError {
+    ProviderError::new(LIMIT_EXCEEDED, budget::explanation("Services or EndpointSlices"))
 }
 
 impl Model {
@@ -79,23 +79,26 @@ impl<'a> Source<'a> {
         key: &ObjectKey,
         spec: &DnsBindingSpec,
         group: Option<&'a Group>,
-    ) -> Result<Self, Fault> {
+    ) -> Result<Self, ProviderError> {
         if let Some(targets) = &spec.source.targets {
             return fixed(targets).map(|values| Self::at(&values));
         }
         let Some(group) = group else {
             let cause = choice(&spec.source).and_then(Result::err).unwrap_or_else(|| "it is empty; set it".into());
-            return Err(Fault::new("Invalid", format!("The source cannot be used: {cause}.")));
+            return Err(ProviderError::new("Invalid", format!("The source cannot be used: {cause}.")));
         };
         if let Some(service) = &spec.source.service {
             let key = ObjectKey::new(key.namespace.clone(), service.name.trim());
             let message = || format!("The Service {key} does not exist. Make it, or mend spec.source.service.name.");
-            let service = model.services.get(&key).ok_or_else(|| Fault::new("SourceNotFound", message()))?;
+            let service = model.services.get(&key).ok_or_else(|| ProviderError::new("SourceNotFound", message()))?;
             let slices = model.slices.get(&key).into_iter().flat_map(|slices| slices.values());
             return Self::service(service, &slices.collect::<Vec<_>>(), group, spec);
         }
         if let Some(node) = group.choice.named().filter(|_| group.members.is_empty()) {
-            return Err(Fault::new("SourceNotFound", format!("The node {node} does not exist. Mend the alias.")));
+            return Err(ProviderError::new(
+                "SourceNotFound",
+                format!("The node {node} does not exist. Mend the alias."),
+            ));
         }
         Ok(Self::nodes(group, spec.source.nodes.as_ref().is_some_and(|nodes| nodes.ready_only), None, spec))
     }
@@ -122,12 +125,12 @@ impl<'a> Source<'a> {
         slices: &[&'a Arc<Slice>],
         group: &'a Group,
         spec: &DnsBindingSpec,
-    ) -> Result<Self, Fault> {
+    ) -> Result<Self, ProviderError> {
         let source = match &service.exposure {
             Exposure::Unread => return Err(unread()),
             Exposure::At(values) if values.is_empty() => {
                 let message = "The Service has no address yet. Check that its load balancer is being made.";
-                return Err(Fault::new("SourceNotFound", message));
+                return Err(ProviderError::new("SourceNotFound", message));
             }
             Exposure::At(values) => Self::at(values),
             Exposure::Headless => {
@@ -217,11 +220,11 @@ impl<'a> Source<'a> {
     }
 }
 
-fn fixed(targets: &[String]) -> Result<Vec<Value>, Fault> {
+fn fixed(targets: &[String]) -> Result<Vec<Value>, ProviderError> {
     let value = |text: &String| match Value::target(text) {
         Ok(Value::Host(_)) if targets.len() > 1 => Err(format!("The host name {text:?} must be the only target.")),
         Ok(value) => Ok(value),
         Err(fault) => Err(format!("The target {text:?} is neither an address nor a host name: {fault}. Mend it.")),
     };
-    targets.iter().map(value).collect::<Result<_, _>>().map_err(|message| Fault::new("Invalid", message))
+    targets.iter().map(value).collect::<Result<_, _>>().map_err(|message| ProviderError::new("Invalid", message))
 }

@@ -5,27 +5,28 @@ mod send;
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use tokio::{sync::Notify, time::sleep};
-
 use resync::Reading;
+use tokio::{sync::Notify, time::sleep};
 
 use super::{
     Shared,
     ledger::{Book, Ledger},
-    model::{self, Model},
-    provider::{self, Any, Error, Provider, Secret, Secrets, Session, Setup, with_provider},
-    records::Fault,
+    model,
+    model::Model,
+    providers as provider,
+    providers::{Any, Error, Provider, Secret, Secrets, Session, Setup, with_provider},
+    records::ProviderError,
 };
 use crate::{
     api::DeletionPolicy,
-    runtime::{
+    controller::{queue::backoff, writer::Writer},
+    k8s::{
         cache::{Cache, Scope},
-        error::Class,
+        error::ErrorClass,
         key::ObjectKey,
         kind,
-        queue::{backoff, jittered},
-        writer::Writer,
     },
+    util::jitter::jittered,
 };
 
 pub struct Publisher {
@@ -44,15 +45,19 @@ impl Publisher {
         if let Err(fault) = self.provider.check_usable() {
             return self.set_health(Err(fault));
         }
-        let watch = |name: &String| operator.watches.cache(Scope::one(&kind::SECRET, &operator.cluster.own_key(name)));
+        let watch =
+            |name: &String| operator.cache_factory.cache(Scope::one(&kind::SECRET, &operator.cluster.own_key(name)));
         let secrets: Vec<Cache<Secret>> = provider::secret_names(&self.provider.spec).into_iter().map(watch).collect();
         let rotated = Arc::new(Notify::new());
         let mut subscriptions = Vec::new();
         for cache in &secrets {
-            let mut trouble = cache.trouble();
+            let mut trouble = cache.last_error();
             while !cache.is_synced() {
                 if let Some(error) = trouble.borrow_and_update().clone() {
-                    self.set_health(Err(Fault::new("SecretNotFound", format!("Its Secret cannot be read: {error}."))));
+                    self.set_health(Err(ProviderError::new(
+                        "SecretNotFound",
+                        format!("Its Secret cannot be read: {error}."),
+                    )));
                 }
                 tokio::select! { () = cache.synced() => {}, _ = trouble.changed() => {} }
             }
@@ -84,7 +89,7 @@ impl Publisher {
 
     /// The Secrets, and the fault if one has been deleted and its last value stands in. A GitOps tool prunes a Secret
     /// and its provider in any order, and the records must still be removed.
-    fn secrets(&self, caches: &[Cache<Secret>]) -> (Secrets, Option<Fault>) {
+    fn secrets(&self, caches: &[Cache<Secret>]) -> (Secrets, Option<ProviderError>) {
         let names = provider::secret_names(&self.provider.spec);
         let found = names.iter().zip(caches).filter_map(|(name, cache)| Some(((*name).clone(), cache.all().pop()?)));
         let namespace = self.shared.operator.cluster.namespace.clone();
@@ -99,13 +104,14 @@ impl Publisher {
     }
 
     /// Returns when a deleted provider is done with.
-    async fn connect(&self, owner: &Result<String, Fault>, caches: &[Cache<Secret>]) {
+    async fn connect(&self, owner: &Result<String, ProviderError>, caches: &[Cache<Secret>]) {
         let (secrets, lost_secret) = self.secrets(caches);
-        let (provider, watches, writer) = (&self.provider, &self.shared.operator.watches, Some(self.writer.clone()));
+        let (provider, cache_factory, writer) =
+            (&self.provider, &self.shared.operator.cache_factory, Some(self.writer.clone()));
         let any = match owner {
             Ok(owner) => {
                 self.with_book(|_, book| book.leftovers.set_owner(owner));
-                Any::new(Setup { provider, owner, secrets, watches, writer }).await
+                Any::new(Setup { provider, owner, secrets, cache_factory, writer }).await
             }
             Err(fault) => Err(fault.clone()),
         };
@@ -126,11 +132,11 @@ impl Publisher {
         }
     }
 
-    async fn persist<P: Provider>(&self, provider: P, lost_secret: Option<&Fault>) {
+    async fn persist<P: Provider>(&self, provider: P, lost_secret: Option<&ProviderError>) {
         let (mut session, mut failures) = (Session::new(provider), 0);
         while let Err(fault) = self.work(&mut session, lost_secret, &mut failures).await {
             self.set_health(Err(fault));
-            sleep(jittered(backoff(Class::Transient, failures))).await;
+            sleep(jittered(backoff(ErrorClass::Transient, failures))).await;
             failures = failures.saturating_add(1);
             // A change that was under way may or may not have arrived.
             session = Session::new(session.provider);
@@ -141,9 +147,9 @@ impl Publisher {
     async fn work<P: Provider>(
         &self,
         session: &mut Session<P>,
-        lost_secret: Option<&Fault>,
+        lost_secret: Option<&ProviderError>,
         failures: &mut u32,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), ProviderError> {
         if self.keeps_records() {
             let kept = if self.provider.spec.dry_run { Ok(()) } else { session.provider.keep().await };
             return kept.map_err(Error::into_fault);
@@ -156,7 +162,7 @@ impl Publisher {
         }
     }
 
-    fn set_health(&self, health: Result<String, Fault>) {
+    fn set_health(&self, health: Result<String, ProviderError>) {
         self.with_ledger(|model, ledger| ledger.report_health(model, &self.provider.name, health));
     }
 

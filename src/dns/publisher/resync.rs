@@ -13,10 +13,10 @@ use crate::{
     dns::{
         model::Slot,
         name::Name,
-        provider::{Error, Known, Provider},
-        records::Fault,
+        providers::{Error, Known, Provider},
+        records::ProviderError,
     },
-    runtime::queue::jittered,
+    util::jitter::jittered,
 };
 
 const DEFAULT_RESYNC: Duration = Duration::from_secs(300);
@@ -42,7 +42,7 @@ impl Publisher {
         mut reader: P,
         known: &Known<P::Held>,
         reading: &Reading,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), ProviderError> {
         let resync = self.provider.spec.resync_interval.map_or(DEFAULT_RESYNC, Duration::from).max(SHORTEST_RESYNC);
         loop {
             let started = Instant::now();
@@ -82,7 +82,7 @@ impl Publisher {
         reader: &mut P,
         known: &Known<P::Held>,
         reading: &Reading,
-    ) -> Result<Vec<Name>, Fault> {
+    ) -> Result<Vec<Name>, ProviderError> {
         let mut asked: HashSet<Name> = known.names().into_iter().collect();
         self.with_book(|model, book| {
             let claimed = model.claims.at(&self.provider.name).map(|(name, _)| name);

@@ -7,15 +7,14 @@ use tokio::time::{Instant, sleep_until};
 
 use super::{Publisher, resync::Reading};
 use crate::{
+    controller::queue::backoff,
     dns::{
         name::Name,
-        provider::{Change, Error, Provider, Round, Session, Verb},
-        records::Fault,
+        providers::{Change, Error, Provider, Round, Session, Verb},
+        records::ProviderError,
     },
-    runtime::{
-        error::Class,
-        queue::{backoff, jittered},
-    },
+    k8s::error::ErrorClass,
+    util::jitter::jittered,
 };
 
 const CHECK_EVERY: Duration = Duration::from_secs(30);
@@ -30,9 +29,9 @@ impl Publisher {
         &self,
         session: &mut Session<P>,
         reading: &Reading,
-        lost_secret: Option<&Fault>,
+        lost_secret: Option<&ProviderError>,
         failures: &mut u32,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), ProviderError> {
         let wake = self.with_book(|_, book| book.wake.clone()).unwrap_or_default();
         let (mut check_at, mut retry_at, mut retries) = (Instant::now() + CHECK_EVERY, None, 0);
         let (mut offered, mut has_retried) = (ROUND_NAMES.0, false);
@@ -50,10 +49,11 @@ impl Publisher {
             }
             let round = self.send_round(session, reading, lost_secret, offered).await?;
             offered = (2 * round.outcomes.len()).clamp(ROUND_NAMES.0, ROUND_NAMES.1);
-            let is_worth_retrying = |outcome: &Result<(), Fault>| outcome.as_ref().is_err_and(|f| f.reason != "DryRun");
+            let is_worth_retrying =
+                |outcome: &Result<(), ProviderError>| outcome.as_ref().is_err_and(|f| f.reason != "DryRun");
             if retry_at.is_none() && round.outcomes.iter().any(|(_, outcome)| is_worth_retrying(outcome)) {
                 retries = if std::mem::take(&mut has_retried) { retries + 1 } else { 0 };
-                retry_at = Some(Instant::now() + jittered(backoff(Class::Permanent, retries)));
+                retry_at = Some(Instant::now() + jittered(backoff(ErrorClass::Permanent, retries)));
             }
 
             let state = self.with_book(|_, book| (book.due.is_empty(), book.open.is_empty()));
@@ -95,9 +95,9 @@ impl Publisher {
         &self,
         session: &mut Session<P>,
         reading: &Reading,
-        lost_secret: Option<&Fault>,
+        lost_secret: Option<&ProviderError>,
         offered: usize,
-    ) -> Result<Round, Fault> {
+    ) -> Result<Round, ProviderError> {
         let (provider, clock) = (&self.provider.name, self.shared.clock());
         let tasks = self.with_ledger(|model, ledger| ledger.take_due(model, provider, offered, clock));
         let mut tasks = tasks.unwrap_or_default();
@@ -113,10 +113,10 @@ impl Publisher {
         let permit = |change: &Change<P::Held>| {
             if self.provider.spec.dry_run {
                 let message = format!("DnsProvider {provider} is in dry run, and would {} it.", change.verb.as_str());
-                return Err(Error::Rejected(Fault::new("DryRun", message)));
+                return Err(Error::Rejected(ProviderError::new("DryRun", message)));
             }
             if let Some(fault) = lost_secret.filter(|_| change.verb != Verb::Delete) {
-                return Err(Error::Rejected(Fault::new("ProviderError", &fault.message)));
+                return Err(Error::Rejected(ProviderError::new("ProviderError", &fault.message)));
             }
             Ok(self.writer.check()?)
         };

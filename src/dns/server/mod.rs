@@ -11,21 +11,20 @@ mod zones;
 
 use std::{io, net::IpAddr, sync::Arc, time::Duration};
 
+use answer::{Outcome, Transport};
+pub use notify::Notifier;
 use parking_lot::RwLock;
 use prometheus_client::metrics::{counter::Counter, family::Family};
+pub use serials::Serials;
 use tokio::{
     net::{TcpListener, TcpStream},
     time::timeout,
 };
-
-use answer::{Outcome, Transport};
-pub use notify::Notifier;
-pub use serials::Serials;
 use wire::Rcode;
 pub use zones::Zones;
 
 use super::tcp::{read_message, write_message};
-use crate::runtime::{
+use crate::daemon::{
     accept::{Limits, Stranger, accept},
     listen::{ListenAddress, ListenError},
     metrics::{Labels, Metrics},

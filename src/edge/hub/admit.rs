@@ -13,11 +13,11 @@ use super::{
     session::{self, End},
 };
 use crate::{
+    daemon::accept::Stranger,
     edge::{
         protocol::{Cause, GREETING_DEADLINE, Hello, Refusal, ToNode, VERSION, frame},
         tls,
     },
-    runtime::accept::Stranger,
 };
 
 const LONGEST_SESSION: Duration = Duration::from_secs(30 * 86_400);

@@ -16,7 +16,7 @@ use crate::{
         references::can_be_named,
         resource::{DESCRIPTION, VOLUME},
     },
-    runtime::kind::{ENDPOINT_SLICE, POD},
+    k8s::kind::{ENDPOINT_SLICE, POD},
 };
 
 /// Before compression. It takes a fifth of a second at 10 Mbit/s.
@@ -259,7 +259,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::{edge::item::Items, runtime::kind::CONFIG_MAP};
+    use crate::{edge::item::Items, k8s::kind::CONFIG_MAP};
 
     fn config_map(namespace: &str, name: &str, bytes: usize) -> (Id, Arc<Item>) {
         let value = json!({"metadata": {"namespace": namespace, "name": name}, "data": {"key": "x".repeat(bytes)}});

@@ -16,11 +16,11 @@ use crate::{
         references::named,
         resource::{CSI_DRIVER, DESCRIPTION, RUNTIME_CLASS, Resource},
     },
-    runtime::{
+    k8s::{
         kind::{ENDPOINT_SLICE, NAMESPACE, POD, SERVICE, SERVICE_CIDR},
-        multimap::MultiMap,
         selector::Selector,
     },
+    util::multimap::MultiMap,
 };
 
 /// Where an object came from. One object may be in several tables, in different forms.

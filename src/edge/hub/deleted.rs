@@ -4,15 +4,17 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
-use crate::runtime::{
-    Operator,
-    cache::{Cache, Scope},
-    error::ApiError,
-    hub::CA_SECRET,
-    key::ObjectKey,
-    kind::SECRET,
-    view,
-    writer::{MetadataPatch, PatchType, Writer},
+use crate::{
+    controller::writer::{MetadataPatch, PatchType, Writer},
+    k8s::{
+        cache::{Cache, Scope},
+        error::ApiError,
+        key::ObjectKey,
+        kind::SECRET,
+        view,
+    },
+    operator::Operator,
+    wellknown::hub::CA_SECRET,
 };
 
 const ANNOTATION: &str = "moorline.dev/deleted-edge-syncs";
@@ -26,7 +28,7 @@ pub struct DeletedSyncs {
 impl DeletedSyncs {
     pub fn watch(operator: &Operator) -> Self {
         let key = operator.cluster.own_key(CA_SECRET);
-        Self { secrets: operator.watches.cache(Scope::one(&SECRET, &key)), key }
+        Self { secrets: operator.cache_factory.cache(Scope::one(&SECRET, &key)), key }
     }
 
     pub async fn synced(&self) {

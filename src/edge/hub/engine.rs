@@ -19,10 +19,10 @@ use super::{
 };
 use crate::{
     api::{EdgeSyncSpec, ExtraObjects},
+    controller::conditions::ConditionUpdate,
     edge::{budget::DEFAULT_LIMIT_MIB, item::Item, object::Id, origin::Origin},
-    runtime::{
+    k8s::{
         cache::{Cache, Subscription},
-        conditions::Verdict,
         error::ApiError,
         key::ObjectKey,
         kind,
@@ -179,7 +179,8 @@ impl Engine {
             self.read_syncs();
             news.nodes.extend(self.caches.nodes.all().iter().map(|node| node.name.clone()));
         }
-        let own = [self.caches.nodes.trouble(), self.caches.syncs.trouble()].map(|trouble| trouble.borrow().clone());
+        let own =
+            [self.caches.nodes.last_error(), self.caches.syncs.last_error()].map(|trouble| trouble.borrow().clone());
         // EdgeSyncs that went with their CRD are still in the cache, and still served.
         let own = own.into_iter().flatten().filter(|error| *error != ApiError::CrdsMissing);
         let troubles = self.sources.troubles().chain(own);
@@ -214,11 +215,11 @@ impl Engine {
         for (name, entry) in &self.entries {
             let served = entry.plan.as_ref().and_then(|plan| self.rules_if_whole(plan));
             let verdict = match (&entry.fault, &trouble, &served) {
-                (Some(fault), ..) => Some(Verdict::no("Invalid", fault)),
-                (_, Some(trouble), _) => Some(Verdict::no("WatchFailed", trouble.to_string())),
+                (Some(fault), ..) => Some(ConditionUpdate::new_false("Invalid", fault)),
+                (_, Some(trouble), _) => Some(ConditionUpdate::new_false("WatchFailed", trouble.to_string())),
                 (.., None) if is_long_throttled => shortfall.clone(),
                 (.., served) => served.as_ref().map(|(_, verdict)| match &shortfall {
-                    Some(shortfall) if verdict.holds => shortfall.clone(),
+                    Some(shortfall) if verdict.is_true => shortfall.clone(),
                     _ => verdict.clone(),
                 }),
             };
@@ -268,11 +269,11 @@ impl Engine {
     }
 
     /// Why the hub serves less than it is asked to, whatever the EdgeSync.
-    fn shortfall(&self, is_long_throttled: bool) -> Option<Verdict> {
+    fn shortfall(&self, is_long_throttled: bool) -> Option<ConditionUpdate> {
         if is_long_throttled {
             let why = "The API server keeps answering the operator's watches with 429, so changes reach the nodes late. \
                        Their sessions and copies stay. Check the API server's load, and its priority and fairness settings.";
-            return Some(Verdict::no("Throttled", why));
+            return Some(ConditionUpdate::new_false("Throttled", why));
         }
         let namespaces = self.hub.budget.exceeded_by();
         if namespaces.is_empty() {
@@ -285,11 +286,11 @@ impl Engine {
             self.hub.budget.limit_mib(),
             namespaces.join(", ")
         );
-        Some(Verdict::no("NamespaceOverLimit", why))
+        Some(ConditionUpdate::new_false("NamespaceOverLimit", why))
     }
 
     /// A plan's rules and its `Ready` condition, once all that it reads has synced or has been refused.
-    fn rules_if_whole(&self, plan: &Plan) -> Option<(Rules, Verdict)> {
+    fn rules_if_whole(&self, plan: &Plan) -> Option<(Rules, ConditionUpdate)> {
         let mut rules = plan.rules.clone();
         let mut failure = None;
         for rule in plan.extra.iter().chain(&extra::optional()) {
@@ -307,7 +308,8 @@ impl Engine {
             }
             rules.extras.push(extra.table);
         }
-        let verdict = failure.unwrap_or_else(|| Verdict::yes("Serving", "The hub serves the selected nodes."));
+        let verdict =
+            failure.unwrap_or_else(|| ConditionUpdate::new_true("Serving", "The hub serves the selected nodes."));
         self.sources.can_share(rules.backend_pods).then_some((rules, verdict))
     }
 

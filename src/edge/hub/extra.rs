@@ -13,17 +13,19 @@ use super::{
 };
 use crate::{
     api::ExtraObjects,
+    controller::conditions::ConditionUpdate,
     edge::{
         item::Item,
         object::Id,
-        resource::{self, DESCRIPTION, Resource, TRUST_BUNDLE_VERSIONS, TRUST_BUNDLES},
+        resource,
+        resource::{DESCRIPTION, Resource, TRUST_BUNDLE_VERSIONS, TRUST_BUNDLES},
     },
-    runtime::{
+    k8s::{
         cache::Scope,
         cluster::{Call, Cluster},
-        conditions::Verdict,
         error::ApiError,
-        kind::{self, Kind},
+        kind,
+        kind::Kind,
         selector::Selector,
     },
 };
@@ -58,9 +60,9 @@ pub fn may_name(rule: &ExtraObjects, id: &Id) -> bool {
 
 pub enum Outcome {
     Served,
-    Refused(Verdict),
+    Refused(ConditionUpdate),
     /// Its objects are not known, and its nodes can wait no longer.
-    Unread(Verdict),
+    Unread(ConditionUpdate),
 }
 
 #[derive(Clone, PartialEq)]
@@ -70,7 +72,7 @@ enum State {
     /// Not known yet, and the last attempt to learn it failed.
     Failing(ApiError),
     Served,
-    Failed(Verdict),
+    Failed(ConditionUpdate),
 }
 
 pub struct Extra {
@@ -108,7 +110,7 @@ impl Extra {
         };
         let ExtraObjects { api_version, kind, .. } = &self.rule;
         let why = format!("{kind} in {api_version} cannot be read ({cause}). Mend that API, or spec.extra.");
-        Some(Outcome::Unread(Verdict::no("ExtraUnavailable", why)))
+        Some(Outcome::Unread(ConditionUpdate::new_false("ExtraUnavailable", why)))
     }
 }
 
@@ -141,7 +143,7 @@ async fn follow(hub: Arc<Hub>, rule: ExtraObjects, table: Table, state: watch::S
             Ok(item.filter(|item| selector.matches(&item.object.labels())))
         }
     });
-    let mut trouble = source.cache.trouble();
+    let mut trouble = source.cache.last_error();
     loop {
         let is_synced = source.cache.is_synced();
         if let Some((id, description)) = resource.description().filter(|_| is_synced && !is_built_in) {
@@ -162,7 +164,8 @@ async fn follow(hub: Arc<Hub>, rule: ExtraObjects, table: Table, state: watch::S
 }
 
 async fn resolve(cluster: &Cluster, rule: &ExtraObjects) -> Result<(Resource, Selector), State> {
-    let selector = Selector::new(rule.selector.as_ref()).map_err(|why| State::Failed(Verdict::no("Invalid", why)))?;
+    let selector = Selector::new(rule.selector.as_ref())
+        .map_err(|why| State::Failed(ConditionUpdate::new_false("Invalid", why)))?;
     let api_version = rule.api_version.trim().to_lowercase();
     let missing = || State::Failed(unknown(&rule.api_version, &rule.kind));
     let is_word = |part: &str| {
@@ -188,7 +191,7 @@ async fn resolve(cluster: &Cluster, rule: &ExtraObjects) -> Result<(Resource, Se
     // The schema refuses the plain spellings. This check is on what would really be read.
     if kind::group_of(&api_version).is_empty() && found.name == kind::SECRET.plural {
         let why = "spec.extra names Secrets, but a node gets only those that its pods refer to. Mount them in a pod.";
-        return Err(State::Failed(Verdict::no("ExtraRefused", why)));
+        return Err(State::Failed(ConditionUpdate::new_false("ExtraRefused", why)));
     }
     let resource = Resource {
         group_version: api_version,
@@ -200,16 +203,16 @@ async fn resolve(cluster: &Cluster, rule: &ExtraObjects) -> Result<(Resource, Se
     Ok((resource, selector))
 }
 
-fn unknown(api_version: &str, kind: &str) -> Verdict {
+fn unknown(api_version: &str, kind: &str) -> ConditionUpdate {
     let why = format!("The cluster has no kind {kind} in {api_version} to watch. Install its CRD, or mend spec.extra.");
-    Verdict::no(UNKNOWN, why)
+    ConditionUpdate::new_false(UNKNOWN, why)
 }
 
-fn forbidden(kind: &Kind) -> Verdict {
+fn forbidden(kind: &Kind) -> ConditionUpdate {
     let role = format!("moorline-extra-{}", kind.plural);
     let why = format!(
         "The operator may not read {kind}, which spec.extra names. Run `kubectl create clusterrole {role} \
          --verb=get,list,watch --resource={kind}`, and bind that role to the service account moorline-operator."
     );
-    Verdict::no(FORBIDDEN, why)
+    ConditionUpdate::new_false(FORBIDDEN, why)
 }

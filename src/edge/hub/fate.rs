@@ -3,7 +3,7 @@
 use super::{Hub, node_selector};
 use crate::{
     edge::origin::{Origin, is_young},
-    runtime::key::ObjectKey,
+    k8s::key::ObjectKey,
 };
 
 /// What has become of an [`Origin`].

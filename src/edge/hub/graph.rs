@@ -20,15 +20,14 @@ use super::{
 };
 use crate::{
     edge::{
-        item::{self, Item, Items},
+        item,
+        item::{Item, Items},
         object::Id,
         protocol::{Cause, Delta, Inventory, Refusal, digest},
         resource::{DESCRIPTION, VOLUME, VOLUME_CLAIM},
     },
-    runtime::{
-        kind::{ENDPOINT_SLICE, POD},
-        multimap::MultiMap,
-    },
+    k8s::kind::{ENDPOINT_SLICE, POD},
+    util::multimap::MultiMap,
 };
 
 /// A larger delta is kept only if it is at most a quarter of its object.

@@ -20,7 +20,7 @@ use crate::{
         protocol::{Inventory, digest},
         resource::DESCRIPTION,
     },
-    runtime::{
+    k8s::{
         kind::{ENDPOINT_SLICE, Kind, POD, SECRET, SERVICE},
         selector::Selector,
     },

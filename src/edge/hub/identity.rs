@@ -12,14 +12,10 @@ use crate::{
         protocol::{HUB_NAME, Trust},
         tls::{Authority, clients::ClusterClients},
     },
-    runtime::{
-        cache::Scope,
-        error::Error,
-        hub::CA_SECRET,
-        key::ObjectKey,
-        kind,
-        settings::{HubUrl, Settings},
-    },
+    k8s::{cache::Scope, key::ObjectKey, kind},
+    settings::{HubUrl, Settings},
+    util::error::Error,
+    wellknown::hub::CA_SECRET,
 };
 
 /// On the CA's Secret: where the other replicas report their sessions.
@@ -69,8 +65,8 @@ pub async fn follow(hub: &Hub) {
     let operator = &hub.operator;
     let secret_key = operator.cluster.own_key(CA_SECRET);
     let clients_key = ObjectKey::new("kube-system", "extension-apiserver-authentication");
-    let secrets = operator.watches.cache::<Secret>(Scope::one(&kind::SECRET, &secret_key));
-    let clients = operator.watches.cache::<ConfigMap>(Scope::one(&kind::CONFIG_MAP, &clients_key));
+    let secrets = operator.cache_factory.cache::<Secret>(Scope::one(&kind::SECRET, &secret_key));
+    let clients = operator.cache_factory.cache::<ConfigMap>(Scope::one(&kind::CONFIG_MAP, &clients_key));
     let changed = Arc::new(Notify::new());
     let (for_secrets, for_clients) = (changed.clone(), changed.clone());
     let _subscriptions =

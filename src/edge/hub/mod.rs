@@ -35,6 +35,14 @@ use std::{
     time::Duration,
 };
 
+use deleted::DeletedSyncs;
+pub use engine::{Caches, Engine, is_same_order, may_change_selection, node_selector};
+pub use fate::Fate;
+use fleet::Fleet;
+use graph::Graph;
+use identity::Identity;
+use nodes::Nodes;
+pub use nodes::Synced;
 use parking_lot::Mutex;
 use prometheus_client::metrics::{
     counter::Counter,
@@ -47,21 +55,12 @@ use tokio::{
 };
 
 use super::budget::Budget;
-use crate::runtime::{
-    Operator,
-    accept::{Limits, accept},
-    cache::Cache,
-    conditions::Verdict,
-    view,
+use crate::{
+    controller::conditions::ConditionUpdate,
+    daemon::accept::{Limits, accept},
+    k8s::{cache::Cache, view},
+    operator::Operator,
 };
-use deleted::DeletedSyncs;
-pub use engine::{Caches, Engine, is_same_order, may_change_selection, node_selector};
-pub use fate::Fate;
-use fleet::Fleet;
-use graph::Graph;
-use identity::Identity;
-use nodes::Nodes;
-pub use nodes::Synced;
 
 /// The grace lets a node on a satellite link finish its handshake.
 const LIMITS: Limits = Limits { connections: 16_384, strangers: 1024, grace: Duration::from_secs(3) };
@@ -82,7 +81,7 @@ pub struct Hub {
     pub graph: Mutex<Graph>,
     pub fleet: Fleet,
     /// For each EdgeSync, the generation that was looked at and its `Ready` condition.
-    pub verdicts: watch::Sender<BTreeMap<Name, (i64, Verdict)>>,
+    pub verdicts: watch::Sender<BTreeMap<Name, (i64, ConditionUpdate)>>,
     pub identity: watch::Sender<Option<Arc<Identity>>>,
     /// Set by the first EdgeSync or the first caller. Until then not even the hub's own Secret is watched.
     pub needed: watch::Sender<bool>,
@@ -136,7 +135,7 @@ impl Hub {
 
     /// The first call starts the watch.
     pub fn nodes(&self) -> &Nodes {
-        self.nodes.get_or_init(|| Nodes::watch(&self.operator.watches))
+        self.nodes.get_or_init(|| Nodes::watch(&self.operator.cache_factory))
     }
 
     /// The first call starts the watch.

@@ -3,11 +3,13 @@
 use k8s_openapi::{api::core::v1::NodeCondition, jiff::Timestamp};
 use serde::Deserialize;
 
-use crate::runtime::{
-    cache::{Cache, Scope, Watches},
-    conditions::EDGE_SYNCED,
-    kind::NODE,
-    view,
+use crate::{
+    controller::conditions::EDGE_SYNCED,
+    k8s::{
+        cache::{Cache, CacheFactory, Scope},
+        kind::NODE,
+        view,
+    },
 };
 
 /// A Node's `MoorlineEdgeSynced`.
@@ -26,10 +28,10 @@ pub struct Nodes {
 }
 
 impl Nodes {
-    pub fn watch(watches: &Watches) -> Self {
+    pub fn watch(cache_factory: &CacheFactory) -> Self {
         Self {
-            all: watches.cache(Scope::all(&NODE)),
-            synced: watches.cache_with(Scope::all(&NODE), |_, json| decode(json)),
+            all: cache_factory.cache(Scope::all(&NODE)),
+            synced: cache_factory.cache_with(Scope::all(&NODE), |_, json| decode(json)),
         }
     }
 }

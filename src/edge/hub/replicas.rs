@@ -9,8 +9,12 @@ use std::{
 
 use super::{Hub, admit::Stream, fleet::Fleet, identity::Identity};
 use crate::{
-    edge::protocol::{self, HEARTBEAT, Hello, ToHub, ToNode, VERSION, frame},
-    runtime::{dialer::Dialer, error::Error, queue::jittered, settings::HubUrl},
+    edge::{
+        protocol,
+        protocol::{HEARTBEAT, Hello, ToHub, ToNode, VERSION, frame},
+    },
+    settings::HubUrl,
+    util::{dialer::Dialer, error::Error, jitter::jittered},
 };
 
 const REPORT_PAUSE: Duration = Duration::from_millis(500);

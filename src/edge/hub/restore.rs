@@ -12,7 +12,7 @@ use crate::{
         origin::{ORIGIN, Origin, is_young, kube_system},
         protocol::Inventory,
     },
-    runtime::{cache::RESTORE_GRACE, key::ObjectKey},
+    k8s::{cache::RESTORE_GRACE, key::ObjectKey},
 };
 
 /// An inventory comes from outside.

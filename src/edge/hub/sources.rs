@@ -18,20 +18,22 @@ use super::{
     wants::{Fetch, pods_of},
 };
 use crate::{
+    controller::queue::backoff,
+    daemon::health::Problem,
     edge::{
         budget::Budget,
         item::{Item, ORIGINAL_TOLERATIONS},
         object::Id,
-        resource::{self, CSI_DRIVER, RESOURCE_CLAIM, RUNTIME_CLASS, VOLUME_ATTACHMENT},
+        resource,
+        resource::{CSI_DRIVER, RESOURCE_CLAIM, RUNTIME_CLASS, VOLUME_ATTACHMENT},
     },
-    runtime::{
+    k8s::{
         cache::{Cache, Scope, Subscription},
         error::ApiError,
-        health::Problem,
         key::ObjectKey,
         kind::{ENDPOINT_SLICE, Kind, NAMESPACE, POD, SERVICE, SERVICE_CIDR},
-        queue::{backoff, jittered},
     },
+    util::jitter::jittered,
 };
 
 /// The kinds of which every object is kept. Of the others, only what some node wants.
@@ -57,7 +59,7 @@ impl Source {
         scope: Scope,
         decode: impl Fn(&ObjectKey, &str) -> serde_json::Result<Option<Item>> + Send + Sync + 'static,
     ) -> Self {
-        let cache = hub.operator.watches.cache_with(scope, {
+        let cache = hub.operator.cache_factory.cache_with(scope, {
             let (hub, kind) = (hub.clone(), kind.clone());
             move |key, json| {
                 let Some(item) = decode(key, json)? else { return Ok(None) };
@@ -160,7 +162,7 @@ impl Sources {
     }
 
     pub fn troubles(&self) -> impl Iterator<Item = ApiError> {
-        self.main.values().filter_map(|source| source.cache.trouble().borrow().clone())
+        self.main.values().filter_map(|source| source.cache.last_error().borrow().clone())
     }
 
     pub fn fetch(&mut self, fetches: Vec<Fetch>) {
@@ -174,7 +176,7 @@ impl Sources {
             let cache = self.cache(kind);
             if !cache.is_synced() || fetches.len() > MOST_SINGLE_FETCHES {
                 // A new cache makes the watch list again for all of its caches, and tells when that is done.
-                let marker = self.hub.operator.watches.cache_with(scope_of(kind), |_, _| Ok(None::<()>));
+                let marker = self.hub.operator.cache_factory.cache_with(scope_of(kind), |_, _| Ok(None::<()>));
                 self.started.push(async move { marker.synced().map(|()| fetches).await }.boxed());
             } else {
                 let (turns, health) = (&self.turns, &self.hub.operator.health);

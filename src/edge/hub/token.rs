@@ -8,12 +8,12 @@ use tokio::sync::Semaphore;
 
 use crate::{
     edge::tls,
-    runtime::{
+    k8s::{
         cluster::{Call, Cluster},
         error::ApiError,
         kind::Kind,
-        queue::jittered,
     },
+    util::jitter::jittered,
 };
 
 static TOKEN_REVIEW: Kind = Kind::new("authentication.k8s.io/v1", "TokenReview", "tokenreviews");

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::Name;
-use crate::{edge::object::Id, runtime::kind::POD};
+use crate::{edge::object::Id, k8s::kind::POD};
 
 /// Stands for all pods of one node.
 pub fn pods_of(node: &str) -> Id {

@@ -9,6 +9,11 @@ use tokio::sync::RwLock;
 
 use super::tolerations::Tolerations;
 use crate::{
+    controller::{
+        Queue,
+        queue::Outcome,
+        writer::{PatchType, Writer},
+    },
     edge::{
         hub::{Caches, Fate, Hub, is_same_order, may_change_selection, node_selector},
         item::{Item, ORIGINAL_TOLERATIONS},
@@ -16,13 +21,7 @@ use crate::{
         origin::{Origin, is_young},
         references::is_mirror,
     },
-    runtime::{
-        key::ObjectKey,
-        kind::POD,
-        queue::{Outcome, Queue},
-        view,
-        writer::{PatchType, Writer},
-    },
+    k8s::{key::ObjectKey, kind::POD, view},
 };
 
 /// Holds an EdgeSync until its nodes' pods have their own tolerations again.

@@ -14,7 +14,7 @@ pub use status::{MAX_LAGGING, NodeGauges, explain_lag};
 pub use trust::keep_trust;
 
 use super::hub::{Caches, Hub};
-use crate::runtime::writer::Writer;
+use crate::controller::writer::Writer;
 
 pub async fn keep_edge_syncs(hub: &Hub, caches: &Caches, gauges: &NodeGauges, outages: &Outages) {
     // The times in a status come from the Nodes' conditions.
@@ -23,5 +23,5 @@ pub async fn keep_edge_syncs(hub: &Hub, caches: &Caches, gauges: &NodeGauges, ou
         let autonomy = autonomy::Autonomy::new(hub, caches, &writer);
         tokio::join!(autonomy.run(), status::run(hub, caches, gauges, outages, &writer, &autonomy));
     };
-    hub.operator.leadership.each_term(term).await;
+    hub.operator.while_leader(term).await;
 }

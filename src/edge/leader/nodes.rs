@@ -16,22 +16,19 @@ use super::{
     synced::{self, Facts, Observed, REFUSED, SWITCHING_BACK, Selection, Step},
 };
 use crate::{
+    controller::{
+        Queue, conditions,
+        conditions::EDGE_SYNCED,
+        events::Severity,
+        queue::Outcome,
+        writer::{PatchType, Writer},
+    },
+    daemon::metrics::Labels,
     edge::{
         hub::{Hub, Name, Synced, may_change_selection, node_selector},
         protocol::{Cause, Standing},
     },
-    runtime::{
-        cache::Subscription,
-        conditions::{self, EDGE_SYNCED},
-        error::ApiError,
-        events::Severity,
-        key::ObjectKey,
-        kind::NODE,
-        metrics::Labels,
-        queue::{Outcome, Queue},
-        view,
-        writer::{PatchType, Writer},
-    },
+    k8s::{cache::Subscription, error::ApiError, key::ObjectKey, kind::NODE, view},
 };
 
 const CONCURRENCY: usize = 4;
@@ -93,7 +90,7 @@ pub async fn keep_node_conditions(hub: &Hub, outages: &Outages) {
             () = queue.run(CONCURRENCY, |key| controller.reconcile(key)) => {}
         }
     };
-    hub.operator.leadership.each_term(term).await;
+    hub.operator.while_leader(term).await;
 }
 
 fn subscribe(hub: &Hub, queue: &Queue<ObjectKey>) -> [Subscription; 3] {
@@ -199,13 +196,13 @@ impl Controller<'_> {
             Step::Wait(pause) => (present.clone(), Some(pause)),
             Step::Remove => (None, None),
             Step::Set(verdict) => {
-                let unchanged = present.as_ref().filter(|present| present.is_true == verdict.holds);
+                let unchanged = present.as_ref().filter(|present| present.is_true == verdict.is_true);
                 let since = match unchanged.and_then(|present| present.since) {
                     Some(since) => since,
-                    None if verdict.holds => conditions::stored(Timestamp::now()).0,
+                    None if verdict.is_true => conditions::stored(Timestamp::now()).0,
                     None => self.outages.since(self.hub, &node.name),
                 };
-                let (is_true, reason) = (verdict.holds, verdict.reason.into());
+                let (is_true, reason) = (verdict.is_true, verdict.reason.into());
                 (Some(Synced { is_true, reason, message: verdict.message, since: Some(since) }), None)
             }
         };
@@ -247,7 +244,7 @@ impl Controller<'_> {
             condition: None,
         });
         // With no API server the hub takes no sessions, so that time does not count against a node.
-        let starts_over = history.selection != selection || self.hub.nodes().all.trouble().borrow().is_some();
+        let starts_over = history.selection != selection || self.hub.nodes().all.last_error().borrow().is_some();
         if starts_over || history.observed == Observed::Connected(Standing::InSync) {
             history.out_of_sync_since = now;
         }

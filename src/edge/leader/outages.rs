@@ -6,8 +6,9 @@ use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
 
 use crate::{
+    controller::conditions,
     edge::hub::{Hub, Name},
-    runtime::{conditions, key::ObjectKey},
+    k8s::key::ObjectKey,
 };
 
 /// The time is `None` for a node that this leader has last seen in sync.

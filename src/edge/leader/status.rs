@@ -18,17 +18,18 @@ use super::{
 };
 use crate::{
     api::{EdgeSyncStatus, LaggingNode, NodeCounts},
+    controller::{
+        Queue, conditions,
+        conditions::{ConditionUpdate, READY},
+        queue::Outcome,
+        writer::Writer,
+    },
+    daemon::metrics::{Labels, Metrics},
     edge::{
         hub::{Caches, Hub, Name},
         protocol::Standing,
     },
-    runtime::{
-        conditions::{self, READY, Verdict},
-        key::ObjectKey,
-        metrics::{Labels, Metrics},
-        queue::{Outcome, Queue},
-        writer::Writer,
-    },
+    k8s::key::ObjectKey,
 };
 
 const IN_SYNC: &str = "InSync";
@@ -129,7 +130,7 @@ impl Loop<'_> {
             let since = *self.deleting_since.lock().entry(key).or_insert_with(Instant::now);
             if since.elapsed() > SLOW_DELETION {
                 self.writer
-                    .set_status(syncs, &sync, held(&sync.status, sync.meta.generation, Timestamp::now()))
+                    .update_status(syncs, &sync, held(&sync.status, sync.meta.generation, Timestamp::now()))
                     .await?;
             }
             return Ok(Some(CLEAN_UP_PAUSE));
@@ -158,7 +159,7 @@ impl Loop<'_> {
         if let Some(wait) = wait.filter(|wait| !wait.is_zero() && sync.status.observed_generation == Some(generation)) {
             return Ok(Some(wait));
         }
-        self.writer.set_status(syncs, &sync, status).await?;
+        self.writer.update_status(syncs, &sync, status).await?;
         self.written.lock().insert(key, Instant::now());
         Ok(None)
     }
@@ -167,15 +168,19 @@ impl Loop<'_> {
 fn held(previous: &EdgeSyncStatus, generation: i64, now: Timestamp) -> EdgeSyncStatus {
     let message = "It waits until its nodes' pods have their own tolerations again. Mend any EdgeSync that is Invalid, \
                    and see the operator's log.";
-    let mut conditions =
-        conditions::build(&previous.conditions, generation, now, [(READY, Verdict::no("Deleting", message))]);
+    let mut conditions = conditions::build(
+        &previous.conditions,
+        generation,
+        now,
+        [(READY, ConditionUpdate::new_false("Deleting", message))],
+    );
     conditions.extend(conditions::find(&previous.conditions, IN_SYNC).cloned());
     EdgeSyncStatus { observed_generation: Some(generation), conditions, ..previous.clone() }
 }
 
 struct Facts {
     generation: i64,
-    ready: Verdict,
+    ready: ConditionUpdate,
     nodes: Vec<Name>,
     standings: Arc<BTreeMap<String, Standing>>,
     has_url: bool,
@@ -220,11 +225,16 @@ fn plan(previous: &EdgeSyncStatus, facts: Facts, now: Timestamp, since: impl Fn(
     let in_sync = match lags.first() {
         Some((node, reason)) => {
             let why = explain_lag(reason);
-            Verdict::no(reason, format!("{} of {} nodes are not current. {node} {why}.", lags.len(), nodes.len()))
+            ConditionUpdate::new_false(
+                *reason,
+                format!("{} of {} nodes are not current. {node} {why}.", lags.len(), nodes.len()),
+            )
         }
-        None if !ready.holds => Verdict::no("NotReady", "Not all that the spec names is served; see Ready."),
-        None if nodes.is_empty() => Verdict::yes("NoNodes", "No node matches spec.nodeSelector."),
-        None => Verdict::yes(IN_SYNC, "Every selected node is current."),
+        None if !ready.is_true => {
+            ConditionUpdate::new_false("NotReady", "Not all that the spec names is served; see Ready.")
+        }
+        None if nodes.is_empty() => ConditionUpdate::new_true("NoNodes", "No node matches spec.nodeSelector."),
+        None => ConditionUpdate::new_true(IN_SYNC, "Every selected node is current."),
     };
     EdgeSyncStatus {
         observed_generation: Some(generation),
@@ -242,7 +252,7 @@ mod tests {
     fn a_large_outage_is_counted_in_full_listed_in_part_and_stays_equal_as_time_passes() {
         let facts = || Facts {
             generation: 1,
-            ready: Verdict::yes("Serving", ""),
+            ready: ConditionUpdate::new_true("Serving", ""),
             nodes: (100..200).map(|n| n.to_string().into()).collect(),
             standings: Arc::new([("100".into(), Standing::InSync), ("101".into(), Standing::Behind)].into()),
             has_url: true,

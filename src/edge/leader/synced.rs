@@ -6,11 +6,11 @@
 use std::time::Duration;
 
 use crate::{
+    controller::conditions::ConditionUpdate,
     edge::{
         hub::Synced,
         protocol::{Cause, Standing},
     },
-    runtime::conditions::Verdict,
 };
 
 /// A node pauses for up to 10 s between attempts, and an attempt may take as long again.
@@ -66,7 +66,7 @@ pub struct Facts {
 pub enum Step {
     Keep,
     Wait(Duration),
-    Set(Verdict),
+    Set(ConditionUpdate),
     Remove,
 }
 
@@ -89,10 +89,10 @@ fn plan_unselected(present: Option<&Synced>, facts: Facts) -> Option<Step> {
     let awaited_restore =
         facts.selection == Selection::Unknown && present.is_some_and(|present| present.message == AWAITS_RESTORE);
     Some(match facts.observed {
-        Observed::Absent(Cause::AwaitingRestore) => Step::Set(Verdict::no(REFUSED, AWAITS_RESTORE)),
+        Observed::Absent(Cause::AwaitingRestore) => Step::Set(ConditionUpdate::new_false(REFUSED, AWAITS_RESTORE)),
         _ if present.is_some() && !was_refused && facts.selection == Selection::NotSelected => Step::Remove,
         Observed::Absent(Cause::NotSelected) if !facts.switching_back.is_zero() => Step::Wait(facts.switching_back),
-        Observed::Absent(Cause::NotSelected) => Step::Set(Verdict::no(
+        Observed::Absent(Cause::NotSelected) => Step::Set(ConditionUpdate::new_false(
             REFUSED,
             "The node runs `moorline edge`, but no EdgeSync selects it, so its kube-proxy and CoreDNS get no Services. \
              Label the node, apply an EdgeSync, or stop the service.",
@@ -109,12 +109,15 @@ fn plan_unselected(present: Option<&Synced>, facts: Facts) -> Option<Step> {
 }
 
 /// What to say of a selected node, and how long its state must last first. `None` if nothing new is known.
-fn verdict(present: Option<&Synced>, facts: Facts) -> Option<(Verdict, Duration)> {
+fn verdict(present: Option<&Synced>, facts: Facts) -> Option<(ConditionUpdate, Duration)> {
     let link_lost =
         "The node no longer reaches the hub. Check its uplink and its power, then `journalctl -u moorline-edge`.";
     let (reason, message, patience) = match facts.observed {
         Observed::Connected(Standing::InSync) => {
-            return Some((Verdict::yes("InSync", "The node has stored all that the hub has for it."), Duration::ZERO));
+            return Some((
+                ConditionUpdate::new_true("InSync", "The node has stored all that the hub has for it."),
+                Duration::ZERO,
+            ));
         }
         Observed::Connected(Standing::Syncing) => {
             ("Syncing", "The node is receiving its copy. If that lasts, check its uplink.", RECONNECT)
@@ -163,7 +166,7 @@ fn verdict(present: Option<&Synced>, facts: Facts) -> Option<(Verdict, Duration)
             }
         },
     };
-    Some((Verdict::no(reason, message), patience))
+    Some((ConditionUpdate::new_false(reason, message), patience))
 }
 
 /// Whether the condition already explains why nothing is heard from the node.

@@ -11,26 +11,26 @@ use k8s_openapi::{
 use serde::Deserialize;
 
 use crate::{
-    edge::{
-        hub::{
-            Hub,
-            identity::{self, LEADER_ADDRESS},
-        },
-        tls::Authority,
-    },
-    runtime::{
-        cache::{Cache, Scope},
-        cluster::Call,
-        error::{ApiError, Class, Failure},
-        hub::{CA_SECRET, TRUST_CONFIG_MAP},
-        key::ObjectKey,
-        kind::{CONFIG_MAP, MOORLINE_CONFIG, SECRET},
-        owner,
-        queue::{Outcome, Queue},
-        settings::config_key,
-        view::{self, Meta},
+    controller::{
+        Queue, ReconcileError,
+        queue::Outcome,
         writer::{MetadataPatch, PatchType, Writer},
     },
+    edge::{
+        hub::{Hub, identity, identity::LEADER_ADDRESS},
+        tls::Authority,
+    },
+    k8s::{
+        cache::{Cache, Scope},
+        cluster::Call,
+        error::{ApiError, ErrorClass},
+        key::ObjectKey,
+        kind::{CONFIG_MAP, MOORLINE_CONFIG, SECRET},
+        owner, view,
+        view::Meta,
+    },
+    settings::config_key,
+    wellknown::hub::{CA_SECRET, TRUST_CONFIG_MAP},
 };
 
 #[derive(PartialEq, Deserialize)]
@@ -44,8 +44,8 @@ pub async fn keep_trust(hub: &Hub) {
     let operator = &hub.operator;
     let term = |writer: Writer| async move {
         let key = operator.cluster.own_key(TRUST_CONFIG_MAP);
-        let maps = operator.watches.cache::<Published>(Scope::one(&CONFIG_MAP, &key));
-        let configs = operator.watches.cache::<view::MoorlineConfig>(Scope::one(&MOORLINE_CONFIG, &config_key()));
+        let maps = operator.cache_factory.cache::<Published>(Scope::one(&CONFIG_MAP, &key));
+        let configs = operator.cache_factory.cache::<view::MoorlineConfig>(Scope::one(&MOORLINE_CONFIG, &config_key()));
         tokio::join!(maps.synced(), configs.synced());
         let queue = Queue::new("hub-trust", &operator.metrics);
         let waker = || {
@@ -69,7 +69,7 @@ pub async fn keep_trust(hub: &Hub) {
             () = follow => {}
         }
     };
-    operator.leadership.each_term(term).await;
+    operator.while_leader(term).await;
 }
 
 async fn reconcile(
@@ -108,13 +108,13 @@ async fn reconcile(
 }
 
 /// Reads past the caches, since a cluster with no EdgeSync has no watch on any Secret.
-async fn keep_secret(hub: &Hub, writer: &Writer) -> Result<Secret, Failure> {
+async fn keep_secret(hub: &Hub, writer: &Writer) -> Result<Secret, ReconcileError> {
     let key = hub.operator.cluster.own_key(CA_SECRET);
     let secret = match hub.operator.cluster.get::<Secret>(&SECRET, &key).await? {
         Some(secret) => secret,
         None => {
             let Authority { certificate, key: private_key } = Authority::generate("Moorline hub CA")
-                .map_err(|error| Failure { class: Class::Transient, message: format!("cannot make a CA: {error}") })?;
+                .map_err(|error| ReconcileError::new(ErrorClass::Transient, format!("cannot make a CA: {error}")))?;
             let data = [("tls.crt", certificate), ("tls.key", private_key)];
             let secret = Secret {
                 metadata: owner::labelled(&key),

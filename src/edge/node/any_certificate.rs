@@ -8,7 +8,7 @@ use rustls::{
     server::danger::{ClientCertVerified, ClientCertVerifier},
 };
 
-use crate::{edge::tls::clients::verify_possession, runtime::tls};
+use crate::{edge::tls::clients::verify_possession, util::tls};
 
 /// Checks only that the caller holds its certificate's key. Each request compares the certificate with the node's.
 #[derive(Debug)]

@@ -13,12 +13,11 @@ use super::{
     upstream::Reach,
 };
 use crate::{
+    controller::{queue::backoff, writer::PatchType},
     edge::object::Id,
-    runtime::{
-        error::{ApiError, Class},
+    k8s::{
+        error::{ApiError, ErrorClass},
         kind::POD,
-        queue::backoff,
-        writer::PatchType,
     },
 };
 
@@ -56,7 +55,7 @@ async fn lift(node: &Node) {
         });
         if !finished.is_empty() && Instant::now() >= next_delivery {
             failures = if deliver(node, finished).await { 0 } else { failures + 1 };
-            next_delivery = Instant::now() + backoff(Class::Permanent, failures);
+            next_delivery = Instant::now() + backoff(ErrorClass::Permanent, failures);
         }
         tokio::time::sleep(CHECK_EVERY).await;
         if is_lifted {

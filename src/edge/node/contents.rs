@@ -10,11 +10,11 @@ use crate::{
         item::SERVICE_NAME_LABEL,
         object::{Id, Object},
     },
-    runtime::{
+    k8s::{
         kind::{ENDPOINT_SLICE, POD, SERVICE},
-        multimap::MultiMap,
         selector::Labels,
     },
+    util::multimap::MultiMap,
 };
 
 pub struct Contents {

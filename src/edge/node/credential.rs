@@ -6,11 +6,8 @@ use rustls::pki_types::{PrivateKeyDer, pem::PemObject};
 
 use crate::{
     edge::{protocol::ClientCertificate, tls},
-    runtime::{
-        client::Login,
-        error::Error,
-        kubeconfig::{self, InlineSecrets},
-    },
+    k8s::{client::Login, kubeconfig, kubeconfig::InlineSecrets},
+    util::error::Error,
 };
 
 pub struct Credential {

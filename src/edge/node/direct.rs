@@ -11,21 +11,24 @@ use tokio::{sync::Notify, time::Instant};
 
 use super::{Node, disk::Changes, overlay::own_pods, upstream::Reach};
 use crate::{
+    daemon::metrics::Metrics,
     edge::{
-        item::{self, Item, Items, Reached},
+        item,
+        item::{Item, Items, Reached},
         object::{Id, within},
         origin::{ORIGIN, Origin, is_young},
-        resource::{self, VOLUME_CLAIM},
+        resource,
+        resource::VOLUME_CLAIM,
     },
-    runtime::{
-        cache::{Cache, Scope, Subscription, Watches},
+    k8s::{
+        cache::{Cache, CacheFactory, Scope, Subscription},
         cluster::Call,
-        error::{ApiError, Error},
+        error::ApiError,
         key::ObjectKey,
         kind::{CONFIG_MAP, Kind, NODE, POD, SECRET},
-        metrics::Metrics,
         view::Bare,
     },
+    util::error::Error,
 };
 
 /// A hub that only restarts is back before this.
@@ -58,7 +61,7 @@ struct Watched {
 
 struct Direct<'a> {
     node: &'a Node,
-    watches: Watches,
+    watches: CacheFactory,
     changed: Arc<Notify>,
     watched: BTreeMap<Id, Watched>,
     read: BTreeMap<Id, (Instant, Option<Arc<Item>>)>,
@@ -68,7 +71,7 @@ struct Direct<'a> {
 
 impl<'a> Direct<'a> {
     fn new(node: &'a Node) -> Self {
-        let watches = Watches::new(node.upstream.cluster(), node.health.clone(), Metrics::default());
+        let watches = CacheFactory::new(node.upstream.cluster(), node.health.clone(), Metrics::default());
         Self {
             node,
             watches,

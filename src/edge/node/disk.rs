@@ -15,11 +15,8 @@ use redb::{Database, ReadableDatabase, ReadableTable, StorageBackend, TableDefin
 use super::files::{self, StateFolder};
 use crate::{
     edge::object::{Id, Object},
-    runtime::{
-        error::Error,
-        files::sync_folder,
-        kind::{CONFIG_MAP, SECRET},
-    },
+    k8s::kind::{CONFIG_MAP, SECRET},
+    util::{error::Error, files::sync_folder},
 };
 
 const FORMAT: &str = "1";
@@ -326,7 +323,7 @@ mod tests {
     use super::*;
     use crate::{
         edge::node::{overlay::Overlay, store::Store, tokens::Purpose},
-        runtime::kind::SERVICE,
+        k8s::kind::SERVICE,
     };
 
     const SERVICE_JSON: &[u8] = br#"{"metadata":{"name":"a"},"kind":"Service"}"#;

@@ -20,7 +20,7 @@ use crate::{
         item::SERVICE_NAME_LABEL,
         object::{Id, Object, elements, text},
     },
-    runtime::kind::{ENDPOINT_SLICE, POD, SERVICE},
+    k8s::kind::{ENDPOINT_SLICE, POD, SERVICE},
 };
 
 pub type PinnedPod<'a> = (&'a Id, &'a Pin, &'a Value);

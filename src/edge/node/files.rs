@@ -7,9 +7,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::runtime::{
+use crate::util::{
     error::Error,
-    files::{self, PRIVATE, sync_folder},
+    files,
+    files::{PRIVATE, sync_folder},
 };
 
 #[derive(Clone)]

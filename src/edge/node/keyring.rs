@@ -22,8 +22,8 @@ use super::{
     files::StateFolder,
 };
 use crate::{
-    edge::tls::{self, Authority},
-    runtime::error::Error,
+    edge::{tls, tls::Authority},
+    util::error::Error,
 };
 
 const LEADS_TO_ITSELF: &str = "the kubeconfig leads to the local API itself; pass one that leads to the API server";

@@ -31,22 +31,24 @@ use std::{
     sync::{Arc, atomic::AtomicBool},
 };
 
-use tokio::sync::watch;
-use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
-
-use crate::runtime::{
-    error::Error,
-    health::{Gate, Health},
-    listen::ListenAddress,
-    metrics::Metrics,
-    settings::HubUrl,
-};
 use credential::Credential;
 use files::StateFolder;
 use keyring::Keyring;
 use store::Store;
 use tokens::Tokens;
+use tokio::sync::watch;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use upstream::Upstream;
+
+use crate::{
+    daemon::{
+        health::{Health, ReadinessCheck},
+        listen::ListenAddress,
+        metrics::Metrics,
+    },
+    settings::HubUrl,
+    util::error::Error,
+};
 
 pub struct Options {
     pub kubeconfig: Option<PathBuf>,
@@ -77,7 +79,7 @@ pub async fn run(
     options: Options,
     health: Health,
     metrics: Metrics,
-    ready: Gate,
+    ready: ReadinessCheck,
     stop: &CancellationToken,
 ) -> Result<(), Error> {
     let credential = Credential::load(options.kubeconfig.as_deref()).await?;
@@ -102,7 +104,7 @@ pub async fn run(
     tracing::info!("serving the local API of {} at {}", node.name, node.keyring.local_url);
     let become_ready = async {
         let _ = node.store.changes().wait_for(|()| node.store.view().is_whole()).await;
-        ready.open();
+        ready.mark_ready();
     };
     // On a task of its own, since the others wait for the disk.
     let _server = AbortOnDropHandle::new(tokio::spawn(api::serve(node.clone(), listeners, acceptor)));

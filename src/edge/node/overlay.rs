@@ -12,7 +12,7 @@ use serde_json::Value;
 use super::{contents::Contents, disk::Objects, endpoints};
 use crate::{
     edge::object::{Id, Object, elements, is_finished, is_ready, text, within},
-    runtime::kind::{Kind, NODE, POD},
+    k8s::kind::{Kind, NODE, POD},
 };
 
 /// The cluster may still be marking the node's pods unready when the link returns.

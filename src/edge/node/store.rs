@@ -13,10 +13,7 @@ use super::{
     overlay::{Overlaid, Overlay, Pin},
     view::View,
 };
-use crate::{
-    edge::object::Id,
-    runtime::{error::Error, metrics::Metrics},
-};
+use crate::{daemon::metrics::Metrics, edge::object::Id, util::error::Error};
 
 /// With a pod's id after it, the name of a note that replaces that pod's entry in [`Note::Overlay`]. So one pod's
 /// status is saved without those of the others.
@@ -263,7 +260,7 @@ mod tests {
     use super::*;
     use crate::{
         edge::object::{Object, READS},
-        runtime::kind::{ENDPOINT_SLICE, Kind, POD, SERVICE},
+        k8s::kind::{ENDPOINT_SLICE, Kind, POD, SERVICE},
     };
 
     fn object(kind: &Kind, name: &str, mut value: Value) -> (Id, Option<Object>) {

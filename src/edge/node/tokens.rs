@@ -15,17 +15,18 @@ use super::{
     upstream::Reach,
 };
 use crate::{
+    controller::queue::backoff,
     edge::{
         object::{elements, is_finished, text},
         references::is_mirror,
         resource::SERVICE_ACCOUNT,
     },
-    runtime::{
+    k8s::{
         cluster::Call,
-        error::{ApiError, Class},
+        error::{ApiError, ErrorClass},
         key::ObjectKey,
-        queue::{backoff, jittered},
     },
+    util::jitter::jittered,
 };
 
 const DEFAULT_SECONDS: i64 = 3600;
@@ -133,7 +134,7 @@ pub async fn keep(node: &Node) {
         }
         failures = if is_complete { 0 } else { failures + 1 };
         let retry = async {
-            tokio::time::sleep(jittered(backoff(Class::Transient, failures))).await;
+            tokio::time::sleep(jittered(backoff(ErrorClass::Transient, failures))).await;
             node.upstream.until(|reach| reach == Reach::Up).await;
         };
         tokio::select! {

@@ -18,18 +18,19 @@ use super::{
     upstream::{PATIENCE, Reach},
 };
 use crate::{
+    daemon::{health::Problem, metrics::Metrics},
     edge::{
         object::{Id, Object},
         origin::{ORIGIN, kube_system},
+        protocol,
         protocol::{
-            self, Cause, Change, HEARTBEAT, Hello, Inventory, REVISION, ToHub, ToNode, Trust, VERSION, Welcome, digest,
-            frame,
+            Cause, Change, HEARTBEAT, Hello, Inventory, REVISION, ToHub, ToNode, Trust, VERSION, Welcome, digest, frame,
         },
     },
-    runtime::{
-        dialer::Dialer, error::Error, health::Problem, hub::TRUST_CONFIG_MAP, kind::CONFIG_MAP, metrics::Metrics,
-        settings::HubUrl,
-    },
+    k8s::kind::CONFIG_MAP,
+    settings::HubUrl,
+    util::{dialer::Dialer, error::Error},
+    wellknown::hub::TRUST_CONFIG_MAP,
 };
 
 const TRUST_FILE: &str = "hub.json";

@@ -9,13 +9,15 @@ use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::{Notify, watch};
 
 use super::{Node, keyring::Keyring, store::Note};
-use crate::runtime::{
-    cluster::{Call, Cluster},
-    error::{ApiError, Error},
-    key::ObjectKey,
-    kind::{LEASE, NODE},
-    metrics::Metrics,
-    queue::jittered,
+use crate::{
+    daemon::metrics::Metrics,
+    k8s::{
+        cluster::{Call, Cluster},
+        error::ApiError,
+        key::ObjectKey,
+        kind::{LEASE, NODE},
+    },
+    util::{error::Error, jitter::jittered},
 };
 
 /// Half of the kubelet's own, so that it gets an answer from here rather than none.

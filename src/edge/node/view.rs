@@ -12,7 +12,7 @@ use crate::{
         object::{Id, Object, within},
         resource::{DESCRIPTION, Resource},
     },
-    runtime::kind::Kind,
+    k8s::kind::Kind,
 };
 
 /// Far above any revision of etcd, so that a version shows by itself who gave it out.
@@ -189,7 +189,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::runtime::kind::SERVICE;
+    use crate::k8s::kind::SERVICE;
 
     fn service(revision: usize) -> Changes {
         let object = Object::new(&SERVICE, json!({"metadata": {"name": "a"}, "revision": revision}));

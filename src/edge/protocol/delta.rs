@@ -39,7 +39,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::runtime::kind::ENDPOINT_SLICE;
+    use crate::k8s::kind::ENDPOINT_SLICE;
 
     #[test]
     fn a_small_change_is_a_small_delta_that_fits_only_its_base() {

@@ -11,10 +11,10 @@ use tokio_rustls::{TlsConnector, client::TlsStream};
 use super::{GREETING_DEADLINE, HUB_NAME, Hello, frame};
 use crate::{
     edge::tls,
-    runtime::{
+    settings::HubUrl,
+    util::{
         dialer::{Dialer, Socket},
         error::Error,
-        settings::HubUrl,
         tls::{client_identity, provider},
     },
 };

@@ -17,7 +17,7 @@ use x509_parser::{
     prelude::{ASN1Time, FromDer, X509Certificate, X509Version},
 };
 
-use crate::runtime::{error::Error, tls::provider};
+use crate::util::{error::Error, tls::provider};
 
 /// Accepts callers with no certificate, and those whose certificate comes from one of the cluster's client CAs.
 ///

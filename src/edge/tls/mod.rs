@@ -12,7 +12,7 @@ use rustls::{
 };
 use x509_parser::prelude::{FromDer, X509Certificate};
 
-use crate::runtime::{error::Error, tls::provider};
+use crate::util::{error::Error, tls::provider};
 
 /// In PEM.
 #[derive(Clone, PartialEq)]

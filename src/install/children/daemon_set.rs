@@ -18,7 +18,7 @@ use serde::Serialize;
 use super::Child;
 use crate::{
     install::{AGENT, pod},
-    runtime::settings::AgentSettings,
+    settings::AgentSettings,
 };
 
 const METRICS_PORT: i32 = 10481;

@@ -10,17 +10,23 @@ use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use k8s_openapi::{Metadata, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::runtime::{
-    cache::{Cache, Scope, Subscription, View, Watches},
-    conditions::Verdict,
-    error::ApiError,
-    key::ObjectKey,
-    kind::{self, Kind},
-    owner::{self, Identity},
-    queue::Queue,
+use crate::{
+    controller::{
+        Queue,
+        conditions::ConditionUpdate,
+        writer::{MetadataPatch, PatchType, Writer},
+    },
+    k8s::{
+        cache::{Cache, CacheFactory, Scope, Subscription, View},
+        error::ApiError,
+        key::ObjectKey,
+        kind,
+        kind::Kind,
+        owner,
+        owner::Identity,
+        view::{Bare, Meta},
+    },
     settings::config_key,
-    view::{Bare, Meta},
-    writer::{MetadataPatch, PatchType, Writer},
 };
 
 /// A digest of what was wanted and of what the API server made of it. While it matches, the child
@@ -51,8 +57,8 @@ pub struct Slot<K> {
 }
 
 impl<K: Child> Slot<K> {
-    pub fn new(watches: &Watches, kind: &Kind, key: ObjectKey) -> Self {
-        let cache = watches.cache_with(Scope::one(kind, &key), |_, json| {
+    pub fn new(cache_factory: &CacheFactory, kind: &Kind, key: ObjectKey) -> Self {
+        let cache = cache_factory.cache_with(Scope::one(kind, &key), |_, json| {
             let mut object: K = serde_json::from_str(json)?;
             object.metadata_mut().managed_fields = None;
             Ok(Some(Present { meta: serde_json::from_str::<Bare>(json)?.metadata, object }))
@@ -84,8 +90,8 @@ impl<K: Child> Slot<K> {
         writer: &Writer,
         config: Option<Identity<'_>>,
         wanted: Option<K>,
-    ) -> Result<Option<Verdict>, ApiError> {
-        let mut trouble = self.cache.trouble();
+    ) -> Result<Option<ConditionUpdate>, ApiError> {
+        let mut trouble = self.cache.last_error();
         tokio::select! {
             biased;
             () = self.cache.synced() => {}
@@ -102,12 +108,12 @@ impl<K: Child> Slot<K> {
         let names_a_config = controller.is_some_and(|owner| owner.name_if(&kind::MOORLINE_CONFIG).is_some());
         if !names_a_config && !owner::has_our_label(&present.meta.labels) {
             let message = format!("The {} {key} is not Moorline's, and is left alone. Delete it.", kind.name);
-            return Ok(wanted.map(|_| Verdict::no("Conflict", message)));
+            return Ok(wanted.map(|_| ConditionUpdate::new_false("Conflict", message)));
         }
         *self.last_seen.lock() = wanted.is_some().then(|| present.clone());
         if present.meta.deleting {
             let message = format!("The {} {key} is being deleted. If that lasts, look at its finalizers.", kind.name);
-            return Ok(wanted.map(|_| Verdict::no("Replacing", message)));
+            return Ok(wanted.map(|_| ConditionUpdate::new_false("Replacing", message)));
         }
         let is_orphan = controller.is_some() && config.is_some_and(|config| !config.controls(controller));
         if is_orphan {
@@ -117,7 +123,7 @@ impl<K: Child> Slot<K> {
             writer.delete(kind, &present.meta).await?;
             let message =
                 format!("The {} {key} belonged to an earlier MoorlineConfig, and is being replaced.", kind.name);
-            return Ok(is_orphan.then(|| Verdict::no("Replacing", message)));
+            return Ok(is_orphan.then(|| ConditionUpdate::new_false("Replacing", message)));
         };
         let is_intact = config.map_or(controller.is_none(), |config| config.controls(controller))
             && owner::has_our_label(&present.meta.labels)

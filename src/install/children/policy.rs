@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::Child;
 use crate::{
     install::AGENT,
-    runtime::{agent_report, flannel},
+    wellknown::{agent_report, flannel},
 };
 
 /// CEL for: the maps at `path` in the old and the new object agree in every key but those for which `may_change` holds.

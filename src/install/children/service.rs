@@ -7,14 +7,14 @@ use k8s_openapi::{
 use serde::Serialize;
 
 use super::Child;
-use crate::{api::ServiceType, install::pod, runtime::conditions::Verdict};
+use crate::{api::ServiceType, controller::conditions::ConditionUpdate, install::pod};
 
 pub fn dns(type_: ServiceType, listening_on: u16) -> Service {
     service(type_, listening_on, &[("dns", "UDP", 53), ("dns-tcp", "TCP", 53)])
 }
 
 pub fn hub(type_: ServiceType, listening_on: u16) -> Service {
-    service(type_, listening_on, &[("hub", "TCP", crate::runtime::hub::PORT.into())])
+    service(type_, listening_on, &[("hub", "TCP", crate::wellknown::hub::PORT.into())])
 }
 
 fn service(type_: ServiceType, target: u16, ports: &[(&str, &str, i32)]) -> Service {
@@ -43,12 +43,12 @@ fn ports(service: &Service) -> impl Iterator<Item = &ServicePort> {
     service.spec.iter().flat_map(|spec| spec.ports.iter().flatten())
 }
 
-pub fn awaited_address(service: &Service) -> Option<Verdict> {
+pub fn awaited_address(service: &Service) -> Option<ConditionUpdate> {
     let addresses = service.status.as_ref().and_then(|status| status.load_balancer.as_ref()?.ingress.as_ref());
     let name = service.metadata.name.as_deref().unwrap_or_default();
     let message = format!("No load balancer has given the Service {name} an address. Install one, or choose NodePort.");
     (type_of(service) == Some("LoadBalancer") && addresses.is_none_or(Vec::is_empty))
-        .then(|| Verdict::no("NoLoadBalancer", message))
+        .then(|| ConditionUpdate::new_false("NoLoadBalancer", message))
 }
 
 /// Node ports, traffic policies and the like are left to users and load balancers.

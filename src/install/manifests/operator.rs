@@ -45,7 +45,7 @@ pub fn disruption_budget(namespace: Option<&str>) -> PodDisruptionBudget {
 pub fn deployment(image: &str, as_pod_network: bool) -> Deployment {
     let mut container =
         pod::container("operator", image, 10480, if as_pod_network { &["--agent-enabled"] } else { &[] });
-    let ports = [("dns", "UDP", 10453), ("dns-tcp", "TCP", 10453), ("hub", "TCP", crate::runtime::hub::PORT.into())];
+    let ports = [("dns", "UDP", 10453), ("dns-tcp", "TCP", 10453), ("hub", "TCP", crate::wellknown::hub::PORT.into())];
     container
         .ports
         .get_or_insert_default()

@@ -1,5 +1,5 @@
 use super::{Grant, Grantee, KEEP, READ, named_rule, rule};
-use crate::{install::AGENT, runtime::kind::GROUP};
+use crate::{install::AGENT, k8s::kind::GROUP};
 
 pub fn grants() -> Vec<Grant> {
     vec![

@@ -1,10 +1,8 @@
 use super::{Grant, Grantee, KEEP, READ, named_rule, rule};
 use crate::{
+    controller::election::LEASE_NAME,
     install::{DNS_SERVICE, HUB_SERVICE, OPERATOR},
-    runtime::{
-        election::LEASE_NAME,
-        kind::{GROUP, OUR_KINDS},
-    },
+    k8s::kind::{GROUP, OUR_KINDS},
 };
 
 pub fn grants() -> Vec<Grant> {

@@ -1,5 +1,5 @@
 use super::{Grant, Grantee, READ, rule};
-use crate::runtime::kind::GROUP;
+use crate::k8s::kind::GROUP;
 
 pub fn grants() -> Vec<Grant> {
     let manage = &["get", "list", "watch", "create", "patch", "delete"];

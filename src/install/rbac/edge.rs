@@ -1,7 +1,7 @@
 use super::{Grant, Grantee, READ, named_rule, rule};
-use crate::runtime::{
-    hub::{CA_SECRET, TRUST_CONFIG_MAP},
-    kind::GROUP,
+use crate::{
+    k8s::kind::GROUP,
+    wellknown::hub::{CA_SECRET, TRUST_CONFIG_MAP},
 };
 
 pub fn grants() -> Vec<Grant> {

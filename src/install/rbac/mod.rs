@@ -8,7 +8,7 @@ mod subnet;
 
 use k8s_openapi::api::rbac::v1::PolicyRule;
 
-use crate::runtime::kind::GROUP;
+use crate::k8s::kind::GROUP;
 
 const READ: &[&str] = &["get", "list", "watch"];
 /// A child is made by server-side apply, for which even `create` can be held to a name.

@@ -6,17 +6,18 @@ mod outage;
 use std::{sync::Arc, time::Duration};
 
 use ipnet::IpNet;
-
 pub use no_effect::find as without_effect;
 pub use outage::refuse_outage;
 
-use crate::runtime::{
-    cache::{Cache, Change, Scope, Subscription, Watches},
-    key::ObjectKey,
-    kind,
-    queue::Queue,
+use crate::{
+    controller::Queue,
+    k8s::{
+        cache::{Cache, CacheFactory, Change, Scope, Subscription},
+        key::ObjectKey,
+        kind,
+        view::{Node, SubnetPool},
+    },
     settings::{NetworkSettings, config_key},
-    view::{Node, SubnetPool},
 };
 
 /// The checks read every Node, so a burst of changes must lead to one of them.
@@ -48,9 +49,9 @@ pub struct FactSource {
 }
 
 impl FactSource {
-    pub fn new(watches: &Watches, queue: &Queue<ObjectKey>) -> Self {
-        let nodes: Cache<Node> = watches.cache(Scope::all(&kind::NODE));
-        let pools: Cache<SubnetPool> = watches.cache(Scope::all(&kind::SUBNET_POOL).retaining());
+    pub fn new(cache_factory: &CacheFactory, queue: &Queue<ObjectKey>) -> Self {
+        let nodes: Cache<Node> = cache_factory.cache(Scope::all(&kind::NODE));
+        let pools: Cache<SubnetPool> = cache_factory.cache(Scope::all(&kind::SUBNET_POOL).retaining());
         let (for_nodes, for_pools) = (queue.clone(), queue.clone());
         let subscriptions = [
             nodes.subscribe(move |Change { old, new, .. }| {

@@ -3,15 +3,13 @@
 use super::ClusterFacts;
 use crate::{
     api::Backend,
+    controller::conditions::ConditionUpdate,
     install::Serves,
-    runtime::{
-        conditions::Verdict,
-        settings::{AgentSettings, Settings},
-    },
+    settings::{AgentSettings, Settings},
 };
 
 /// A value that equals its flag is passed over, so a MoorlineConfig may spell out the defaults.
-pub fn find(settings: &Settings, flags: &Settings, serves: Serves, facts: &ClusterFacts) -> Option<Verdict> {
+pub fn find(settings: &Settings, flags: &Settings, serves: Serves, facts: &ClusterFacts) -> Option<ConditionUpdate> {
     let (network, agent) = (&settings.network, &settings.network.agent);
     let is_host_gw = network.backend == Backend::HostGw;
     // Agents that are run by hand read these too. The other settings of the agent shape its DaemonSet.
@@ -61,7 +59,7 @@ pub fn find(settings: &Settings, flags: &Settings, serves: Serves, facts: &Clust
     ];
     let fixed = checks.into_iter().find(|(applies, _)| *applies).map(|(_, message)| message.to_owned());
     let message = fixed.or_else(|| mtu_above_every_link(network.mtu?, facts))?;
-    Some(Verdict::no("NoEffect", message))
+    Some(ConditionUpdate::new_false("NoEffect", message))
 }
 
 fn mtu_above_every_link(mtu: u16, facts: &ClusterFacts) -> Option<String> {

@@ -7,10 +7,10 @@ use ipnet::IpNet;
 use super::ClusterFacts;
 use crate::{
     api::Backend,
-    runtime::{
-        agent_report::Interface, conditions::Verdict, flannel, iface::IfacePattern, settings::NetworkSettings,
-        view::Node,
-    },
+    controller::conditions::ConditionUpdate,
+    k8s::view::Node,
+    settings::{NetworkSettings, iface::IfacePattern},
+    wellknown::{agent_report::Interface, flannel},
 };
 
 const IPV6_LEAST_MTU: u16 = 1280;
@@ -35,7 +35,11 @@ const CHECKS: [(Check, Revert); 4] = [
 
 /// Takes each such setting back to its `last` value. If that is no better, the cluster has changed under a setting
 /// that was in force, and it can only be reported.
-pub fn refuse_outage(settings: &mut NetworkSettings, last: &NetworkSettings, facts: &ClusterFacts) -> Option<Verdict> {
+pub fn refuse_outage(
+    settings: &mut NetworkSettings,
+    last: &NetworkSettings,
+    facts: &ClusterFacts,
+) -> Option<ConditionUpdate> {
     let mut first = None;
     for (check, revert) in CHECKS {
         let Some(problem) = check(settings, facts) else { continue };
@@ -43,9 +47,12 @@ pub fn refuse_outage(settings: &mut NetworkSettings, last: &NetworkSettings, fac
         revert(&mut reverted, last);
         if check(&reverted, facts).is_none() {
             *settings = reverted;
-            first.get_or_insert(Verdict::no("WouldCutNodes", format!("{problem} The last value stays in force.")));
+            first.get_or_insert(ConditionUpdate::new_false(
+                "WouldCutNodes",
+                format!("{problem} The last value stays in force."),
+            ));
         } else {
-            first.get_or_insert(Verdict::no("CannotWork", problem));
+            first.get_or_insert(ConditionUpdate::new_false("CannotWork", problem));
         }
     }
     first

@@ -1,10 +1,8 @@
 use super::*;
 use crate::{
     install::Serves,
-    runtime::{
-        agent_report::{AgentReport, Interface},
-        settings::Settings,
-    },
+    settings::Settings,
+    wellknown::agent_report::{AgentReport, Interface},
 };
 
 const ALL: Serves = Serves { subnets: true, dns_port: Some(53), hub_port: Some(443) };

@@ -3,8 +3,9 @@ use std::{sync::Arc, time::Duration};
 use super::world::{World, nets};
 use crate::{
     api::PoolUsage,
-    runtime::{conditions, flannel},
+    controller::conditions,
     subnet::views::{Claim, ServiceRange, ServiceRangeSpec},
+    wellknown::flannel,
 };
 
 fn with_pool(spec: &str) -> World {
@@ -303,7 +304,7 @@ fn a_restored_claim_yields_to_a_node_that_has_its_subnet_and_ends_with_the_grace
     let mut world = with_restored_claims(false);
     world.join("live", "10.0.0.0/24");
     assert_eq!((world.lease("live").as_str(), world.claims.len()), ("Held 10.0.0.0/24", 2));
-    world.now += crate::runtime::cache::RESTORE_GRACE;
+    world.now += crate::k8s::cache::RESTORE_GRACE;
     world.wake_all();
     world.settle();
     assert_eq!(world.claims.len(), 1);

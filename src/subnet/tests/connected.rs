@@ -2,12 +2,12 @@ use std::{sync::Arc, time::Duration};
 
 use super::world::World;
 use crate::{
-    runtime::{
+    controller::{conditions, conditions::CONNECTED},
+    subnet::views::Claim,
+    wellknown::{
         agent_report::{AgentReport, ReportedFault},
-        conditions::{self, CONNECTED},
         flannel,
     },
-    subnet::views::Claim,
 };
 
 const HEALTHY: &str = "{reachesAny: true, watched: true}";

@@ -3,15 +3,13 @@ use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::world::World;
 use crate::{
-    runtime::{
-        conditions::{self, READY},
-        flannel,
-        view::Node,
-    },
+    controller::{conditions, conditions::READY},
+    k8s::view::Node,
     subnet::{
         announcement::Announcement,
         ranges::{Ranges, overlap},
     },
+    wellknown::flannel,
 };
 
 #[derive(Clone, Debug)]
@@ -91,7 +89,7 @@ proptest! {
         }
         world.settle();
 
-        let ready = world.leases.values().filter(|lease| conditions::holds(&lease.status.conditions, READY));
+        let ready = world.leases.values().filter(|lease| conditions::is_true(&lease.status.conditions, READY));
         for lease in ready {
             let name = &lease.meta.key.name;
             let subnets: Vec<_> = lease.status.subnets.iter().map(|subnet| subnet.net()).collect();
@@ -103,7 +101,7 @@ proptest! {
             prop_assert!(entry.owns(claim) && (entry.wanted().contains(&claim.subnet) || entry.waiting_node().is_some()));
         }
         let usage = world.pool("pool");
-        let is_full = conditions::holds(&usage.conditions, "Exhausted");
+        let is_full = conditions::is_true(&usage.conditions, "Exhausted");
         for (name, node) in &world.nodes {
             let entry = world.ledger.entry(name).unwrap();
             prop_assert!(entry.lease.is_some());
@@ -124,7 +122,7 @@ proptest! {
         let pairs = keys.into_iter().zip(values).chain([(flannel::SUBNET_MANAGER, "true".into())]);
         let node = Node { annotations: pairs.map(|(key, value)| (key.into(), value)).collect(), ..Node::default() };
         let Announcement { backend, announced, .. } = Announcement::of(Some(&node));
-        prop_assert_eq!(announced.holds, backend.is_some());
+        prop_assert_eq!(announced.is_true, backend.is_some());
         if let Some(backend) = backend {
             let data: Vec<_> = backend.data.iter().chain(&backend.data_v6).collect();
             prop_assert!(backend.type_.len() <= 63 && data.iter().all(|data| data.len() <= 1024));

@@ -11,18 +11,19 @@ use k8s_openapi::jiff::Timestamp;
 
 use crate::{
     api::{SubnetLeaseSpec, SubnetLeaseStatus, SubnetPoolStatus},
-    runtime::{
-        conditions::{self, READY},
+    controller::{conditions, conditions::READY},
+    k8s::{
         key::ObjectKey,
         kind,
-        owner::{Controller, Identity},
-        settings::Settings,
+        owner::{ControllerRef, Identity},
         view::{Meta, Node, SubnetLease, SubnetPool},
     },
+    settings::Settings,
     subnet::{
         Name,
         ledger::{Ledger, Woken},
-        plan::{self, RELEASE_AFTER, Step},
+        plan,
+        plan::{RELEASE_AFTER, Step},
         pool_loop,
         views::Claim,
     },
@@ -57,7 +58,7 @@ impl World {
         self.now += Duration::from_millis(1);
         let (key, uid) = (ObjectKey::global(name), self.now.to_string());
         let child = owner.map(|owner| owner.child(&key)).unwrap_or_default();
-        let controller = Controller::among(child.owner_references.unwrap_or_default());
+        let controller = ControllerRef::among(child.owner_references.unwrap_or_default());
         Meta {
             key,
             uid,

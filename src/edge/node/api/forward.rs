@@ -21,7 +21,7 @@ use crate::{
         },
         object::{Object, text},
     },
-    runtime::cluster::JSON,
+    k8s::cluster::JSON,
 };
 
 #[derive(Clone, Copy)]

@@ -16,16 +16,16 @@ mod watch;
 use std::sync::Arc;
 
 use http::{Method, StatusCode};
-
-use super::{Node, keyring::Caller, upstream::Reach};
-use crate::{
-    edge::{object::Id, resource},
-    runtime::kind::{ENDPOINT_SLICE, NAMESPACE, NODE, SERVICE, SERVICE_CIDR},
-};
 use reply::{Answer, Refused};
 use request::{Call, Target};
 use select::Filter;
 pub use server::serve;
+
+use super::{Node, keyring::Caller, upstream::Reach};
+use crate::{
+    edge::{object::Id, resource},
+    k8s::kind::{ENDPOINT_SLICE, NAMESPACE, NODE, SERVICE, SERVICE_CIDR},
+};
 
 async fn route(node: &Arc<Node>, caller: Caller, call: &Call) -> Answer {
     let Some(target) = Target::parse(call.uri.path()) else {

@@ -29,7 +29,7 @@ use crate::{
         object::{elements, is_finished},
         resource::{CSI_NODE, SERVICE_ACCOUNT},
     },
-    runtime::kind::{EVENT, Kind, LEASE, NODE, POD},
+    k8s::kind::{EVENT, Kind, LEASE, NODE, POD},
 };
 
 static CORE_EVENT: Kind = Kind::new("v1", "Event", "events");

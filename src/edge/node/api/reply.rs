@@ -10,7 +10,7 @@ use hyper::body::Frame;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Status, StatusDetails};
 use serde::Serialize;
 
-use crate::runtime::{cluster::JSON, kind::Kind};
+use crate::k8s::{cluster::JSON, kind::Kind};
 
 pub type Body = UnsyncBoxBody<Bytes, io::Error>;
 pub type Reply = Response<Body>;

@@ -7,7 +7,7 @@ use http::{HeaderMap, HeaderName, Method, Uri, request::Parts};
 use percent_encoding::percent_decode_str;
 
 use super::reply::Refused;
-use crate::{edge::object::Id, runtime::kind::Kind};
+use crate::{edge::object::Id, k8s::kind::Kind};
 
 #[derive(Clone)]
 pub struct Call {

@@ -9,9 +9,10 @@ use super::{
 use crate::{
     edge::{
         object::{Id, Object},
-        resource::{self, Resource},
+        resource,
+        resource::Resource,
     },
-    runtime::selector::Labels,
+    k8s::selector::Labels,
 };
 
 #[derive(Clone, Debug, PartialEq)]

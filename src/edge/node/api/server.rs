@@ -19,8 +19,8 @@ use super::{
     request::Call,
 };
 use crate::{
+    daemon::accept::{Limits, Stranger, accept},
     edge::node::{Node, credential::Shown},
-    runtime::accept::{Limits, Stranger, accept},
 };
 
 const LIMITS: Limits = Limits { connections: 1024, strangers: 256, grace: Duration::from_secs(1) };

@@ -1,0 +1,1 @@
+//! The reasons that the agent reports about its node.

@@ -1,0 +1,1 @@
+//! The reasons of EdgeSyncs and of the Nodes that they select.

@@ -1,0 +1,252 @@
+//! One DNSEndpoint object for each name, controlled by the binding that holds the name.
+
+use std::{collections::HashMap, sync::Arc};
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc;
+
+use super::{Change, Error, Planned, Provider, Setup, Survey, Verb};
+use crate::{
+    api::DnsEndpointProvider,
+    controller::writer::{PatchType, Writer},
+    dns::{hash::stable_hash, model::Wanted, name::Name, records::Value},
+    k8s::{
+        cache::{Cache, Scope, Subscription},
+        error::ApiError,
+        key::ObjectKey,
+        kind,
+        kind::Kind,
+        owner,
+        owner::Identity,
+        view::Meta,
+    },
+    util::multimap::MultiMap,
+};
+
+static DNS_ENDPOINT: Kind = Kind::new("externaldns.k8s.io/v1alpha1", "DNSEndpoint", "dnsendpoints");
+/// Its value is a hash of the DnsProvider's name, which may be too long for a label.
+const PROVIDER_LABEL: &str = "moorline.dev/dns-provider";
+const NAME_ANNOTATION: &str = "moorline.dev/dns-name";
+
+#[derive(PartialEq, Deserialize)]
+struct Stored {
+    metadata: Meta,
+    #[serde(default)]
+    spec: Spec,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+struct Spec {
+    endpoints: Vec<Endpoint>,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Endpoint {
+    dns_name: String,
+    record_type: String,
+    #[serde(rename = "recordTTL")]
+    record_ttl: i64,
+    targets: Vec<String>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Object {
+    key: ObjectKey,
+    /// The name and UID of its binding.
+    owner: Option<(String, String)>,
+    spec: Spec,
+}
+
+/// More than one only while a name moves between namespaces.
+type Held = Vec<Object>;
+
+pub struct DnsEndpoint {
+    cache: Cache<Stored>,
+    by_name: Arc<Mutex<MultiMap<Name, ObjectKey>>>,
+    edits: mpsc::UnboundedReceiver<Name>,
+    writer: Option<Writer>,
+    label: String,
+    srv_final_dot: bool,
+    subscription: Arc<Subscription>,
+}
+
+impl Stored {
+    fn name(&self) -> Option<Name> {
+        Name::parse(self.metadata.annotations.get(NAME_ANNOTATION)?).ok()
+    }
+}
+
+fn object_name(label: &str, name: &Name) -> String {
+    format!("moorline-{:016x}", stable_hash(format!("{label}/{name}")))
+}
+
+impl DnsEndpoint {
+    pub fn new(spec: &DnsEndpointProvider, setup: &Setup) -> Self {
+        let label = format!("{:016x}", stable_hash(&*setup.provider.name));
+        let scope = Scope::all(&DNS_ENDPOINT).with_labels(&format!("{PROVIDER_LABEL}={label}"));
+        let (cache, by_name) = (setup.cache_factory.cache::<Stored>(scope), Arc::<Mutex<MultiMap<_, _>>>::default());
+        let ((sender, edits), index, own) = (mpsc::unbounded_channel(), by_name.clone(), label.clone());
+        let subscription = cache.subscribe(move |change| {
+            for (stored, is_new) in [(change.old, false), (change.new, true)] {
+                let name = stored.and_then(|stored| stored.name());
+                // A copy that someone made of our object has our label too.
+                let Some(name) = name.filter(|name| *change.key.name == object_name(&own, name)) else { continue };
+                match is_new {
+                    true => index.lock().insert(name.clone(), change.key.clone()),
+                    false => index.lock().remove(&name, change.key),
+                }
+                let _ = sender.send(name);
+            }
+        });
+        let (writer, srv_final_dot) = (setup.writer.clone(), spec.srv_final_dot);
+        Self { cache, by_name, edits, writer, label, srv_final_dot, subscription: Arc::new(subscription) }
+    }
+
+    fn held(&self, name: &Name) -> Held {
+        let keys: Vec<_> = self.by_name.lock().get(name).cloned().collect();
+        let object = |stored: Arc<Stored>| {
+            let controller = stored.metadata.controller.clone().filter(|c| c.name_if(&kind::DNS_BINDING).is_some());
+            let owner = controller.map(|controller| (controller.name, controller.uid));
+            Object { key: stored.metadata.key.clone(), owner, spec: stored.spec.clone() }
+        };
+        keys.iter().filter_map(|key| self.cache.get(key)).map(object).collect()
+    }
+
+    fn names(&self) -> Vec<Name> {
+        let stored = self.cache.all();
+        stored.iter().filter_map(|stored| stored.name()).collect()
+    }
+
+    fn writer(&self) -> Result<&Writer, ApiError> {
+        self.writer.as_ref().ok_or(ApiError::NotLeader)
+    }
+
+    async fn apply(&self, name: &Name, Object { key, owner, spec }: &Object) -> Result<(), ApiError> {
+        #[derive(Serialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Manifest<'a> {
+            api_version: &'a str,
+            kind: &'a str,
+            metadata: ObjectMeta,
+            spec: &'a Spec,
+        }
+        let mut metadata = owner.as_ref().map_or_else(
+            || owner::labelled(key),
+            |(name, uid)| Identity { kind: &kind::DNS_BINDING, namespace: key.namespace(), name, uid }.child(key),
+        );
+        metadata.labels.get_or_insert_default().insert(PROVIDER_LABEL.into(), self.label.clone());
+        metadata.annotations = Some([(NAME_ANNOTATION.into(), name.to_string())].into());
+        let manifest = Manifest { api_version: &DNS_ENDPOINT.api_version, kind: &DNS_ENDPOINT.name, metadata, spec };
+        self.writer()?.patch(&self.cache, key, PatchType::Apply, &manifest).await
+    }
+}
+
+impl Provider for DnsEndpoint {
+    type Held = Held;
+
+    /// It shares the cache, and is told of no edits.
+    fn reader(&self) -> Self {
+        Self {
+            cache: self.cache.clone(),
+            by_name: self.by_name.clone(),
+            edits: mpsc::unbounded_channel().1,
+            writer: None,
+            label: self.label.clone(),
+            srv_final_dot: self.srv_final_dot,
+            subscription: self.subscription.clone(),
+        }
+    }
+
+    async fn check(&mut self) -> Result<(), Error> {
+        let mut trouble = self.cache.last_error();
+        tokio::select! {
+            biased;
+            Ok(error) = trouble.wait_for(Option::is_some) => error.clone().map_or(Ok(()), |error| Err(error.into())),
+            () = self.cache.synced() => Ok(()),
+        }
+    }
+
+    async fn survey(&mut self, wanted: &[Name]) -> Result<Survey<Held>, Error> {
+        let names = self.names().into_iter().chain(wanted.iter().cloned());
+        Ok(Survey {
+            held: names.map(|name| (name.clone(), self.held(&name))).collect::<HashMap<_, _>>(),
+            remark: String::new(),
+        })
+    }
+
+    async fn inspect(&mut self, name: &Name) -> Result<Held, Error> {
+        Ok(self.held(name))
+    }
+
+    fn plan(&self, name: &Name, held: &Held, wanted: Option<&Wanted>) -> Planned<Held> {
+        let Some(Wanted { records, holder, holder_uid, .. }) = wanted else {
+            return Ok((!held.is_empty()).then_some((Verb::Delete, Vec::new())));
+        };
+        let target = |value: &Value| match value {
+            Value::Srv { .. } if self.srv_final_dot => format!("{value}."),
+            _ => value.to_string(),
+        };
+        let endpoints = records.sets().map(|(type_, values)| Endpoint {
+            dns_name: name.to_string(),
+            record_type: type_.as_str().into(),
+            record_ttl: records.ttl.into(),
+            targets: values.iter().map(target).collect(),
+        });
+        let new = vec![Object {
+            key: ObjectKey::new(holder.namespace.clone(), object_name(&self.label, name)),
+            owner: (!holder_uid.is_empty()).then(|| (holder.name.to_string(), holder_uid.to_string())),
+            spec: Spec { endpoints: endpoints.collect() },
+        }];
+        Ok((new != *held).then_some((if held.is_empty() { Verb::Create } else { Verb::Change }, new)))
+    }
+
+    fn describe(_: &Name, held: &Held) -> Vec<String> {
+        let mut lines = Vec::new();
+        for Endpoint { dns_name, record_type, record_ttl, targets } in held.iter().flat_map(|o| &o.spec.endpoints) {
+            lines.extend(targets.iter().map(|target| format!("{dns_name} {record_ttl} {record_type} {target}")));
+        }
+        lines
+    }
+
+    fn load(_: &Change<Held>) -> f64 {
+        1.0
+    }
+
+    async fn commit(&mut self, changes: &[Change<Held>]) -> Result<(), Error> {
+        for Change { name, old, new, .. } in changes {
+            for object in new {
+                self.apply(name, object).await?;
+            }
+            let gone = old.iter().filter(|old| new.iter().all(|new| new.key != old.key));
+            for stored in gone.filter_map(|old| self.cache.get(&old.key)).collect::<Vec<_>>() {
+                self.writer()?.delete(&DNS_ENDPOINT, &stored.metadata).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn edited(&mut self) -> Name {
+        match self.edits.recv().await {
+            Some(name) => name,
+            None => std::future::pending().await,
+        }
+    }
+
+    /// Objects that are kept lose their owners, or they would go with the bindings.
+    async fn keep(&mut self) -> Result<(), Error> {
+        match self.check().await {
+            Err(Error::Down(fault)) if fault.reason == "ZoneRefused" => return Ok(()),
+            checked => checked?,
+        }
+        for name in self.names() {
+            for object in self.held(&name).into_iter().filter(|object| object.owner.is_some()) {
+                self.apply(&name, &Object { owner: None, ..object }).await?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,11 @@
+//! Small tools that know nothing of Kubernetes or of Moorline's resources.
+
+pub mod dialer;
+pub mod error;
+pub mod files;
+pub mod jitter;
+pub mod multimap;
+mod proxy;
+pub mod rotation;
+pub mod text;
+pub mod tls;
