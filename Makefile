@@ -25,8 +25,8 @@ upgrade-test: ## Upgrade from each release with traffic flowing; needs root
 	@scripts/upgrade-test.sh
 
 lint: ## Check formatting, lints and generated files
-	cargo fmt --check
-	cargo clippy --locked --all-targets -- -D warnings
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy --locked --lib -- --cfg fuzzing -D warnings
 	shellcheck --external-sources .ci/run $$(find scripts -name '*.sh')
 	cargo run --locked --quiet -- manifests --check

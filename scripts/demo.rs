@@ -1,9 +1,6 @@
 //! `make demo`: Moorline at work on a real control plane that lives in a temporary folder.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "unwinding is what cleans up")]
 
-#[path = "../tests/support/mod.rs"]
-mod support;
-
 use std::{io::IsTerminal, process::ExitCode, sync::atomic::Ordering, time::Duration};
 
 use serde_json::json;
@@ -15,7 +12,9 @@ use support::{
     link::State,
     operator::Operator,
     programs,
-    wait::{self, INTERRUPTED},
+    wait::{
+        INTERRUPTED, {self},
+    },
 };
 use tokio::signal::unix::{SignalKind, signal};
 

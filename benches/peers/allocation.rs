@@ -4,17 +4,19 @@ use std::{collections::HashSet, time::Instant};
 
 use futures::{AsyncBufReadExt, TryStreamExt};
 use serde_json::{Value, json};
+use support::{
+    TOKIO,
+    cluster::{Cluster, client_for, text},
+    operator::Operator,
+    process::Process,
+    programs,
+};
 
 use crate::{
-    load::{self, POD_RANGE},
-    measure::{Table, seconds},
-    support::{
-        TOKIO,
-        cluster::{Cluster, client_for, text},
-        operator::Operator,
-        process::Process,
-        programs,
+    load::{
+        POD_RANGE, {self},
     },
+    measure::{Table, seconds},
 };
 
 const NODES: usize = 1000;

@@ -8,11 +8,13 @@ use std::{
 };
 
 use serde_json::json;
+use support::{cluster::Cluster, dns, operator::Operator, ports, process::Process, programs};
 
 use crate::{
     load,
-    measure::{self, Table},
-    support::{cluster::Cluster, dns, operator::Operator, ports, process::Process, programs},
+    measure::{
+        Table, {self},
+    },
 };
 
 const NAMES: usize = 500;
@@ -52,9 +54,8 @@ fn name(number: usize) -> String {
 
 /// The median time from sending a change to the API server until BIND answers with its result.
 fn delay(server: SocketAddr, change: impl Fn(usize) -> Vec<String>) -> String {
-    (0..NAMES).for_each(|number| {
-        crate::support::wait::until("every name", || !dns::values(server, &name(number), "A").is_empty())
-    });
+    (0..NAMES)
+        .for_each(|number| support::wait::until("every name", || !dns::values(server, &name(number), "A").is_empty()));
     let round = |number| {
         std::thread::sleep(Duration::from_millis(300));
         let (started, expected) = (Instant::now(), change(number));

@@ -11,8 +11,11 @@ use std::{
 use prost::Message;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use serde_json::json;
+use support::{TOKIO, cluster::text, operator::Operator};
 use tokio::{
-    io::{self, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    io::{
+        AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, {self},
+    },
     net::TcpStream,
     sync::Mutex,
 };
@@ -20,9 +23,12 @@ use tokio_rustls::TlsConnector;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    load::{self, EDGE},
-    measure::{self, Table},
-    support::{TOKIO, cluster::text, operator::Operator},
+    load::{
+        EDGE, {self},
+    },
+    measure::{
+        Table, {self},
+    },
 };
 
 const SESSIONS: usize = 2000;

@@ -6,8 +6,7 @@ use std::{
 };
 
 use serde_json::{Value, json};
-
-use crate::support::{
+use support::{
     cluster::{API, Cluster},
     control_plane::Options,
     operator::Operator,

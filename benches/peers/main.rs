@@ -9,8 +9,6 @@ mod measure;
 mod offline;
 mod routes;
 mod scale;
-#[path = "../../tests/support/mod.rs"]
-mod support;
 mod tenants;
 mod uplink;
 

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::support::process::Process;
+use support::process::Process;
 
 #[derive(Default)]
 pub struct Table(Vec<String>);

@@ -3,11 +3,15 @@
 use std::time::Duration;
 
 use serde_json::json;
+use support::{edge::Edge, link::State, operator::Operator, wait};
 
 use crate::{
-    load::{self, EDGE},
-    measure::{self, Table},
-    support::{edge::Edge, link::State, operator::Operator, wait},
+    load::{
+        EDGE, {self},
+    },
+    measure::{
+        Table, {self},
+    },
 };
 
 /// The mean CPU time of the edge process for one pod's status.

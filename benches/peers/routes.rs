@@ -8,11 +8,15 @@ use std::{
 };
 
 use serde_json::json;
+use support::{cluster::Cluster, control_plane::Login, link::Link, operator::Operator, process::Process, programs};
 
 use crate::{
-    load::{self, POD_RANGE},
-    measure::{self, Table},
-    support::{cluster::Cluster, control_plane::Login, link::Link, operator::Operator, process::Process, programs},
+    load::{
+        POD_RANGE, {self},
+    },
+    measure::{
+        Table, {self},
+    },
 };
 
 const PEERS: usize = 5000;

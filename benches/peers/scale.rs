@@ -3,11 +3,15 @@
 use std::time::{Duration, Instant};
 
 use serde_json::json;
+use support::{cluster::Cluster, operator::Operator};
 
 use crate::{
-    load::{self, EDGE},
-    measure::{self, Table},
-    support::{cluster::Cluster, operator::Operator},
+    load::{
+        EDGE, {self},
+    },
+    measure::{
+        Table, {self},
+    },
 };
 
 const EVENTS: u32 = 200;

@@ -7,14 +7,16 @@ use std::{
 };
 
 use serde_json::{Value, json};
+use support::{
+    cluster::{API, Cluster},
+    dns,
+    operator::Operator,
+};
 
 use crate::{
     load,
-    measure::{self, Table},
-    support::{
-        cluster::{API, Cluster},
-        dns,
-        operator::Operator,
+    measure::{
+        Table, {self},
     },
 };
 

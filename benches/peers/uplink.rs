@@ -3,12 +3,16 @@
 use std::fs;
 
 use serde_json::json;
+use support::{
+    control_plane::Login, dns, edge::Edge, link::Link, operator::Operator, ports, process::Process, programs, wait,
+};
 
 use crate::{
-    load::{self, EDGE},
-    measure::{self, Table},
-    support::{
-        control_plane::Login, dns, edge::Edge, link::Link, operator::Operator, ports, process::Process, programs, wait,
+    load::{
+        EDGE, {self},
+    },
+    measure::{
+        Table, {self},
     },
 };
 

@@ -5,7 +5,5 @@ mod compatibility;
 mod dns;
 mod edge;
 mod install;
-mod runtime;
+mod operator;
 mod subnet;
-#[path = "../support/mod.rs"]
-mod support;

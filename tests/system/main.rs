@@ -7,7 +7,5 @@ mod chaos;
 mod install;
 mod lab;
 mod network;
-#[path = "../support/mod.rs"]
-mod support;
 mod upgrade;
 mod worker;

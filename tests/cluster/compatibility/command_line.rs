@@ -1,10 +1,14 @@
 //! The released commands and flags.
 
-use super::recording::{
-    compare::{self, Facts},
-    files_below, outputs, releases,
+use support::{
+    programs,
+    recording::{
+        compare::{
+            Facts, {self},
+        },
+        files_below, outputs, releases,
+    },
 };
-use crate::support::programs;
 
 /// Released ways to write values, of which the help says nothing.
 const COMMAND_LINES: &[&str] = &[

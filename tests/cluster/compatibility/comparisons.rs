@@ -1,12 +1,11 @@
 //! Shows that each comparison fails on a break, and passes an addition.
 
 use serde_json::{Value, json};
-
-use super::{
-    command_line,
-    recording::compare::{self, Facts},
-    schema,
+use support::recording::compare::{
+    Facts, {self},
 };
+
+use super::{command_line, schema};
 
 fn patched(value: &Value, patch: &Value) -> Value {
     let mut value = value.clone();

@@ -4,30 +4,31 @@ use std::{collections::BTreeMap, fs, net::SocketAddr, path::PathBuf, time::Durat
 
 use kube::config::Kubeconfig;
 use serde_json::{Value, json};
-use tempfile::TempDir;
-use tokio::{
-    io::{AsyncRead, AsyncWrite},
-    net::TcpListener,
-};
-
-use super::{
-    recording::{
-        NODE, Release, compare,
-        frames::{self, Frame, Hello, Sender, ToHub, ToNode},
-        local_api::LocalApi,
-        objects, outputs, releases,
-    },
-    restored::recorded_objects,
-};
-use crate::support::{
+use support::{
     TOKIO,
     authority::Authority,
     cluster::{API, Cluster},
     operator::{Operator, http_get},
     ports,
     process::Process,
-    programs, wait,
+    programs,
+    recording::{
+        NODE, Release, compare,
+        frames::{
+            Frame, Hello, Sender, ToHub, ToNode, {self},
+        },
+        local_api::LocalApi,
+        objects, outputs, releases,
+    },
+    wait,
 };
+use tempfile::TempDir;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpListener,
+};
+
+use super::restored::recorded_objects;
 
 const PATIENCE: Duration = Duration::from_secs(120);
 const PRICES: &str = "v1/configmaps/default/prices";

@@ -3,12 +3,12 @@
 use std::{fs, process::Command};
 
 use serde_json::Value;
-
-use super::{
+use support::{
+    programs, project_path,
     recording::{compare, files_below, releases},
-    schema,
 };
-use crate::support::{programs, project_path};
+
+use super::schema;
 
 fn read_yaml(path: &str) -> Value {
     serde_yaml::from_str(&fs::read_to_string(project_path(path)).unwrap()).unwrap()

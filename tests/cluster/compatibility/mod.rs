@@ -5,10 +5,7 @@ mod comparisons;
 mod edge;
 mod library;
 mod manifests;
-mod recording;
 mod resources;
 mod restored;
 mod schema;
 mod takeover;
-
-use crate::dns::servers;

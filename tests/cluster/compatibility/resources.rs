@@ -3,9 +3,10 @@
 use moorline::api;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
-
-use super::recording::{Release, compare, objects, releases};
-use crate::support::cluster::{Cluster, text};
+use support::{
+    cluster::{Cluster, text},
+    recording::{Release, compare, objects, releases},
+};
 
 fn resources(release: &Release) -> Vec<Value> {
     let resources: Vec<_> = release.json_lines(objects::FILE).into_iter().filter(objects::is_moorlines).collect();

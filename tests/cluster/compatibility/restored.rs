@@ -1,14 +1,11 @@
 //! A cluster and its DNS servers as a release left them, with the present CRDs and RBAC.
 
 use serde_json::{Value, json};
-
-use super::{
-    recording::{Release, objects, route53},
-    servers::{consul::Consul, moto::Moto, nameserver::Nameserver},
-};
-use crate::support::{
+use support::{
     cluster::{Cluster, text},
     ports, programs,
+    recording::{Release, objects, route53},
+    servers::{consul::Consul, moto::Moto, nameserver::Nameserver},
 };
 
 pub const LEADER_ADDRESS: &str = "moorline.dev/leader-address";

@@ -1,9 +1,12 @@
 //! Finds where a schema refuses, drops or reads differently what a released one took.
 
 use serde_json::{Value, json};
-
-use super::recording::compare::{self, Facts};
-use crate::support::cluster::{items, text};
+use support::{
+    cluster::{items, text},
+    recording::compare::{
+        Facts, {self},
+    },
+};
 
 /// New or reworded CEL rules on released fields, for which a test shows that they refuse nothing that was valid.
 const LOOSENED_RULES: &[&str] = &[];

@@ -1,17 +1,15 @@
 //! The present operator, on the cluster and the DNS servers that a release left.
 
 use serde_json::{Value, json};
-
-use super::{
-    recording::{BUILT_IN_ZONE, OPERATOR_FLAGS, compare, objects, outputs, releases, route53},
-    restored::{LEADER_ADDRESS, Restored},
-};
-use crate::support::{
+use support::{
     cluster::{API, NAMESPACE, condition, items, text},
     dns,
     operator::Operator,
+    recording::{BUILT_IN_ZONE, OPERATOR_FLAGS, compare, objects, outputs, releases, route53},
     wait,
 };
+
+use super::restored::{LEADER_ADDRESS, Restored};
 
 fn start_operator(restored: &Restored) -> Operator {
     let operator = Operator::start(&restored.cluster, OPERATOR_FLAGS);

@@ -1,14 +1,14 @@
 //! Bindings that are made from the annotations of kops and external-dns.
 
 use serde_json::{Value, json};
-
-use super::{ONLY_DNS, add_service, balance, bind_in, binding_path, edit, pointing, provide, ready};
-use crate::support::{
+use support::{
     cluster::{API, Cluster, NAMESPACE, text},
     dns,
     operator::Operator,
     wait,
 };
+
+use super::{ONLY_DNS, add_service, balance, bind_in, binding_path, edit, pointing, provide, ready};
 
 const KOPS: &str = "dns.alpha.kubernetes.io/internal";
 const HOSTNAME: &str = "external-dns.alpha.kubernetes.io/hostname";

@@ -4,15 +4,15 @@ use std::net::TcpStream;
 
 use hickory_proto::{op::Edns, rr::rdata::opt::EdnsOption};
 use serde_json::json;
-
-use super::{ONLY_DNS, bind, binding_path, edit, pointing, provide, ready};
-use crate::support::{
+use support::{
     cluster::{API, Cluster},
     crowd::{Crowd, assert_flood_is_cut_off},
     dns,
     operator::Operator,
     wait,
 };
+
+use super::{ONLY_DNS, bind, binding_path, edit, pointing, provide, ready};
 
 const SHOPS: &str = "shops.moorline.internal";
 

@@ -1,17 +1,16 @@
 //! What every provider must do, run against each.
 
 use serde_json::{Value, json};
-
-use super::{
-    ONLY_DNS, bind, edit, plan, pointing, provide, ready, remove,
-    servers::{consul::Consul, moto::Moto, nameserver::Nameserver},
-};
-use crate::support::{
+use support::{
     cluster::{Cluster, text},
     dns,
     operator::Operator,
-    programs, wait,
+    programs,
+    servers::{consul::Consul, moto::Moto, nameserver::Nameserver},
+    wait,
 };
+
+use super::{ONLY_DNS, bind, edit, plan, pointing, provide, ready, remove};
 
 struct Subject<'a> {
     zone: &'a str,

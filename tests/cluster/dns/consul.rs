@@ -1,21 +1,19 @@
 //! Consul, over TLS and under ACLs.
 
 use serde_json::{Value, json};
-
-use super::{
-    ONLY_DNS, add_service, bind, edit, pointing, problems, provide, ready, remove,
+use support::{
+    cluster::{API, Cluster, text},
+    dns,
+    operator::Operator,
+    programs,
     servers::{
         consul::{AGENT, Consul},
         put_secret,
     },
-    throughout,
+    wait,
 };
-use crate::support::{
-    cluster::{API, Cluster, text},
-    dns,
-    operator::Operator,
-    programs, wait,
-};
+
+use super::{ONLY_DNS, add_service, bind, edit, pointing, problems, provide, ready, remove, throughout};
 
 #[test]
 fn node_port_services_are_synced_into_consul_and_stay_there() {

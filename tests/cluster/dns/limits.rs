@@ -1,13 +1,13 @@
 //! The limits on what a namespace may publish.
 
 use serde_json::{Value, json};
-
-use super::{ONLY_DNS, bind, bind_in, edit, pointing, ready, remove};
-use crate::support::{
+use support::{
     cluster::{API, Cluster},
     dns,
     operator::Operator,
 };
+
+use super::{ONLY_DNS, bind, bind_in, edit, pointing, ready, remove};
 
 const FLAGS: [&str; 2] = [ONLY_DNS, "--dns-zone=test"];
 

@@ -8,15 +8,13 @@ mod pruning;
 mod restore;
 mod rfc2136;
 mod route53;
-pub mod servers;
 mod slow_reads;
 mod tenants;
 
 use std::{sync::mpsc::RecvTimeoutError, time::Duration};
 
 use serde_json::{Value, json};
-
-use crate::support::{
+use support::{
     cluster::{API, Cluster, condition, text},
     programs, wait,
 };

@@ -1,22 +1,20 @@
 //! Providers and API servers that are down, and what the status says of it.
 
 use serde_json::{Value, json};
-
-use super::{
-    ONLY_DNS, bind, bind_in, edit, pointing, provide, ready, remove, run_plan,
-    servers::{
-        nameserver::{Nameserver, SECRET},
-        put_secret,
-    },
-    throughout,
-};
-use crate::support::{
+use support::{
     api_proxy::ApiProxy,
     cluster::Cluster,
     dns,
     operator::{Operator, http_get},
-    programs, wait,
+    programs,
+    servers::{
+        nameserver::{Nameserver, SECRET},
+        put_secret,
+    },
+    wait,
 };
+
+use super::{ONLY_DNS, bind, bind_in, edit, pointing, provide, ready, remove, run_plan, throughout};
 
 #[test]
 fn a_provider_that_cannot_be_used_says_why_holds_up_nothing_else_and_catches_up() {

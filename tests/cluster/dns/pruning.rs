@@ -1,9 +1,9 @@
 //! A GitOps tool deletes objects in any order.
 
 use serde_json::Value;
+use support::{cluster::Cluster, operator::Operator, programs, servers::nameserver::Nameserver, wait};
 
-use super::{ONLY_DNS, bind, pointing, provide, ready, remove, servers::nameserver::Nameserver};
-use crate::support::{cluster::Cluster, operator::Operator, programs, wait};
+use super::{ONLY_DNS, bind, pointing, provide, ready, remove};
 
 const SECRET: &str = "/api/v1/namespaces/moorline-system/secrets/tsig";
 

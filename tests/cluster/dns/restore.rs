@@ -3,17 +3,16 @@
 use k8s_openapi::jiff::Timestamp;
 use rustix::process::Signal;
 use serde_json::{Value, json};
-
-use super::{
-    ONLY_DNS, add_service, balance, bind, bind_in, edit, pointing, provide, ready, remove,
-    servers::nameserver::Nameserver, throughout,
-};
-use crate::support::{
+use support::{
     cluster::{API, Cluster, text},
     dns,
     operator::Operator,
-    ports, programs, wait,
+    ports, programs,
+    servers::nameserver::Nameserver,
+    wait,
 };
+
+use super::{ONLY_DNS, add_service, balance, bind, bind_in, edit, pointing, provide, ready, remove, throughout};
 
 const CONFIG: &str = "/apis/moorline.dev/v1alpha1/moorlineconfigs/default";
 const HOSTNAME: &str = "external-dns.alpha.kubernetes.io/hostname";

@@ -1,16 +1,17 @@
 //! A BIND zone that others write to as well.
 
 use serde_json::json;
-
-use super::{
-    ONLY_DNS, add_service, balance, bind, edit, plan, pointing, problems, provide, ready, remove, run_plan,
-    servers::nameserver::Nameserver, throughout,
-};
-use crate::support::{
+use support::{
     cluster::{API, Cluster},
     dns,
     operator::Operator,
-    ports, programs, wait,
+    ports, programs,
+    servers::nameserver::Nameserver,
+    wait,
+};
+
+use super::{
+    ONLY_DNS, add_service, balance, bind, edit, plan, pointing, problems, provide, ready, remove, run_plan, throughout,
 };
 
 const STRANGERS: &str = r#"

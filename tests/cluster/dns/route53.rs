@@ -1,12 +1,15 @@
 //! Route 53's paging, limits, throttling and spelling, on moto.
 
 use serde_json::json;
-
-use super::{
-    ONLY_DNS, bind, edit, pointing, problems, provide, ready, remove,
+use support::{
+    cluster::Cluster,
+    operator::Operator,
+    process::Process,
+    programs,
     servers::moto::{KEY_ID, Moto},
 };
-use crate::support::{cluster::Cluster, operator::Operator, process::Process, programs};
+
+use super::{ONLY_DNS, bind, edit, pointing, problems, provide, ready, remove};
 
 #[test]
 fn route53_is_used_within_the_limits_that_aws_documents() {

@@ -12,9 +12,9 @@ use std::{
 
 use hickory_proto::{op::Message, rr::RecordType};
 use serde_json::json;
+use support::{cluster::Cluster, operator::Operator, ports, programs, servers::nameserver::Nameserver, wait};
 
-use super::{ONLY_DNS, bind, edit, pointing, provide, ready, servers::nameserver::Nameserver};
-use crate::support::{cluster::Cluster, operator::Operator, ports, programs, wait};
+use super::{ONLY_DNS, bind, edit, pointing, provide, ready};
 
 /// Passes DNS messages on to a server. Once armed, it leaves some of them without an answer.
 struct Front {

@@ -1,13 +1,13 @@
 //! What a tenant is told, and what is told of tenants.
 
 use serde_json::json;
-
-use super::{ONLY_DNS, bind, edit, pointing, provide, ready, remove};
-use crate::support::{
+use support::{
     cluster::Cluster,
     operator::{Operator, http_get},
     programs, wait,
 };
+
+use super::{ONLY_DNS, bind, edit, pointing, provide, ready, remove};
 
 #[test]
 fn failed_bindings_are_counted_while_they_fail() {

@@ -1,9 +1,9 @@
 //! The toleration that keeps a cut-off node's pods.
 
 use serde_json::{Value, json};
+use support::{cluster::Cluster, operator::Operator, wait};
 
 use super::site::*;
-use crate::support::{cluster::Cluster, operator::Operator, wait};
 
 #[test]
 fn the_longest_toleration_is_patched_in_and_taken_back() {

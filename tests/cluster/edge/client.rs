@@ -10,14 +10,13 @@ use http::Request;
 use http_body_util::BodyExt;
 use kube::config::Kubeconfig;
 use serde_json::Value;
-use tokio_util::task::AbortOnDropHandle;
-
-use crate::support::{
+use support::{
     TOKIO,
     cluster::{client_for, text},
     edge::Edge,
     wait,
 };
+use tokio_util::task::AbortOnDropHandle;
 
 pub const STRATEGIC: &str = "application/strategic-merge-patch+json";
 

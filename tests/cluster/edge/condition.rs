@@ -1,15 +1,15 @@
 //! The condition `MoorlineEdgeSynced` on each edge Node.
 
 use serde_json::{Value, json};
-
-use super::site::*;
-use crate::support::{
+use support::{
     cluster::{Cluster, condition, items, text},
     edge::Edge,
     link::State,
     operator::Operator,
     wait,
 };
+
+use super::site::*;
 
 fn node_writes(cluster: &Cluster) -> usize {
     cluster.operator_writes().iter().filter(|write| write.contains("/nodes/")).count()

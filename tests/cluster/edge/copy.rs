@@ -1,14 +1,14 @@
 //! The whole path, and what any loop must hold to.
 
 use serde_json::json;
-
-use super::site::*;
-use crate::support::{
+use support::{
     cluster::{Cluster, condition, text},
     link::State,
     operator::Operator,
     wait,
 };
+
+use super::site::*;
 
 #[test]
 fn a_node_gets_its_copy_and_serves_it_cut_off_and_after_a_restart() {

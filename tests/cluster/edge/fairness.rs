@@ -1,13 +1,13 @@
 //! One namespace's large objects hurt no other namespace.
 
 use serde_json::{Value, json};
-
-use super::{client::version_of, site::*};
-use crate::support::{
+use support::{
     cluster::{Cluster, condition, text},
     link::State,
     wait,
 };
+
+use super::{client::version_of, site::*};
 
 const BULK: &str = "/api/v1/namespaces/bulk";
 

@@ -12,9 +12,7 @@ use rustls::{
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
 use serde_json::json;
-
-use super::{client::Client, site::*};
-use crate::support::{
+use support::{
     api_proxy::ApiProxy,
     authority::{Authority, Credential},
     cluster::{Cluster, NAMESPACE, text},
@@ -24,6 +22,8 @@ use crate::support::{
     operator::Operator,
     wait,
 };
+
+use super::{client::Client, site::*};
 
 /// Version 1 of the stream: a plain frame with a Hello from the node shop-2.
 const HELLO: &[u8] = b"\0\0\0\x0b\0\x0a\x01\x01\x12\x06shop-2";

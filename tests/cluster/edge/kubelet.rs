@@ -1,9 +1,7 @@
 //! What a kubelet needs beyond its pods, and a node's first start.
 
 use serde_json::json;
-
-use super::site::*;
-use crate::support::{
+use support::{
     cluster::{Cluster, text},
     control_plane::Options,
     edge::Edge,
@@ -11,6 +9,8 @@ use crate::support::{
     operator::Operator,
     wait,
 };
+
+use super::site::*;
 
 const CERTIFICATES: &str = "/apis/certificates.k8s.io/v1beta1";
 

@@ -3,18 +3,18 @@
 use std::{fs, net::TcpStream};
 
 use serde_json::json;
-
-use super::{
-    client::{Client, version_of},
-    site::*,
-};
-use crate::support::{
+use support::{
     authority::Credential,
     cluster::{Cluster, kubectl_with, text},
     crowd::{Crowd, assert_flood_is_cut_off},
     edge::Edge,
     operator::Operator,
     wait,
+};
+
+use super::{
+    client::{Client, version_of},
+    site::*,
 };
 
 #[test]
@@ -134,8 +134,7 @@ fn a_rotated_credential_is_taken_up_and_an_expired_one_still_opens_the_local_api
     add_edge_sync(&cluster, "shops", &json!({}));
     let pem = cluster.plane.folder().join("kubelet-client-current.pem");
     let rotate = |last_year| {
-        let mut params =
-            crate::support::authority::Authority::client_params(&format!("system:node:{NODE}"), "system:nodes");
+        let mut params = support::authority::Authority::client_params(&format!("system:node:{NODE}"), "system:nodes");
         params.not_after = rcgen::date_time_ymd(last_year, 1, 1);
         let Credential { certificate, key } = cluster.plane.authority.issue(&params);
         fs::write(pem.with_extension("new"), certificate + &key).unwrap();

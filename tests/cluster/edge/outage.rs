@@ -1,12 +1,12 @@
 //! A node that is cut off, with the test in the kubelet's place.
 
 use serde_json::{Value, json};
+use support::{cluster::text, link::State, operator::metric, programs, wait};
 
 use super::{
     client::{Client, version_of},
     site::*,
 };
-use crate::support::{cluster::text, link::State, operator::metric, programs, wait};
 
 const LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/shop-1";
 

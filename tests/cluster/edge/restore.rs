@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
+use support::{cluster::Cluster, link::State, operator::Operator, wait};
 
 use super::site::*;
-use crate::support::{cluster::Cluster, link::State, operator::Operator, wait};
 
 /// A site with a pod, its Secret and a Service, and a snapshot of the cluster from before any of it existed.
 fn site_and_empty_cluster() -> (Site, PathBuf) {

@@ -1,13 +1,13 @@
 //! What all nodes of an EdgeSync share: Services, backend pods and `extra`.
 
 use serde_json::json;
-
-use super::site::*;
-use crate::support::{
+use support::{
     cluster::{condition, text},
     link::State,
     wait,
 };
+
+use super::site::*;
 
 const ALL_SERVICES: &str = "/api/v1/services?fieldSelector=metadata.namespace!=moorline-system";
 

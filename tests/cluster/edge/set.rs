@@ -1,9 +1,9 @@
 //! A node's own objects: all that its pods refer to, and no Secret besides.
 
 use serde_json::{Value, json};
+use support::{cluster::text, edge::Edge, wait};
 
 use super::{client::Client, site::*};
-use crate::support::{cluster::text, edge::Edge, wait};
 
 fn container(name: &str, more: Value) -> Value {
     let mut container = json!({"name": name, "image": "example.com/app"});

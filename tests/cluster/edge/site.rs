@@ -2,14 +2,14 @@
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
-
-use super::client::Client;
-use crate::support::{
+use support::{
     cluster::{API, Cluster, condition, text},
     edge::Edge,
     operator::Operator,
     wait,
 };
+
+use super::client::Client;
 
 pub const NODE: &str = "shop-1";
 pub const EDGE_LABEL: &str = "node-role.kubernetes.io/edge";

@@ -8,9 +8,9 @@ use std::{
 };
 
 use serde_json::json;
+use support::{cluster::text, link::State, process::Process, wait};
 
 use super::{client::version_of, site::*};
-use crate::support::{cluster::text, link::State, process::Process, wait};
 
 #[test]
 fn a_wiped_or_damaged_store_is_never_served_as_empty_and_fills_again() {

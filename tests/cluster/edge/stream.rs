@@ -1,9 +1,7 @@
 //! The stream: what it costs, several replicas, a change of CA, and no hub at all.
 
 use serde_json::{Value, json};
-
-use super::{client::Client, site::*};
-use crate::support::{
+use support::{
     authority::Authority,
     cluster::{NAMESPACE, text},
     edge::Edge,
@@ -13,6 +11,8 @@ use crate::support::{
     process::Process,
     programs, wait,
 };
+
+use super::{client::Client, site::*};
 
 #[test]
 fn only_differences_travel() {

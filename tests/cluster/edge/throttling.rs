@@ -6,9 +6,7 @@ use std::sync::{
 };
 
 use serde_json::json;
-
-use super::{client::Client, site::*};
-use crate::support::{
+use support::{
     api_proxy::ApiProxy,
     cluster::Cluster,
     control_plane::{Login, Options},
@@ -16,6 +14,8 @@ use crate::support::{
     operator::Operator,
     wait,
 };
+
+use super::{client::Client, site::*};
 
 /// Answers 429 to the first `times` requests that have `text`, and counts those.
 fn throttle(proxy: &ApiProxy, text: &'static str, times: u32) -> Arc<AtomicU32> {

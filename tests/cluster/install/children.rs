@@ -1,12 +1,12 @@
 use serde_json::{Value, json};
-
-use super::{AGENTS, CONFIG, POLICY, WITH_AGENTS};
-use crate::support::{
+use support::{
     api_proxy::ApiProxy,
     cluster::{Cluster, condition, text},
     operator::Operator,
     wait,
 };
+
+use super::{AGENTS, CONFIG, POLICY, WITH_AGENTS};
 
 const DNS: &str = "/api/v1/namespaces/moorline-system/services/moorline-dns";
 const HUB: &str = "/api/v1/namespaces/moorline-system/services/moorline-hub";

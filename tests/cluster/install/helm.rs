@@ -1,14 +1,14 @@
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
-
-use super::{CONFIG, documents, moorline, outcome};
-use crate::support::{
+use support::{
     cluster::{Cluster, text},
     control_plane::{Login, Options},
     operator::Operator,
     programs, project_path, wait,
 };
+
+use super::{CONFIG, documents, moorline, outcome};
 
 const CHART: &str = "config/helm/moorline";
 

@@ -12,8 +12,7 @@ use std::process::Output;
 
 use serde::Deserialize;
 use serde_json::Value;
-
-use crate::support::{
+use support::{
     cluster::{Cluster, items},
     programs,
 };

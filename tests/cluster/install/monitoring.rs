@@ -1,9 +1,9 @@
 use std::fs;
 
 use serde_json::{Value, json};
+use support::{programs, project_path};
 
 use super::{documents, items, outcome};
-use crate::support::{programs, project_path};
 
 #[test]
 fn each_alert_fires_for_its_fault_and_the_dashboard_s_queries_are_valid() {

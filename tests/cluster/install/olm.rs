@@ -1,14 +1,14 @@
 use std::{collections::BTreeSet, fs};
 
 use serde_json::{Value, json};
-
-use super::{CONFIG, documents, items};
-use crate::support::{
+use support::{
     cluster::{API, Cluster, text},
     control_plane::{Login, Options},
     operator::Operator,
     project_path,
 };
+
+use super::{CONFIG, documents, items};
 
 const ALLOWED_KINDS: [&str; 7] = [
     "ClusterServiceVersion",
@@ -123,7 +123,7 @@ fn installed_as_olm_would_do_it_the_operator_has_the_rights_that_it_needs() {
     let deployment = &install["deployments"][0];
     objects.push(json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": deployment["name"]}, "spec": deployment["spec"]}));
     let list = json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string();
-    crate::support::cluster::kubectl_with(&cluster.admin_kubeconfig, &["create", "-n", "operators", "-f", "-"], &list)
+    support::cluster::kubectl_with(&cluster.admin_kubeconfig, &["create", "-n", "operators", "-f", "-"], &list)
         .unwrap();
     cluster.wait_for_crds();
 

@@ -1,14 +1,14 @@
 use http::Request;
 use serde_json::{Value, json};
-
-use super::{CONFIG, WITH_AGENTS, documents, items};
-use crate::support::{
+use support::{
     TOKIO,
     cluster::{API, Cluster, client_for, text},
     control_plane::Login,
     operator::Operator,
     project_path, wait,
 };
+
+use super::{CONFIG, WITH_AGENTS, documents, items};
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/moorline-system/leases";
 

@@ -1,12 +1,12 @@
 use serde_json::{Value, json};
-
-use super::{items, moorline, outcome};
-use crate::support::{
+use support::{
     cluster::{Cluster, text},
     control_plane::Login,
     operator::Operator,
     programs, wait,
 };
+
+use super::{items, moorline, outcome};
 
 #[track_caller]
 fn wait_until_it_shows(cluster: &Cluster, arguments: &str, code: i32, in_order: &[&str]) {

@@ -1,11 +1,11 @@
 use serde_json::json;
-
-use super::{AGENTS, CONFIG, POLICY, WITH_AGENTS, moorline};
-use crate::support::{
+use support::{
     cluster::{API, Cluster},
     operator::Operator,
     wait,
 };
+
+use super::{AGENTS, CONFIG, POLICY, WITH_AGENTS, moorline};
 
 /// The names of all that is Moorline's, but its installation.
 fn footprint(cluster: &Cluster) -> Vec<String> {

@@ -1,11 +1,11 @@
 use serde_json::{Value, json};
-
-use super::{add_pool, claims, join, join_with, lease, node, pin, pool, wait_until_holds};
-use crate::support::{
+use support::{
     cluster::{Cluster, condition},
     operator::Operator,
     wait,
 };
+
+use super::{add_pool, claims, join, join_with, lease, node, pin, pool, wait_until_holds};
 
 #[test]
 fn a_waiting_node_gets_both_families_once_a_pool_selects_it() {

@@ -1,11 +1,11 @@
 use serde_json::json;
-
-use super::{join_with, lease, node};
-use crate::support::{
+use support::{
     cluster::{Cluster, condition},
     operator::Operator,
     wait,
 };
+
+use super::{join_with, lease, node};
 
 #[test]
 fn a_missing_agent_shows_at_no_extra_write() {

@@ -1,7 +1,5 @@
 use serde_json::{Value, json};
-
-use super::{add_pool, claims, join, join_with, lease, node, pin, wait_for_exact_books, wait_until_holds};
-use crate::support::{
+use support::{
     api_proxy::ApiProxy,
     cluster::{API, Cluster},
     dns,
@@ -9,6 +7,8 @@ use crate::support::{
     process::Signal,
     wait,
 };
+
+use super::{add_pool, claims, join, join_with, lease, node, pin, wait_for_exact_books, wait_until_holds};
 
 fn join_many(cluster: &Cluster, numbers: std::ops::Range<usize>) {
     numbers.for_each(|number| drop(join(cluster, &format!("node-{number}"))));

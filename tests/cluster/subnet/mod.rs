@@ -10,8 +10,7 @@ mod status;
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
-
-use crate::support::{
+use support::{
     cluster::{API, Cluster, condition, text},
     wait,
 };

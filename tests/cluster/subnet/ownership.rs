@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
+use support::{cluster::Cluster, operator::Operator, process::Process, programs, wait};
 
 use super::{CLAIMS, add_pool, claims, join, lease, node, pool, wait_until_holds};
-use crate::support::{cluster::Cluster, operator::Operator, process::Process, programs, wait};
 
 const CLAIM: &str = "subnet-10-80-0-0-24";
 

@@ -1,14 +1,14 @@
 use std::sync::{Arc, Mutex};
 
 use serde_json::{Value, json};
-
-use super::{CLAIMS, add_pool, claims, join, lease, node, pool, wait_for_exact_books, wait_until_holds};
-use crate::support::{
+use support::{
     api_proxy::ApiProxy,
     cluster::{API, Cluster, condition, text},
     operator::Operator,
     wait,
 };
+
+use super::{CLAIMS, add_pool, claims, join, lease, node, pool, wait_for_exact_books, wait_until_holds};
 
 const POOL: &str = "cidrs: [10.80.0.0/16]";
 

@@ -1,12 +1,12 @@
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp};
 use serde_json::json;
-
-use super::{CLAIMS, join_with, lease, node, wait_until_holds};
-use crate::support::{
+use support::{
     cluster::{API, Cluster},
     operator::Operator,
     wait,
 };
+
+use super::{CLAIMS, join_with, lease, node, wait_until_holds};
 
 fn configure(cluster: &Cluster, network: &serde_json::Value) {
     let config = format!("{API}/moorlineconfigs/default");

@@ -1,10 +1,12 @@
 use serde_json::json;
+use support::{cluster::API, operator::Operator, programs, wait};
 
 use super::shop::{NAME, Shop};
 use crate::{
     lab,
-    support::{cluster::API, operator::Operator, programs, wait},
-    worker::{self, BUSYBOX, wait_for_pod},
+    worker::{
+        BUSYBOX, wait_for_pod, {self},
+    },
 };
 
 #[test]

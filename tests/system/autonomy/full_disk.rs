@@ -1,17 +1,15 @@
 use std::{fs, io::Write, path::PathBuf};
 
 use serde_json::json;
-
-use crate::{
-    lab,
-    support::{
-        cluster::Cluster,
-        edge::Edge,
-        link::State,
-        operator::{Operator, metric},
-        wait,
-    },
+use support::{
+    cluster::Cluster,
+    edge::Edge,
+    link::State,
+    operator::{Operator, metric},
+    wait,
 };
+
+use crate::lab;
 
 fn start_on_small_disk(lab: &lab::Lab, cluster: &Cluster, operator: &Operator) -> Edge {
     let mut edge = Edge::start(cluster, operator, "shop");

@@ -1,20 +1,24 @@
 use std::{
     fs,
-    sync::mpsc::{self, RecvTimeoutError},
+    sync::mpsc::{
+        RecvTimeoutError, {self},
+    },
     time::{Duration, Instant},
 };
 
 use serde_json::{Value, json};
+use support::{
+    cluster::{API, Cluster, condition, text},
+    operator::Operator,
+    programs, wait,
+};
 
 use super::shop::{NAME, Shop};
 use crate::{
     lab,
-    support::{
-        cluster::{API, Cluster, condition, text},
-        operator::Operator,
-        programs, wait,
+    worker::{
+        BUSYBOX, wait_for_pod, {self},
     },
-    worker::{self, BUSYBOX, wait_for_pod},
 };
 
 const PODS: &str = "/api/v1/namespaces/default/pods";

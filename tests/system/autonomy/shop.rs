@@ -3,15 +3,15 @@
 use std::{fs, os::unix::fs::symlink, path::PathBuf};
 
 use serde_json::json;
+use support::{
+    authority::{Authority, Credential},
+    cluster::Cluster,
+    process::Process,
+    programs, project_path, wait,
+};
 
 use crate::{
     lab::Machine,
-    support::{
-        authority::{Authority, Credential},
-        cluster::Cluster,
-        process::Process,
-        programs, project_path, wait,
-    },
     worker::{Image, Worker},
 };
 

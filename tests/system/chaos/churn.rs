@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use serde_json::{Value, json};
+use support::cluster::Cluster;
 
 use super::stage::{BIND_ZONE, BUILT_IN_ZONE, CONSUL_ZONE, EDGE_LABEL, EDGES, MACHINES, Stage};
-use crate::support::cluster::Cluster;
 
 pub const NODES: &str = "/api/v1/nodes";
 pub const PODS: &str = "/api/v1/namespaces/default/pods";

@@ -4,15 +4,13 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use serde_json::{Value, json};
-
-use super::{
-    servers::http,
-    stage::{EDGES, MACHINES, Stage},
-};
-use crate::support::{
+use support::{
     link::State,
     process::{Process, Signal},
+    servers::http,
 };
+
+use super::stage::{EDGES, MACHINES, Stage};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Target {

@@ -8,21 +8,25 @@ use std::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering},
     },
-    thread::{self, JoinHandle},
+    thread::{
+        JoinHandle, {self},
+    },
     time::Duration,
 };
 
 use ipnet::IpNet;
 use serde_json::Value;
+use support::cluster::{items, text};
 
 use super::{
     Facts,
     churn::{KEPT, NODES, secret_prefix},
-    model::{self, name},
+    model::{
+        name, {self},
+    },
     observed,
     stage::{BIND_ZONE, BUILT_IN_ZONE, Stage},
 };
-use crate::support::cluster::{items, text};
 
 const PAUSE: Duration = Duration::from_millis(200);
 

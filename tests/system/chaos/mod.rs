@@ -13,9 +13,6 @@ mod faults;
 mod invariants;
 mod model;
 mod observed;
-#[allow(dead_code, reason = "the DNS tests use the rest")]
-#[path = "../../cluster/dns/servers/mod.rs"]
-mod servers;
 mod stage;
 mod takeover;
 
@@ -30,12 +27,9 @@ use faults::Schedule;
 use invariants::Invariants;
 use model::Model;
 use stage::Stage;
+use support::{link::State, programs};
 
-use crate::{
-    lab,
-    network::agent,
-    support::{link::State, programs},
-};
+use crate::{lab, network::agent};
 
 const TIME_TO_SETTLE: Duration = Duration::from_secs(60);
 const PAUSE: Duration = Duration::from_millis(250);

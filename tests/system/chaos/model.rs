@@ -5,13 +5,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
+use support::cluster::{Cluster, condition, items, text};
 
 use super::{
     Facts,
     churn::{BINDINGS, FLANNEL, NODES},
     stage::{STRANGERS_INSTANCE, STRANGERS_RECORDS},
 };
-use crate::support::cluster::{Cluster, condition, items, text};
 
 const PODS: &str = "/api/v1/pods";
 const SECRETS: &str = "/api/v1/secrets";

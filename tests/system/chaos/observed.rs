@@ -4,21 +4,19 @@ use std::{net::SocketAddr, path::Path};
 
 use hickory_proto::rr::{RData, RecordType};
 use serde_json::Value;
+use support::{
+    TOKIO,
+    cluster::{client_for, items, text},
+    dns,
+    edge::Edge,
+    servers::consul,
+};
 
 use super::{
     Facts,
     model::{COPIED, object_fact},
-    servers::consul,
 };
-use crate::{
-    lab::Machine,
-    support::{
-        TOKIO,
-        cluster::{client_for, items, text},
-        dns,
-        edge::Edge,
-    },
-};
+use crate::lab::Machine;
 
 /// Every record but those of the zone itself, as name without the zone, type and value.
 pub fn zone(server: SocketAddr, zone: &str) -> Result<Facts, String> {

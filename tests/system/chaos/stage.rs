@@ -3,18 +3,18 @@
 use std::fs;
 
 use serde_json::{Value, json};
+use support::{
+    cluster::{API, Cluster},
+    control_plane::Login,
+    edge::Edge,
+    link::{Link, State},
+    operator::Operator,
+    servers::{consul::Consul, nameserver::Nameserver},
+};
 
-use super::servers::{consul::Consul, nameserver::Nameserver};
 use crate::{
     lab::Lab,
     network::agent::{Agent, Disk},
-    support::{
-        cluster::{API, Cluster},
-        control_plane::Login,
-        edge::Edge,
-        link::{Link, State},
-        operator::Operator,
-    },
 };
 
 pub const BUILT_IN_ZONE: &str = "chaos.test";

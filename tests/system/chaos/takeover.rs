@@ -5,8 +5,9 @@ use std::{
     time::{Duration, Instant},
 };
 
+use support::{process::Signal, wait};
+
 use super::stage::Stage;
-use crate::support::{process::Signal, wait};
 
 pub struct Times {
     after_stop: Duration,

@@ -3,16 +3,20 @@
 use std::{collections::BTreeSet, fs, path::Path};
 
 use serde_json::{Value, json};
+use support::{
+    cluster::{API, Cluster, text},
+    process::Process,
+    programs, project_path, wait,
+};
 
 use crate::{
-    lab::{self, Machine, output_of},
-    network::agent,
-    support::{
-        cluster::{API, Cluster, text},
-        process::Process,
-        programs, project_path, wait,
+    lab::{
+        Machine, output_of, {self},
     },
-    worker::{self, BUSYBOX, Image, Worker},
+    network::agent,
+    worker::{
+        BUSYBOX, Image, Worker, {self},
+    },
 };
 
 const CONFIG: &str = "/apis/moorline.dev/v1alpha1/moorlineconfigs/default";

@@ -2,8 +2,9 @@
 
 use std::{env, fs, path::Path};
 
+use support::programs;
+
 use super::output_of;
-use crate::support::programs;
 
 /// In the inner run, names a file to make once the test has passed.
 const PASSED: &str = "MOORLINE_LAB_PASSED";

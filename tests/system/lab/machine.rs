@@ -9,8 +9,9 @@ use std::{
     },
 };
 
+use support::wait;
+
 use super::{BRIDGE, IPV4, IPV6, Namespace, run_line};
-use crate::support::wait;
 
 /// The machine's end of its link.
 pub const UPLINK: &str = "eth0";

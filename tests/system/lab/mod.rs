@@ -19,8 +19,7 @@ use std::{
 
 pub use machine::{Machine, UPLINK};
 pub use namespace::Namespace;
-
-use crate::support::{cluster::Cluster, control_plane::Options, programs};
+use support::{cluster::Cluster, control_plane::Options, programs};
 
 pub const BRIDGE: &str = "lab0";
 /// The bridge's addresses, which are also each machine's default gateways.
@@ -100,7 +99,7 @@ fn a_machine_loses_and_regains_its_uplink_and_reboots_clean() {
         let (first, second) = (lab.machine("first"), lab.machine("second"));
         let reaches = |to: std::net::IpAddr| first.try_run(&format!("ping -c 1 -W 2 {to}")).is_ok();
         for to in [IPV4.into(), IPV6.into(), second.ipv4.into(), second.ipv6.into()] {
-            crate::support::wait::until(&format!("an answer from {to}"), || reaches(to));
+            support::wait::until(&format!("an answer from {to}"), || reaches(to));
         }
 
         first.drop_uplink();
@@ -109,14 +108,14 @@ fn a_machine_loses_and_regains_its_uplink_and_reboots_clean() {
 
         first.run("ip link add leftover type bridge");
         let mut sleeper = first.command("sleep").arg("600").spawn().unwrap();
-        crate::support::wait::until("the sleeper to be inside", || !first.processes().is_empty());
+        support::wait::until("the sleeper to be inside", || !first.processes().is_empty());
         first.reboot();
         assert!(!sleeper.wait().unwrap().success());
         assert!(first.try_run("ip link show leftover").is_err());
         assert!(!reaches(IPV4.into()), "a reboot does not mend the uplink");
 
         first.restore_uplink();
-        crate::support::wait::until("the uplink", || reaches(IPV4.into()));
+        support::wait::until("the uplink", || reaches(IPV4.into()));
         assert!(first.enter(|| std::net::UdpSocket::bind((first.ipv4, 0))).is_ok());
     });
 }

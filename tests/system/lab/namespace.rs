@@ -12,9 +12,9 @@ use rustix::{
     process::{Pid, Signal, kill_process},
     thread::{LinkNameSpaceType, move_into_link_name_space},
 };
+use support::{programs, wait};
 
 use super::{run_line, try_line};
-use crate::support::{programs, wait};
 
 /// It lasts until the lab ends.
 #[derive(Clone)]

@@ -6,15 +6,14 @@ use std::{
     process::Command,
 };
 
-use crate::{
-    lab::Machine,
-    support::{
-        cluster::Cluster,
-        operator::{http_get, metric},
-        process::Process,
-        programs, wait,
-    },
+use support::{
+    cluster::Cluster,
+    operator::{http_get, metric},
+    process::Process,
+    programs, wait,
 };
+
+use crate::lab::Machine;
 
 /// On the machine's own loopback.
 const METRICS: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 10490));

@@ -1,16 +1,16 @@
 //! The condition `Connected`, with agents that run by hand.
 
 use serde_json::json;
+use support::{cluster::API, process::Signal, wait};
 
 use super::{
     agent::{Agent, Disk},
     flannel::FlannelNode,
-    site::{self, Site, dual_stack, ipv4},
+    site::{
+        Site, dual_stack, ipv4, {self},
+    },
 };
-use crate::{
-    lab::{BRIDGE, UPLINK},
-    support::{cluster::API, process::Signal, wait},
-};
+use crate::lab::{BRIDGE, UPLINK};
 
 const CONNECTED: &str = "True/Connected";
 

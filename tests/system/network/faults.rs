@@ -1,18 +1,24 @@
 use std::{
-    fs::{self, Permissions},
+    fs::{
+        Permissions, {self},
+    },
     net::{Ipv4Addr, UdpSocket},
     os::unix::fs::PermissionsExt,
 };
 
 use serde_json::json;
+use support::wait;
 
 use super::{
-    agent::{self, Agent, CAPABILITIES, Disk},
-    site::{self, device, ipv4},
+    agent::{
+        Agent, CAPABILITIES, Disk, {self},
+    },
+    site::{
+        device, ipv4, {self},
+    },
 };
-use crate::{
-    lab::{self, output_of},
-    support::wait,
+use crate::lab::{
+    output_of, {self},
 };
 
 #[test]

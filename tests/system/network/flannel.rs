@@ -4,16 +4,14 @@ use std::{fs, net::IpAddr, path::Path};
 
 use ipnet::IpNet;
 use serde_json::{Value, json};
+use support::{cluster::text, process::Process, wait};
 
 use super::{
     agent::Disk,
     pod::Pod,
     site::{Site, backend_data, device},
 };
-use crate::{
-    lab::{Machine, UPLINK},
-    support::{cluster::text, process::Process, wait},
-};
+use crate::lab::{Machine, UPLINK};
 
 const NETWORK: &str = "10.244.0.0/16";
 
@@ -48,11 +46,8 @@ impl<'a> FlannelNode<'a> {
         fs::write(disk.cni_conf_dir.join("10-flannel.conflist"), list.to_string()).unwrap();
         fs::create_dir(&disk.cni_bin_dir).unwrap();
         for plugin in ["bridge", "host-local"] {
-            std::os::unix::fs::symlink(
-                crate::support::programs::cni_plugins().join(plugin),
-                disk.cni_bin_dir.join(plugin),
-            )
-            .unwrap();
+            std::os::unix::fs::symlink(support::programs::cni_plugins().join(plugin), disk.cni_bin_dir.join(plugin))
+                .unwrap();
         }
         Self { site, machine, disk, subnets: subnets.iter().map(|subnet| subnet.parse().unwrap()).collect() }
     }

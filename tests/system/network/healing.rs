@@ -1,15 +1,15 @@
 use std::{fs, time::Instant};
 
 use serde_json::json;
+use support::{cluster::API, wait};
 
 use super::{
     agent::Agent,
-    site::{self, Site, backend_data, device, dual_stack, ipv4, route_device},
+    site::{
+        Site, backend_data, device, dual_stack, ipv4, route_device, {self},
+    },
 };
-use crate::{
-    lab::UPLINK,
-    support::{cluster::API, wait},
-};
+use crate::lab::UPLINK;
 
 /// All that the agent keeps, in a form that is the same after a repair.
 fn picture(site: &Site, agent: &Agent) -> Vec<String> {

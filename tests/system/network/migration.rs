@@ -1,15 +1,18 @@
 use std::{io::Write, path::PathBuf};
 
+use support::{cluster::condition, process::Process};
+
 use super::{
-    agent::{self, Agent, CAPABILITIES},
+    agent::{
+        Agent, CAPABILITIES, {self},
+    },
     flannel::FlannelNode,
     pod::Connection,
-    site::{self, Site, device, dual_stack},
+    site::{
+        Site, device, dual_stack, {self},
+    },
 };
-use crate::{
-    lab::{Machine, output_of},
-    support::{cluster::condition, process::Process},
-};
+use crate::lab::{Machine, output_of};
 
 fn clean_up(agent: &mut Agent, flags: &[&str]) {
     agent.process.stop();

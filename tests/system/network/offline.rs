@@ -1,11 +1,16 @@
 use serde_json::json;
+use support::wait;
 
 use super::{
-    agent::{self, Agent, Disk},
+    agent::{
+        Agent, Disk, {self},
+    },
     pod::Connection,
-    site::{self, device, dual_stack, ipv4, route_device},
+    site::{
+        device, dual_stack, ipv4, route_device, {self},
+    },
 };
-use crate::{lab, support::wait};
+use crate::lab;
 
 #[test]
 fn after_a_reboot_with_no_api_server_the_network_is_rebuilt_from_saved_state() {

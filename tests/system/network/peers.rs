@@ -1,7 +1,9 @@
 use serde_json::json;
+use support::{cluster::API, wait};
 
-use super::site::{self, dual_stack, ipv4, route_device};
-use crate::support::{cluster::API, wait};
+use super::site::{
+    dual_stack, ipv4, route_device, {self},
+};
 
 #[test]
 fn a_single_stack_peer_is_routed_and_a_broken_one_reported() {

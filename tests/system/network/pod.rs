@@ -8,18 +8,18 @@ use std::{
         Arc,
         atomic::{AtomicBool, AtomicU32, Ordering},
     },
-    thread::{self, JoinHandle},
+    thread::{
+        JoinHandle, {self},
+    },
     time::Duration,
 };
 
 use ipnet::IpNet;
 use serde_json::{Value, json};
+use support::{cluster::text, programs, wait};
 
 use super::agent::Disk;
-use crate::{
-    lab::{Lab, Machine, Namespace, output_of},
-    support::{cluster::text, programs, wait},
-};
+use crate::lab::{Lab, Machine, Namespace, output_of};
 
 const PATIENCE: Duration = Duration::from_secs(20);
 

@@ -1,12 +1,14 @@
 //! Deleted leases and CRDs, and restores.
 
 use serde_json::json;
+use support::{cluster::API, wait};
 
 use super::{
     agent::Agent,
-    site::{self, Site, device, ipv4, route_device},
+    site::{
+        Site, device, ipv4, route_device, {self},
+    },
 };
-use crate::support::{cluster::API, wait};
 
 fn requests_about_other_nodes(site: &Site) -> Vec<String> {
     let mut requests = site.cluster.requests_by(":moorline-agent");

@@ -4,16 +4,16 @@ use std::{
 };
 
 use serde_json::json;
+use support::{cluster::API, wait};
 
 use super::{
     agent::Agent,
     pod::{Connection, Pod},
-    site::{self, dual_stack, route_device},
+    site::{
+        dual_stack, route_device, {self},
+    },
 };
-use crate::{
-    lab::{Machine, UPLINK},
-    support::{cluster::API, wait},
-};
+use crate::lab::{Machine, UPLINK};
 
 #[test]
 fn pod_addresses_survive_between_pools_and_to_an_exempt_range() {

@@ -3,18 +3,20 @@
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
+use support::{
+    cluster::{API, Cluster, condition, text},
+    operator::Operator,
+    wait,
+};
 
 use super::{
-    agent::{self, Agent, Disk},
+    agent::{
+        Agent, Disk, {self},
+    },
     pod::Pod,
 };
-use crate::{
-    lab::{self, Lab, Machine},
-    support::{
-        cluster::{API, Cluster, condition, text},
-        operator::Operator,
-        wait,
-    },
+use crate::lab::{
+    Lab, Machine, {self},
 };
 
 pub const FLANNEL: &str = "flannel.alpha.coreos.com";

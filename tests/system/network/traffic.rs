@@ -1,14 +1,14 @@
 use serde_json::json;
+use support::{cluster::NAMESPACE, wait};
 
 use super::{
     agent::Agent,
     pod::Connection,
-    site::{self, device, dual_stack, ipv4, ipv6, route_device},
+    site::{
+        device, dual_stack, ipv4, ipv6, route_device, {self},
+    },
 };
-use crate::{
-    lab::{BRIDGE, UPLINK},
-    support::{cluster::NAMESPACE, wait},
-};
+use crate::lab::{BRIDGE, UPLINK};
 
 #[test]
 fn pods_exchange_full_size_pings_and_tcp_on_each_backend_and_family() {

@@ -1,15 +1,17 @@
 //! Machines with several interfaces, changing addresses and a past.
 
 use serde_json::json;
+use support::{cluster::API, wait};
 
 use super::{
-    agent::{self, Agent, CAPABILITIES},
-    site::{self, Site, device, dual_stack, ipv4},
+    agent::{
+        Agent, CAPABILITIES, {self},
+    },
+    site::{
+        Site, device, dual_stack, ipv4, {self},
+    },
 };
-use crate::{
-    lab::{UPLINK, output_of},
-    support::{cluster::API, wait},
-};
+use crate::lab::{UPLINK, output_of};
 
 /// A node whose InternalIP is on wg0, and whose ExternalIP is on the interface of the default route.
 fn vpn_node(site: &Site, name: &str, number: u8) -> Agent {

@@ -3,12 +3,20 @@
 use std::{fs, net::SocketAddr};
 
 use serde_json::{Value, json};
+use support::{
+    cluster::text,
+    operator::Operator,
+    recording::{NODE, compare, outputs, releases},
+    wait,
+};
 
-use super::recording::{NODE, compare, outputs, releases};
 use crate::{
-    lab::{self, Machine},
-    network::agent::{self, Agent, Disk},
-    support::{cluster::text, operator::Operator, wait},
+    lab::{
+        Machine, {self},
+    },
+    network::agent::{
+        Agent, Disk, {self},
+    },
 };
 
 /// Where the lab's agents listen, on their machine's own loopback.

@@ -8,11 +8,10 @@ use std::{
 };
 
 use serde_json::Value;
+use support::{cluster::Cluster, operator::Operator, process::Process, programs, recording::local_api::LocalApi, wait};
 
-use super::recording::local_api::LocalApi;
-use crate::{
-    lab::{self, Machine},
-    support::{cluster::Cluster, operator::Operator, process::Process, programs, wait},
+use crate::lab::{
+    Machine, {self},
 };
 
 /// A link to the binary that one daemon runs at its next start.

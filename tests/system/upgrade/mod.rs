@@ -3,19 +3,13 @@
 mod agent_state;
 mod daemons;
 mod recorder;
-#[path = "../../cluster/compatibility/recording/mod.rs"]
-mod recording;
 mod rolling;
-#[allow(dead_code, clippy::duplicate_mod, reason = "the DNS tests and the chaos run use these servers too")]
-#[path = "../../cluster/dns/servers/mod.rs"]
-mod servers;
 mod traffic;
 
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
-
-use crate::support::{
+use support::{
     cluster::{Cluster, NAMESPACE, text},
     control_plane::Login,
 };
@@ -27,7 +21,7 @@ const RELEASE_SOURCE: &str = "MOORLINE_RELEASE_SOURCE";
 fn install(cluster: &Cluster, source: &Path) {
     let folder = source.join("config/default");
     let arguments = ["apply", "-k", folder.to_str().unwrap()];
-    crate::support::cluster::kubectl_with(&cluster.admin_kubeconfig, &arguments, "").unwrap();
+    support::cluster::kubectl_with(&cluster.admin_kubeconfig, &arguments, "").unwrap();
     cluster.wait_for_crds();
 }
 

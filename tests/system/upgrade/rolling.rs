@@ -4,25 +4,28 @@ use std::{env, net::SocketAddr, path::PathBuf};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
+use support::{
+    cluster::{API, Cluster, items, text},
+    dns,
+    operator::Operator,
+    programs, project_path,
+    servers::nameserver::Nameserver,
+    wait,
+};
 
 use super::{
     RELEASE_SOURCE, agent_kubeconfig,
     daemons::{Binary, EdgeNode},
     install,
-    servers::nameserver::Nameserver,
     traffic::Probe,
 };
 use crate::{
-    lab::{self, Lab},
+    lab::{
+        Lab, {self},
+    },
     network::{
         agent::{Agent, Disk},
         pod::Pod,
-    },
-    support::{
-        cluster::{API, Cluster, items, text},
-        dns,
-        operator::Operator,
-        programs, project_path, wait,
     },
 };
 

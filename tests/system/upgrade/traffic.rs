@@ -3,9 +3,13 @@
 use std::{
     sync::{
         Arc, Mutex, MutexGuard,
-        mpsc::{self, RecvTimeoutError},
+        mpsc::{
+            RecvTimeoutError, {self},
+        },
     },
-    thread::{self, JoinHandle},
+    thread::{
+        JoinHandle, {self},
+    },
     time::Duration,
 };
 

@@ -8,9 +8,10 @@ use std::{
 };
 
 use serde_json::json;
+use support::programs;
 use tempfile::TempDir;
 
-use crate::{lab::output_of, support::programs};
+use crate::lab::output_of;
 
 /// Holds busybox, and sleeps. Every worker has it, and uses it for the pods' sandboxes too.
 pub const BUSYBOX: &str = "example.com/busybox:test";

@@ -13,14 +13,14 @@ use std::{
 
 pub use image::{BUSYBOX, Image};
 use serde_json::{Value, json};
+use support::{
+    cluster::{Cluster, condition},
+    process::Process,
+    programs, wait,
+};
 
-use crate::{
-    lab::{self, Machine, output_of},
-    support::{
-        cluster::{Cluster, condition},
-        process::Process,
-        programs, wait,
-    },
+use crate::lab::{
+    Machine, output_of, {self},
 };
 
 /// The address that kubelets give pods as their name server.

@@ -1,17 +1,21 @@
 //! Records an edge node's sessions with the hub, and its state folder after an outage.
 
 use serde_json::{Value, json};
-
-use super::tap::Tap;
-use crate::{
-    support::{cluster::Cluster, edge::Edge, link::State, operator::Operator, wait},
-    upgrade::recording::{
+use support::{
+    cluster::Cluster,
+    edge::Edge,
+    link::State,
+    operator::Operator,
+    recording::{
         NODE, Release,
         frames::{Sender, ToNode},
         local_api::LocalApi,
         outputs,
     },
+    wait,
 };
+
+use super::tap::Tap;
 
 const TILL: &str = "/api/v1/namespaces/default/pods/till";
 const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";

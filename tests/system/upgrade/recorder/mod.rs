@@ -7,25 +7,26 @@ mod tap;
 use std::{env, fs, path::PathBuf};
 
 use serde_json::{Value, json};
-
-use super::{
-    RELEASE_SOURCE, agent_kubeconfig, agent_state, install,
+use support::{
+    cluster::{API, Cluster, text},
+    dns,
+    operator::Operator,
+    programs, project_path,
     recording::{BUILT_IN_ZONE, NODE, OPERATOR_FLAGS, Release, objects, outputs, route53},
     servers::{
         consul::{AGENT, Consul},
         moto::Moto,
         nameserver::Nameserver,
     },
+    wait,
 };
+
+use super::{RELEASE_SOURCE, agent_kubeconfig, agent_state, install};
 use crate::{
-    lab::{self, Lab},
-    network::agent::{Agent, Disk},
-    support::{
-        cluster::{API, Cluster, text},
-        dns,
-        operator::Operator,
-        programs, project_path, wait,
+    lab::{
+        Lab, {self},
     },
+    network::agent::{Agent, Disk},
 };
 
 const EDGE_LABEL: &str = "node-role.kubernetes.io/edge";

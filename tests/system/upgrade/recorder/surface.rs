@@ -3,8 +3,7 @@
 use std::{collections::BTreeSet, fs, path::Path};
 
 use serde_json::Value;
-
-use crate::upgrade::recording::{Release, files_below, outputs};
+use support::recording::{Release, files_below, outputs};
 
 pub fn record(release: &Release, source: &Path) {
     for (command, page) in outputs::help_pages() {

@@ -6,23 +6,23 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+use support::{
+    TOKIO,
+    cluster::{Cluster, NAMESPACE},
+    ports,
+    recording::{
+        NODE,
+        frames::{
+            Frame, Sender, {self},
+        },
+    },
+    wait,
+};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpListener,
 };
 use tokio_util::task::AbortOnDropHandle;
-
-use crate::{
-    support::{
-        TOKIO,
-        cluster::{Cluster, NAMESPACE},
-        ports, wait,
-    },
-    upgrade::recording::{
-        NODE,
-        frames::{self, Frame, Sender},
-    },
-};
 
 type Session = Vec<(Sender, Frame)>;
 

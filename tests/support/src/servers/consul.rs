@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::{http, put_secret};
-use crate::support::{authority::Authority, cluster::Cluster, ports, process::Process, programs, wait};
+use crate::{authority::Authority, cluster::Cluster, ports, process::Process, programs, wait};
 
 const ROOT_TOKEN: &str = "00000000-0000-0000-0000-000000000001";
 /// The name of the agent's own node.

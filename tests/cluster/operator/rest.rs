@@ -1,6 +1,5 @@
 use serde_json::json;
-
-use crate::support::{
+use support::{
     cluster::{API, Cluster},
     operator::Operator,
     wait,

@@ -5,7 +5,7 @@ use std::path::Path;
 use http::Request;
 use serde_json::{Map, Value, json};
 
-use crate::support::{
+use crate::{
     TOKIO,
     cluster::{client_for, items, text},
 };

@@ -1,8 +1,7 @@
 use std::fs;
 
 use serde_json::{Value, json};
-
-use crate::support::{
+use support::{
     cluster::{API, Cluster, text},
     project_path,
 };

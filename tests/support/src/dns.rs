@@ -2,7 +2,9 @@
 
 use std::{
     fmt,
-    io::{self, Read, Write},
+    io::{
+        Read, Write, {self},
+    },
     net::{SocketAddr, TcpStream, UdpSocket},
     time::Duration,
 };

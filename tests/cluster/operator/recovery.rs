@@ -6,8 +6,7 @@ use std::{
 };
 
 use serde_json::{Value, json};
-
-use crate::support::{
+use support::{
     api_proxy::ApiProxy,
     cluster::{API, Cluster},
     dns,

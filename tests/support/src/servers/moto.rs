@@ -17,7 +17,7 @@ use tokio::{net::TcpListener, task::JoinSet};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{http, put_secret};
-use crate::support::{TOKIO, cluster::Cluster, ports, process::Process, programs, wait};
+use crate::{TOKIO, cluster::Cluster, ports, process::Process, programs, wait};
 
 /// moto learns from the signature's scope which service is meant, and checks nothing else of it.
 const XML: &str = "Content-Type: application/xml\r\n\

@@ -3,18 +3,16 @@
 use std::{fs, path::Path};
 
 use serde_json::{Value, json};
+use support::{
+    cluster::{API, Cluster},
+    edge::Edge,
+    operator::Operator,
+    ports, programs,
+    proxy::{PROXIED_LOOPBACK, Proxy},
+    servers::consul::Consul,
+};
 
 use super::kubeconfig::{WAS_READ, status, variant};
-use crate::{
-    dns::servers::consul::Consul,
-    support::{
-        cluster::{API, Cluster},
-        edge::Edge,
-        operator::Operator,
-        ports, programs,
-        proxy::{PROXIED_LOOPBACK, Proxy},
-    },
-};
 
 fn at_proxied_name(kubeconfig: &Path, port: u16) -> std::path::PathBuf {
     let server = json!({"server": format!("https://{PROXIED_LOOPBACK}:{port}"), "tls-server-name": "localhost"});

@@ -3,9 +3,9 @@
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 
-use super::super::servers::http;
-use crate::support::{
+use crate::{
     cluster::{Cluster, NAMESPACE, items, text},
+    servers::http,
     wait,
 };
 

@@ -12,7 +12,7 @@ use std::{
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde_json::json;
 
-use crate::support::cluster::{Cluster, NAMESPACE};
+use crate::cluster::{Cluster, NAMESPACE};
 
 /// Makes or replaces a Secret in the operator's namespace.
 pub fn put_secret(cluster: &Cluster, name: &str, values: &[(&str, &str)]) {

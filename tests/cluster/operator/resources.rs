@@ -1,6 +1,5 @@
 use serde_json::json;
-
-use crate::support::{cluster::Cluster, operator::Operator, wait};
+use support::{cluster::Cluster, operator::Operator, wait};
 
 #[track_caller]
 fn wait_for_row(cluster: &Cluster, command: &str, cells: &[&str]) {

@@ -2,8 +2,7 @@
 
 use serde_json::Value;
 
-use super::super::servers::http;
-use crate::support::cluster::text;
+use crate::{cluster::text, servers::http};
 
 const HEADERS: &str = "Content-Type: application/xml";
 

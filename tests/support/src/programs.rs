@@ -50,9 +50,9 @@ pub fn with_binary<T>(binary: &Path, start: impl FnOnce() -> T) -> T {
 
 /// The binary under test. `MOORLINE_BINARY` names another, to see whether a test fails on an earlier release.
 pub fn moorline() -> Command {
-    // Examples get no CARGO_BIN_EXE, but lie one folder below the binary.
+    // Only `cargo test` and `cargo bench` set this variable. The demo lies one folder below the binary.
     let beside = || env::current_exe().unwrap().ancestors().nth(2).unwrap().join("moorline");
-    let built = || option_env!("CARGO_BIN_EXE_moorline").map_or_else(beside, PathBuf::from);
+    let built = || env::var_os("CARGO_BIN_EXE_moorline").map_or_else(beside, PathBuf::from);
     let other = OTHER_BINARY.with_borrow(Clone::clone).or_else(|| env::var_os("MOORLINE_BINARY").map(PathBuf::from));
     let mut command = Command::new(other.unwrap_or_else(built));
     command.env("AWS_EC2_METADATA_DISABLED", "true").env_remove("KUBECONFIG");

@@ -7,8 +7,7 @@ use std::{
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
-
-use crate::support::{
+use support::{
     authority::{Authority, Credential},
     cluster::{Cluster, kubectl_with, text},
     control_plane::Login,

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::SocketAddr, path::Path};
 use serde_json::{Value, json};
 
 use super::{NODE, Release, compare};
-use crate::support::{operator::http_get, programs, wait};
+use crate::{operator::http_get, programs, wait};
 
 /// The short help of every command, by its words, such as `moorline edge`.
 pub fn help_pages() -> BTreeMap<String, String> {

@@ -4,8 +4,7 @@ use std::{
 };
 
 use serde_json::{Value, json};
-
-use crate::support::{
+use support::{
     cluster::{API, Cluster},
     control_plane::{Login, Options},
     crowd::{Crowd, assert_flood_is_cut_off},

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::put_secret;
-use crate::support::{cluster::Cluster, dns, ports, process::Process, programs, wait};
+use crate::{cluster::Cluster, dns, ports, process::Process, programs, wait};
 
 /// Of both keys: `moorline`, and `admin`, which stands for everyone else who writes to the zone.
 pub const SECRET: &str = "b25seSBmb3IgdGVzdHMsIG9uIGxvb3BiYWNrIG9ubHk=";

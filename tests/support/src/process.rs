@@ -1,7 +1,9 @@
 //! A child process that ends with its owner, and shows its log when a test fails.
 
 use std::{
-    fs::{self, File},
+    fs::{
+        File, {self},
+    },
     path::{Path, PathBuf},
     process::{Child, Command, ExitStatus, Stdio},
     sync::atomic::{AtomicU32, Ordering},

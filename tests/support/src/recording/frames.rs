@@ -19,7 +19,7 @@ use tokio::{
 use tokio_rustls::{TlsAcceptor, TlsConnector, client::TlsStream};
 
 use super::Release;
-use crate::support::{authority::Credential, cluster::text};
+use crate::{authority::Credential, cluster::text};
 
 const HUB_NAME: &str = "hub.moorline.internal";
 const HEAD_BYTES: usize = 5;

@@ -15,7 +15,7 @@ use std::{
 
 use serde_json::Value;
 
-use crate::support::project_path;
+use crate::project_path;
 
 /// The recorded node that runs the agent and `moorline edge`.
 pub const NODE: &str = "shop-1";
