@@ -1,19 +1,17 @@
 //! Moorline's own place in the cluster: the MoorlineConfig loop with the objects that it owns,
 //! the manifests that install it, and its removal.
 
-mod agents;
-mod children;
-mod config_loop;
+mod owned;
+mod controllers;
 pub mod finalizers;
 pub mod manifests;
 mod pod;
 mod rbac;
 mod settings_check;
-mod standing_down;
 pub mod uninstall;
 
-pub use config_loop::{Serves, run};
-pub use standing_down::StandingDown;
+pub use controllers::moorline_config::{Serves, run};
+pub use uninstall::signal::StandingDown;
 
 pub const NAMESPACE: &str = "moorline-system";
 /// The name of the Deployment and of its service account.

@@ -1,5 +1,6 @@
 //! The objects that the MoorlineConfig owns, and the one way in which all of them are kept.
 
+pub mod agent_health;
 pub mod daemon_set;
 pub mod policy;
 pub mod service;

@@ -49,7 +49,7 @@ pub fn health(set: &DaemonSet, failing: Option<&FailingPod>) -> (AgentCounts, Op
         updated: count(status.updated_number_scheduled.unwrap_or(0)),
     };
     let namespace = set.metadata.namespace.as_deref().unwrap_or_default();
-    let look = format!("see `kubectl describe daemonset -n {namespace} {}`", super::AGENT);
+    let look = format!("see `kubectl describe daemonset -n {namespace} {}`", crate::install::AGENT);
     let fault = if let Some(FailingPod { name, node, cause }) = failing {
         let message =
             format!("The agent on {node} cannot run ({cause}); see `kubectl describe pod -n {namespace} {name}`.");

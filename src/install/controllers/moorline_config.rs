@@ -12,13 +12,13 @@ use k8s_openapi::{
 };
 use parking_lot::Mutex;
 
-use super::{
+use crate::install::{
     AGENT, DNS_SERVICE, HUB_SERVICE,
-    agents::{self, FailingPod},
-    children::{ROLLOUT_DELAY, Slot, daemon_set, policy, service},
+    owned::agent_health::{self, FailingPod},
+    owned::{ROLLOUT_DELAY, Slot, daemon_set, policy, service},
     pod,
     settings_check::{self, ClusterFacts, FactSource},
-    standing_down,
+    uninstall::signal,
 };
 use crate::{
     api::{AgentCounts, DnsConfig, MoorlineConfig, MoorlineConfigSpec, MoorlineConfigStatus},
@@ -144,7 +144,7 @@ impl ConfigLoop<'_> {
         let last =
             config.status.effective.as_ref().map_or_else(|| flags.clone(), |effective| flags.overlaid(effective));
         let outage = settings_check::refuse_outage(&mut settings.network, &last.network, &facts);
-        let uninstalled = standing_down::verdict(&config);
+        let uninstalled = signal::verdict(&config);
         let mut agents = None;
         let mut outcomes = Vec::new();
         if uninstalled.is_none() && !config.meta.deleting {
@@ -285,7 +285,7 @@ impl ConfigLoop<'_> {
         let fault = slots.daemon_set.keep(writer, owner, Some(daemon_set::wanted(settings, &image))).await?;
         let Some(set) = slots.daemon_set.present().filter(|_| fault.is_none()) else { return Ok(fault) };
         let failing = slots.failing_pods.lock().get_or_insert_with(|| self.watch_pods()).0.all();
-        let (found, fault) = agents::health(&set.object, failing.first().map(|pod| &**pod));
+        let (found, fault) = agent_health::health(&set.object, failing.first().map(|pod| &**pod));
         *counts = Some(found);
         Ok(fault)
     }

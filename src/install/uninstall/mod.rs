@@ -4,6 +4,8 @@
 //! 2. It stands down, so that it puts nothing back.
 //! 3. The rest is deleted from here.
 
+pub(super) mod signal;
+
 use std::time::Duration;
 
 use http::Method;
@@ -11,7 +13,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::{AGENT, finalizers, pod, standing_down};
+use super::{AGENT, finalizers, pod};
 use crate::{
     api::{DeletionPolicy, DnsConfig, MoorlineConfigSpec},
     controller::{
@@ -243,7 +245,7 @@ impl Uninstall<'_> {
         }
         (self.announce)("stop the operator's loops");
         let metadata = ObjectMeta {
-            annotations: Some([(standing_down::ANNOTATION.into(), "true".into())].into()),
+            annotations: Some([(signal::ANNOTATION.into(), "true".into())].into()),
             ..Default::default()
         };
         self.patch(&kind::MOORLINE_CONFIG, &config_key(), &MetadataPatch { metadata }).await?;
@@ -252,7 +254,7 @@ impl Uninstall<'_> {
             return Ok(());
         }
         loop {
-            let is_confirmed = self.config().await?.is_some_and(|config| standing_down::is_confirmed(&config));
+            let is_confirmed = self.config().await?.is_some_and(|config| signal::is_confirmed(&config));
             match election::leader(self.cluster).await? {
                 // There may still be an operator that runs without elections; it gets a moment to answer.
                 None if is_confirmed || started.elapsed() > ANSWER_TIME => return Ok(()),
