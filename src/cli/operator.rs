@@ -68,15 +68,14 @@ pub async fn run(args: OperatorArgs, cluster: &ClusterArgs) -> Result<ExitCode, 
         let settings = live.current.clone();
         let operator =
             Operator { cluster: cluster.clone(), cache_factory, leadership, settings, health: health.clone(), metrics };
-        let standing_down = install::StandingDown::follow(&live.configs);
+        let standing_down = install::UninstallSignal::watch(&live.configs);
         let agent_image = args.agent_image.filter(|image| !image.trim().is_empty());
-        let serves = install::Serves {
+        let serves = install::EnabledComponents {
             subnets: runs(Part::Subnet),
             dns_port: runs(Part::Dns).then(|| args.dns_listen.port()),
             hub_port: runs(Part::Edge).then(|| args.hub_listen.port()),
         };
         parts.spawn(install::run(operator.clone(), live, serves, agent_image));
-        parts.spawn(install::finalizers::release_for_deleted_crds(operator.clone()));
         if runs(Part::Subnet) {
             parts.spawn(subnet::run(operator.clone(), health.readiness_check("subnet")));
         }

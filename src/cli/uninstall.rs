@@ -43,7 +43,7 @@ pub async fn run(args: UninstallArgs, cluster: &ClusterArgs) -> Result<ExitCode,
         }
     }
     let announce = |step: &str| print(&format!("{}{step}\n", if dry_run { "would " } else { "" }));
-    let options = Options { keep_records, dry_run, force, patience: timeout.into() };
+    let options = Options { keep_records, dry_run, force, timeout: timeout.into() };
     Uninstall { cluster: &cluster, options, announce: &announce }.run().await?;
     if !dry_run {
         print(

@@ -1,22 +1,31 @@
-//! Moorline's own place in the cluster: the MoorlineConfig loop with the objects that it owns,
-//! the manifests that install it, and its removal.
+//! Moorline's own installation: the MoorlineConfig and the objects that it owns, the manifests, and the uninstall.
 
-mod owned;
 mod controllers;
 pub mod finalizers;
 pub mod manifests;
+mod missing_config;
+mod owned;
 mod pod;
 mod rbac;
+mod repeated_error;
 mod settings_check;
 pub mod uninstall;
 
-pub use controllers::moorline_config::{Serves, run};
-pub use uninstall::signal::StandingDown;
+pub use controllers::run;
+pub use uninstall::signal::UninstallSignal;
 
 pub const NAMESPACE: &str = "moorline-system";
-/// The name of the Deployment and of its service account.
+/// The name of the operator's Deployment and service account.
 const OPERATOR: &str = "moorline-operator";
-/// The name of the DaemonSet, of its service account and of its admission policy.
+/// The name of the agents' DaemonSet, service account and admission policy.
 const AGENT: &str = "moorline-agent";
 const DNS_SERVICE: &str = "moorline-dns";
 const HUB_SERVICE: &str = "moorline-hub";
+
+/// The components that `--controllers` enables. A port is `None` if its component is disabled.
+#[derive(Clone, Copy)]
+pub struct EnabledComponents {
+    pub subnets: bool,
+    pub dns_port: Option<u16>,
+    pub hub_port: Option<u16>,
+}

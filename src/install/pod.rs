@@ -1,4 +1,4 @@
-//! What the operator's pods and the agent's have in common.
+//! The parts of a pod spec that the operator and the agents share.
 
 use std::collections::BTreeMap;
 
@@ -14,10 +14,10 @@ use k8s_openapi::{
     },
 };
 
-pub const APP: (&str, &str) = ("app.kubernetes.io/name", "moorline");
+const APP: (&str, &str) = ("app.kubernetes.io/name", "moorline");
 const COMPONENT: &str = "app.kubernetes.io/component";
 
-/// Selectors use these, so they can never change.
+/// These labels can never change, because the selector of a Deployment or DaemonSet is immutable.
 pub fn labels(component: &str) -> BTreeMap<String, String> {
     [APP, (COMPONENT, component)].map(|(key, value)| (key.into(), value.into())).into()
 }
@@ -58,9 +58,9 @@ pub fn port(name: &str, protocol: &str, number: i32) -> ContainerPort {
     }
 }
 
-/// Runs `moorline <command>`, with probes on its metrics port.
+/// A container that runs `moorline <command>`, with probes on its metrics port.
 pub fn container(command: &str, image: &str, metrics_port: i32, flags: &[&str]) -> Container {
-    let from_field = |(name, path): (&str, &str)| {
+    let downward_api = |(name, path): (&str, &str)| {
         let field_ref = Some(ObjectFieldSelector { field_path: path.into(), api_version: None });
         EnvVar {
             name: name.into(),
@@ -88,7 +88,7 @@ pub fn container(command: &str, image: &str, metrics_port: i32, flags: &[&str]) 
         args: Some(
             [command, "--namespace=$(POD_NAMESPACE)", &listen].iter().chain(flags).map(|word| (*word).into()).collect(),
         ),
-        env: Some(environment.map(from_field).into()),
+        env: Some(environment.map(downward_api).into()),
         ports: Some(vec![port("metrics", "TCP", metrics_port)]),
         liveness_probe: Some(probe("/healthz", 20)),
         readiness_probe: Some(probe("/readyz", 5)),
@@ -97,7 +97,8 @@ pub fn container(command: &str, image: &str, metrics_port: i32, flags: &[&str]) 
     }
 }
 
-pub fn confined() -> SecurityContext {
+/// Meets the `restricted` Pod Security Standard, once `runAsNonRoot` is added.
+pub fn restricted_security_context() -> SecurityContext {
     SecurityContext {
         allow_privilege_escalation: Some(false),
         read_only_root_filesystem: Some(true),
@@ -107,7 +108,7 @@ pub fn confined() -> SecurityContext {
     }
 }
 
-pub fn requiring(requirements: Vec<NodeSelectorRequirement>) -> NodeAffinity {
+pub fn required_node_affinity(requirements: Vec<NodeSelectorRequirement>) -> NodeAffinity {
     let node_selector_terms = vec![NodeSelectorTerm { match_expressions: Some(requirements), match_fields: None }];
     NodeAffinity {
         required_during_scheduling_ignored_during_execution: Some(NodeSelector { node_selector_terms }),

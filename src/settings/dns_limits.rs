@@ -6,19 +6,19 @@ use crate::api::DnsLimitsConfig;
 
 #[derive(Args, Clone, Copy, Debug, PartialEq)]
 pub struct DnsLimits {
-    /// The most DNS names in all namespaces together
+    /// Maximum number of DNS names across all namespaces
     #[arg(long = "dns-max-names", value_name = "COUNT", default_value_t = 200_000)]
     pub names: u32,
-    /// The most record values in all namespaces together
+    /// Maximum number of record values across all namespaces
     #[arg(long = "dns-max-values", value_name = "COUNT", default_value_t = 3_000_000)]
     pub values: u32,
-    /// The most DNS names in one namespace
+    /// Maximum number of DNS names in one namespace
     #[arg(long = "dns-max-names-per-namespace", value_name = "COUNT", default_value_t = 75_000)]
     pub names_per_namespace: u32,
-    /// The most record values in one namespace
+    /// Maximum number of record values in one namespace
     #[arg(long = "dns-max-values-per-namespace", value_name = "COUNT", default_value_t = DnsLimits::VALUES_PER_NAMESPACE)]
     pub values_per_namespace: u32,
-    /// The most memory that one namespace's large objects of one kind take in the DNS caches
+    /// Maximum memory that one namespace's large objects of one kind may use in the DNS caches
     #[arg(long = "dns-max-mebibytes-per-namespace", value_name = "MIB", default_value_t = 24)]
     pub mebibytes_per_namespace: u32,
 }

@@ -13,7 +13,7 @@ use serde_yaml::Value;
 use super::dns_limits::DnsLimits;
 use crate::api::{AnnotationStyle, Backend, Cidr, Duration, ServiceType};
 
-/// Keeps clap from reading the whole list as one flag given many times.
+/// The alias hides the `Vec` from clap, which would otherwise parse one toleration from each use of the flag.
 type Tolerations = Vec<Toleration>;
 
 #[derive(Args, Clone, Debug, PartialEq)]
@@ -30,7 +30,7 @@ pub struct Settings {
 pub struct NetworkSettings {
     #[command(flatten)]
     pub agent: AgentSettings,
-    /// How pod traffic travels: vxlan or host-gw
+    /// How pod traffic travels between nodes: vxlan or host-gw
     #[arg(long, default_value = "vxlan", value_parser = yaml::<Backend>)]
     pub backend: Backend,
     /// The VXLAN network identifier
@@ -39,22 +39,22 @@ pub struct NetworkSettings {
     /// The VXLAN UDP port
     #[arg(long, default_value_t = 8472, value_parser = clap::value_parser!(u16).range(1..))]
     pub port: u16,
-    /// Route without the tunnel to nodes on the same link
+    /// Route directly, without the tunnel, to nodes on the same link
     #[arg(long, value_name = "BOOL", default_value_t = false, num_args = 0..=1, default_missing_value = "true", action = ArgAction::Set)]
     pub direct_routing: bool,
     /// The MTU between the nodes [default: that of each node's interface]
     #[arg(long, value_parser = clap::value_parser!(u16).range(576..))]
     pub mtu: Option<u16>,
-    /// Give traffic that leaves the pod network the node's address
+    /// Masquerade traffic that leaves the pod network behind the node's address
     #[arg(long, value_name = "BOOL", default_value_t = true, num_args = 0..=1, default_missing_value = "true", action = ArgAction::Set)]
     pub masquerade: bool,
-    /// Pod ranges besides the pools'
+    /// Pod CIDRs in addition to those of the SubnetPools
     #[arg(long, value_name = "CIDRS", value_delimiter = ',')]
     pub cluster_cidrs: Vec<Cidr>,
-    /// Destinations that see the pods' own addresses
+    /// Destinations for which traffic is not masqueraded
     #[arg(long, value_name = "CIDRS", value_delimiter = ',')]
     pub non_masquerade_cidrs: Vec<Cidr>,
-    /// How long after its last renewal a claim counts as expired
+    /// How long after its last renewal a subnet claim expires
     #[arg(long, value_name = "DURATION", default_value = "24h")]
     pub lease_duration: Duration,
 }
@@ -67,16 +67,16 @@ pub struct AgentSettings {
     /// The nodes that run the agent, as YAML such as '{matchLabels: {site: shop}}'
     #[arg(long = "agent-node-selector", value_name = "YAML", default_value = "{}", value_parser = selector)]
     pub node_selector: LabelSelector,
-    /// The agents' interface to other nodes
+    /// The interface over which each agent reaches other nodes
     #[arg(long = "agent-iface", value_name = "NAME", default_value = "", hide_default_value = true)]
     pub iface: String,
     /// Names, patterns or ranges that choose each agent's interface; the first that matches is used
     #[arg(long = "agent-ifaces", value_name = "LIST", value_delimiter = ',')]
     pub ifaces: Vec<String>,
-    /// The nodes' folder for CNI configuration
+    /// The nodes' directory for CNI configuration
     #[arg(long = "agent-cni-conf-dir", value_name = "DIR", default_value = "/etc/cni/net.d")]
     pub cni_conf_dir: String,
-    /// The nodes' folder for CNI plugins
+    /// The nodes' directory for CNI plugins
     #[arg(long = "agent-cni-bin-dir", value_name = "DIR", default_value = "/opt/cni/bin")]
     pub cni_bin_dir: String,
     /// The taints that the agent tolerates, as YAML
@@ -92,10 +92,10 @@ pub struct AgentSettings {
 
 #[derive(Args, Clone, Debug, PartialEq)]
 pub struct DnsSettings {
-    /// The zone that the built-in server answers for with no DnsProvider
+    /// The zone that the built-in server answers for without needing a DnsProvider
     #[arg(long = "dns-zone", default_value = "moorline.internal")]
     pub zone: String,
-    /// Marks this cluster's records at the providers [default: the UID of kube-system]
+    /// The ID that marks this cluster's records at the providers [default: the UID of kube-system]
     #[arg(long = "dns-owner-id", value_name = "ID", default_value = "", hide_default_value = true)]
     pub owner_id: String,
     /// Neither the flag nor the MoorlineConfig names an owner ID.
@@ -103,7 +103,7 @@ pub struct DnsSettings {
     pub owner_id_is_default: bool,
     #[command(flatten)]
     pub limits: DnsLimits,
-    /// Make DnsBindings from these tools' annotations: kops, external-dns
+    /// Create DnsBindings from these tools' annotations: kops, external-dns
     #[arg(long = "dns-annotations", value_name = "TOOLS", value_delimiter = ',', value_parser = yaml::<AnnotationStyle>)]
     pub annotations: Vec<AnnotationStyle>,
     /// The type of the Service moorline-dns
@@ -113,7 +113,7 @@ pub struct DnsSettings {
 
 #[derive(Args, Clone, Debug, PartialEq)]
 pub struct EdgeSettings {
-    /// Where edge nodes reach the hub
+    /// The URLs at which edge nodes reach the hub
     #[arg(long, value_name = "URLS", value_delimiter = ',')]
     pub hub_urls: Vec<String>,
     /// The type of the Service moorline-hub
@@ -121,32 +121,31 @@ pub struct EdgeSettings {
     pub service_type: ServiceType,
 }
 
-/// Reads a flag as the same field of the MoorlineConfig is read, and refuses what would be dropped.
+/// Parses a flag like the same field of the MoorlineConfig. It rejects unknown keys, which serde would ignore.
 fn yaml<T: DeserializeOwned + Serialize>(text: &str) -> Result<T, String> {
-    let read = || {
-        let (value, given): (T, Value) = (serde_yaml::from_str(text)?, serde_yaml::from_str(text)?);
-        Ok::<_, serde_yaml::Error>((unknown_key(&given, &serde_yaml::to_value(&value)?), value))
-    };
-    match read().map_err(|error| error.to_string())? {
-        (Some(key), _) => Err(format!("there is no field {key:?}; write it as in the MoorlineConfig")),
-        (None, value) => Ok(value),
+    let describe = |error: serde_yaml::Error| error.to_string();
+    let parsed: T = serde_yaml::from_str(text).map_err(describe)?;
+    let given: Value = serde_yaml::from_str(text).map_err(describe)?;
+    match unknown_key(&given, &serde_yaml::to_value(&parsed).map_err(describe)?) {
+        Some(key) => Err(format!("there is no field {key:?}; write it as in the MoorlineConfig")),
+        None => Ok(parsed),
     }
 }
 
-fn unknown_key(given: &Value, kept: &Value) -> Option<String> {
+/// The first key of `given`, at any depth, that is missing from `parsed`.
+fn unknown_key(given: &Value, parsed: &Value) -> Option<String> {
     match given {
-        Value::Sequence(items) => items.iter().enumerate().find_map(|(index, item)| unknown_key(item, &kept[index])),
-        Value::Mapping(fields) => {
-            fields.iter().filter(|(_, value)| !value.is_null()).find_map(|(key, value)| match kept.get(key) {
-                Some(kept) => unknown_key(value, kept),
-                None => Some(key.as_str().unwrap_or_default().into()),
-            })
-        }
+        Value::Sequence(items) => items.iter().enumerate().find_map(|(index, item)| unknown_key(item, &parsed[index])),
+        Value::Mapping(fields) => fields.iter().find_map(|(key, value)| match parsed.get(key) {
+            _ if value.is_null() => None,
+            Some(parsed) => unknown_key(value, parsed),
+            None => Some(key.as_str().unwrap_or_default().into()),
+        }),
         _ => None,
     }
 }
 
-/// Takes plain labels too, as a pod's `nodeSelector` does.
+/// Parses a label selector, or plain labels as in a pod's `nodeSelector`.
 fn selector(text: &str) -> Result<LabelSelector, String> {
     match yaml::<BTreeMap<String, String>>(text) {
         Ok(labels) if !labels.is_empty() => Ok(LabelSelector { match_labels: Some(labels), match_expressions: None }),
@@ -167,9 +166,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_selector_never_comes_to_mean_every_node_by_mistake() {
+    fn plain_labels_are_a_selector() {
         assert_eq!(selector("{site: shop}"), selector("{matchLabels: {site: shop}}"));
         assert_ne!(selector("{site: shop}"), Ok(LabelSelector::default()));
+    }
+
+    #[test]
+    fn a_misspelt_key_is_rejected() {
         assert!(selector("{matchlabels: {site: shop}}").unwrap_err().contains("no field \"matchlabels\""));
         assert!(yaml::<Tolerations>("[{operater: Exists}]").unwrap_err().contains("no field \"operater\""));
     }

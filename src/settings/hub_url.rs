@@ -1,10 +1,12 @@
+//! The address at which edge nodes reach the hub.
+
 use std::{fmt, str::FromStr};
 
 use http::Uri;
 
 use crate::wellknown::hub;
 
-/// Where a hub is reached. With no port, `https://host` means 443 and a bare `host` the hub's own.
+/// Without a port, `https://host` means port 443, and a bare `host` means the hub's default port.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HubUrl {
     /// A name or an address, with no brackets.
@@ -25,8 +27,8 @@ impl FromStr for HubUrl {
                 ("", None) => hub::PORT,
                 (port, _) => port.strip_prefix(':')?.parse().ok().filter(|port| *port != 0)?,
             };
-            let is_plain = matches!(uri.path(), "" | "/") && uri.query().is_none() && !host.is_empty();
-            is_plain.then(|| Self { host: host.trim_matches(['[', ']']).into(), port })
+            let has_only_host_and_port = matches!(uri.path(), "" | "/") && uri.query().is_none() && !host.is_empty();
+            has_only_host_and_port.then(|| Self { host: host.trim_matches(['[', ']']).into(), port })
         };
         parse().ok_or_else(|| format!("{text:?} is not a hub's address; write it like https://hub.example.com:10443"))
     }
@@ -44,19 +46,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn addresses_are_taken_as_people_write_them() {
-        for (text, meant) in [
+    fn common_spellings_are_normalized() {
+        for (text, normalized) in [
             ("HTTPS://Hub.example.com/\n", "https://hub.example.com:443"),
             ("hub.example.com", "https://hub.example.com:10443"),
             ("192.0.2.1:30443", "https://192.0.2.1:30443"),
             ("https://[2001:db8::1]:10443", "https://[2001:db8::1]:10443"),
         ] {
-            assert_eq!(text.parse::<HubUrl>().unwrap().to_string(), meant);
+            assert_eq!(text.parse::<HubUrl>().unwrap().to_string(), normalized);
         }
     }
 
     #[test]
-    fn what_a_node_could_not_dial_is_refused() {
+    fn unusable_urls_are_rejected() {
         for text in ["", "http://hub", "https://hub/path", "hub:0", "hub:70000", "https://me@hub", "a b"] {
             assert!(text.parse::<HubUrl>().is_err(), "{text:?}");
         }

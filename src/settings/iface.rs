@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
-/// Linux allows no longer interface name.
+/// Linux's limit on the length of an interface name.
 const MAX_NAME_BYTES: usize = 15;
 const EXAMPLES: &str = "write a name such as eth0, a pattern such as \"en*\", or a range such as 192.168.0.0/16";
 

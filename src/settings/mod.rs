@@ -1,4 +1,4 @@
-//! The operator's flags, with the MoorlineConfig laid over them.
+//! The settings: the operator's flags, overridden field by field by the MoorlineConfig.
 
 pub mod dns_limits;
 mod flags;
@@ -6,32 +6,31 @@ mod hub_url;
 pub mod iface;
 mod overlay;
 mod resolve;
+mod validate;
 
 use std::sync::Arc;
 
 pub use flags::{AgentSettings, NetworkSettings, Settings};
 pub use hub_url::HubUrl;
-pub use resolve::is_valid_owner_id;
-use resolve::resolve;
+pub use resolve::{Resolved, resolve};
 use tokio::sync::watch;
+pub use validate::is_valid_owner_id;
 
-use crate::{
-    controller::conditions::ConditionUpdate,
-    k8s::{
-        cache::{Cache, CacheFactory, Scope, Subscription},
-        key::ObjectKey,
-        kind, view,
-    },
+use crate::k8s::{
+    cache::{Cache, CacheFactory, Scope, Subscription},
+    key::ObjectKey,
+    kind, view,
 };
 
 /// On a DnsProvider: the owner ID under which its records were written.
 pub const OWNER_ID_ANNOTATION: &str = "moorline.dev/owner-id";
 
+/// The key of the cluster's only MoorlineConfig.
 pub fn config_key() -> ObjectKey {
     ObjectKey::global("default")
 }
 
-/// The settings in force, kept current for as long as this lives.
+/// Keeps `current` up to date with the MoorlineConfig, on every replica, until it is dropped.
 pub struct LiveSettings {
     pub configs: Cache<view::MoorlineConfig>,
     pub current: watch::Receiver<Arc<Settings>>,
@@ -53,21 +52,23 @@ impl LiveSettings {
         let subscription = configs.subscribe({
             let flags = flags.clone();
             move |change| {
-                sender.send_if_modified(|settings| {
-                    let (mut resolved, _) = resolve(&flags, settings, change.new.map(|config| &**config));
-                    // A mistyped range would cut off every node, so it counts only once the leader has checked it.
-                    if let Some(checked) = change.new.and_then(|config| config.status.effective.as_ref()) {
-                        resolved.network.cluster_cidrs = flags.overlaid(checked).network.cluster_cidrs;
+                sender.send_if_modified(|current| {
+                    let config = change.new.map(|config| &**config);
+                    let mut next = resolve(&flags, current, config).settings;
+                    // A mistyped range would cut off every node, so use those that the leader has checked.
+                    if let Some(effective) = config.and_then(|config| config.status.effective.as_ref()) {
+                        next.network.cluster_cidrs = flags.overlaid(effective).network.cluster_cidrs;
                     }
-                    std::mem::replace(settings, Arc::new(resolved)) != *settings
+                    let has_changed = next != **current;
+                    *current = Arc::new(next);
+                    has_changed
                 });
             }
         });
         Self { configs, current, flags, _subscription: subscription }
     }
 
-    /// The settings that follow from `config`, and its `Ready` condition.
-    pub fn judge(&self, config: &view::MoorlineConfig) -> (Settings, ConditionUpdate) {
+    pub fn resolve(&self, config: &view::MoorlineConfig) -> Resolved {
         resolve(&self.flags, &self.current.borrow(), Some(config))
     }
 }

@@ -1,316 +1,322 @@
-//! Makes the MoorlineConfig if it is missing, keeps what it owns, and sums that up in its status.
+//! Reconciles the MoorlineConfig, and creates it if it is missing.
+//!
+//! - Watches: the MoorlineConfig and the objects that it owns; the agents' pods, while agents are enabled; Nodes and
+//!   SubnetPools, while a setting must be checked against them.
+//! - Owns: the Services `moorline-dns` and `moorline-hub`, and the agents' DaemonSet, admission policy and binding.
+//! - Writes: those objects, and the MoorlineConfig's status. Agents read their settings from `status.effective`.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use k8s_openapi::{
-    api::{
-        admissionregistration::v1::{ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding},
-        apps::v1::DaemonSet,
-        core::v1::{Pod, Service},
-    },
-    jiff::Timestamp,
-};
+use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
 
-use crate::install::{
-    AGENT, DNS_SERVICE, HUB_SERVICE,
-    owned::agent_health::{self, FailingPod},
-    owned::{ROLLOUT_DELAY, Slot, daemon_set, policy, service},
-    pod,
-    settings_check::{self, ClusterFacts, FactSource},
-    uninstall::signal,
-};
 use crate::{
-    api::{AgentCounts, DnsConfig, MoorlineConfig, MoorlineConfigSpec, MoorlineConfigStatus},
+    api::{MoorlineConfigStatus, reasons::config::ConfigReason},
     controller::{
-        Queue, conditions,
-        conditions::{ConditionUpdate, READY},
-        queue::Outcome,
+        Action, Queue, ReconcileError, Reconciler, Watch,
+        conditions::{self, ConditionUpdate, READY},
         writer::Writer,
     },
+    install::{
+        EnabledComponents, missing_config,
+        owned::{DesiredObjects, Observed, OwnedObjects, service},
+        repeated_error::RepeatedError,
+        settings_check::{self, ClusterFacts, FactSource},
+        uninstall::signal,
+    },
     k8s::{
-        cache::{Cache, Scope, Subscription, list},
         error::{ApiError, ErrorClass},
         key::ObjectKey,
         kind,
-        owner::Identity,
-        view,
+        view::MoorlineConfig,
     },
     operator::Operator,
-    settings::{AgentSettings, LiveSettings, OWNER_ID_ANNOTATION, Settings, config_key, is_valid_owner_id},
+    settings::{LiveSettings, Resolved, Settings, config_key},
 };
 
 const CRD_RECHECK: Duration = Duration::from_secs(1);
 
-/// What this operator runs, and so what the MoorlineConfig must provide for.
-#[derive(Clone, Copy)]
-pub struct Serves {
-    pub subnets: bool,
-    pub dns_port: Option<u16>,
-    pub hub_port: Option<u16>,
+/// The first error of each write that keeps failing. This outlives a leadership term.
+#[derive(Default)]
+pub struct WriteErrors {
+    owned_objects: RepeatedError,
+    status: RepeatedError,
 }
 
-struct ConfigLoop<'a> {
+pub struct MoorlineConfigReconciler<'a> {
     operator: &'a Operator,
-    live: &'a LiveSettings,
-    serves: Serves,
-    agent_image: Mutex<Option<String>>,
     writer: Writer,
-    queue: Queue<ObjectKey>,
-    dns: Slot<Service>,
-    hub: Slot<Service>,
-    agents: Option<AgentSlots>,
-    /// Followed only while a setting depends on them.
-    facts: Mutex<Option<Arc<FactSource>>>,
+    live: &'a LiveSettings,
+    components: EnabledComponents,
+    /// Also filled by the watches that a reconcile starts: those on pods, Nodes and SubnetPools.
+    pub queue: Queue<ObjectKey>,
+    owned: OwnedObjects<'a>,
+    fact_source: Mutex<Option<Arc<FactSource>>>,
+    errors: &'a WriteErrors,
 }
 
-struct AgentSlots {
-    policy: Slot<ValidatingAdmissionPolicy>,
-    binding: Slot<ValidatingAdmissionPolicyBinding>,
-    daemon_set: Slot<DaemonSet>,
-    /// Watched only while agents are enabled.
-    failing_pods: Mutex<Option<(Cache<FailingPod>, Subscription)>>,
-}
+impl Reconciler for MoorlineConfigReconciler<'_> {
+    const NAME: &'static str = "config";
+    const CONCURRENCY: usize = 1;
+    type Key = ObjectKey;
 
-pub async fn run(operator: Operator, live: LiveSettings, serves: Serves, agent_image: Option<String>) {
-    let (operator, live, agent_image) = (&operator, &live, &agent_image);
-    let Operator { cache_factory, cluster, metrics, .. } = operator;
-    let term = |writer| async move {
-        let agents = serves.subnets.then(|| AgentSlots {
-            policy: Slot::new(cache_factory, &kind::ADMISSION_POLICY, ObjectKey::global(AGENT)),
-            binding: Slot::new(cache_factory, &kind::ADMISSION_POLICY_BINDING, ObjectKey::global(AGENT)),
-            daemon_set: Slot::new(cache_factory, &kind::DAEMON_SET, cluster.own_key(AGENT)),
-            failing_pods: Mutex::default(),
-        });
-        let [dns, hub] =
-            [DNS_SERVICE, HUB_SERVICE].map(|name| Slot::new(cache_factory, &kind::SERVICE, cluster.own_key(name)));
-        let (queue, agent_image) = (Queue::new("config", metrics), Mutex::new(agent_image.clone()));
-        let this = ConfigLoop {
-            operator,
-            live,
-            serves,
-            agent_image,
-            writer,
-            queue: queue.clone(),
-            dns,
-            hub,
-            agents,
-            facts: Mutex::default(),
-        };
-        let _agents = this
-            .agents
-            .as_ref()
-            .map(|slots| [slots.policy.wake(&queue), slots.binding.wake(&queue), slots.daemon_set.wake(&queue)]);
-        let _services = [this.dns.wake(&queue), this.hub.wake(&queue)];
-        let _config = live.configs.subscribe(move |change| queue.add(change.key.clone()));
-        this.queue.add(config_key());
-        this.queue.run(1, |key| this.reconcile(key)).await;
-    };
-    operator.while_leader(term).await;
-}
-
-/// A refusal's text may differ each time, and each new status wakes another pass. So the first message stands
-/// for as long as the `opening` is the same.
-fn steady(config: &view::MoorlineConfig, reason: &'static str, opening: &str, error: &ApiError) -> ConditionUpdate {
-    let standing = conditions::find(&config.status.conditions, READY).filter(|ready| {
-        ready.observed_generation == Some(config.meta.generation) && ready.message.starts_with(opening)
-    });
-    ConditionUpdate::new_false(
-        reason,
-        standing.map_or_else(|| format!("{opening}: {error}."), |ready| ready.message.clone()),
-    )
-}
-
-fn write_failed(config: &view::MoorlineConfig, error: &ApiError) -> ConditionUpdate {
-    let opening = match error.class() {
-        ErrorClass::Permanent => "An object that it owns is refused",
-        ErrorClass::Conflict | ErrorClass::Transient => "An object that it owns cannot be kept for now",
-    };
-    steady(config, "WriteFailed", opening, error)
-}
-
-impl ConfigLoop<'_> {
-    async fn reconcile(&self, key: ObjectKey) -> Outcome {
-        let configs = &self.live.configs;
-        let Some(config) = configs.get(&key) else {
-            let spec = self.spec_of_new_config().await?;
-            self.writer.create(configs, &key, &MoorlineConfig::new(&key.name, spec)).await?;
-            return Ok(None);
-        };
-        let is_retained = configs.is_retained(&key);
-        let (mut settings, applied) = self.live.judge(&config);
-        let facts = self.gather_facts(&settings).await;
-        let flags = &self.live.flags;
-        let last =
-            config.status.effective.as_ref().map_or_else(|| flags.clone(), |effective| flags.overlaid(effective));
-        let outage = settings_check::refuse_outage(&mut settings.network, &last.network, &facts);
-        let uninstalled = signal::verdict(&config);
-        let mut agents = None;
-        let mut outcomes = Vec::new();
-        if uninstalled.is_none() && !config.meta.deleting {
-            let owner = (!is_retained).then(|| config.meta.identity(&kind::MOORLINE_CONFIG));
-            let of_agents = self.keep_agents(owner, &settings.network.agent, &mut agents).await;
-            outcomes.extend(self.keep_services(owner, &settings).await.into_iter().chain([of_agents]));
-        }
-        if is_retained {
-            return self.restore(&config).await;
-        }
-        let error = outcomes.iter().find_map(|outcome| outcome.clone().err());
-        // New settings must reach the agents, even if all else has to wait for the next pass.
-        if let Some(error) = error.clone().filter(|error| error.class() == ErrorClass::Conflict)
-            && config.status.effective == Some(settings.to_spec())
-        {
-            return Err(error.into());
-        }
-        let failed = error.as_ref().map(|error| write_failed(&config, error));
-        let faults = failed.into_iter().chain(outcomes.into_iter().flatten().flatten());
-        let ready = uninstalled
-            .into_iter()
-            .chain((!applied.is_true).then(|| applied.clone()))
-            .chain(outage)
-            .chain(faults)
-            .next();
-        let ready = ready.or_else(|| settings_check::without_effect(&settings, flags, self.serves, &facts));
-        let generation = config.meta.generation;
-        let status = |ready, effective| MoorlineConfigStatus {
-            observed_generation: Some(generation),
-            effective,
-            agents,
-            conditions: conditions::build(&config.status.conditions, generation, Timestamp::now(), [(READY, ready)]),
-        };
-        let in_force = status(ready.unwrap_or(applied), Some(settings.to_spec()));
-        let written = self.writer.update_status(configs, &config, in_force).await;
-        // `effective` has the spec's schema, which no flag has been held to.
-        if let Err(refusal @ ApiError::Refused(_)) = &written {
-            let invalid = steady(&config, "Invalid", "A flag of the operator cannot be used", refusal);
-            self.writer.update_status(configs, &config, status(invalid, config.status.effective.clone())).await?;
-        }
-        written?;
-        error.map_or(Ok(None), |error| Err(error.into()))
+    fn watches<'a>(&'a self, queue: &'a Queue<ObjectKey>) -> Vec<Watch<'a>> {
+        // No watch reports a MoorlineConfig that has never existed.
+        queue.add(config_key());
+        let mut watches = self.owned.watches(queue);
+        watches.push(Watch::objects(&self.live.configs, queue));
+        watches
     }
 
+    async fn reconcile(&self, key: ObjectKey) -> Result<Action, ReconcileError> {
+        let configs = &self.live.configs;
+        let Some(config) = configs.get(&key) else {
+            let runs_dns = self.components.dns_port.is_some();
+            let empty = missing_config::empty(&self.operator.cluster, self.live, runs_dns).await?;
+            self.writer.create(configs, &key, &empty).await?;
+            return Ok(Action::AwaitChange);
+        };
+        // The MoorlineConfig is then only in the cache. An owner reference to it would get an object garbage-collected.
+        let was_deleted_with_crd = configs.is_retained(&key);
+        let owner = if was_deleted_with_crd { None } else { Some(config.meta.identity(&kind::MOORLINE_CONFIG)) };
+
+        let resolved = self.live.resolve(&config);
+        let facts = self.gather_facts(&resolved.settings).await;
+        let plan = plan(&config, resolved, &self.live.flags, self.components, &facts);
+
+        let observed = match &plan.desired {
+            Some(desired) => self.owned.ensure(&self.writer, owner, desired).await,
+            None => Observed::default(),
+        };
+        if was_deleted_with_crd {
+            if configs.crd_installed_at().is_some() {
+                self.writer.create(configs, &key, &missing_config::restored(&config, self.live)).await?;
+            }
+            return Ok(Action::Requeue(CRD_RECHECK));
+        }
+        // A write conflict is retried at once, so it is not worth a status. But new settings must reach the agents.
+        let had_conflict = observed.error.as_ref().is_some_and(|error| error.class() == ErrorClass::Conflict);
+        if !had_conflict || config.status.effective != Some(plan.settings.to_spec()) {
+            self.write_status(&config, &plan, observed.clone()).await?;
+        }
+        match observed.error {
+            Some(error) => Err(error.into()),
+            None => Ok(Action::AwaitChange),
+        }
+    }
+}
+
+impl<'a> MoorlineConfigReconciler<'a> {
+    pub fn new(
+        operator: &'a Operator,
+        writer: Writer,
+        live: &'a LiveSettings,
+        components: EnabledComponents,
+        agent_image: Option<String>,
+        errors: &'a WriteErrors,
+    ) -> Self {
+        let queue = Self::new_queue(&operator.metrics);
+        Self {
+            operator,
+            writer,
+            live,
+            components,
+            owned: OwnedObjects::new(operator, &queue, components, agent_image),
+            queue,
+            fact_source: Mutex::default(),
+            errors,
+        }
+    }
+
+    /// Subscribes to Nodes and SubnetPools only for as long as a setting depends on them.
     async fn gather_facts(&self, settings: &Settings) -> ClusterFacts {
-        if !self.serves.subnets || !settings_check::depends_on_nodes(&settings.network) {
-            *self.facts.lock() = None;
+        if !self.components.subnets || !settings_check::depends_on_nodes(&settings.network) {
+            *self.fact_source.lock() = None;
             return ClusterFacts::default();
         }
-        let start = || Arc::new(FactSource::new(&self.operator.cache_factory, &self.queue));
-        let source = self.facts.lock().get_or_insert_with(start).clone();
+        let subscribe = || Arc::new(FactSource::new(&self.operator.cache_factory, &self.queue));
+        let source = self.fact_source.lock().get_or_insert_with(subscribe).clone();
         source.gather().await
     }
 
-    /// Makes the MoorlineConfig again as it was, as soon as its CRD is back.
-    async fn restore(&self, lost: &view::MoorlineConfig) -> Outcome {
-        let configs = &self.live.configs;
-        if configs.crd_installed_at().is_some() {
-            let spec = lost.spec.clone().unwrap_or_else(|_| self.live.current.borrow().to_spec());
-            let mut config = MoorlineConfig::new(&lost.meta.key.name, spec);
-            config.metadata.labels = Some(lost.meta.labels.clone().into_iter().collect());
-            config.metadata.annotations = Some(lost.meta.annotations.clone().into_iter().collect());
-            self.writer.create(configs, &lost.meta.key, &config).await?;
+    async fn write_status(&self, config: &MoorlineConfig, plan: &Plan, mut observed: Observed) -> Result<(), ApiError> {
+        match &mut observed.error {
+            Some(error) => *error = self.errors.owned_objects.first_of_series(&config.meta, error),
+            None => self.errors.owned_objects.clear(),
         }
-        Ok(Some(CRD_RECHECK))
-    }
-
-    /// A new MoorlineConfig is empty but for the owner ID of the one that was lost, since under another ID every
-    /// published name would be in conflict. After a restart only the DnsProviders remember that ID.
-    async fn spec_of_new_config(&self) -> Result<MoorlineConfigSpec, ApiError> {
-        let in_force = self.live.current.borrow().dns.clone();
-        let mut owner_id = in_force.owner_id;
-        if in_force.owner_id_is_default && self.serves.dns_port.is_some() {
-            let providers = Scope::all(&kind::DNS_PROVIDER).metadata_only();
-            let providers = match list::<view::Bare>(&self.operator.cluster, &providers).await {
-                Err(ApiError::CrdsMissing) => Vec::new(),
-                providers => providers?,
-            };
-            let recorded =
-                providers.iter().filter_map(|provider| provider.metadata.annotations.get(OWNER_ID_ANNOTATION));
-            let recorded: BTreeSet<_> = recorded.collect();
-            if let Some(only) = recorded.first().filter(|only| recorded.len() == 1 && is_valid_owner_id(only)) {
-                owner_id.clone_from(only);
+        let (configs, now) = (&self.live.configs, Timestamp::now());
+        let mut status = build_status(config, plan.ready(&observed), &observed, now);
+        status.effective = Some(plan.settings.to_spec());
+        let result = self.writer.update_status(configs, config, status).await;
+        match &result {
+            Ok(()) => self.errors.status.clear(),
+            // `effective` has the spec's schema, and this is the first time that the flags are validated against it.
+            Err(error @ ApiError::Refused(_)) => {
+                let error = self.errors.status.first_of_series(&config.meta, error);
+                let message = format!("A flag of the operator cannot be used: {error}.");
+                let ready = ConditionUpdate::new_false(ConfigReason::Invalid, message);
+                self.writer.update_status(configs, config, build_status(config, ready, &observed, now)).await?;
             }
+            Err(_) => {}
         }
-        if owner_id == self.live.flags.dns.owner_id {
-            return Ok(MoorlineConfigSpec::default());
+        result
+    }
+}
+
+struct Plan {
+    /// The settings to publish in `status.effective`.
+    settings: Settings,
+    /// `None` leaves the owned objects alone.
+    desired: Option<DesiredObjects>,
+    /// Why the spec is not fully in effect. This outranks any problem with an owned object.
+    spec_problem: Option<ConditionUpdate<ConfigReason>>,
+    /// `Ready`, if neither the spec nor an owned object has a problem.
+    otherwise: ConditionUpdate<ConfigReason>,
+}
+
+fn plan(
+    config: &MoorlineConfig,
+    resolved: Resolved,
+    flags: &Settings,
+    components: EnabledComponents,
+    facts: &ClusterFacts,
+) -> Plan {
+    let Resolved { mut settings, problem } = resolved;
+    let previous = match &config.status.effective {
+        Some(effective) => flags.overlaid(effective).network,
+        None => flags.network.clone(),
+    };
+    let outage = settings_check::prevent_outage(&mut settings.network, &previous, facts);
+    let uninstalled = signal::acknowledgement(config);
+
+    let is_active = uninstalled.is_none() && !config.meta.deleting;
+    let desired = is_active.then(|| DesiredObjects {
+        dns_service: components.dns_port.map(|port| service::dns(settings.dns.service_type, port)),
+        hub_service: components.hub_port.map(|port| service::hub(settings.edge.service_type, port)),
+        agents: settings.network.agent.clone(),
+    });
+    let otherwise = if is_active && settings.network.agent.enabled && !components.subnets {
+        let message =
+            "Agents need the subnet controllers. Add subnet to the operator's --controllers, or disable the agent.";
+        ConditionUpdate::new_false(ConfigReason::Invalid, message)
+    } else if let Some(message) = settings_check::find_ineffective(&settings, flags, components, facts) {
+        ConditionUpdate::new_false(ConfigReason::NoEffect, message)
+    } else {
+        ConditionUpdate::new_true(ConfigReason::Applied, "Every setting is in effect.")
+    };
+    Plan { settings, desired, spec_problem: uninstalled.or(problem).or(outage), otherwise }
+}
+
+impl Plan {
+    /// The `Ready` condition, which reports the most important problem.
+    fn ready(&self, observed: &Observed) -> ConditionUpdate<ConfigReason> {
+        if let Some(problem) = &self.spec_problem {
+            return problem.clone();
         }
-        let dns = DnsConfig { owner_id: Some(owner_id), ..DnsConfig::default() };
-        Ok(MoorlineConfigSpec { dns: Some(dns), ..MoorlineConfigSpec::default() })
+        if let Some(error) = &observed.error {
+            let message = match error.class() {
+                ErrorClass::Permanent => format!("A request for an owned object is refused: {error}."),
+                _ => format!("An owned object cannot be updated for now: {error}."),
+            };
+            return ConditionUpdate::new_false(ConfigReason::WriteFailed, message);
+        }
+        observed.problem.as_ref().unwrap_or(&self.otherwise).clone()
+    }
+}
+
+/// The next status, with `effective` unchanged.
+fn build_status(
+    config: &MoorlineConfig,
+    ready: ConditionUpdate<ConfigReason>,
+    observed: &Observed,
+    now: Timestamp,
+) -> MoorlineConfigStatus {
+    let generation = config.meta.generation;
+    MoorlineConfigStatus {
+        observed_generation: Some(generation),
+        effective: config.status.effective.clone(),
+        agents: observed.agents,
+        conditions: conditions::build(&config.status.conditions, generation, now, [(READY, ready)]),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{k8s::view::Meta, settings::resolve};
+
+    const ALL: EnabledComponents = EnabledComponents { subnets: true, dns_port: Some(53), hub_port: Some(443) };
+    const DNS_ONLY: EnabledComponents = EnabledComponents { subnets: false, hub_port: None, ..ALL };
+
+    fn config(spec: &str) -> MoorlineConfig {
+        MoorlineConfig {
+            meta: Meta::default(),
+            spec: Ok(serde_yaml::from_str(spec).unwrap()),
+            status: Default::default(),
+        }
     }
 
-    async fn keep_services(
-        &self,
-        owner: Option<Identity<'_>>,
-        settings: &Settings,
-    ) -> [Result<Option<ConditionUpdate>, ApiError>; 2] {
-        let keep = async |slot: &Slot<Service>, wanted| {
-            let fault = slot.keep(&self.writer, owner, wanted).await?;
-            Ok(fault.or_else(|| service::awaited_address(&slot.present()?.object)))
-        };
-        [
-            keep(&self.dns, self.serves.dns_port.map(|port| service::dns(settings.dns.service_type, port))).await,
-            keep(&self.hub, self.serves.hub_port.map(|port| service::hub(settings.edge.service_type, port))).await,
-        ]
+    /// Plans in a cluster that has an IPv6 pool.
+    fn plan_for(config: &MoorlineConfig, components: EnabledComponents) -> Plan {
+        let flags = Settings::default();
+        let facts = ClusterFacts { pool_ranges: vec!["fd00:80::/48".parse().unwrap()], ..ClusterFacts::default() };
+        plan(config, resolve(&flags, &flags, Some(config)), &flags, components, &facts)
     }
 
-    async fn keep_agents(
-        &self,
-        owner: Option<Identity<'_>>,
-        settings: &AgentSettings,
-        counts: &mut Option<AgentCounts>,
-    ) -> Result<Option<ConditionUpdate>, ApiError> {
-        let Some(slots) = &self.agents else {
-            let message =
-                "Agents need the subnet loops. Add subnet to the operator's --controllers, or disable the agent.";
-            return Ok(settings.enabled.then(|| ConditionUpdate::new_false("Invalid", message)));
-        };
-        let writer = &self.writer;
-        // Once made, the policy stays: the tokens of agents that are being stopped are still good.
-        let needs_policy = settings.enabled || slots.policy.present().is_some();
-        let wanted_policy = needs_policy.then(|| policy::policy(&self.operator.cluster.namespace));
-        let unguarded = match slots.policy.keep(writer, owner, wanted_policy).await? {
-            None => slots.binding.keep(writer, owner, needs_policy.then(policy::binding)).await?,
-            fault => fault,
-        };
-        if !settings.enabled {
-            *slots.failing_pods.lock() = None;
-            return slots.daemon_set.keep(writer, owner, None).await;
-        }
-        if unguarded.is_some() {
-            return Ok(unguarded);
-        }
-        let Some(image) = self.agent_image().await? else {
-            let message = "The operator does not run in a pod whose image the agents could use. Give it --agent-image.";
-            return Ok(Some(ConditionUpdate::new_false("NoAgentImage", message)));
-        };
-        let fault = slots.daemon_set.keep(writer, owner, Some(daemon_set::wanted(settings, &image))).await?;
-        let Some(set) = slots.daemon_set.present().filter(|_| fault.is_none()) else { return Ok(fault) };
-        let failing = slots.failing_pods.lock().get_or_insert_with(|| self.watch_pods()).0.all();
-        let (found, fault) = agent_health::health(&set.object, failing.first().map(|pod| &**pod));
-        *counts = Some(found);
-        Ok(fault)
+    #[test]
+    fn only_enabled_components_get_a_service() {
+        let desired = plan_for(&config("dns: {serviceType: NodePort}"), DNS_ONLY).desired.unwrap();
+        assert_eq!(desired.dns_service.unwrap().spec.unwrap().type_.unwrap(), "NodePort");
+        assert_eq!(desired.hub_service, None);
     }
 
-    fn watch_pods(&self) -> (Cache<FailingPod>, Subscription) {
-        let Operator { cache_factory, cluster, .. } = self.operator;
-        let scope =
-            Scope::all(&kind::POD).in_namespace(Some(&cluster.namespace)).with_labels(&pod::selector_text("agent"));
-        let (pods, queue) =
-            (cache_factory.cache_with(scope, |key, json| FailingPod::decode(&key.name, json)), self.queue.clone());
-        let subscription = pods.subscribe(move |_| queue.add_after(config_key(), ROLLOUT_DELAY));
-        (pods, subscription)
+    #[test]
+    fn agents_need_the_subnet_component() {
+        let plan = plan_for(&config("network: {agent: {enabled: true}}"), DNS_ONLY);
+        assert_eq!(plan.ready(&Observed::default()).reason, ConfigReason::Invalid);
     }
 
-    /// By default the agents run the operator's own image, so that naming one image upgrades both.
-    async fn agent_image(&self) -> Result<Option<String>, ApiError> {
-        let cluster = &self.operator.cluster;
-        if self.agent_image.lock().is_none()
-            && let Ok(name) = std::env::var("POD_NAME")
-        {
-            let containers = cluster.get::<Pod>(&kind::POD, &cluster.own_key(&name)).await?.and_then(|pod| pod.spec);
-            let own =
-                containers.into_iter().flat_map(|spec| spec.containers).find(|container| container.name == "operator");
-            *self.agent_image.lock() = own.and_then(|container| container.image);
+    #[test]
+    fn an_outage_falls_back_to_the_published_value() {
+        let mut config = config("network: {mtu: 1300}");
+        config.status.effective = Some(serde_yaml::from_str("network: {mtu: 1400}").unwrap());
+        let plan = plan_for(&config, ALL);
+        assert_eq!(plan.settings.network.mtu, Some(1400));
+        assert_eq!(plan.ready(&Observed::default()).reason, ConfigReason::WouldCutNodes);
+    }
+
+    #[test]
+    fn an_uninstall_is_acknowledged_even_with_an_invalid_spec() {
+        let mut config = config("dns: {zone: a..b}");
+        config.meta.annotations.insert(signal::ANNOTATION.into(), "true".into());
+        let plan = plan_for(&config, ALL);
+        assert!(plan.desired.is_none());
+        assert_eq!(plan.ready(&Observed::default()).reason, ConfigReason::Uninstalled);
+    }
+
+    #[test]
+    fn a_terminating_config_creates_nothing() {
+        let mut config = config("{}");
+        config.meta.deleting = true;
+        assert!(plan_for(&config, ALL).desired.is_none());
+    }
+
+    #[test]
+    fn ready_reports_the_most_important_problem() {
+        let healthy = Observed::default();
+        let problem = Some(ConditionUpdate::new_false(ConfigReason::AgentsUpdating, ""));
+        let updating = Observed { problem, ..Observed::default() };
+        let failing = Observed { error: Some(ApiError::Unauthorized), ..updating.clone() };
+        let ineffective = "network: {backend: host-gw, directRouting: true}";
+        for (spec, observed, reason) in [
+            ("dns: {zone: a..b}", &failing, ConfigReason::Invalid),
+            (ineffective, &failing, ConfigReason::WriteFailed),
+            (ineffective, &updating, ConfigReason::AgentsUpdating),
+            (ineffective, &healthy, ConfigReason::NoEffect),
+            ("{}", &healthy, ConfigReason::Applied),
+        ] {
+            let ready = plan_for(&config(spec), ALL).ready(observed);
+            assert_eq!((ready.reason, ready.is_true), (reason, reason == ConfigReason::Applied));
         }
-        Ok(self.agent_image.lock().clone())
     }
 }

@@ -21,12 +21,12 @@ const EDGE: &str = "node-role.kubernetes.io/edge";
 
 pub fn namespace() -> Namespace {
     let mut metadata = metadata(NAMESPACE, None);
-    // The agent needs the host's network and folders.
+    // The agent needs the host's network and directories.
     metadata.labels.get_or_insert_default().insert("pod-security.kubernetes.io/enforce".into(), "privileged".into());
     Namespace { metadata, ..Namespace::default() }
 }
 
-pub fn accounts() -> [ServiceAccount; 2] {
+pub fn service_accounts() -> [ServiceAccount; 2] {
     [OPERATOR, AGENT]
         .map(|name| ServiceAccount { metadata: metadata(name, Some(NAMESPACE)), ..ServiceAccount::default() })
 }
@@ -41,7 +41,7 @@ pub fn disruption_budget(namespace: Option<&str>) -> PodDisruptionBudget {
     PodDisruptionBudget { metadata: metadata(OPERATOR, namespace), spec: Some(spec), status: None }
 }
 
-/// As the cluster's pod network, it must start on a node that has none yet.
+/// With `as_pod_network`, Moorline is the cluster's pod network, so the operator must start before there is one.
 pub fn deployment(image: &str, as_pod_network: bool) -> Deployment {
     let mut container =
         pod::container("operator", image, 10480, if as_pod_network { &["--agent-enabled"] } else { &[] });
@@ -52,7 +52,8 @@ pub fn deployment(image: &str, as_pod_network: bool) -> Deployment {
         .extend(ports.map(|(name, protocol, number)| pod::port(name, protocol, number)));
     let requests =
         [("cpu", "50m"), ("memory", "64Mi")].map(|(resource, amount)| (resource.into(), Quantity(amount.into())));
-    // Twice what the busiest namespace can cost. The operator prefers control-plane nodes, which it must never starve.
+    // The operator prefers control-plane nodes, and must never starve them. This is twice what one namespace
+    // at its limits can cost.
     let limits = Some([("memory".into(), Quantity("1Gi".into()))].into());
     let container = Container {
         resources: Some(ResourceRequirements {
@@ -60,12 +61,14 @@ pub fn deployment(image: &str, as_pod_network: bool) -> Deployment {
             limits,
             ..ResourceRequirements::default()
         }),
-        // The image names the user, so that OpenShift may choose another.
-        security_context: Some(SecurityContext { run_as_non_root: Some(true), ..pod::confined() }),
+        // The user ID is set in the image and not here, so that OpenShift can assign another.
+        security_context: Some(SecurityContext { run_as_non_root: Some(true), ..pod::restricted_security_context() }),
         ..container
     };
-    let before_the_network = ["node.kubernetes.io/not-ready", "node.kubernetes.io/network-unavailable"];
-    let taints = [CONTROL_PLANE].into_iter().chain(before_the_network.into_iter().filter(|_| as_pod_network));
+    let mut taints = vec![CONTROL_PLANE];
+    if as_pod_network {
+        taints.extend(["node.kubernetes.io/not-ready", "node.kubernetes.io/network-unavailable"]);
+    }
     let tolerate = |key: &str| Toleration {
         key: Some(key.into()),
         operator: Some("Exists".into()),
@@ -77,10 +80,10 @@ pub fn deployment(image: &str, as_pod_network: bool) -> Deployment {
         host_network: as_pod_network.then_some(true),
         priority_class_name: Some("system-cluster-critical".into()),
         affinity: Some(affinity()),
-        tolerations: Some(taints.map(tolerate).collect()),
+        tolerations: Some(taints.into_iter().map(tolerate).collect()),
         ..pod::spec(container)
     };
-    // On the host's network a new replica needs the ports of an old one.
+    // On the host's network an old replica must stop first, because the new replica needs its ports.
     let (surge, unavailable) = if as_pod_network { (0, 1) } else { (1, 0) };
     let rolling = RollingUpdateDeployment {
         max_surge: Some(IntOrString::Int(surge)),
@@ -99,13 +102,14 @@ pub fn deployment(image: &str, as_pod_network: bool) -> Deployment {
     }
 }
 
+/// Never on an edge node; preferably on a control-plane node, and apart from the other replicas.
 fn affinity() -> Affinity {
     let label = |key: &str, operator: &str| {
         vec![NodeSelectorRequirement { key: key.into(), operator: operator.into(), values: None }]
     };
     let control_plane =
         NodeSelectorTerm { match_expressions: Some(label(CONTROL_PLANE, "Exists")), match_fields: None };
-    let apart = PodAffinityTerm {
+    let other_replicas = PodAffinityTerm {
         label_selector: Some(pod::selector("operator")),
         topology_key: "kubernetes.io/hostname".into(),
         ..PodAffinityTerm::default()
@@ -116,12 +120,12 @@ fn affinity() -> Affinity {
                 weight: 50,
                 preference: control_plane,
             }]),
-            ..pod::requiring(label(EDGE, "DoesNotExist"))
+            ..pod::required_node_affinity(label(EDGE, "DoesNotExist"))
         }),
         pod_anti_affinity: Some(PodAntiAffinity {
             preferred_during_scheduling_ignored_during_execution: Some(vec![WeightedPodAffinityTerm {
                 weight: 100,
-                pod_affinity_term: apart,
+                pod_affinity_term: other_replicas,
             }]),
             required_during_scheduling_ignored_during_execution: None,
         }),

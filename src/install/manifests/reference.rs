@@ -1,4 +1,4 @@
-//! The API reference, from the same schemas that the API server enforces.
+//! Generates `docs/api.md` from the same schemas that the API server enforces.
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     CustomResourceDefinition, JSONSchemaProps, JSONSchemaPropsOrArray,
@@ -25,13 +25,14 @@ pub fn page(definitions: &[CustomResourceDefinition]) -> String {
         page +=
             &format!("\n## {}\n\n{} {scope}{short}.\n\n", names.kind, root.description.as_deref().unwrap_or_default());
         page += "| Field | Type | Default | Meaning |\n|---|---|---|---|\n";
-        for (name, part) in root.properties.iter().flatten() {
-            rows(name, part, &mut page);
+        for (name, section) in root.properties.iter().flatten() {
+            append_rows(name, section, &mut page);
         }
     }
     page
 }
 
+/// The schema of the items, if `schema` is that of a list.
 fn item(schema: &JSONSchemaProps) -> Option<&JSONSchemaProps> {
     match &schema.items {
         Some(JSONSchemaPropsOrArray::Schema(item)) => Some(item),
@@ -59,26 +60,31 @@ fn type_of(schema: &JSONSchemaProps) -> String {
             .join(", ");
     }
     match (item(schema), schema.max_items, schema.minimum.zip(schema.maximum)) {
-        (Some(item), Some(most), _) => format!("up to {most} of: {}", type_of(item)),
-        (.., Some((least, most))) => format!("{name}, {least} to {most}"),
+        (Some(item), Some(max), _) => format!("up to {max} of: {}", type_of(item)),
+        (.., Some((min, max))) => format!("{name}, {min} to {max}"),
         _ => name.into(),
     }
 }
 
-fn rows(prefix: &str, parent: &JSONSchemaProps, page: &mut String) {
+/// Appends a table row for each field of `parent`, at any depth.
+fn append_rows(prefix: &str, parent: &JSONSchemaProps, page: &mut String) {
     for (name, field) in parent.properties.iter().flatten() {
         let (path, known) = (format!("{prefix}.{name}"), known_type(name, field));
         let type_ = known.map_or_else(|| type_of(field), String::from);
         let is_required =
             prefix.starts_with("spec") && parent.required.iter().flatten().any(|required| required == name);
-        let default = match field.default.as_ref().filter(|default| !default.0.is_object()) {
-            Some(default) => format!("`{}`", default.0.to_string().trim_matches('"')),
-            None => if is_required { "required" } else { "" }.into(),
+        let default = match &field.default {
+            Some(default) if !default.0.is_object() => format!("`{}`", default.0.to_string().trim_matches('"')),
+            _ if is_required => "required".into(),
+            _ => String::new(),
         };
         let meaning = field.description.as_deref().unwrap_or_default().replace('<', "&lt;").replace('*', "\\*");
         *page += &format!("| `{path}` | {type_} | {default} | {meaning} |\n");
         if known.is_none() {
-            rows(&item(field).map_or(path.clone(), |_| format!("{path}[]")), item(field).unwrap_or(field), page);
+            match item(field) {
+                Some(item) => append_rows(&format!("{path}[]"), item, page),
+                None => append_rows(&path, field, page),
+            }
         }
     }
 }

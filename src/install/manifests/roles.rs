@@ -1,4 +1,4 @@
-//! Grants as RBAC objects.
+//! Turns the grants of [`rbac`] into roles and bindings.
 
 use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding, Role, RoleBinding, RoleRef, Subject};
 
@@ -10,7 +10,7 @@ use crate::install::{
 
 const RBAC_GROUP: &str = "rbac.authorization.k8s.io";
 
-pub fn account(grantee: Grantee) -> Option<&'static str> {
+pub fn service_account(grantee: Grantee) -> Option<&'static str> {
     match grantee {
         Grantee::Operator => Some(OPERATOR),
         Grantee::Agent => Some(AGENT),
@@ -19,7 +19,7 @@ pub fn account(grantee: Grantee) -> Option<&'static str> {
 }
 
 fn subjects(grant: &Grant, namespace: Option<&str>) -> Option<Vec<Subject>> {
-    Some(vec![match account(grant.to) {
+    Some(vec![match service_account(grant.to) {
         Some(name) => Subject {
             kind: "ServiceAccount".into(),
             name: name.into(),
@@ -50,7 +50,7 @@ fn cluster_wide(grant: &Grant) -> Option<(ClusterRole, ClusterRoleBinding)> {
     (!grant.cluster_wide.is_empty()).then_some((role, binding))
 }
 
-/// With no namespace, they and their subject take the one that they are installed into.
+/// With no `namespace`, the Role, its binding and its subject get the namespace that they are installed into.
 pub fn namespaced(grant: &Grant, namespace: Option<&str>) -> Option<(Role, RoleBinding)> {
     let (metadata, rules) = (metadata(grant.name, namespace), Some(grant.in_own_namespace.clone()));
     let role = Role { metadata: metadata.clone(), rules };
@@ -59,18 +59,20 @@ pub fn namespaced(grant: &Grant, namespace: Option<&str>) -> Option<(Role, RoleB
 }
 
 pub fn documents(grant: &Grant) -> Yaml {
-    let cluster_wide =
-        cluster_wide(grant).into_iter().flat_map(|(role, binding)| [document(&role), document(&binding)]);
-    let namespaced = namespaced(grant, Some(NAMESPACE))
-        .into_iter()
-        .flat_map(|(role, binding)| [document(&role), document(&binding)]);
-    cluster_wide.chain(namespaced).collect()
+    let mut yaml = String::new();
+    if let Some((role, binding)) = cluster_wide(grant) {
+        yaml += &(document(&role)? + &document(&binding)?);
+    }
+    if let Some((role, binding)) = namespaced(grant, Some(NAMESPACE)) {
+        yaml += &(document(&role)? + &document(&binding)?);
+    }
+    Ok(yaml)
 }
 
 pub fn aggregated() -> [ClusterRole; 2] {
-    rbac::aggregated().map(|(name, into, rule)| {
+    rbac::aggregated().map(|(name, builtin_roles, rule)| {
         let mut metadata = metadata(name, None);
-        let labels = into.iter().map(|role| (format!("{RBAC_GROUP}/aggregate-to-{role}"), "true".into()));
+        let labels = builtin_roles.iter().map(|role| (format!("{RBAC_GROUP}/aggregate-to-{role}"), "true".into()));
         metadata.labels.get_or_insert_default().extend(labels);
         ClusterRole { metadata, rules: Some(vec![rule]), aggregation_rule: None }
     })

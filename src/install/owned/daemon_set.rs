@@ -9,13 +9,13 @@ use k8s_openapi::{
         },
     },
     apimachinery::pkg::{
-        apis::meta::v1::{LabelSelector, ObjectMeta},
+        apis::meta::v1::{LabelSelector, LabelSelectorRequirement, ObjectMeta},
         util::intstr::IntOrString,
     },
 };
 use serde::Serialize;
 
-use super::Child;
+use super::object::Ownable;
 use crate::{
     install::{AGENT, pod},
     settings::AgentSettings,
@@ -25,13 +25,14 @@ const METRICS_PORT: i32 = 10481;
 const SYSCTL_MOUNT: &str = "/host/proc-sys-net";
 const RESTARTED_AT: &str = "kubectl.kubernetes.io/restartedAt";
 
-pub fn wanted(settings: &AgentSettings, image: &str) -> DaemonSet {
-    let folder = Some("DirectoryOrCreate");
+pub fn desired(settings: &AgentSettings, image: &str) -> DaemonSet {
+    let directory = Some("DirectoryOrCreate");
+    // Each entry is a volume's name, its path on the host, its path in the pod and its hostPath type.
     let (volumes, mounts) = [
-        ("state", "/var/lib/moorline/agent", "/var/lib/moorline/agent", folder),
-        ("cni-conf", &settings.cni_conf_dir, "/etc/cni/net.d", folder),
-        ("cni-bin", &settings.cni_bin_dir, "/opt/cni/bin", folder),
-        ("subnet-file", "/run/flannel", "/run/flannel", folder),
+        ("state", "/var/lib/moorline/agent", "/var/lib/moorline/agent", directory),
+        ("cni-conf", &settings.cni_conf_dir, "/etc/cni/net.d", directory),
+        ("cni-bin", &settings.cni_bin_dir, "/opt/cni/bin", directory),
+        ("subnet-file", "/run/flannel", "/run/flannel", directory),
         ("xtables-lock", "/run/xtables.lock", "/run/xtables.lock", Some("FileOrCreate")),
         // A container's own /proc/sys is read-only unless it is privileged.
         ("sysctls", "/proc/sys/net", SYSCTL_MOUNT, None),
@@ -52,7 +53,7 @@ pub fn wanted(settings: &AgentSettings, image: &str) -> DaemonSet {
         security_context: Some(SecurityContext {
             run_as_user: Some(0),
             capabilities: Some(capabilities),
-            ..pod::confined()
+            ..pod::restricted_security_context()
         }),
         ..base
     };
@@ -61,13 +62,13 @@ pub fn wanted(settings: &AgentSettings, image: &str) -> DaemonSet {
         service_account_name: Some(AGENT.into()),
         host_network: Some(true),
         priority_class_name: Some("system-node-critical".into()),
-        affinity: on_nodes(&settings.node_selector),
+        affinity: node_affinity(&settings.node_selector),
         tolerations: Some(settings.tolerations.clone()),
         image_pull_secrets: Some(pull_secrets.collect()),
         volumes: Some(volumes),
         ..pod::spec(container)
     };
-    // A stopped agent drops no packet, and nodes that are offline must not use up the allowance.
+    // Stopping an agent drops no packets, and offline nodes count as unavailable, so a low limit would stall a rollout.
     let rolling = RollingUpdateDaemonSet { max_unavailable: Some(IntOrString::String("25%".into())), max_surge: None };
     DaemonSet {
         metadata: ObjectMeta { labels: Some(pod::labels("agent")), ..ObjectMeta::default() },
@@ -84,30 +85,31 @@ pub fn wanted(settings: &AgentSettings, image: &str) -> DaemonSet {
     }
 }
 
-fn on_nodes(selector: &LabelSelector) -> Option<Affinity> {
-    let labels = selector.match_labels.iter().flatten().map(|(key, value)| (key, "In", Some(vec![value.clone()])));
-    let expressions =
-        selector.match_expressions.iter().flatten().map(|each| (&each.key, &*each.operator, each.values.clone()));
-    let requirement = |(key, operator, values): (&String, &str, _)| NodeSelectorRequirement {
-        key: key.clone(),
-        operator: operator.into(),
-        values,
-    };
-    let requirements: Vec<_> = labels.chain(expressions).map(requirement).collect();
-    (!requirements.is_empty())
-        .then(|| Affinity { node_affinity: Some(pod::requiring(requirements)), ..Affinity::default() })
+/// A pod's `nodeSelector` takes no expressions, so the label selector becomes a node affinity.
+fn node_affinity(selector: &LabelSelector) -> Option<Affinity> {
+    let mut requirements = Vec::new();
+    for (key, value) in selector.match_labels.clone().unwrap_or_default() {
+        requirements.push(NodeSelectorRequirement { key, operator: "In".into(), values: Some(vec![value]) });
+    }
+    for LabelSelectorRequirement { key, operator, values } in selector.match_expressions.clone().unwrap_or_default() {
+        requirements.push(NodeSelectorRequirement { key, operator, values });
+    }
+    if requirements.is_empty() {
+        return None;
+    }
+    Some(Affinity { node_affinity: Some(pod::required_node_affinity(requirements)), ..Affinity::default() })
 }
 
-impl Child for DaemonSet {
-    fn guarded(&self) -> impl Serialize {
+impl Ownable for DaemonSet {
+    fn enforced_fields(&self) -> impl Serialize {
         &self.spec
     }
 
-    fn restore(&mut self, wanted: &Self) {
-        let old = std::mem::replace(&mut self.spec, wanted.spec.clone());
-        // `kubectl rollout restart` works by this annotation.
+    fn revert_to(&mut self, desired: &Self) {
+        let old = std::mem::replace(&mut self.spec, desired.spec.clone());
+        // `kubectl rollout restart` sets this annotation, and reverting it would undo the restart.
         let restarted = old.and_then(|spec| spec.template.metadata?.annotations?.remove_entry(RESTARTED_AT));
-        if let Some((restarted, spec)) = restarted.zip(self.spec.as_mut()) {
+        if let (Some(restarted), Some(spec)) = (restarted, &mut self.spec) {
             spec.template.metadata.get_or_insert_default().annotations = Some([restarted].into());
         }
     }

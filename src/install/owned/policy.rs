@@ -1,5 +1,6 @@
-//! The admission policy that holds each agent to its own Node and claims. RBAC cannot, since all
-//! agents share one service account; their tokens differ in the node that they name.
+//! The admission policy that restricts each agent to its own Node and subnet claims.
+//!
+//! RBAC cannot do that, because all agents share one service account. But each agent's token names its node.
 
 use k8s_openapi::api::admissionregistration::v1::{
     MatchCondition, MatchResources, NamedRuleWithOperations, ValidatingAdmissionPolicy,
@@ -8,14 +9,14 @@ use k8s_openapi::api::admissionregistration::v1::{
 };
 use serde::Serialize;
 
-use super::Child;
+use super::object::Ownable;
 use crate::{
     install::AGENT,
     wellknown::{agent_report, flannel},
 };
 
-/// CEL for: the maps at `path` in the old and the new object agree in every key but those for which `may_change` holds.
-/// Naming what may change, and not what may not, covers the fields that Kubernetes has yet to add.
+/// A CEL expression that is true if, in the map at `path`, only keys that satisfy `may_change` have changed.
+/// An allowlist also covers the fields that later Kubernetes releases add.
 fn only_changes(path: &str, may_change: &str) -> String {
     let [old, new] = ["oldObject", "object"].map(|object| format!("dyn({object}).?{path}.orValue({{}})"));
     format!(
@@ -28,7 +29,7 @@ pub fn policy(namespace: &str) -> ValidatingAdmissionPolicy {
     let other_conditions = |object| {
         format!("dyn({object}).?status.?conditions.orValue([]).filter(each, each.type != 'NetworkUnavailable')")
     };
-    let for_node = [
+    let node_checks = [
         "object.metadata.name == variables.node".into(),
         only_changes("metadata", "key in ['annotations', 'managedFields']"),
         only_changes(
@@ -39,7 +40,7 @@ pub fn policy(namespace: &str) -> ValidatingAdmissionPolicy {
         only_changes("status", "key == 'conditions'"),
         format!("{} == {}", other_conditions("object"), other_conditions("oldObject")),
     ];
-    let for_claim = [
+    let claim_checks = [
         "object.metadata.name.startsWith('subnet-')".into(),
         "dyn(oldObject).spec.?holderIdentity.orValue('') == variables.node".into(),
         only_changes("metadata", "key == 'managedFields'"),
@@ -76,11 +77,11 @@ pub fn policy(namespace: &str) -> ValidatingAdmissionPolicy {
             validation("variables.node != ''".into(), "an agent's token must be bound to its pod or to its Node"),
             validation("request.operation == 'UPDATE'".into(), "an agent may not create or delete objects"),
             validation(
-                only_for("nodes", &for_node),
+                only_for("nodes", &node_checks),
                 "an agent may change only its own Node's flannel annotations, agent report and NetworkUnavailable",
             ),
             validation(
-                only_for("leases", &for_claim),
+                only_for("leases", &claim_checks),
                 "an agent may change only the renew time and duration of its own node's claims",
             ),
         ]),
@@ -98,22 +99,22 @@ pub fn binding() -> ValidatingAdmissionPolicyBinding {
     ValidatingAdmissionPolicyBinding { spec: Some(spec), ..ValidatingAdmissionPolicyBinding::default() }
 }
 
-impl Child for ValidatingAdmissionPolicy {
-    fn guarded(&self) -> impl Serialize {
+impl Ownable for ValidatingAdmissionPolicy {
+    fn enforced_fields(&self) -> impl Serialize {
         &self.spec
     }
 
-    fn restore(&mut self, wanted: &Self) {
-        self.spec.clone_from(&wanted.spec);
+    fn revert_to(&mut self, desired: &Self) {
+        self.spec.clone_from(&desired.spec);
     }
 }
 
-impl Child for ValidatingAdmissionPolicyBinding {
-    fn guarded(&self) -> impl Serialize {
+impl Ownable for ValidatingAdmissionPolicyBinding {
+    fn enforced_fields(&self) -> impl Serialize {
         &self.spec
     }
 
-    fn restore(&mut self, wanted: &Self) {
-        self.spec.clone_from(&wanted.spec);
+    fn revert_to(&mut self, desired: &Self) {
+        self.spec.clone_from(&desired.spec);
     }
 }

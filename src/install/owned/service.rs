@@ -6,23 +6,28 @@ use k8s_openapi::{
 };
 use serde::Serialize;
 
-use super::Child;
-use crate::{api::ServiceType, controller::conditions::ConditionUpdate, install::pod};
+use super::object::Ownable;
+use crate::{
+    api::{ServiceType, reasons::config::ConfigReason},
+    controller::conditions::ConditionUpdate,
+    install::pod,
+};
 
-pub fn dns(type_: ServiceType, listening_on: u16) -> Service {
-    service(type_, listening_on, &[("dns", "UDP", 53), ("dns-tcp", "TCP", 53)])
+pub fn dns(type_: ServiceType, target_port: u16) -> Service {
+    service(type_, target_port, &[("dns", "UDP", 53), ("dns-tcp", "TCP", 53)])
 }
 
-pub fn hub(type_: ServiceType, listening_on: u16) -> Service {
-    service(type_, listening_on, &[("hub", "TCP", crate::wellknown::hub::PORT.into())])
+pub fn hub(type_: ServiceType, target_port: u16) -> Service {
+    service(type_, target_port, &[("hub", "TCP", crate::wellknown::hub::PORT.into())])
 }
 
-fn service(type_: ServiceType, target: u16, ports: &[(&str, &str, i32)]) -> Service {
+/// Each of `ports` is a name, a protocol and a number.
+fn service(type_: ServiceType, target_port: u16, ports: &[(&str, &str, i32)]) -> Service {
     let port = |&(name, protocol, port): &(&str, &str, i32)| ServicePort {
         name: Some(name.into()),
         protocol: Some(protocol.into()),
         port,
-        target_port: Some(IntOrString::Int(target.into())),
+        target_port: Some(IntOrString::Int(target_port.into())),
         ..ServicePort::default()
     };
     let spec = ServiceSpec {
@@ -43,29 +48,32 @@ fn ports(service: &Service) -> impl Iterator<Item = &ServicePort> {
     service.spec.iter().flat_map(|spec| spec.ports.iter().flatten())
 }
 
-pub fn awaited_address(service: &Service) -> Option<ConditionUpdate> {
+/// Reports a Service of type LoadBalancer that has no address.
+pub fn missing_load_balancer(service: &Service) -> Option<ConditionUpdate<ConfigReason>> {
     let addresses = service.status.as_ref().and_then(|status| status.load_balancer.as_ref()?.ingress.as_ref());
+    if type_of(service) != Some("LoadBalancer") || addresses.is_some_and(|addresses| !addresses.is_empty()) {
+        return None;
+    }
     let name = service.metadata.name.as_deref().unwrap_or_default();
     let message = format!("No load balancer has given the Service {name} an address. Install one, or choose NodePort.");
-    (type_of(service) == Some("LoadBalancer") && addresses.is_none_or(Vec::is_empty))
-        .then(|| ConditionUpdate::new_false("NoLoadBalancer", message))
+    Some(ConditionUpdate::new_false(ConfigReason::NoLoadBalancer, message))
 }
 
-/// Node ports, traffic policies and the like are left to users and load balancers.
-impl Child for Service {
-    fn guarded(&self) -> impl Serialize {
+/// Only the type, selector and ports are enforced. Node ports, traffic policies and the rest belong to the user.
+impl Ownable for Service {
+    fn enforced_fields(&self) -> impl Serialize {
         let ports: Vec<_> = ports(self).map(|port| ServicePort { node_port: None, ..port.clone() }).collect();
         (type_of(self), self.spec.as_ref().map(|spec| &spec.selector), ports)
     }
 
-    fn restore(&mut self, wanted: &Self) {
-        let mut heir = wanted.clone();
-        heir.inherit(self);
-        let ServiceSpec { type_, selector, ports, .. } = heir.spec.unwrap_or_default();
+    fn revert_to(&mut self, desired: &Self) {
+        let mut reverted = desired.clone();
+        reverted.inherit(self);
+        let ServiceSpec { type_, selector, ports, .. } = reverted.spec.unwrap_or_default();
         let spec = self.spec.get_or_insert_default();
         (spec.type_, spec.selector, spec.ports) = (type_, selector, ports);
-        // The API server drops the other settings of a load balancer by itself, but refuses this one.
-        if type_of(wanted) != Some("LoadBalancer") {
+        // On a change of type, the API server clears the other load balancer fields, but rejects this field.
+        if type_of(desired) != Some("LoadBalancer") {
             spec.load_balancer_source_ranges = None;
         }
     }
@@ -74,8 +82,10 @@ impl Child for Service {
         let has_node_ports = type_of(self) != Some("ClusterIP");
         let spec = self.spec.get_or_insert_default();
         spec.cluster_ip = predecessor.spec.as_ref().and_then(|spec| spec.cluster_ip.clone());
-        for port in spec.ports.iter_mut().flatten().filter(|_| has_node_ports) {
-            port.node_port = ports(predecessor).find(|old| old.name == port.name).and_then(|old| old.node_port);
+        if has_node_ports {
+            for port in spec.ports.iter_mut().flatten() {
+                port.node_port = ports(predecessor).find(|old| old.name == port.name).and_then(|old| old.node_port);
+            }
         }
     }
 }

@@ -1,4 +1,6 @@
-use super::{Grant, Grantee, KEEP, READ, named_rule, rule};
+//! The permissions of the agents, and those that the operator needs to run them.
+
+use super::{Grant, Grantee, OWN, READ, named_rule, rule};
 use crate::{install::AGENT, k8s::kind::GROUP};
 
 pub fn grants() -> Vec<Grant> {
@@ -13,17 +15,16 @@ pub fn grants() -> Vec<Grant> {
             ],
             in_own_namespace: vec![rule("coordination.k8s.io", &["leases"], &["patch"])],
         },
-        for_running_agents(),
+        agent_manager(),
     ]
 }
 
-/// What the operator needs to run the agents.
-fn for_running_agents() -> Grant {
-    let admission = |resource| named_rule("admissionregistration.k8s.io", resource, &[AGENT], KEEP);
+fn agent_manager() -> Grant {
+    let admission = |resource| named_rule("admissionregistration.k8s.io", resource, &[AGENT], OWN);
     Grant {
         name: "moorline-agent-manager",
         to: Grantee::Operator,
         cluster_wide: vec![admission("validatingadmissionpolicies"), admission("validatingadmissionpolicybindings")],
-        in_own_namespace: vec![named_rule("apps", "daemonsets", &[AGENT], KEEP), rule("", &["pods"], READ)],
+        in_own_namespace: vec![named_rule("apps", "daemonsets", &[AGENT], OWN), rule("", &["pods"], READ)],
     }
 }

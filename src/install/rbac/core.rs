@@ -1,4 +1,6 @@
-use super::{Grant, Grantee, KEEP, READ, named_rule, rule};
+//! The permissions that the operator needs whichever components are enabled.
+
+use super::{Grant, Grantee, OWN, READ, named_rule, rule};
 use crate::{
     controller::election::LEASE_NAME,
     install::{DNS_SERVICE, HUB_SERVICE, OPERATOR},
@@ -20,15 +22,16 @@ pub fn grants() -> Vec<Grant> {
                 &["get"],
             ),
             named_rule("", "namespaces", &["kube-system"], READ),
-            rule("events.k8s.io", &["events"], &["create"]),
+            // A repeated Event is patched, to count it in a series.
+            rule("events.k8s.io", &["events"], &["create", "patch"]),
         ],
         in_own_namespace: vec![
             rule("coordination.k8s.io", &["leases"], &["create"]),
             named_rule("coordination.k8s.io", "leases", &[LEASE_NAME], &["get", "update"]),
             named_rule("apps", "deployments", &[OPERATOR], &["get"]),
-            // In a Role, this is the right to read its own namespace alone.
+            // In a Role, this allows reading only the Role's own Namespace object.
             rule("", &["namespaces"], &["get"]),
-            named_rule("", "services", &[DNS_SERVICE, HUB_SERVICE], KEEP),
+            named_rule("", "services", &[DNS_SERVICE, HUB_SERVICE], OWN),
         ],
     }]
 }

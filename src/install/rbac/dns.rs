@@ -1,3 +1,5 @@
+//! The permissions of the DNS component.
+
 use super::{Grant, Grantee, READ, rule};
 use crate::k8s::kind::GROUP;
 

@@ -1,3 +1,5 @@
+//! The permissions of the edge component, and those of edge nodes.
+
 use super::{Grant, Grantee, READ, named_rule, rule};
 use crate::{
     k8s::kind::GROUP,
@@ -5,7 +7,7 @@ use crate::{
 };
 
 pub fn grants() -> Vec<Grant> {
-    let copied = [
+    let copied_to_nodes = [
         "configmaps",
         "namespaces",
         "nodes",
@@ -23,7 +25,7 @@ pub fn grants() -> Vec<Grant> {
             cluster_wide: vec![
                 rule(GROUP, &["edgesyncs"], &["get", "list", "watch", "patch"]),
                 rule(GROUP, &["edgesyncs/status"], &["update"]),
-                rule("", &copied, &["list", "watch"]),
+                rule("", &copied_to_nodes, &["list", "watch"]),
                 rule("", &["nodes/status", "pods"], &["patch"]),
                 rule("certificates.k8s.io", &["clustertrustbundles"], &["list", "watch"]),
                 rule("discovery.k8s.io", &["endpointslices"], &["list", "watch"]),

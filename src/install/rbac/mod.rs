@@ -1,4 +1,4 @@
-//! Who may do what. Each third has roles of its own, so one that is switched off grants nothing.
+//! The RBAC rules. Each component has its own roles, so a disabled component needs no permissions.
 
 mod agent;
 mod core;
@@ -11,8 +11,8 @@ use k8s_openapi::api::rbac::v1::PolicyRule;
 use crate::k8s::kind::GROUP;
 
 const READ: &[&str] = &["get", "list", "watch"];
-/// A child is made by server-side apply, for which even `create` can be held to a name.
-const KEEP: &[&str] = &["get", "list", "watch", "create", "update", "patch", "delete"];
+/// Owned objects are created by server-side apply, so even `create` can be restricted by `resourceNames`.
+const OWN: &[&str] = &["get", "list", "watch", "create", "update", "patch", "delete"];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Grantee {
@@ -22,7 +22,7 @@ pub enum Grantee {
     Nodes,
 }
 
-/// A ClusterRole and a Role of one name, each with its binding. One with no rules is left out.
+/// A ClusterRole and a Role with the same name, each with its binding. A role with no rules is left out.
 pub struct Grant {
     pub name: &'static str,
     pub to: Grantee,
@@ -30,8 +30,8 @@ pub struct Grant {
     pub in_own_namespace: Vec<PolicyRule>,
 }
 
-/// The grants of each part, by the part's name.
-pub fn parts() -> [(&'static str, Vec<Grant>); 5] {
+/// The grants of each component, under the name of the component's file in `config/rbac`.
+pub fn components() -> [(&'static str, Vec<Grant>); 5] {
     [
         ("core", core::grants()),
         ("subnet", subnet::grants()),
@@ -41,7 +41,8 @@ pub fn parts() -> [(&'static str, Vec<Grant>); 5] {
     ]
 }
 
-/// Rules that join Kubernetes' own roles, so that whoever may view or edit a namespace may do so to its bindings.
+/// Lets whoever may view or edit a namespace do the same with its DnsBindings. Each entry is a ClusterRole's name,
+/// the built-in roles that it is aggregated into, and its rule.
 pub fn aggregated() -> [(&'static str, &'static [&'static str], PolicyRule); 2] {
     let edit = &["create", "update", "patch", "delete", "deletecollection"];
     [

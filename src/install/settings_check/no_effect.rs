@@ -1,38 +1,43 @@
-//! Finds the settings that are accepted and change nothing.
+//! Finds the settings that are valid but change nothing.
 
-use super::ClusterFacts;
+use super::facts::ClusterFacts;
 use crate::{
     api::Backend,
-    controller::conditions::ConditionUpdate,
-    install::Serves,
+    install::EnabledComponents,
     settings::{AgentSettings, Settings},
 };
 
-/// A value that equals its flag is passed over, so a MoorlineConfig may spell out the defaults.
-pub fn find(settings: &Settings, flags: &Settings, serves: Serves, facts: &ClusterFacts) -> Option<ConditionUpdate> {
+/// Describes the first such setting. A value that equals its flag is ignored, so a spec may spell out the defaults.
+pub fn find_ineffective(
+    settings: &Settings,
+    flags: &Settings,
+    components: EnabledComponents,
+    facts: &ClusterFacts,
+) -> Option<String> {
     let (network, agent) = (&settings.network, &settings.network.agent);
     let is_host_gw = network.backend == Backend::HostGw;
-    // Agents that are run by hand read these too. The other settings of the agent shape its DaemonSet.
-    let daemon_set_part = |agent: &AgentSettings| AgentSettings {
+    // Agents that run outside the DaemonSet read `iface` and `ifaces` too, so those always have an effect.
+    let daemon_set_settings = |agent: &AgentSettings| AgentSettings {
         enabled: false,
         iface: String::new(),
         ifaces: Vec::new(),
         ..agent.clone()
     };
+    // The owner ID is kept for later even while DNS is disabled, so it is left out of the comparison.
     let mut dns_flags = flags.dns.clone();
     dns_flags.owner_id.clone_from(&settings.dns.owner_id);
     dns_flags.owner_id_is_default = settings.dns.owner_id_is_default;
     let checks = [
         (
-            !serves.subnets && *network != flags.network,
+            !components.subnets && *network != flags.network,
             "spec.network has no effect, since the operator runs without subnet. Add that to its --controllers.",
         ),
         (
-            serves.dns_port.is_none() && settings.dns != dns_flags,
+            components.dns_port.is_none() && settings.dns != dns_flags,
             "spec.dns has no effect, since the operator runs without dns. Add that to its --controllers.",
         ),
         (
-            serves.hub_port.is_none() && settings.edge != flags.edge,
+            components.hub_port.is_none() && settings.edge != flags.edge,
             "spec.edge has no effect, since the operator runs without edge. Add that to its --controllers.",
         ),
         (
@@ -52,14 +57,15 @@ pub fn find(settings: &Settings, flags: &Settings, serves: Serves, facts: &Clust
             "network.agent.ifaces has no effect while network.agent.iface is set. Remove one of them.",
         ),
         (
-            !agent.enabled && daemon_set_part(agent) != daemon_set_part(&flags.network.agent),
+            !agent.enabled && daemon_set_settings(agent) != daemon_set_settings(&flags.network.agent),
             "The settings of the agent's DaemonSet have no effect while network.agent.enabled is false. \
              Set that to true, or remove them.",
         ),
     ];
-    let fixed = checks.into_iter().find(|(applies, _)| *applies).map(|(_, message)| message.to_owned());
-    let message = fixed.or_else(|| mtu_above_every_link(network.mtu?, facts))?;
-    Some(ConditionUpdate::new_false("NoEffect", message))
+    match checks.into_iter().find(|(applies, _)| *applies) {
+        Some((_, message)) => Some(message.into()),
+        None => mtu_above_every_link(network.mtu?, facts),
+    }
 }
 
 fn mtu_above_every_link(mtu: u16, facts: &ClusterFacts) -> Option<String> {

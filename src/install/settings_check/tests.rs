@@ -1,17 +1,21 @@
+use std::sync::Arc;
+
 use super::*;
 use crate::{
-    install::Serves,
+    api::reasons::config::ConfigReason,
+    install::EnabledComponents,
+    k8s::view::Node,
     settings::Settings,
     wellknown::agent_report::{AgentReport, Interface},
 };
 
-const ALL: Serves = Serves { subnets: true, dns_port: Some(53), hub_port: Some(443) };
+const ALL: EnabledComponents = EnabledComponents { subnets: true, dns_port: Some(53), hub_port: Some(443) };
 
 fn settings(spec: &str) -> Settings {
     Settings::default().overlaid(&serde_yaml::from_str(spec).unwrap())
 }
 
-/// Two dual-stack nodes with an MTU of 1500: `a` on eth0 and `b` on enp1s0. Both have some unfit interfaces too.
+/// Two dual-stack nodes with an MTU of 1500: `a` on eth0 and `b` on enp1s0. Both have some unusable interfaces too.
 fn two_nodes() -> ClusterFacts {
     let node = |name: &str, number: u8, uplink: &str| {
         let interface = |name: &str, addresses: String, mtu| Interface {
@@ -60,45 +64,48 @@ fn only_a_setting_that_cuts_every_node_is_refused() {
         ("{clusterCIDRs: [10.80.0.0/16]}", Some("fd00:80:0:1::/64 of a")),
         ("{clusterCIDRs: [10.80.2.0/24, 'fd00:80::/48']}", None),
     ] {
-        let (wanted, last) = (settings(&format!("network: {network}")).network, Settings::default().network);
-        let mut in_force = wanted.clone();
-        let verdict = refuse_outage(&mut in_force, &last, &two_nodes());
-        assert_eq!(in_force, if refusal.is_some() { last } else { wanted }, "{network}");
-        assert_eq!(verdict.as_ref().map(|verdict| verdict.reason), refusal.map(|_| "WouldCutNodes"), "{network}");
-        assert!(verdict.iter().zip(refusal).all(|(verdict, text)| verdict.message.contains(text)), "{verdict:?}");
+        let (requested, previous) = (settings(&format!("network: {network}")).network, Settings::default().network);
+        let mut effective = requested.clone();
+        let ready = prevent_outage(&mut effective, &previous, &two_nodes());
+        assert_eq!(effective, if refusal.is_some() { previous } else { requested }, "{network}");
+        assert_eq!(ready.as_ref().map(|ready| ready.reason), refusal.map(|_| ConfigReason::WouldCutNodes), "{network}");
+        assert!(ready.iter().zip(refusal).all(|(ready, text)| ready.message.contains(text)), "{ready:?}");
     }
 }
 
 #[test]
-fn a_node_with_too_many_interfaces_to_report_does_not_hide_a_typo() {
+fn a_truncated_report_does_not_hide_a_typo() {
     let mut facts = two_nodes();
     let report = AgentReport { truncated: true, ..AgentReport::default() };
     facts.nodes.insert(0, Arc::new(Node { agent_report: Some(report.into()), ..Node::default() }));
     let mut network = settings("network: {agent: {iface: eth9}}").network;
-    assert_eq!(refuse_outage(&mut network, &Settings::default().network, &facts).unwrap().reason, "WouldCutNodes");
+    assert_eq!(
+        prevent_outage(&mut network, &Settings::default().network, &facts).unwrap().reason,
+        ConfigReason::WouldCutNodes
+    );
 }
 
 #[test]
 fn a_refusal_lets_the_other_settings_through() {
     let mut network = settings("network: {mtu: 1300, masquerade: false}").network;
-    refuse_outage(&mut network, &settings("network: {mtu: 1400}").network, &two_nodes());
+    prevent_outage(&mut network, &settings("network: {mtu: 1400}").network, &two_nodes());
     assert_eq!(network, settings("network: {mtu: 1400, masquerade: false}").network);
 }
 
 #[test]
-fn a_setting_in_force_that_a_new_pool_breaks_is_reported() {
+fn a_setting_that_a_new_pool_breaks_is_reported() {
     let mut network = settings("network: {mtu: 1300}").network;
-    let (last, mut facts) = (network.clone(), ClusterFacts::default());
-    assert_eq!(refuse_outage(&mut network, &last, &facts), None);
+    let (previous, mut facts) = (network.clone(), ClusterFacts::default());
+    assert_eq!(prevent_outage(&mut network, &previous, &facts), None);
     facts.pool_ranges.push("fd00:80::/48".parse().unwrap());
-    assert_eq!(refuse_outage(&mut network, &last, &facts).unwrap().reason, "CannotWork");
-    assert_eq!(network, last);
+    assert_eq!(prevent_outage(&mut network, &previous, &facts).unwrap().reason, ConfigReason::CannotWork);
+    assert_eq!(network, previous);
 }
 
 #[test]
 fn a_setting_that_changes_nothing_is_named() {
-    let dns_only = Serves { subnets: false, hub_port: None, ..ALL };
-    for (spec, serves, named) in [
+    let dns_only = EnabledComponents { subnets: false, hub_port: None, ..ALL };
+    for (spec, components, named) in [
         ("network: {mtu: 9000}", ALL, Some("none has more than 1500")),
         ("network: {mtu: 1500}", ALL, None),
         ("network: {backend: host-gw, vni: 7}", ALL, Some("network.vni")),
@@ -112,10 +119,10 @@ fn a_setting_that_changes_nothing_is_named() {
         ("network: {vni: 7}", dns_only, Some("without subnet")),
         ("edge: {serviceType: NodePort}", dns_only, Some("without edge")),
         ("dns: {zone: example.com}", dns_only, None),
-        ("dns: {zone: example.com}", Serves { dns_port: None, ..ALL }, Some("without dns")),
+        ("dns: {zone: example.com}", EnabledComponents { dns_port: None, ..ALL }, Some("without dns")),
     ] {
-        let verdict = without_effect(&settings(spec), &Settings::default(), serves, &two_nodes());
-        assert_eq!(verdict.is_some(), named.is_some(), "{spec}: {verdict:?}");
-        assert!(verdict.iter().zip(named).all(|(verdict, text)| verdict.message.contains(text)), "{verdict:?}");
+        let message = find_ineffective(&settings(spec), &Settings::default(), components, &two_nodes());
+        assert_eq!(message.is_some(), named.is_some(), "{spec}: {message:?}");
+        assert!(message.iter().zip(named).all(|(message, text)| message.contains(text)), "{message:?}");
     }
 }

@@ -1,48 +1,48 @@
-//! Takes back what the operator has made, in the order that leaves nothing stuck.
+//! Deletes what the operator has created, in an order that leaves nothing stuck.
 //!
-//! 1. The running operator removes DNS records and tolerations, as their objects are deleted.
-//! 2. It stands down, so that it puts nothing back.
-//! 3. The rest is deleted from here.
+//! 1. Delete the DnsProviders, DnsBindings and EdgeSyncs. The running operator finalizes them, which removes their
+//!    DNS records and tolerations.
+//! 2. Stop the operator's controllers, so that they recreate nothing.
+//! 3. Delete everything else directly.
 
+mod client;
 pub(super) mod signal;
 
 use std::time::Duration;
 
-use http::Method;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use serde::{Deserialize, Serialize};
+use client::Client;
+use k8s_openapi::api::core::v1::NodeCondition;
+use serde::Deserialize;
+use serde_json::json;
 use tokio::time::Instant;
 
 use super::{AGENT, finalizers, pod};
 use crate::{
-    api::{DeletionPolicy, DnsConfig, MoorlineConfigSpec},
-    controller::{
-        conditions::EDGE_SYNCED,
-        election, events,
-        writer::{MetadataPatch, PatchType},
-    },
+    api::DeletionPolicy,
+    controller::{conditions::EDGE_SYNCED, election, events, writer::PatchType},
     k8s::{
         cache::{Scope, list},
-        cluster::{Call, Cluster},
+        cluster::Cluster,
         error::ApiError,
         key::ObjectKey,
-        kind,
-        kind::Kind,
+        kind::{self, Kind},
         owner::MANAGED_BY,
-        view::{Bare, Meta, MoorlineConfig},
+        view::Meta,
     },
     settings::config_key,
 };
 
-const POLL: Duration = Duration::from_millis(200);
-const ANSWER_TIME: Duration = Duration::from_secs(3);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// An operator that runs without leader election holds no lease, so it can only be given time to acknowledge.
+const ACKNOWLEDGEMENT_WAIT: Duration = Duration::from_secs(3);
 
 pub struct Options {
     pub keep_records: bool,
     pub dry_run: bool,
-    /// Goes on when a wait runs out, removing the finalizers that the operator has not.
+    /// After a timeout, goes on and removes the finalizers that the operator has left.
     pub force: bool,
-    pub patience: Duration,
+    /// How long each step waits for the operator or the agents.
+    pub timeout: Duration,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -50,265 +50,221 @@ pub enum Error {
     #[error(transparent)]
     Api(#[from] ApiError),
     #[error(
-        "{0} is still there, held by {1}; see why with `moorline status`, mend that and run this again, \
-         or pass --force to leave behind what it stands for"
+        "{object} is still there, held by {finalizers}; find the cause with `moorline status`, fix it and run this \
+         again, or pass --force to skip the object's cleanup"
     )]
-    Held(String, String),
-    #[error("{0} is made again as soon as it is deleted; stop what makes it, or pass --force")]
-    MadeAgain(String),
-    #[error("the operator has not stood down; look at its log, or stop it, and run this again")]
-    StillRunning,
+    NotFinalized { object: String, finalizers: String },
+    #[error("{0} is recreated as soon as it is deleted; stop whatever creates it, or pass --force")]
+    Recreated(String),
+    #[error("the operator has not stopped its controllers; check its log, or stop it, and run this again")]
+    OperatorRunning,
     #[error("Moorline is installed in the namespace {0}; run this with --namespace {0}")]
-    Elsewhere(String),
+    WrongNamespace(String),
     #[error(
-        "the agent's pod {0} has not ended, and would remove its node's routes with the SubnetLeases; \
+        "the agent's pod {0} has not ended, and would remove its node's routes when the SubnetLeases are deleted; \
          run this again when its node is up, or pass --force"
     )]
     AgentRunning(String),
 }
 
-#[derive(Serialize)]
-struct SpecPatch<Spec> {
-    spec: Spec,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Retain {
-    deletion_policy: DeletionPolicy,
-}
-
 pub struct Uninstall<'a> {
     pub cluster: &'a Cluster,
     pub options: Options,
-    /// Hears of each step before it is taken.
+    /// Called with a description of each step, before the step is taken.
     pub announce: &'a (dyn Fn(&str) + Sync),
 }
 
 impl Uninstall<'_> {
     pub async fn run(&self) -> Result<(), Error> {
-        let ours = format!("{}={}", MANAGED_BY.0, MANAGED_BY.1);
-        self.check_namespace(&ours).await?;
+        let our_label = format!("{}={}", MANAGED_BY.0, MANAGED_BY.1);
+        self.check_namespace(&our_label).await?;
         if self.options.keep_records {
-            for provider in self.find(&kind::DNS_PROVIDER, Scope::all).await? {
-                let patch = SpecPatch { spec: Retain { deletion_policy: DeletionPolicy::Retain } };
-                (self.announce)(&format!("keep the records of {}", describe(&kind::DNS_PROVIDER, &provider.key)));
-                self.patch(&kind::DNS_PROVIDER, &provider.key, &patch).await?;
-            }
+            self.retain_records().await?;
         }
-        // Providers first, so that their deletionPolicy decides about the records.
-        self.delete_through_operator(&kind::DNS_PROVIDER).await?;
-        self.stop_making_bindings().await?;
-        self.delete_through_operator(&kind::DNS_BINDING).await?;
-        self.delete_through_operator(&kind::EDGE_SYNC).await?;
-        self.stand_operator_down().await?;
+        // Providers go first, so that their deletionPolicy decides what happens to the records.
+        self.delete_and_wait(&kind::DNS_PROVIDER).await?;
+        self.disable_annotation_sources().await?;
+        self.delete_and_wait(&kind::DNS_BINDING).await?;
+        self.delete_and_wait(&kind::EDGE_SYNC).await?;
+
+        self.stop_controllers().await?;
         if !self.options.dry_run {
-            // Those that it made from annotations in its last moments.
-            self.remove(&kind::DNS_BINDING, Scope::all).await?;
+            // The operator may have created more from annotations just before it stopped.
+            self.force_delete(&kind::DNS_BINDING, Scope::all).await?;
         }
 
-        let made_here = |kind: &Kind| Scope::all(kind).in_namespace(Some(&self.cluster.namespace)).with_labels(&ours);
+        let ours = |kind: &Kind| Scope::all(kind).in_namespace(Some(&self.cluster.namespace)).with_labels(&our_label);
         for kind in [&kind::DAEMON_SET, &kind::SERVICE, &kind::CONFIG_MAP, &kind::SECRET] {
-            self.remove(kind, made_here).await?;
+            self.force_delete(kind, ours).await?;
         }
-        self.wait_for_agents().await?;
+        self.wait_for_agents_to_exit().await?;
         for kind in [&kind::SUBNET_LEASE, &kind::SUBNET_POOL] {
-            self.remove(kind, Scope::all).await?;
+            self.force_delete(kind, Scope::all).await?;
         }
-        self.remove(&kind::LEASE, made_here).await?;
+        self.force_delete(&kind::LEASE, ours).await?;
         for kind in [&kind::ADMISSION_POLICY_BINDING, &kind::ADMISSION_POLICY] {
-            self.remove(kind, |kind| Scope::one(kind, &ObjectKey::global(AGENT)).with_labels(&ours)).await?;
+            self.force_delete(kind, |kind| Scope::one(kind, &ObjectKey::global(AGENT)).with_labels(&our_label)).await?;
         }
         self.remove_edge_conditions().await?;
-        self.remove(&kind::EVENT, |kind| Scope::all(kind).with_field("reportingController", events::REPORTER)).await?;
-        // Last, and with it the annotation, so that a later installation starts afresh.
-        self.remove(&kind::MOORLINE_CONFIG, Scope::all).await
+        let our_events = |kind: &Kind| Scope::all(kind).with_field("reportingController", events::REPORTER);
+        self.force_delete(&kind::EVENT, our_events).await?;
+        // This also removes the annotation that stopped the controllers, so that a later installation runs.
+        self.force_delete(&kind::MOORLINE_CONFIG, Scope::all).await
     }
 
-    /// With the wrong namespace, the cluster-wide half would go while the agents run on.
-    async fn check_namespace(&self, ours: &str) -> Result<(), Error> {
-        let mut homes = Vec::new();
+    fn client(&self) -> Client<'_> {
+        Client { cluster: self.cluster, dry_run: self.options.dry_run }
+    }
+
+    /// With the wrong namespace, the cluster-scoped objects would be deleted while the agents keep running.
+    async fn check_namespace(&self, our_label: &str) -> Result<(), Error> {
+        let mut namespaces = Vec::new();
         for kind in [&kind::LEASE, &kind::DAEMON_SET, &kind::SERVICE] {
-            homes.extend(
-                self.find(kind, |kind| Scope::all(kind).with_labels(ours))
-                    .await?
-                    .into_iter()
-                    .map(|made| made.key.namespace),
-            );
+            let objects = self.client().list(Scope::all(kind).with_labels(our_label)).await?;
+            namespaces.extend(objects.into_iter().map(|object| object.key.namespace));
         }
-        match homes.first() {
-            Some(home) if !homes.contains(&self.cluster.namespace) => Err(Error::Elsewhere(home.to_string())),
+        match namespaces.first() {
+            Some(other) if !namespaces.contains(&self.cluster.namespace) => {
+                Err(Error::WrongNamespace(other.to_string()))
+            }
             _ => Ok(()),
         }
     }
 
-    /// The operator removes them with the last EdgeSync, but it may not have been running.
+    async fn retain_records(&self) -> Result<(), ApiError> {
+        let patch = json!({"spec": {"deletionPolicy": DeletionPolicy::Retain}});
+        for provider in self.client().list(Scope::all(&kind::DNS_PROVIDER)).await? {
+            (self.announce)(&format!("keep the records of {}", describe(&kind::DNS_PROVIDER, &provider)));
+            self.client().patch(&kind::DNS_PROVIDER, &provider.key, &patch).await?;
+        }
+        Ok(())
+    }
+
+    async fn disable_annotation_sources(&self) -> Result<(), ApiError> {
+        let styles = self.client().config().await?.and_then(|config| config.status.effective?.dns?.annotations);
+        if styles.unwrap_or_default().is_empty() {
+            return Ok(());
+        }
+        (self.announce)("stop creating DnsBindings from annotations");
+        let patch = json!({"spec": {"dns": {"annotations": []}}});
+        self.client().patch(&kind::MOORLINE_CONFIG, &config_key(), &patch).await
+    }
+
+    /// Deletes all objects of a kind, and waits for the operator to finalize them.
+    async fn delete_and_wait(&self, kind: &Kind) -> Result<(), Error> {
+        let deadline = Instant::now() + self.options.timeout;
+        let mut objects = self.client().list(Scope::all(kind)).await?;
+        for object in &objects {
+            (self.announce)(&format!("delete {}", describe(kind, object)));
+        }
+        if objects.is_empty() || self.options.dry_run {
+            return Ok(());
+        }
+        let remaining = loop {
+            for object in objects.iter().filter(|object| !object.deleting) {
+                self.client().delete(kind, &object.key).await?;
+            }
+            tokio::time::sleep(POLL_INTERVAL).await;
+            objects = self.client().list(Scope::all(kind)).await?;
+            match objects.first() {
+                None => return Ok(()),
+                Some(remaining) if Instant::now() > deadline => break remaining,
+                Some(_) => {}
+            }
+        };
+        if self.options.force {
+            (self.announce)("stop waiting for the operator");
+            self.force_delete(kind, Scope::all).await
+        } else if remaining.deleting {
+            Err(Error::NotFinalized { object: describe(kind, remaining), finalizers: remaining.finalizers.join(", ") })
+        } else {
+            Err(Error::Recreated(describe(kind, remaining)))
+        }
+    }
+
+    async fn stop_controllers(&self) -> Result<(), Error> {
+        if self.client().config().await?.is_none() {
+            return Ok(());
+        }
+        (self.announce)("stop the operator's controllers");
+        if self.options.dry_run {
+            return Ok(());
+        }
+        let patch = json!({"metadata": {"annotations": {signal::ANNOTATION: "true"}}});
+        self.client().patch(&kind::MOORLINE_CONFIG, &config_key(), &patch).await?;
+        let started = Instant::now();
+        loop {
+            let is_acknowledged = self.client().config().await?.is_some_and(|config| signal::is_acknowledged(&config));
+            match election::leader(self.cluster).await? {
+                None if is_acknowledged || started.elapsed() > ACKNOWLEDGEMENT_WAIT => return Ok(()),
+                Some(_) if started.elapsed() > self.options.timeout.max(ACKNOWLEDGEMENT_WAIT) => {
+                    return if self.options.force { Ok(()) } else { Err(Error::OperatorRunning) };
+                }
+                _ => tokio::time::sleep(POLL_INTERVAL).await,
+            }
+        }
+    }
+
+    async fn wait_for_agents_to_exit(&self) -> Result<(), Error> {
+        let deadline = Instant::now() + self.options.timeout;
+        let agents = Scope::all(&kind::POD)
+            .in_namespace(Some(&self.cluster.namespace))
+            .with_labels(&pod::selector_text("agent"));
+        while let Some(agent) = self.client().list(agents.clone()).await?.pop()
+            && !self.options.dry_run
+        {
+            if Instant::now() > deadline {
+                return if self.options.force { Ok(()) } else { Err(Error::AgentRunning(agent.key.to_string())) };
+            }
+            tokio::time::sleep(5 * POLL_INTERVAL).await;
+        }
+        Ok(())
+    }
+
+    /// The operator removes these conditions when the last EdgeSync is deleted, but it may not have been running.
     async fn remove_edge_conditions(&self) -> Result<(), ApiError> {
         #[derive(Deserialize)]
         struct Node {
             metadata: Meta,
             #[serde(default)]
-            status: Conditions,
+            status: Status,
         }
-        #[derive(Default, Deserialize, Serialize)]
+        #[derive(Default, Deserialize)]
         #[serde(default)]
-        struct Conditions {
-            conditions: Vec<Condition>,
-        }
-        #[derive(Deserialize, Serialize)]
-        struct Condition {
-            r#type: String,
-            #[serde(rename = "$patch", skip_deserializing)]
-            directive: &'static str,
-        }
-        #[derive(Serialize)]
-        struct StatusPatch {
-            status: Conditions,
+        struct Status {
+            conditions: Vec<NodeCondition>,
         }
         let mut nodes = list::<Node>(self.cluster, &Scope::all(&kind::NODE)).await?;
-        nodes.retain(|node| node.status.conditions.iter().any(|condition| condition.r#type == EDGE_SYNCED));
+        nodes.retain(|node| node.status.conditions.iter().any(|condition| condition.type_ == EDGE_SYNCED));
         if !nodes.is_empty() {
             (self.announce)(&format!("remove the condition {EDGE_SYNCED} from {} of the Nodes", nodes.len()));
         }
-        let conditions = vec![Condition { r#type: EDGE_SYNCED.into(), directive: "delete" }];
-        let patch = StatusPatch { status: Conditions { conditions } };
+        let patch = json!({"status": {"conditions": [{"type": EDGE_SYNCED, "$patch": "delete"}]}});
         for node in nodes {
             let path = kind::NODE.object_path(&node.metadata.key) + "/status";
-            self.write(PatchType::Strategic.call(&kind::NODE, path, &patch)?).await?;
+            self.client().write(PatchType::Strategic.call(&kind::NODE, path, &patch)?).await?;
         }
         Ok(())
     }
 
-    async fn wait_for_agents(&self) -> Result<(), Error> {
-        let deadline = Instant::now() + self.options.patience;
-        let agents = |kind: &Kind| {
-            Scope::all(kind).in_namespace(Some(&self.cluster.namespace)).with_labels(&pod::selector_text("agent"))
-        };
-        while let Some(agent) = self.find(&kind::POD, agents).await?.pop().filter(|_| !self.options.dry_run) {
-            if Instant::now() > deadline {
-                return if self.options.force { Ok(()) } else { Err(Error::AgentRunning(agent.key.to_string())) };
-            }
-            tokio::time::sleep(5 * POLL).await;
-        }
-        Ok(())
-    }
-
-    async fn config(&self) -> Result<Option<MoorlineConfig>, ApiError> {
-        match self.cluster.get(&kind::MOORLINE_CONFIG, &config_key()).await {
-            Err(ApiError::CrdsMissing) => Ok(None),
-            outcome => outcome,
-        }
-    }
-
-    async fn stop_making_bindings(&self) -> Result<(), ApiError> {
-        let styles = self.config().await?.and_then(|config| config.status.effective?.dns?.annotations);
-        if styles.is_none_or(|styles| styles.is_empty()) {
-            return Ok(());
-        }
-        (self.announce)("stop making DnsBindings from annotations");
-        let dns = Some(DnsConfig { annotations: Some(Vec::new()), ..DnsConfig::default() });
-        self.patch(
-            &kind::MOORLINE_CONFIG,
-            &config_key(),
-            &SpecPatch { spec: MoorlineConfigSpec { dns, ..Default::default() } },
-        )
-        .await
-    }
-
-    async fn delete_through_operator(&self, kind: &Kind) -> Result<(), Error> {
-        let deadline = Instant::now() + self.options.patience;
-        let mut objects = self.find(kind, Scope::all).await?;
-        objects.iter().for_each(|object| (self.announce)(&format!("delete {}", describe(kind, &object.key))));
-        let mut has_tried = false;
-        while let Some(held) = objects.first().filter(|_| !self.options.dry_run) {
-            if std::mem::replace(&mut has_tried, true) && Instant::now() > deadline {
-                match (self.options.force, describe(kind, &held.key)) {
-                    (false, object) if held.deleting => return Err(Error::Held(object, held.finalizers.join(", "))),
-                    (false, object) => return Err(Error::MadeAgain(object)),
-                    (true, _) => {}
-                }
-                (self.announce)("stop waiting for the operator");
-                return self.remove(kind, Scope::all).await;
-            }
-            for object in objects.iter().filter(|object| !object.deleting) {
-                self.delete(kind, &object.key).await?;
-            }
-            tokio::time::sleep(POLL).await;
-            objects = self.find(kind, Scope::all).await?;
-        }
-        Ok(())
-    }
-
-    async fn stand_operator_down(&self) -> Result<(), Error> {
-        if self.config().await?.is_none() {
-            return Ok(());
-        }
-        (self.announce)("stop the operator's loops");
-        let metadata = ObjectMeta {
-            annotations: Some([(signal::ANNOTATION.into(), "true".into())].into()),
-            ..Default::default()
-        };
-        self.patch(&kind::MOORLINE_CONFIG, &config_key(), &MetadataPatch { metadata }).await?;
-        let started = Instant::now();
-        if self.options.dry_run {
-            return Ok(());
-        }
-        loop {
-            let is_confirmed = self.config().await?.is_some_and(|config| signal::is_confirmed(&config));
-            match election::leader(self.cluster).await? {
-                // There may still be an operator that runs without elections; it gets a moment to answer.
-                None if is_confirmed || started.elapsed() > ANSWER_TIME => return Ok(()),
-                Some(_) if started.elapsed() > self.options.patience.max(ANSWER_TIME) => {
-                    return if self.options.force { Ok(()) } else { Err(Error::StillRunning) };
-                }
-                _ => tokio::time::sleep(POLL).await,
-            }
-        }
-    }
-
-    /// Deletes objects with no help from the operator.
-    async fn remove(&self, kind: &Kind, scope: impl Fn(&Kind) -> Scope) -> Result<(), Error> {
-        let objects = self.find(kind, scope).await?;
+    /// Removes Moorline's finalizers from the objects and deletes them, with no help from the operator.
+    async fn force_delete(&self, kind: &Kind, scope: impl Fn(&Kind) -> Scope) -> Result<(), Error> {
+        let objects = self.client().list(scope(kind)).await?;
         match &objects[..] {
             [] => {}
-            [only] => (self.announce)(&format!("delete {}", describe(kind, &only.key))),
+            [only] => (self.announce)(&format!("delete {}", describe(kind, only))),
             many => (self.announce)(&format!("delete {} {kind}", many.len())),
         }
         for object in objects {
-            if let Some(patch) = finalizers::without_our_finalizers(&object) {
-                self.patch(kind, &object.key, &patch).await?;
+            if let Some(patch) = finalizers::removal_patch(&object) {
+                self.client().patch(kind, &object.key, &patch).await?;
             }
-            self.delete(kind, &object.key).await?;
+            self.client().delete(kind, &object.key).await?;
         }
         Ok(())
     }
-
-    async fn find(&self, kind: &Kind, scope: impl Fn(&Kind) -> Scope) -> Result<Vec<Meta>, ApiError> {
-        match list::<Bare>(self.cluster, &scope(kind).metadata_only()).await {
-            Err(ApiError::CrdsMissing) => Ok(Vec::new()),
-            found => Ok(found?.into_iter().map(|object| object.metadata).collect()),
-        }
-    }
-
-    async fn patch(&self, kind: &Kind, key: &ObjectKey, patch: &impl Serialize) -> Result<(), ApiError> {
-        self.write(PatchType::Merge.call(kind, kind.object_path(key), patch)?).await
-    }
-
-    async fn delete(&self, kind: &Kind, key: &ObjectKey) -> Result<(), ApiError> {
-        self.write(Call { method: Method::DELETE, ..Call::get(kind, kind.object_path(key)) }).await
-    }
-
-    async fn write(&self, call: Call<'_>) -> Result<(), ApiError> {
-        if self.options.dry_run {
-            return Ok(());
-        }
-        match self.cluster.call(call).await {
-            Ok(_) | Err(ApiError::NotFound(_)) => Ok(()),
-            Err(error) => Err(error),
-        }
-    }
 }
 
-fn describe(kind: &Kind, key: &ObjectKey) -> String {
-    format!("{} {key}", kind.name)
+fn describe(kind: &Kind, object: &Meta) -> String {
+    format!("{} {}", kind.name, object.key)
 }

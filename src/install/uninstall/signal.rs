@@ -1,15 +1,14 @@
-//! How `moorline uninstall` stops every replica from putting back what it removes.
+//! How `moorline uninstall` stops the operator from recreating what it deletes.
 //!
-//! It annotates the MoorlineConfig, the leader confirms that in `Ready`, and on seeing both no
-//! replica leads. Scaling the Deployment would not do, since OLM and GitOps tools scale it back.
+//! The command annotates the MoorlineConfig, and the leader acknowledges that in the `Ready` condition. Every replica
+//! that sees both leaves the leader election. Scaling the Deployment down would not work, because OLM and GitOps tools
+//! scale it back up.
 
 use tokio::sync::watch;
 
 use crate::{
-    controller::{
-        conditions,
-        conditions::{ConditionUpdate, READY},
-    },
+    api::reasons::config::ConfigReason,
+    controller::conditions::{self, ConditionUpdate, READY},
     k8s::{
         cache::{Cache, Subscription},
         view::MoorlineConfig,
@@ -17,44 +16,48 @@ use crate::{
 };
 
 pub const ANNOTATION: &str = "moorline.dev/uninstalled";
-const REASON: &str = "Uninstalled";
 
-pub fn verdict(config: &MoorlineConfig) -> Option<ConditionUpdate> {
-    let message = format!(
-        "`moorline uninstall` has stopped the operator's loops. Run it again to finish, or start them again with \
+fn message() -> String {
+    format!(
+        "`moorline uninstall` has stopped the operator's controllers. Run it again to finish, or restart them with \
          `kubectl annotate moorlineconfig default {ANNOTATION}-`."
-    );
-    config.meta.annotations.contains_key(ANNOTATION).then(|| ConditionUpdate::new_false(REASON, message))
+    )
 }
 
-pub fn is_confirmed(config: &MoorlineConfig) -> bool {
-    verdict(config).is_some()
-        && conditions::find(&config.status.conditions, READY).is_some_and(|ready| ready.reason == REASON)
+/// The `Ready` condition that acknowledges the annotation, if the annotation is present.
+pub fn acknowledgement(config: &MoorlineConfig) -> Option<ConditionUpdate<ConfigReason>> {
+    let is_requested = config.meta.annotations.contains_key(ANNOTATION);
+    is_requested.then(|| ConditionUpdate::new_false(ConfigReason::Uninstalled, message()))
 }
 
-pub struct StandingDown {
-    state: watch::Receiver<bool>,
+pub fn is_acknowledged(config: &MoorlineConfig) -> bool {
+    config.meta.annotations.contains_key(ANNOTATION)
+        && conditions::reason_of(&config.status.conditions, READY) == Some(ConfigReason::Uninstalled)
+}
+
+/// Tells a replica whether an uninstall is under way.
+pub struct UninstallSignal {
+    is_uninstalling: watch::Receiver<bool>,
     _subscription: Subscription,
 }
 
-impl StandingDown {
-    /// Deleting the MoorlineConfig changes nothing, since that is the next step of an uninstall.
-    pub fn follow(configs: &Cache<MoorlineConfig>) -> Self {
-        let (sender, state) = watch::channel(false);
+impl UninstallSignal {
+    pub fn watch(configs: &Cache<MoorlineConfig>) -> Self {
+        let (sender, is_uninstalling) = watch::channel(false);
         let subscription = configs.subscribe(move |change| {
-            if let Some(config) = change.new {
-                let is_down = is_confirmed(config);
-                if !sender.send_replace(is_down)
-                    && let Some(verdict) = verdict(config).filter(|_| is_down)
-                {
-                    tracing::warn!("{}", verdict.message);
-                }
+            // The uninstall ends by deleting the MoorlineConfig, so a deletion must not restart the controllers.
+            let Some(config) = change.new else { return };
+            let is_uninstalling = is_acknowledged(config);
+            let was_uninstalling = sender.send_replace(is_uninstalling);
+            if is_uninstalling && !was_uninstalling {
+                tracing::warn!(reason = <&str>::from(ConfigReason::Uninstalled), "{}", message());
             }
         });
-        Self { state, _subscription: subscription }
+        Self { is_uninstalling, _subscription: subscription }
     }
 
-    pub async fn becomes(&self, wanted: bool) {
-        let _ = self.state.clone().wait_for(|state| *state == wanted).await;
+    /// Waits until an uninstall is under way (`true`), or until none is (`false`).
+    pub async fn becomes(&self, expected: bool) {
+        let _ = self.is_uninstalling.clone().wait_for(|is_uninstalling| *is_uninstalling == expected).await;
     }
 }

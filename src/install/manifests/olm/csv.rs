@@ -20,8 +20,8 @@ const DESCRIPTION: &str = "Moorline serves clusters that reach out to bare metal
 * DNS names that follow its health (DnsBinding, DnsProvider),
 * a local copy of all it needs to keep running, and to reboot, with its uplink down (EdgeSync).
 
-Each part works alone, and none changes a node's network until it is asked to. Run `moorline uninstall` before \
-removing the operator, so that it can take back its DNS records and finalizers.
+Each component works alone, and a node's network changes only once you enable the agent. Run `moorline uninstall` before \
+removing the operator, so that it can remove its DNS records and finalizers.
 ";
 
 const EXAMPLES: [&str; 6] = [
@@ -135,9 +135,9 @@ pub fn build(definitions: &[CustomResourceDefinition], image: &str) -> Result<Cs
     ]
     .map(|(key, value)| (key.into(), value.into()));
     let grants =
-        rbac::parts().into_iter().flat_map(|(_, grants)| grants).filter(|grant| !grant.cluster_wide.is_empty());
+        rbac::components().into_iter().flat_map(|(_, grants)| grants).filter(|grant| !grant.cluster_wide.is_empty());
     let permissions = |grant: rbac::Grant| {
-        Some(Permissions { service_account_name: roles::account(grant.to)?, rules: grant.cluster_wide })
+        Some(Permissions { service_account_name: roles::service_account(grant.to)?, rules: grant.cluster_wide })
     };
     let deployment = NamedDeployment { name: OPERATOR, spec: operator::deployment(image, false).spec };
     let modes = ["OwnNamespace", "SingleNamespace", "MultiNamespace", "AllNamespaces"];
@@ -168,7 +168,7 @@ pub fn build(definitions: &[CustomResourceDefinition], image: &str) -> Result<Cs
 fn owned(definition: &CustomResourceDefinition) -> Option<Owned> {
     let root = reference::schema(definition)?;
     let descriptors =
-        |part| Some(root.properties.as_ref()?.get(part)?.properties.iter().flatten().map(descriptor).collect());
+        |section| Some(root.properties.as_ref()?.get(section)?.properties.iter().flatten().map(descriptor).collect());
     Some(Owned {
         name: definition.metadata.name.clone()?,
         kind: definition.spec.names.kind.clone(),

@@ -22,6 +22,7 @@ fn release_name() -> String {
 /// `registry/moorline:1` gives `registry/moorline-bundle:1`.
 fn bundle_image(image: &str) -> String {
     let unpinned = image.split('@').next().unwrap_or(image);
+    // A colon that comes before a slash starts the registry's port, not a tag.
     let (repository, tag) =
         unpinned.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((unpinned, VERSION));
     format!("{repository}-bundle:{tag}")
@@ -34,18 +35,17 @@ fn manifest<K: Metadata<Ty = ObjectMeta> + Serialize>(object: &K) -> Result<File
 }
 
 pub fn files(definitions: &[CustomResourceDefinition], image: &str) -> Result<Vec<File>, serde_yaml::Error> {
-    let mut manifests: Vec<_> = definitions.iter().map(manifest).collect();
-    manifests.extend(roles::aggregated().iter().map(manifest));
-    manifests.push(manifest(&operator::disruption_budget(None)));
-    for grant in rbac::parts().iter().flat_map(|(_, grants)| grants) {
-        // As the CSV's `permissions` OLM would widen these to all namespaces, Secrets included.
-        manifests.extend(
-            roles::namespaced(grant, None)
-                .into_iter()
-                .flat_map(|(role, binding)| [manifest(&role), manifest(&binding)]),
-        );
+    let mut files = definitions.iter().map(manifest).collect::<Result<Vec<_>, _>>()?;
+    for role in roles::aggregated() {
+        files.push(manifest(&role)?);
     }
-    let mut files = manifests.into_iter().collect::<Result<Vec<_>, _>>()?;
+    files.push(manifest(&operator::disruption_budget(None))?);
+    for grant in rbac::components().iter().flat_map(|(_, grants)| grants) {
+        // These are not in the CSV's `permissions`, which OLM would widen to all namespaces, Secrets included.
+        if let Some((role, binding)) = roles::namespaced(grant, None) {
+            files.extend([manifest(&role)?, manifest(&binding)?]);
+        }
+    }
 
     let labels: BTreeMap<_, _> = [
         ("mediatype", "registry+v1"),
@@ -143,7 +143,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_bundle_s_image_lies_beside_the_operator_s() {
+    fn the_bundle_image_is_named_after_the_operator_image() {
         assert_eq!(bundle_image("example.com:5000/a/moorline:2@sha256:00"), "example.com:5000/a/moorline-bundle:2");
         assert_eq!(bundle_image("example.com:5000/moorline"), format!("example.com:5000/moorline-bundle:{VERSION}"));
     }
