@@ -122,7 +122,7 @@ spec:
                       maxLength: 64
                       type: string
                     message:
-                      description: The cause and its cure, for people.
+                      description: A human-readable description of the cause and the remedy.
                       maxLength: 32768
                       type: string
                     observedGeneration:
@@ -131,18 +131,18 @@ spec:
                       minimum: 0.0
                       type: integer
                     reason:
-                      description: The cause, as one word for programs.
+                      description: The cause, as a machine-readable CamelCase word.
                       maxLength: 1024
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: The condition's status.
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     type:
-                      description: What the condition is about.
+                      description: The condition's type, such as Ready.
                       maxLength: 316
                       type: string
                   required:

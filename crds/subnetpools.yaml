@@ -113,11 +113,11 @@ spec:
                 description: 'The nodes that the pool serves; absent: every node. The labels must be on the Node when it registers.'
                 properties:
                   matchExpressions:
-                    description: Requirements that must all hold.
+                    description: Requirements that must all be met.
                     items:
                       properties:
                         key:
-                          description: The label.
+                          description: The label's key.
                           maxLength: 317
                           pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                           type: string
@@ -193,7 +193,7 @@ spec:
                       maxLength: 64
                       type: string
                     message:
-                      description: The cause and its cure, for people.
+                      description: A human-readable description of the cause and the remedy.
                       maxLength: 32768
                       type: string
                     observedGeneration:
@@ -202,18 +202,18 @@ spec:
                       minimum: 0.0
                       type: integer
                     reason:
-                      description: The cause, as one word for programs.
+                      description: The cause, as a machine-readable CamelCase word.
                       maxLength: 1024
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: The condition's status.
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     type:
-                      description: What the condition is about.
+                      description: The condition's type, such as Ready.
                       maxLength: 316
                       type: string
                   required:

@@ -1,5 +1,5 @@
 # One name for all the shops that are Ready. The built-in server answers for moorline.internal
-# with no DnsProvider.
+# without needing a DnsProvider.
 apiVersion: moorline.dev/v1alpha1
 kind: DnsBinding
 metadata:
@@ -12,7 +12,7 @@ spec:
       selector:
         matchLabels: {site-kind: shop}
 ---
-# "{node}" gives each of them a name of its own, such as shop-1.nodes.moorline.internal.
+# "{node}" gives each shop a name of its own, such as shop-1.nodes.moorline.internal.
 apiVersion: moorline.dev/v1alpha1
 kind: DnsBinding
 metadata:

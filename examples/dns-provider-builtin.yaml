@@ -1,4 +1,4 @@
-# Has the built-in server answer for a zone of your own. Delegate or forward the zone to the
+# Makes the built-in server answer for a zone of your own. Delegate or forward the zone to the
 # Service moorline-dns.
 apiVersion: moorline.dev/v1alpha1
 kind: DnsProvider
@@ -6,7 +6,7 @@ metadata:
   name: sites
 spec:
   zones: [sites.example.com]
-  # Bindings in every namespace may use it, each below a name of its own.
+  # Bindings in every namespace may use this provider, each namespace under its own subdomain.
   namespaceSelector: {}
   allowedNames: ["*.{namespace}.sites.example.com"]
   builtin:

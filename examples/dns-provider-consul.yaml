@@ -1,4 +1,4 @@
-# Puts each NodePort Service that has the label consul=yes into Consul's catalog. The Secret is in
+# Registers each NodePort Service that has the label consul=yes in Consul's catalog. The Secret is in
 # the operator's namespace:
 #   kubectl -n moorline-system create secret generic consul --from-literal=token=<ACL token>
 apiVersion: moorline.dev/v1alpha1

@@ -1,4 +1,4 @@
-# Writes DNSEndpoint objects, which external-dns carries to any of its providers.
+# Writes DNSEndpoint objects, which external-dns publishes to any of its providers.
 apiVersion: moorline.dev/v1alpha1
 kind: DnsProvider
 metadata:

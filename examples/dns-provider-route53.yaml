@@ -1,5 +1,5 @@
 # A hosted zone in Route 53. The Secret is in the operator's namespace, and holds AWS_ACCESS_KEY_ID
-# and AWS_SECRET_ACCESS_KEY. Leave it out to use the standard credential chain.
+# and AWS_SECRET_ACCESS_KEY. Leave out credentialsSecretRef to use the standard credential chain.
 apiVersion: moorline.dev/v1alpha1
 kind: DnsProvider
 metadata:
@@ -7,7 +7,7 @@ metadata:
 spec:
   zones: [cloud.example.com]
   namespaceSelector: {}
-  # Changes nothing yet. See `moorline plan`, and then remove this line.
+  # Changes nothing yet. Review the changes with `moorline plan`, and then remove this line.
   dryRun: true
   route53:
     hostedZoneID: Z0000000EXAMPLE

@@ -1,4 +1,4 @@
-# A name for the Service "web" in this namespace. For a NodePort Service that is the Ready nodes,
+# A name for the Service "web" in this namespace. For a NodePort Service, it points at the Ready nodes,
 # with an SRV record for each port.
 apiVersion: moorline.dev/v1alpha1
 kind: DnsBinding

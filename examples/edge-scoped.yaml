@@ -1,4 +1,4 @@
-# For a thin uplink: only some Services, one more ConfigMap, and a week of autonomy.
+# For a slow link: copies only some Services and one extra ConfigMap, and tolerates a week offline.
 apiVersion: moorline.dev/v1alpha1
 kind: EdgeSync
 metadata:

@@ -1,5 +1,6 @@
-# Keeps on every node with the label node-role.kubernetes.io/edge a copy of its pods, of all they
-# refer to, and of every Service. Its pods outlast an outage of a day. Each node runs `moorline edge`.
+# Every node with the label node-role.kubernetes.io/edge gets a local copy of its pods, of the objects
+# that they refer to, and of every Service. The pods are not evicted during an outage of up to a day.
+# Each of these nodes must run `moorline edge`.
 apiVersion: moorline.dev/v1alpha1
 kind: EdgeSync
 metadata:

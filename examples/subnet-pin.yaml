@@ -1,5 +1,5 @@
 # Pins the subnets of the node shop-17. Apply it before that node joins.
-# They stay the node's while it is absent, until you delete this lease.
+# The subnets stay reserved while the node is absent, until you delete this lease.
 apiVersion: moorline.dev/v1alpha1
 kind: SubnetLease
 metadata:

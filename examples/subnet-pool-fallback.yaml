@@ -1,4 +1,4 @@
-# Serves every node that no pool of a higher priority has room for, with small subnets.
+# Gives a small subnet to every node for which no pool of a higher priority has room.
 apiVersion: moorline.dev/v1alpha1
 kind: SubnetPool
 metadata:

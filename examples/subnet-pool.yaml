@@ -9,5 +9,5 @@ spec:
   cidrs: [10.80.0.0/16, "fd00:80::/48"]
   nodeSelector:
     matchLabels: {site-kind: shop}
-  exclude: [10.80.0.0/22] # never handed out
+  exclude: [10.80.0.0/22] # never allocated
   releaseAfter: 24h # a shop that is reinstalled within a day gets its old subnets

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the named benchmarks, or all. As root they run in a network namespace of their own, where one can change routes.
+# Runs the named benchmarks, or all. As root they run in their own network namespace, so that they can change routes.
 set -euo pipefail
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"

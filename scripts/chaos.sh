@@ -9,28 +9,28 @@ export CHAOS_SECONDS=${CHAOS_SECONDS:-30}
 jobs=${CHAOS_JOBS:-2}
 logs=target/chaos
 
-refuse() {
+fail() {
   say "$*"
   exit 2
 }
 
 [[ $CHAOS_SECONDS =~ ^[1-9][0-9]*$ && $jobs =~ ^[1-9][0-9]*$ ]] ||
-  refuse "CHAOS_SECONDS and CHAOS_JOBS must be whole numbers above 0."
+  fail "CHAOS_SECONDS and CHAOS_JOBS must be whole numbers above 0."
 seeds=()
-IFS=', ' read -ra parts <<<"${CHAOS_SEEDS:-1..20}"
-for part in "${parts[@]}"; do
-  [[ $part =~ ^([0-9]+)(\.\.([0-9]+))?$ ]] || refuse "CHAOS_SEEDS is not understood. Write it like 7, 1..20 or 3,8..10."
+IFS=', ' read -ra ranges <<<"${CHAOS_SEEDS:-1..20}"
+for range in "${ranges[@]}"; do
+  [[ $range =~ ^([0-9]+)(\.\.([0-9]+))?$ ]] || fail "CHAOS_SEEDS is not understood. Write it like 7, 1..20 or 3,8..10."
   mapfile -t -O "${#seeds[@]}" seeds < <(seq "${BASH_REMATCH[1]}" "${BASH_REMATCH[3]:-${BASH_REMATCH[1]}}")
 done
-[ "${#seeds[@]}" -gt 0 ] || refuse "CHAOS_SEEDS names no seed. Put the lower end of a range first."
-[ "$(id -u)" = 0 ] || refuse "The chaos run makes network namespaces, so run it as root."
+[ "${#seeds[@]}" -gt 0 ] || fail "CHAOS_SEEDS names no seed. Put the lower end of a range first."
+[ "$(id -u)" = 0 ] || fail "The chaos run makes network namespaces, so run it as root."
 
 binary=$(cargo test --locked --test system --no-run --message-format json-render-diagnostics |
   sed -n 's/.*"executable":"\([^"]*\/system-[^"]*\)".*/\1/p')
 mkdir -p "$logs"
 
 run_seed() {
-  # The limit covers the set-up and three waits to settle.
+  # The limit covers the set-up and three waits for the cluster to converge.
   local log=$logs/seed-$1.log limit=$((CHAOS_SECONDS + 420)) scratch status=0
   scratch=$(mktemp -d)
   # Under CI=true a missing program is a failure, not a skip.

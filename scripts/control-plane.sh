@@ -7,7 +7,7 @@ set -euo pipefail
 envtest_version=v1.34.1
 
 # Prints the search path and ends the script, if all three programs are in it.
-use() {
+exit_if_complete() {
   local program
   for program in etcd kube-apiserver kubectl; do
     PATH=$1 command -v "$program" >/dev/null || return 0
@@ -52,13 +52,13 @@ fetch_envtest() {
 }
 
 if [ -n "${KUBEBUILDER_ASSETS:-}" ]; then
-  use "$KUBEBUILDER_ASSETS:$PATH"
+  exit_if_complete "$KUBEBUILDER_ASSETS:$PATH"
   say "KUBEBUILDER_ASSETS lacks etcd, kube-apiserver or kubectl; looking elsewhere."
 fi
-use "$PATH"
-use "$cache/envtest/bin"
-conda_env kubernetes kubernetes-server=1.34 kubernetes-client=1.34 etcd && use "$cache/kubernetes/bin"
-fetch_envtest && use "$cache/envtest/bin"
+exit_if_complete "$PATH"
+exit_if_complete "$cache/envtest/bin"
+conda_env kubernetes kubernetes-server=1.34 kubernetes-client=1.34 etcd && exit_if_complete "$cache/kubernetes/bin"
+fetch_envtest && exit_if_complete "$cache/envtest/bin"
 
 say "Could not get etcd, kube-apiserver and kubectl. Do one of these, then try again:
   - install micromamba, mamba or conda, and let it reach conda-forge;

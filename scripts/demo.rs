@@ -12,13 +12,11 @@ use support::{
     link::State,
     operator::Operator,
     programs,
-    wait::{
-        INTERRUPTED, {self},
-    },
+    wait::{self, INTERRUPTED},
 };
 use tokio::signal::unix::{SignalKind, signal};
 
-/// Those that need no outside server.
+/// The examples that need no external server.
 const EXAMPLES: [&str; 8] = [
     "config",
     "subnet-pool",
@@ -57,7 +55,7 @@ fn main() -> ExitCode {
         TOKIO.spawn(async move {
             signals.recv().await;
             INTERRUPTED.store(true, Ordering::Relaxed);
-            // Ctrl-C reaches kubectl too, and its failure is then no news.
+            // Ctrl-C reaches kubectl too, so the panic about its failure is not worth printing.
             std::panic::set_hook(Box::new(|_| {}));
         });
     }
@@ -84,16 +82,16 @@ fn run(keep_running: bool) {
     names(&cluster, &operator);
     let edge = edge(&cluster, &operator);
 
-    chapter("All of it at a glance");
+    chapter("The status of all three components");
     prompt("moorline status");
     programs::moorline().arg("status").env("KUBECONFIG", &cluster.admin_kubeconfig).status().unwrap();
     if keep_running {
-        stay(&cluster, &operator, &edge);
+        run_until_interrupted(&cluster, &operator, &edge);
     }
 }
 
 fn subnets(cluster: &Cluster) {
-    chapter("Three shops join, and get their subnets; shop-17 has a pin");
+    chapter("Three shops join, and get their subnets; shop-17's are pinned");
     for number in [1, 2, 17] {
         let (name, edge_role) = (format!("shop-{number}"), (number == 1).then_some(""));
         let labels = json!({"site-kind": "shop", "node-role.kubernetes.io/edge": edge_role});
@@ -119,7 +117,7 @@ fn names(cluster: &Cluster, operator: &Operator) {
     cluster.kubectl("wait --for=condition=Ready dnsbindings --all");
     kubectl(cluster, "get bindings");
 
-    chapter("shop-2 dies, and leaves DNS");
+    chapter("shop-2 goes down, and is removed from DNS");
     cluster.report_node("shop-2", "Unknown");
     kubectl(cluster, "get nodes");
     dig(SHOPS, &["192.0.2.1", "192.0.2.17"]);
@@ -157,7 +155,7 @@ fn edge(cluster: &Cluster, operator: &Operator) -> Edge {
     edge
 }
 
-fn stay(cluster: &Cluster, operator: &Operator, edge: &Edge) {
+fn run_until_interrupted(cluster: &Cluster, operator: &Operator, edge: &Edge) {
     chapter("The cluster runs until Ctrl-C. In another terminal:");
     let kubectl = programs::find("kubectl").unwrap();
     let moorline = std::path::PathBuf::from(programs::moorline().get_program());

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Shared by the scripts that fetch programs. Everything goes into .cache/ but Debian's packages.
+# Shared by the scripts that fetch programs. Everything except Debian's packages goes into .cache/.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=$root/.cache

@@ -5,32 +5,32 @@ set -euo pipefail
 . "$(dirname "$0")/lib.sh"
 cd "$root"
 
-refuse() {
+fail() {
   say "$*"
   exit 2
 }
 
-# export_source VERSION FOLDER: the release's tree, from its tag or from the commit that its fixtures name.
+# export_source VERSION FOLDER: extracts the release's source, from its tag or from the commit that its fixtures name.
 export_source() {
   local commit=v$1
   [ -d "$2" ] && return
   [ ! -f "tests/fixtures/$1/commit" ] || commit=$(cat "tests/fixtures/$1/commit")
   git cat-file -e "$commit^{commit}" 2>/dev/null ||
-    refuse "This clone lacks $commit, which is release $1. Run: git fetch --tags --unshallow"
+    fail "This clone lacks $commit, which is release $1. Run: git fetch --tags --unshallow"
   rm -rf "$2.partial"
   mkdir -p "$2.partial"
   git archive "$commit" | tar -x -C "$2.partial"
   mv "$2.partial" "$2"
 }
 
-# build SOURCE BINARY: a debug build in a target folder of its own, since it would replace the working tree's binary.
+# build SOURCE BINARY: makes a debug build in a separate target folder, so as not to replace the working tree's binary.
 build() {
   local ours=${CARGO_TARGET_DIR:-target}/debug target=$1/target
   [ -x "$2" ] && return
   say "Building the release in $1"
   if [ ! -d "$target" ]; then
     mkdir -p "$target/debug"
-    # Cargo reuses the dependencies that are the same. The format keeps the exact times by which it tells.
+    # Lets Cargo reuse unchanged dependencies. The posix format keeps the exact modification times that Cargo compares.
     tar -c --format=posix -C "$ours" --exclude='*moorline*' --exclude='cluster-*' --exclude='system-*' \
       .fingerprint build deps | tar -x -C "$target/debug"
   fi
@@ -40,16 +40,16 @@ build() {
   rm -rf "$target"
 }
 
-[ "$(uname -s)" = Linux ] || refuse "The upgrade test makes network namespaces, so it runs on Linux only."
-[ "$(id -u)" = 0 ] || refuse "The upgrade test makes network namespaces, so run it as root."
+[ "$(uname -s)" = Linux ] || fail "The upgrade test makes network namespaces, so it runs on Linux only."
+[ "$(id -u)" = 0 ] || fail "The upgrade test makes network namespaces, so run it as root."
 releases=()
 for folder in tests/fixtures/${RELEASE:-*}/; do
-  [ -d "$folder" ] || refuse "There is no release $RELEASE. The folders in tests/fixtures name them."
+  [ -d "$folder" ] || fail "There is no release $RELEASE. The folders in tests/fixtures name them."
   releases+=("$(basename "$folder")")
 done
 if [ -n "${RELEASE_BINARY:-}" ]; then
-  [ -x "$RELEASE_BINARY" ] || refuse "RELEASE_BINARY is $RELEASE_BINARY, which is no program."
-  [ "${#releases[@]}" = 1 ] || refuse "Say with RELEASE which release RELEASE_BINARY is."
+  [ -x "$RELEASE_BINARY" ] || fail "RELEASE_BINARY is $RELEASE_BINARY, which is not executable."
+  [ "${#releases[@]}" = 1 ] || fail "Say with RELEASE which release RELEASE_BINARY is."
 fi
 
 cargo test --locked --test system --no-run

@@ -56,13 +56,13 @@ spec:
             properties:
               maxAddresses:
                 default: 100
-                description: The most addresses per name and family. Beyond it a stable subset is published.
+                description: The maximum number of addresses per name and IP family. If there are more, a stable subset is published.
                 format: int64
                 maximum: 2000.0
                 minimum: 1.0
                 type: integer
               names:
-                description: The names, in any case, with or without a final dot. "{node}" in a name gives one name per node.
+                description: The DNS names to publish. Case and a trailing dot are ignored. A name with "{node}" expands to one name per node.
                 items:
                   maxLength: 254
                   minLength: 1
@@ -74,17 +74,17 @@ spec:
                 - message: each entry must be one DNS name, with no space, comma, scheme or port
                   rule: self.all(name, !name.trim().matches('[ /:,]'))
               provider:
-                description: 'The DnsProvider to use; absent: for each name, the one with the longest matching zone.'
+                description: The DnsProvider to use. By default each name goes to the provider with the longest matching zone.
                 maxLength: 253
                 type: string
               shared:
-                description: Joins its addresses with those of other shared bindings in this namespace that have the same name.
+                description: Merges this binding's addresses with those of other shared bindings in this namespace that publish the same DNS name.
                 type: boolean
               source:
                 description: What the names point at. Set exactly one field.
                 properties:
                   alias:
-                    description: A kops alias, such as node/shop-17/internal or node/role=control-plane/external. It ignores readiness.
+                    description: A kops alias, such as node/shop-17/internal or node/role=control-plane/external. Nodes are published whether or not they are Ready.
                     maxLength: 280
                     type: string
                     x-kubernetes-validations:
@@ -95,7 +95,7 @@ spec:
                     properties:
                       addressType:
                         default: Internal
-                        description: Which of a node's addresses.
+                        description: Which of a node's addresses to publish.
                         enum:
                         - Internal
                         - External
@@ -106,14 +106,14 @@ spec:
                         description: Leaves out nodes that are not Ready or are being deleted.
                         type: boolean
                       selector:
-                        description: 'Which nodes; absent: all.'
+                        description: Selects the nodes. By default, all nodes.
                         properties:
                           matchExpressions:
-                            description: Requirements that must all hold.
+                            description: Requirements that must all be met.
                             items:
                               properties:
                                 key:
-                                  description: The label.
+                                  description: The label's key.
                                   maxLength: 317
                                   pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                                   type: string
@@ -158,7 +158,7 @@ spec:
                     properties:
                       addressType:
                         default: Internal
-                        description: For a NodePort Service, which of a node's addresses.
+                        description: For a NodePort Service, which of a node's addresses to publish.
                         enum:
                         - Internal
                         - External
@@ -170,14 +170,14 @@ spec:
                         minLength: 1
                         type: string
                       nodeSelector:
-                        description: 'For a NodePort Service, which nodes; absent: all.'
+                        description: For a NodePort Service, selects the nodes. By default, all nodes.
                         properties:
                           matchExpressions:
-                            description: Requirements that must all hold.
+                            description: Requirements that must all be met.
                             items:
                               properties:
                                 key:
-                                  description: The label.
+                                  description: The label's key.
                                   maxLength: 317
                                   pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                                   type: string
@@ -237,10 +237,10 @@ spec:
                   rule: '[has(self.nodes), has(self.service), has(self.alias), has(self.targets)].exists_one(set, set)'
               suspend:
                 default: false
-                description: Leaves what is published as it is.
+                description: Stops updating the records. Those already published stay as they are.
                 type: boolean
               tags:
-                description: Tags for the instances in Consul.
+                description: Tags for the service instances in Consul.
                 items:
                   maxLength: 255
                   minLength: 1
@@ -249,14 +249,14 @@ spec:
                 type: array
               ttl:
                 default: 30
-                description: How long resolvers may keep an answer, in seconds.
+                description: How long resolvers may cache an answer, in seconds.
                 format: int64
                 maximum: 2147483647.0
                 minimum: 0.0
                 type: integer
               whenNoneReady:
                 default: PublishAll
-                description: What to publish when nodes match but none is Ready. The cause is then more often the control plane than the nodes, so the default is PublishAll.
+                description: What to publish when nodes match but none is Ready. The default is PublishAll, because a control plane problem is more likely than the failure of every node.
                 enum:
                 - PublishAll
                 - Withdraw
@@ -271,45 +271,45 @@ spec:
             description: What is published.
             properties:
               admitted:
-                description: What counts against the limits of spec.dns.limits in the MoorlineConfig.
+                description: The size that counts against the MoorlineConfig's spec.dns.limits.
                 properties:
                   addresses:
                     default: 0
-                    description: The most addresses that it has per name and family.
+                    description: The binding's largest number of addresses per name and IP family.
                     format: int64
                     minimum: 0.0
                     type: integer
                   names:
                     default: 0
-                    description: How many names it counts as.
+                    description: The number of names charged to the binding.
                     format: int64
                     minimum: 0.0
                     type: integer
                   nodes:
                     default: 0
-                    description: How many nodes it uses.
+                    description: The number of nodes that the binding uses.
                     format: int64
                     minimum: 0.0
                     type: integer
                   ports:
                     default: 0
-                    description: How many ports of its Service it uses.
+                    description: The number of Service ports that the binding uses.
                     format: int64
                     minimum: 0.0
                     type: integer
                   values:
                     default: 0
-                    description: How many values it counts as.
+                    description: The number of values charged to the binding.
                     format: int64
                     minimum: 0.0
                     type: integer
                 type: object
               admittedSpec:
-                description: The spec that was last admitted, as JSON. It stays in force while a later one is past a limit. It is present only then, or when the list of records is cut short.
+                description: The spec that was last admitted, as JSON. It stays in effect while a newer spec exceeds a limit. This field is set only then, or when the list of records is truncated.
                 maxLength: 262144
                 type: string
               conditions:
-                description: 'Ready: the providers have accepted the present records.'
+                description: Ready is True when the providers have accepted the current records.
                 items:
                   properties:
                     lastTransitionTime:
@@ -318,7 +318,7 @@ spec:
                       maxLength: 64
                       type: string
                     message:
-                      description: The cause and its cure, for people.
+                      description: A human-readable description of the cause and the remedy.
                       maxLength: 32768
                       type: string
                     observedGeneration:
@@ -327,18 +327,18 @@ spec:
                       minimum: 0.0
                       type: integer
                     reason:
-                      description: The cause, as one word for programs.
+                      description: The cause, as a machine-readable CamelCase word.
                       maxLength: 1024
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: The condition's status.
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     type:
-                      description: What the condition is about.
+                      description: The condition's type, such as Ready.
                       maxLength: 316
                       type: string
                   required:
@@ -354,7 +354,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               heldNames:
-                description: The names of the spec that it holds against other bindings, each as provider/name.
+                description: The names in the spec for which this binding takes precedence over other bindings, each as provider/name.
                 items:
                   maxLength: 2048
                   type: string
@@ -370,15 +370,15 @@ spec:
                   description: Why one name is not published.
                   properties:
                     message:
-                      description: The cause and its cure, for people.
+                      description: A human-readable description of the cause and the remedy.
                       maxLength: 2048
                       type: string
                     name:
-                      description: The name.
+                      description: The DNS name.
                       maxLength: 1024
                       type: string
                     reason:
-                      description: The cause, as one word for programs.
+                      description: The cause, as a machine-readable CamelCase word.
                       maxLength: 64
                       type: string
                   required:
@@ -390,31 +390,31 @@ spec:
                 type: array
               recordCount:
                 default: 0
-                description: How many record sets there are in all.
+                description: The total number of record sets.
                 format: int64
                 minimum: 0.0
                 type: integer
               records:
-                description: About the first 64 record sets; while it is suspended, all of them.
+                description: Roughly the first 64 record sets, or all of them while the binding is suspended.
                 items:
                   description: The values of one name and type.
                   properties:
                     count:
-                      description: How many values there are in all.
+                      description: The total number of values.
                       format: int64
                       minimum: 0.0
                       type: integer
                     name:
-                      description: The name, in lower case and with no final dot.
+                      description: The DNS name, in lower case and with no trailing dot.
                       maxLength: 254
                       type: string
                     provider:
-                      description: The DnsProvider that holds it.
+                      description: The DnsProvider that publishes the record set.
                       maxLength: 253
                       type: string
                     ttl:
                       default: 0
-                      description: How long resolvers may keep it, in seconds.
+                      description: How long resolvers may cache the record set, in seconds.
                       format: int64
                       minimum: 0.0
                       type: integer
@@ -423,7 +423,7 @@ spec:
                       maxLength: 16
                       type: string
                     values:
-                      description: The first 32 values; while the binding is suspended, all of them.
+                      description: The first 32 values, or all of them while the binding is suspended.
                       items:
                         maxLength: 300
                         type: string
@@ -440,7 +440,7 @@ spec:
                 type: array
               valueCount:
                 default: 0
-                description: How many values they hold in all.
+                description: The total number of values in all record sets.
                 format: int64
                 minimum: 0.0
                 type: integer
@@ -499,16 +499,16 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: A place where DnsBindings are published.
+        description: A DNS server or service to which DnsBindings are published.
         properties:
           spec:
-            description: Some zones, who may use them, and the server that holds them.
+            description: DNS zones, who may publish in them, and the server that hosts them.
             properties:
               adopt:
                 description: Takes over records from external-dns or from an earlier Moorline owner ID.
                 properties:
                   owners:
-                    description: The owner IDs.
+                    description: The owner IDs whose records may be taken over.
                     items:
                       maxLength: 253
                       minLength: 1
@@ -532,7 +532,7 @@ spec:
                 - message: set txtPrefix or txtSuffix, not both
                   rule: '!has(self.txtPrefix) || !has(self.txtSuffix) || self.txtPrefix == '''' || self.txtSuffix == '''''
               allowedNames:
-                description: 'Patterns for the names that bindings may take, such as "*.{namespace}.example.com"; absent: any name in the zones that does not start with "_".'
+                description: Patterns for the names that bindings may publish, such as "*.{namespace}.example.com". By default, any name in the zones that does not start with "_".
                 items:
                   maxLength: 254
                   minLength: 1
@@ -561,7 +561,7 @@ spec:
                     maxItems: 16
                     type: array
                   notify:
-                    description: Secondaries to tell of each change, as host or host:port.
+                    description: The secondary servers to notify of each change, as host or host:port.
                     items:
                       maxLength: 260
                       minLength: 1
@@ -578,11 +578,11 @@ spec:
                     minLength: 1
                     type: string
                   nodeName:
-                    description: 'The synthetic Consul node that holds the instances; absent: a name made from the owner ID. It must not be the name of a Consul agent.'
+                    description: The synthetic Consul node that holds the service instances. By default its name is derived from the owner ID. It must not be the name of a Consul agent.
                     maxLength: 253
                     type: string
                   syncServices:
-                    description: Makes a DnsBinding for each matching NodePort Service.
+                    description: Creates a DnsBinding for each matching NodePort Service.
                     properties:
                       nameTemplate:
                         default: '{service}'
@@ -591,14 +591,14 @@ spec:
                         minLength: 1
                         type: string
                       selector:
-                        description: 'Which Services; absent: all.'
+                        description: Selects the Services. By default, all NodePort Services.
                         properties:
                           matchExpressions:
-                            description: Requirements that must all hold.
+                            description: Requirements that must all be met.
                             items:
                               properties:
                                 key:
-                                  description: The label.
+                                  description: The label's key.
                                   maxLength: 317
                                   pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                                   type: string
@@ -639,7 +639,7 @@ spec:
                         x-kubernetes-map-type: atomic
                     type: object
                   tlsSecretRef:
-                    description: A Secret with ca.crt to check the server, and tls.crt and tls.key if it asks for a client certificate.
+                    description: A Secret with ca.crt to verify the server, and tls.crt and tls.key if the server requires a client certificate.
                     properties:
                       name:
                         description: The Secret's name.
@@ -650,10 +650,10 @@ spec:
                     - name
                     type: object
                   tokenSecretRef:
-                    description: Where the ACL token is kept.
+                    description: The Secret that holds the ACL token.
                     properties:
                       key:
-                        description: The value's key.
+                        description: The key within the Secret.
                         maxLength: 253
                         minLength: 1
                         type: string
@@ -671,32 +671,32 @@ spec:
                 type: object
               deletionPolicy:
                 default: Delete
-                description: What becomes of its records when this DnsProvider is deleted.
+                description: What happens to the records when this DnsProvider is deleted.
                 enum:
                 - Delete
                 - Retain
                 type: string
               dnsEndpoint:
-                description: DNSEndpoint objects, which external-dns carries to any of its providers.
+                description: DNSEndpoint objects, which external-dns publishes to any of its providers.
                 properties:
                   srvFinalDot:
                     default: true
-                    description: Ends SRV targets with a dot, as external-dns 0.22 needs and 0.14 refuses.
+                    description: Ends SRV targets with a dot, which external-dns 0.22 requires and 0.14 rejects.
                     type: boolean
                 type: object
               dryRun:
                 default: false
-                description: Plans and reports, and changes nothing.
+                description: Computes and reports the changes, but does not apply them.
                 type: boolean
               namespaceSelector:
-                description: The namespaces whose bindings may use it; {} is all.
+                description: Selects the namespaces whose bindings may use this provider. {} selects all.
                 properties:
                   matchExpressions:
-                    description: Requirements that must all hold.
+                    description: Requirements that must all be met.
                     items:
                       properties:
                         key:
-                          description: The label.
+                          description: The label's key.
                           maxLength: 317
                           pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                           type: string
@@ -736,7 +736,7 @@ spec:
                 type: object
                 x-kubernetes-map-type: atomic
               resyncInterval:
-                description: 'How often everything is read back, to mend outside edits and remove leftovers; absent: 5m.'
+                description: How often all records are read back, to revert outside edits and remove stale records. The default is 5m.
                 maxLength: 32
                 type: string
                 x-kubernetes-validations:
@@ -751,7 +751,7 @@ spec:
                     minLength: 1
                     type: string
                   tsig:
-                    description: 'The key that signs updates; absent: they are not signed.'
+                    description: The key that signs updates. Without a key, updates are unsigned.
                     properties:
                       algorithm:
                         default: hmac-sha256
@@ -765,10 +765,10 @@ spec:
                         minLength: 1
                         type: string
                       secretRef:
-                        description: Where the key's secret is kept, in base64 as in the server's own configuration.
+                        description: The Secret that holds the key, in base64 as in the server's own configuration.
                         properties:
                           key:
-                            description: The value's key.
+                            description: The key within the Secret.
                             maxLength: 253
                             minLength: 1
                             type: string
@@ -792,7 +792,7 @@ spec:
                 description: An Amazon Route 53 hosted zone.
                 properties:
                   credentialsSecretRef:
-                    description: 'A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY; absent: the standard credential chain.'
+                    description: A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. By default the standard credential chain is used.
                     properties:
                       name:
                         description: The Secret's name.
@@ -821,7 +821,7 @@ spec:
                 - hostedZoneID
                 type: object
               zones:
-                description: The zones that it holds. Consul's is service.consul.
+                description: The zones that this provider hosts. For Consul, use service.consul.
                 items:
                   maxLength: 254
                   minLength: 1
@@ -842,7 +842,7 @@ spec:
             description: Whether the provider works.
             properties:
               conditions:
-                description: 'Ready: it can be reached and takes changes.'
+                description: Ready is True when the provider is reachable and accepts changes.
                 items:
                   properties:
                     lastTransitionTime:
@@ -851,7 +851,7 @@ spec:
                       maxLength: 64
                       type: string
                     message:
-                      description: The cause and its cure, for people.
+                      description: A human-readable description of the cause and the remedy.
                       maxLength: 32768
                       type: string
                     observedGeneration:
@@ -860,18 +860,18 @@ spec:
                       minimum: 0.0
                       type: integer
                     reason:
-                      description: The cause, as one word for programs.
+                      description: The cause, as a machine-readable CamelCase word.
                       maxLength: 1024
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: The condition's status.
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     type:
-                      description: What the condition is about.
+                      description: The condition's type, such as Ready.
                       maxLength: 316
                       type: string
                   required:
@@ -887,10 +887,10 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               firstRead:
-                description: What was found when its server was first read.
+                description: What was found when the provider's records were first listed.
                 properties:
                   spared:
-                    description: The first 64 of them.
+                    description: The first 64 of the spared names.
                     items:
                       maxLength: 254
                       type: string
@@ -898,12 +898,12 @@ spec:
                     type: array
                   sparedCount:
                     default: 0
-                    description: How many names are still spared.
+                    description: The number of names that have no binding but are still spared, because a restore may be under way.
                     format: int64
                     minimum: 0.0
                     type: integer
                   time:
-                    description: When it was.
+                    description: When the records were first listed.
                     format: date-time
                     maxLength: 64
                     type: string
@@ -915,17 +915,17 @@ spec:
                 format: int64
                 type: integer
               ownerID:
-                description: The owner ID with which its records are marked.
+                description: The owner ID that marks this provider's records.
                 maxLength: 63
                 type: string
               recordCount:
                 default: 0
-                description: How many record sets the bindings want there.
+                description: The number of record sets that bindings ask this provider to publish.
                 format: int64
                 minimum: 0.0
                 type: integer
               type:
-                description: Which of builtin, rfc2136, consul, route53 and dnsEndpoint it is.
+                description: 'The provider''s type: builtin, rfc2136, consul, route53 or dnsEndpoint.'
                 maxLength: 32
                 type: string
               zones:
@@ -934,15 +934,15 @@ spec:
                   description: The version of a built-in zone, on which all replicas agree.
                   properties:
                     digest:
-                      description: A digest of the records that the serial stands for.
+                      description: A digest of the zone's records at this serial number.
                       maxLength: 64
                       type: string
                     name:
-                      description: The zone.
+                      description: The zone's name.
                       maxLength: 254
                       type: string
                     serial:
-                      description: The serial in its SOA record.
+                      description: The serial number in the zone's SOA record.
                       format: int64
                       minimum: 0.0
                       type: integer
@@ -1015,7 +1015,7 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: Keeps on each selected node a copy of all it needs to run with its uplink down.
+        description: Keeps a local copy on each selected node of everything that the node needs to run while disconnected.
         properties:
           spec:
             default: {}
@@ -1028,46 +1028,46 @@ spec:
                 properties:
                   tolerationSeconds:
                     default: 86400
-                    description: Patched into the nodes' pods, so that an outage this long evicts none. 0 leaves pods alone.
+                    description: Patched into the tolerations of the nodes' pods, so that an outage of this length evicts no pod. 0 leaves the pods unchanged.
                     format: int64
                     maximum: 2147483647.0
                     minimum: 0.0
                     type: integer
                 type: object
               extra:
-                description: Objects beyond what the nodes' pods refer to.
+                description: Objects to copy in addition to those that the nodes' pods refer to.
                 items:
                   description: Objects of any kind but Secret, by name or by label.
                   properties:
                     apiVersion:
-                      description: Such as v1 or apps/v1.
+                      description: The objects' API version, such as v1 or apps/v1.
                       maxLength: 317
                       minLength: 1
                       type: string
                     kind:
-                      description: Such as ConfigMap.
+                      description: The objects' kind, such as ConfigMap.
                       maxLength: 63
                       minLength: 1
                       type: string
                     name:
-                      description: One object's name.
+                      description: Selects one object by its name.
                       maxLength: 253
                       minLength: 1
                       type: string
                     namespace:
-                      description: 'Their namespace; absent: every namespace, or a kind that has none.'
+                      description: The objects' namespace. Leave it out for all namespaces, or for a cluster-scoped kind.
                       maxLength: 63
                       minLength: 1
                       type: string
                     selector:
-                      description: Their labels; {} is all.
+                      description: Selects objects by their labels. {} selects all.
                       properties:
                         matchExpressions:
-                          description: Requirements that must all hold.
+                          description: Requirements that must all be met.
                           items:
                             properties:
                               key:
-                                description: The label.
+                                description: The label's key.
                                 maxLength: 317
                                 pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                                 type: string
@@ -1118,7 +1118,7 @@ spec:
                 maxItems: 64
                 type: array
               namespaceLimitMiB:
-                description: 'The most that each operator replica holds of one namespace''s objects; absent: 256. The largest of all EdgeSyncs counts.'
+                description: The maximum size, in MiB, of one namespace's objects in each operator replica. The default is 256. The largest value among all EdgeSyncs applies.
                 format: int64
                 maximum: 65536.0
                 minimum: 1.0
@@ -1128,14 +1128,14 @@ spec:
                   matchExpressions:
                   - key: node-role.kubernetes.io/edge
                     operator: Exists
-                description: 'The edge nodes; absent: those with the label node-role.kubernetes.io/edge.'
+                description: Selects the edge nodes. By default, the nodes with the label node-role.kubernetes.io/edge.
                 properties:
                   matchExpressions:
-                    description: Requirements that must all hold.
+                    description: Requirements that must all be met.
                     items:
                       properties:
                         key:
-                          description: The label.
+                          description: The label's key.
                           maxLength: 317
                           pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                           type: string
@@ -1177,21 +1177,21 @@ spec:
               services:
                 default:
                   backendPods: false
-                description: 'The Services that go to the nodes; absent: all. default/kubernetes and the cluster''s DNS always go.'
+                description: Selects the Services that are copied to the nodes. By default, all Services. default/kubernetes and the cluster's DNS are always copied.
                 properties:
                   backendPods:
                     default: false
-                    description: Also sends the pods behind them, cut down to names, labels, addresses, ports and readiness.
+                    description: Also copies the pods behind the Services, trimmed to names, labels, addresses, ports and readiness.
                     type: boolean
                   namespaceSelector:
-                    description: 'Their namespaces; absent: all.'
+                    description: Selects the Services' namespaces. By default, all namespaces.
                     properties:
                       matchExpressions:
-                        description: Requirements that must all hold.
+                        description: Requirements that must all be met.
                         items:
                           properties:
                             key:
-                              description: The label.
+                              description: The label's key.
                               maxLength: 317
                               pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                               type: string
@@ -1231,14 +1231,14 @@ spec:
                     type: object
                     x-kubernetes-map-type: atomic
                   selector:
-                    description: 'Their labels; absent: any.'
+                    description: Selects the Services by their labels. By default, all Services.
                     properties:
                       matchExpressions:
-                        description: Requirements that must all hold.
+                        description: Requirements that must all be met.
                         items:
                           properties:
                             key:
-                              description: The label.
+                              description: The label's key.
                               maxLength: 317
                               pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                               type: string
@@ -1282,10 +1282,10 @@ spec:
           status:
             default:
               observedGeneration: -1
-            description: How current the nodes are.
+            description: Whether the nodes are in sync.
             properties:
               conditions:
-                description: 'Ready: it is valid and being served. InSync: every selected node is current.'
+                description: Ready is True when the EdgeSync is valid and being served. InSync is True when every selected node is in sync.
                 items:
                   properties:
                     lastTransitionTime:
@@ -1294,7 +1294,7 @@ spec:
                       maxLength: 64
                       type: string
                     message:
-                      description: The cause and its cure, for people.
+                      description: A human-readable description of the cause and the remedy.
                       maxLength: 32768
                       type: string
                     observedGeneration:
@@ -1303,18 +1303,18 @@ spec:
                       minimum: 0.0
                       type: integer
                     reason:
-                      description: The cause, as one word for programs.
+                      description: The cause, as a machine-readable CamelCase word.
                       maxLength: 1024
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: The condition's status.
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     type:
-                      description: What the condition is about.
+                      description: The condition's type, such as Ready.
                       maxLength: 316
                       type: string
                   required:
@@ -1330,12 +1330,12 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               lagging:
-                description: The first 32 nodes that are not current. Each Node has the condition MoorlineEdgeSynced.
+                description: The first 32 nodes that are not in sync. Each selected Node also has the condition MoorlineEdgeSynced.
                 items:
-                  description: A node that is not current.
+                  description: A node that is not in sync.
                   properties:
                     name:
-                      description: The node.
+                      description: The node's name.
                       maxLength: 253
                       type: string
                     reason:
@@ -1343,7 +1343,7 @@ spec:
                       maxLength: 64
                       type: string
                     since:
-                      description: When it stopped being current.
+                      description: When the node fell out of sync.
                       format: date-time
                       maxLength: 64
                       type: string
@@ -1359,23 +1359,23 @@ spec:
                   connected: 0
                   inSync: 0
                   selected: 0
-                description: Counts over all replicas of the hub.
+                description: Counts of the nodes, across all replicas of the hub.
                 properties:
                   connected:
                     default: 0
-                    description: Those with a session at the hub.
+                    description: The number of nodes that are connected to the hub.
                     format: int64
                     minimum: 0.0
                     type: integer
                   inSync:
                     default: 0
-                    description: Those that have stored all that the hub has for them.
+                    description: The number of nodes that have stored everything that the hub has for them.
                     format: int64
                     minimum: 0.0
                     type: integer
                   selected:
                     default: 0
-                    description: Those that match nodeSelector.
+                    description: The number of nodes that match nodeSelector.
                     format: int64
                     minimum: 0.0
                     type: integer
@@ -1442,13 +1442,13 @@ spec:
         properties:
           spec:
             default: {}
-            description: Settings laid over the operator's flags. A field that is absent leaves its flag in force.
+            description: Overrides for the operator's flags. A field that is not set leaves its flag in effect.
             properties:
               dns:
-                description: DNS.
+                description: Settings of DNS.
                 properties:
                   annotations:
-                    description: The tools whose annotations make DnsBindings; by default none.
+                    description: The tools from whose annotations Moorline creates DnsBindings; by default none.
                     items:
                       description: A tool whose annotations Moorline reads.
                       enum:
@@ -1458,36 +1458,36 @@ spec:
                     maxItems: 8
                     type: array
                   limits:
-                    description: How much DnsBindings may publish, in each namespace and in all.
+                    description: Limits on what DnsBindings may publish, per namespace and in total.
                     properties:
                       mebibytesPerNamespace:
-                        description: The most memory, in MiB, that one namespace's large objects of one kind take in the operator's caches.
+                        description: The maximum memory, in MiB, that one namespace's large objects of one kind may use in the operator's caches.
                         format: int64
                         minimum: 0.0
                         type: integer
                       names:
-                        description: The most names in all namespaces together.
+                        description: The maximum number of names across all namespaces.
                         format: int64
                         minimum: 0.0
                         type: integer
                       namesPerNamespace:
-                        description: The most names in one namespace.
+                        description: The maximum number of names in one namespace.
                         format: int64
                         minimum: 0.0
                         type: integer
                       values:
-                        description: The most values in all namespaces together.
+                        description: The maximum number of record values across all namespaces.
                         format: int64
                         minimum: 0.0
                         type: integer
                       valuesPerNamespace:
-                        description: The most values in one namespace.
+                        description: The maximum number of record values in one namespace.
                         format: int64
                         minimum: 0.0
                         type: integer
                     type: object
                   ownerID:
-                    description: Marks this cluster's records at the providers; by default the UID of the namespace kube-system.
+                    description: The ID that marks this cluster's records at the providers; by default the UID of the namespace kube-system.
                     maxLength: 63
                     pattern: ^[A-Za-z0-9._-]*$
                     type: string
@@ -1499,16 +1499,16 @@ spec:
                     - LoadBalancer
                     type: string
                   zone:
-                    description: The zone that the built-in server answers for with no DnsProvider; the flag's default is moorline.internal.
+                    description: The zone that the built-in server answers for without needing a DnsProvider; the flag's default is moorline.internal.
                     maxLength: 254
                     minLength: 1
                     type: string
                 type: object
               edge:
-                description: The hub that edge nodes connect to.
+                description: Settings of the hub that edge nodes connect to.
                 properties:
                   hubURLs:
-                    description: Where nodes reach the hub, such as https://hub.example.com:10443.
+                    description: The URLs at which edge nodes reach the hub, such as https://hub.example.com:10443.
                     items:
                       maxLength: 300
                       minLength: 1
@@ -1524,18 +1524,18 @@ spec:
                     type: string
                 type: object
               network:
-                description: The pod network.
+                description: Settings of the pod network.
                 properties:
                   agent:
                     description: The agent that runs on each node.
                     properties:
                       cniBinDir:
-                        description: The nodes' folder for CNI plugins; the flag's default is /opt/cni/bin.
+                        description: The nodes' directory for CNI plugins; the flag's default is /opt/cni/bin.
                         maxLength: 1024
                         pattern: ^/
                         type: string
                       cniConfDir:
-                        description: The nodes' folder for CNI configuration; the flag's default is /etc/cni/net.d.
+                        description: The nodes' directory for CNI configuration; the flag's default is /etc/cni/net.d.
                         maxLength: 1024
                         pattern: ^/
                         type: string
@@ -1543,7 +1543,7 @@ spec:
                         description: Runs the agent. The flag's default is false, since the cluster may have another pod network.
                         type: boolean
                       iface:
-                        description: The interface to other nodes; by default the one with the node's address, else the default route's.
+                        description: The interface over which other nodes are reached. By default, the interface with the node's address, or else that of the default route.
                         maxLength: 64
                         type: string
                       ifaces:
@@ -1555,7 +1555,7 @@ spec:
                         maxItems: 32
                         type: array
                       imagePullSecrets:
-                        description: Secrets in the operator's namespace for pulling its image.
+                        description: Secrets in the operator's namespace for pulling the agent's image.
                         items:
                           properties:
                             name:
@@ -1568,14 +1568,14 @@ spec:
                         maxItems: 16
                         type: array
                       nodeSelector:
-                        description: The nodes that run it; by default all.
+                        description: Selects the nodes that run the agent. By default, all nodes.
                         properties:
                           matchExpressions:
-                            description: Requirements that must all hold.
+                            description: Requirements that must all be met.
                             items:
                               properties:
                                 key:
-                                  description: The label.
+                                  description: The label's key.
                                   maxLength: 317
                                   pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                                   type: string
@@ -1615,14 +1615,14 @@ spec:
                         type: object
                         x-kubernetes-map-type: atomic
                       resources:
-                        description: Its requests and limits.
+                        description: The agent's resource requests and limits.
                         properties:
                           limits:
                             additionalProperties:
                               maxLength: 32
                               pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
                               x-kubernetes-int-or-string: true
-                            description: The most that the container may use.
+                            description: The maximum resources that the container may use.
                             maxProperties: 16
                             type: object
                           requests:
@@ -1630,12 +1630,12 @@ spec:
                               maxLength: 32
                               pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
                               x-kubernetes-int-or-string: true
-                            description: What is set aside for the container.
+                            description: The resources reserved for the container.
                             maxProperties: 16
                             type: object
                         type: object
                       tolerations:
-                        description: The taints that it tolerates; by default all.
+                        description: The agent's tolerations. By default it tolerates every taint.
                         items:
                           properties:
                             effect:
@@ -1657,7 +1657,7 @@ spec:
                               - Equal
                               type: string
                             tolerationSeconds:
-                              description: 'How long a NoExecute taint is tolerated; absent: for ever.'
+                              description: How long a NoExecute taint is tolerated. By default, for ever.
                               format: int64
                               type: integer
                             value:
@@ -1675,7 +1675,7 @@ spec:
                     - host-gw
                     type: string
                   clusterCIDRs:
-                    description: Pod ranges besides the pools'. When set, a subnet outside them and every pool is OutOfRange.
+                    description: Pod CIDRs in addition to those of the SubnetPools. When this is set, a subnet that is in none of these CIDRs and in no pool is OutOfRange.
                     items:
                       maxLength: 49
                       type: string
@@ -1685,17 +1685,17 @@ spec:
                     maxItems: 64
                     type: array
                   directRouting:
-                    description: With vxlan, routes without the tunnel to nodes on the same link; the flag's default is false.
+                    description: With vxlan, routes directly, without the tunnel, to nodes on the same link; the flag's default is false.
                     type: boolean
                   leaseDuration:
-                    description: How long after its last renewal a claim counts as expired; the flag's default is 24h.
+                    description: How long after its last renewal a subnet claim expires; the flag's default is 24h.
                     maxLength: 32
                     type: string
                     x-kubernetes-validations:
                     - message: must be hours, minutes and seconds, such as 30s, 24h or 1h30m, and at most 87600h
                       rule: self == '0' || (self != '' && self.matches('^([0-9]{1,5}h)?([0-9]{1,7}m)?([0-9]{1,9}s)?$') && duration(self) <= duration('87600h'))
                   masquerade:
-                    description: Gives traffic that leaves the pod network the node's address; the flag's default is true.
+                    description: Masquerades traffic that leaves the pod network behind the node's address; the flag's default is true.
                     type: boolean
                   mtu:
                     description: The MTU of the network between the nodes; by default that of each node's interface.
@@ -1704,7 +1704,7 @@ spec:
                     minimum: 576.0
                     type: integer
                   nonMasqueradeCIDRs:
-                    description: Destinations that see the pods' own addresses.
+                    description: Destinations for which traffic is not masqueraded, so that they see the pods' own addresses.
                     items:
                       maxLength: 49
                       type: string
@@ -1734,32 +1734,32 @@ spec:
           status:
             default:
               observedGeneration: -1
-            description: The settings in force.
+            description: The settings in effect, and the health of the objects that the MoorlineConfig owns.
             properties:
               agents:
-                description: The agents; absent while they are not enabled.
+                description: Counts of the agents. Not set while agents are disabled.
                 properties:
                   desired:
                     default: 0
-                    description: Those that should run an agent.
+                    description: The number of nodes that should run an agent.
                     format: int64
                     minimum: 0.0
                     type: integer
                   ready:
                     default: 0
-                    description: Those whose agent is ready.
+                    description: The number of nodes whose agent is ready.
                     format: int64
                     minimum: 0.0
                     type: integer
                   updated:
                     default: 0
-                    description: Those whose agent has the present image and settings.
+                    description: The number of nodes whose agent has the current image and settings.
                     format: int64
                     minimum: 0.0
                     type: integer
                 type: object
               conditions:
-                description: 'Ready: every setting is in force, and all that it owns is healthy.'
+                description: Ready is True when every setting is in effect and every owned object is healthy.
                 items:
                   properties:
                     lastTransitionTime:
@@ -1768,7 +1768,7 @@ spec:
                       maxLength: 64
                       type: string
                     message:
-                      description: The cause and its cure, for people.
+                      description: A human-readable description of the cause and the remedy.
                       maxLength: 32768
                       type: string
                     observedGeneration:
@@ -1777,18 +1777,18 @@ spec:
                       minimum: 0.0
                       type: integer
                     reason:
-                      description: The cause, as one word for programs.
+                      description: The cause, as a machine-readable CamelCase word.
                       maxLength: 1024
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: The condition's status.
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     type:
-                      description: What the condition is about.
+                      description: The condition's type, such as Ready.
                       maxLength: 316
                       type: string
                   required:
@@ -1804,13 +1804,13 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               effective:
-                description: The flags with the spec laid over them, or the last good settings if the spec cannot be used.
+                description: The flags as overridden by the spec, or the last good settings if the spec cannot be used.
                 properties:
                   dns:
-                    description: DNS.
+                    description: Settings of DNS.
                     properties:
                       annotations:
-                        description: The tools whose annotations make DnsBindings; by default none.
+                        description: The tools from whose annotations Moorline creates DnsBindings; by default none.
                         items:
                           description: A tool whose annotations Moorline reads.
                           enum:
@@ -1820,36 +1820,36 @@ spec:
                         maxItems: 8
                         type: array
                       limits:
-                        description: How much DnsBindings may publish, in each namespace and in all.
+                        description: Limits on what DnsBindings may publish, per namespace and in total.
                         properties:
                           mebibytesPerNamespace:
-                            description: The most memory, in MiB, that one namespace's large objects of one kind take in the operator's caches.
+                            description: The maximum memory, in MiB, that one namespace's large objects of one kind may use in the operator's caches.
                             format: int64
                             minimum: 0.0
                             type: integer
                           names:
-                            description: The most names in all namespaces together.
+                            description: The maximum number of names across all namespaces.
                             format: int64
                             minimum: 0.0
                             type: integer
                           namesPerNamespace:
-                            description: The most names in one namespace.
+                            description: The maximum number of names in one namespace.
                             format: int64
                             minimum: 0.0
                             type: integer
                           values:
-                            description: The most values in all namespaces together.
+                            description: The maximum number of record values across all namespaces.
                             format: int64
                             minimum: 0.0
                             type: integer
                           valuesPerNamespace:
-                            description: The most values in one namespace.
+                            description: The maximum number of record values in one namespace.
                             format: int64
                             minimum: 0.0
                             type: integer
                         type: object
                       ownerID:
-                        description: Marks this cluster's records at the providers; by default the UID of the namespace kube-system.
+                        description: The ID that marks this cluster's records at the providers; by default the UID of the namespace kube-system.
                         maxLength: 63
                         pattern: ^[A-Za-z0-9._-]*$
                         type: string
@@ -1861,16 +1861,16 @@ spec:
                         - LoadBalancer
                         type: string
                       zone:
-                        description: The zone that the built-in server answers for with no DnsProvider; the flag's default is moorline.internal.
+                        description: The zone that the built-in server answers for without needing a DnsProvider; the flag's default is moorline.internal.
                         maxLength: 254
                         minLength: 1
                         type: string
                     type: object
                   edge:
-                    description: The hub that edge nodes connect to.
+                    description: Settings of the hub that edge nodes connect to.
                     properties:
                       hubURLs:
-                        description: Where nodes reach the hub, such as https://hub.example.com:10443.
+                        description: The URLs at which edge nodes reach the hub, such as https://hub.example.com:10443.
                         items:
                           maxLength: 300
                           minLength: 1
@@ -1886,18 +1886,18 @@ spec:
                         type: string
                     type: object
                   network:
-                    description: The pod network.
+                    description: Settings of the pod network.
                     properties:
                       agent:
                         description: The agent that runs on each node.
                         properties:
                           cniBinDir:
-                            description: The nodes' folder for CNI plugins; the flag's default is /opt/cni/bin.
+                            description: The nodes' directory for CNI plugins; the flag's default is /opt/cni/bin.
                             maxLength: 1024
                             pattern: ^/
                             type: string
                           cniConfDir:
-                            description: The nodes' folder for CNI configuration; the flag's default is /etc/cni/net.d.
+                            description: The nodes' directory for CNI configuration; the flag's default is /etc/cni/net.d.
                             maxLength: 1024
                             pattern: ^/
                             type: string
@@ -1905,7 +1905,7 @@ spec:
                             description: Runs the agent. The flag's default is false, since the cluster may have another pod network.
                             type: boolean
                           iface:
-                            description: The interface to other nodes; by default the one with the node's address, else the default route's.
+                            description: The interface over which other nodes are reached. By default, the interface with the node's address, or else that of the default route.
                             maxLength: 64
                             type: string
                           ifaces:
@@ -1917,7 +1917,7 @@ spec:
                             maxItems: 32
                             type: array
                           imagePullSecrets:
-                            description: Secrets in the operator's namespace for pulling its image.
+                            description: Secrets in the operator's namespace for pulling the agent's image.
                             items:
                               properties:
                                 name:
@@ -1930,14 +1930,14 @@ spec:
                             maxItems: 16
                             type: array
                           nodeSelector:
-                            description: The nodes that run it; by default all.
+                            description: Selects the nodes that run the agent. By default, all nodes.
                             properties:
                               matchExpressions:
-                                description: Requirements that must all hold.
+                                description: Requirements that must all be met.
                                 items:
                                   properties:
                                     key:
-                                      description: The label.
+                                      description: The label's key.
                                       maxLength: 317
                                       pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                                       type: string
@@ -1977,14 +1977,14 @@ spec:
                             type: object
                             x-kubernetes-map-type: atomic
                           resources:
-                            description: Its requests and limits.
+                            description: The agent's resource requests and limits.
                             properties:
                               limits:
                                 additionalProperties:
                                   maxLength: 32
                                   pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
                                   x-kubernetes-int-or-string: true
-                                description: The most that the container may use.
+                                description: The maximum resources that the container may use.
                                 maxProperties: 16
                                 type: object
                               requests:
@@ -1992,12 +1992,12 @@ spec:
                                   maxLength: 32
                                   pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
                                   x-kubernetes-int-or-string: true
-                                description: What is set aside for the container.
+                                description: The resources reserved for the container.
                                 maxProperties: 16
                                 type: object
                             type: object
                           tolerations:
-                            description: The taints that it tolerates; by default all.
+                            description: The agent's tolerations. By default it tolerates every taint.
                             items:
                               properties:
                                 effect:
@@ -2019,7 +2019,7 @@ spec:
                                   - Equal
                                   type: string
                                 tolerationSeconds:
-                                  description: 'How long a NoExecute taint is tolerated; absent: for ever.'
+                                  description: How long a NoExecute taint is tolerated. By default, for ever.
                                   format: int64
                                   type: integer
                                 value:
@@ -2037,7 +2037,7 @@ spec:
                         - host-gw
                         type: string
                       clusterCIDRs:
-                        description: Pod ranges besides the pools'. When set, a subnet outside them and every pool is OutOfRange.
+                        description: Pod CIDRs in addition to those of the SubnetPools. When this is set, a subnet that is in none of these CIDRs and in no pool is OutOfRange.
                         items:
                           maxLength: 49
                           type: string
@@ -2047,17 +2047,17 @@ spec:
                         maxItems: 64
                         type: array
                       directRouting:
-                        description: With vxlan, routes without the tunnel to nodes on the same link; the flag's default is false.
+                        description: With vxlan, routes directly, without the tunnel, to nodes on the same link; the flag's default is false.
                         type: boolean
                       leaseDuration:
-                        description: How long after its last renewal a claim counts as expired; the flag's default is 24h.
+                        description: How long after its last renewal a subnet claim expires; the flag's default is 24h.
                         maxLength: 32
                         type: string
                         x-kubernetes-validations:
                         - message: must be hours, minutes and seconds, such as 30s, 24h or 1h30m, and at most 87600h
                           rule: self == '0' || (self != '' && self.matches('^([0-9]{1,5}h)?([0-9]{1,7}m)?([0-9]{1,9}s)?$') && duration(self) <= duration('87600h'))
                       masquerade:
-                        description: Gives traffic that leaves the pod network the node's address; the flag's default is true.
+                        description: Masquerades traffic that leaves the pod network behind the node's address; the flag's default is true.
                         type: boolean
                       mtu:
                         description: The MTU of the network between the nodes; by default that of each node's interface.
@@ -2066,7 +2066,7 @@ spec:
                         minimum: 576.0
                         type: integer
                       nonMasqueradeCIDRs:
-                        description: Destinations that see the pods' own addresses.
+                        description: Destinations for which traffic is not masqueraded, so that they see the pods' own addresses.
                         items:
                           maxLength: 49
                           type: string
@@ -2233,7 +2233,7 @@ spec:
                       maxLength: 64
                       type: string
                     message:
-                      description: The cause and its cure, for people.
+                      description: A human-readable description of the cause and the remedy.
                       maxLength: 32768
                       type: string
                     observedGeneration:
@@ -2242,18 +2242,18 @@ spec:
                       minimum: 0.0
                       type: integer
                     reason:
-                      description: The cause, as one word for programs.
+                      description: The cause, as a machine-readable CamelCase word.
                       maxLength: 1024
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: The condition's status.
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     type:
-                      description: What the condition is about.
+                      description: The condition's type, such as Ready.
                       maxLength: 316
                       type: string
                   required:
@@ -2433,11 +2433,11 @@ spec:
                 description: 'The nodes that the pool serves; absent: every node. The labels must be on the Node when it registers.'
                 properties:
                   matchExpressions:
-                    description: Requirements that must all hold.
+                    description: Requirements that must all be met.
                     items:
                       properties:
                         key:
-                          description: The label.
+                          description: The label's key.
                           maxLength: 317
                           pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                           type: string
@@ -2513,7 +2513,7 @@ spec:
                       maxLength: 64
                       type: string
                     message:
-                      description: The cause and its cure, for people.
+                      description: A human-readable description of the cause and the remedy.
                       maxLength: 32768
                       type: string
                     observedGeneration:
@@ -2522,18 +2522,18 @@ spec:
                       minimum: 0.0
                       type: integer
                     reason:
-                      description: The cause, as one word for programs.
+                      description: The cause, as a machine-readable CamelCase word.
                       maxLength: 1024
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: The condition's status.
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     type:
-                      description: What the condition is about.
+                      description: The condition's type, such as Ready.
                       maxLength: 316
                       type: string
                   required:

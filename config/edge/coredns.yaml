@@ -1,9 +1,9 @@
-# Each edge node's own name server. Give its kubelet this Service's address as clusterDNS.
+# A DNS server on each edge node. Set the kubelet's clusterDNS to this Service's address.
 apiVersion: v1
 kind: Service
 metadata:
   name: edge-dns
-  # With this label it goes to every edge node, whatever the EdgeSync's scope.
+  # A Service with this label is copied to every edge node, whatever the EdgeSync selects.
   labels: {k8s-app: kube-dns}
 spec:
   clusterIP: 10.96.0.11

@@ -1,4 +1,4 @@
-# Installs Moorline with OLM v1. Put the catalog image that you built in place of the one below.
+# Installs Moorline with OLM v1. Replace the catalog image below with the one that you built.
 apiVersion: v1
 kind: Namespace
 metadata:

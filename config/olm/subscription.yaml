@@ -1,4 +1,4 @@
-# Installs Moorline with OLM v0. Put the catalog image that you built in place of the one below.
+# Installs Moorline with OLM v0. Replace the catalog image below with the one that you built.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -12,7 +12,7 @@ spec:
   sourceType: grpc
   image: localhost/moorline-catalog:0.1.0
 ---
-# With no target namespaces, it selects all.
+# An OperatorGroup with no target namespaces selects all namespaces.
 apiVersion: operators.coreos.com/v1
 kind: OperatorGroup
 metadata: {name: moorline, namespace: moorline-system}

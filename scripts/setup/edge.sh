@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Gets what the edge tests need: a wrong clock, and for those that run as root, CoreDNS and what kube-proxy calls.
+# Gets what the edge tests need: faketime, and for the tests that run as root, CoreDNS and the nft that kube-proxy calls.
 set -euo pipefail
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/../lib.sh"

@@ -18,29 +18,29 @@ pub fn definitions() -> [CustomResourceDefinition; 6] {
     ];
     let versions = definitions.iter_mut().flat_map(|definition| &mut definition.spec.versions);
     for root in versions.filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut()) {
-        tidy(root);
+        normalize(root);
         allow_missing_spec(root);
-        start_unobserved(root);
+        default_observed_generation(root);
     }
     definitions
 }
 
-fn tidy(schema: &mut JSONSchemaProps) {
-    // The API server then reads an empty YAML key as absent and gives it its default.
+fn normalize(schema: &mut JSONSchemaProps) {
+    // Without `nullable`, the API server treats a YAML key with no value as absent, and applies the default.
     schema.nullable = None;
     if let Some(choices) = &mut schema.enum_ {
         choices.retain(|choice| !choice.0.is_null());
     }
-    // It warns of any integer format but these two.
+    // The API server warns about any integer format other than int32 and int64.
     if schema.type_.as_deref() == Some("integer") && schema.format.as_deref() != Some("int32") {
         schema.format = Some("int64".into());
     }
     if let Some(description) = &mut schema.description {
         *description = description.split_whitespace().collect::<Vec<_>>().join(" ");
     }
-    schema.properties.iter_mut().flat_map(|properties| properties.values_mut()).for_each(tidy);
+    schema.properties.iter_mut().flat_map(|properties| properties.values_mut()).for_each(normalize);
     if let Some(JSONSchemaPropsOrArray::Schema(item)) = &mut schema.items {
-        tidy(item);
+        normalize(item);
     }
 }
 
@@ -56,7 +56,7 @@ fn allow_missing_spec(root: &mut JSONSchemaProps) {
 
 /// A resource that the operator has not seen yet must not look finished. Flux, Argo CD and other users of kstatus
 /// wait while `status.observedGeneration` is behind the generation, but not while it is absent.
-fn start_unobserved(root: &mut JSONSchemaProps) {
+fn default_observed_generation(root: &mut JSONSchemaProps) {
     if let Some(status) = root.properties.as_mut().and_then(|properties| properties.get_mut("status")) {
         status.default = Some(JSON(serde_json::json!({"observedGeneration": -1})));
     }
@@ -66,7 +66,7 @@ fn start_unobserved(root: &mut JSONSchemaProps) {
 mod tests {
     use super::*;
 
-    fn faults(path: &str, schema: &JSONSchemaProps, found: &mut Vec<String>) {
+    fn find_problems(path: &str, schema: &JSONSchemaProps, found: &mut Vec<String>) {
         let bounded = match schema.type_.as_deref() {
             Some("string") => schema.max_length.is_some() || schema.enum_.is_some(),
             Some("array") => schema.max_items.is_some(),
@@ -79,10 +79,10 @@ mod tests {
             if field.description.is_none() {
                 found.push(format!("{path}.{name} has no description"));
             }
-            faults(&format!("{path}.{name}"), field, found);
+            find_problems(&format!("{path}.{name}"), field, found);
         }
         if let Some(JSONSchemaPropsOrArray::Schema(item)) = &schema.items {
-            faults(&format!("{path}[]"), item, found);
+            find_problems(&format!("{path}[]"), item, found);
         }
     }
 
@@ -91,7 +91,7 @@ mod tests {
         let mut found = Vec::new();
         for definition in definitions() {
             let schema = definition.spec.versions[0].schema.clone().unwrap().open_api_v3_schema.unwrap();
-            faults(&definition.spec.names.kind, &schema, &mut found);
+            find_problems(&definition.spec.names.kind, &schema, &mut found);
         }
         assert_eq!(found, Vec::<String>::new());
     }

@@ -1,3 +1,5 @@
+//! The DnsBinding resource.
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector};
 use kube::CustomResource;
 use schemars::JsonSchema;
@@ -34,39 +36,41 @@ use super::schema;
 )]
 #[serde(rename_all = "camelCase")]
 pub struct DnsBindingSpec {
-    /// The names, in any case, with or without a final dot. "{node}" in a name gives one name per node.
+    /// The DNS names to publish. Case and a trailing dot are ignored. A name with "{node}" expands to
+    /// one name per node.
     #[schemars(length(min = 1, max = 256), inner(length(min = 1, max = 254)))]
     #[schemars(extend("x-kubernetes-validations" = [{
         "rule": "self.all(name, !name.trim().matches('[ /:,]'))",
         "message": "each entry must be one DNS name, with no space, comma, scheme or port",
     }]))]
     pub names: Vec<String>,
-    /// The DnsProvider to use; absent: for each name, the one with the longest matching zone.
+    /// The DnsProvider to use. By default each name goes to the provider with the longest matching zone.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 253))]
     pub provider: Option<String>,
-    /// How long resolvers may keep an answer, in seconds.
+    /// How long resolvers may cache an answer, in seconds.
     #[serde(default = "default_ttl")]
     #[schemars(range(max = 2_147_483_647))]
     pub ttl: u32,
     /// What the names point at. Set exactly one field.
     pub source: DnsSource,
-    /// What to publish when nodes match but none is Ready. The cause is then more often the
-    /// control plane than the nodes, so the default is PublishAll.
+    /// What to publish when nodes match but none is Ready. The default is PublishAll, because a control plane
+    /// problem is more likely than the failure of every node.
     #[serde(default)]
     pub when_none_ready: WhenNoneReady,
-    /// The most addresses per name and family. Beyond it a stable subset is published.
+    /// The maximum number of addresses per name and IP family. If there are more, a stable subset is published.
     #[serde(default = "default_max_addresses")]
     #[schemars(range(min = 1, max = 2000))]
     pub max_addresses: u32,
-    /// Tags for the instances in Consul.
+    /// Tags for the service instances in Consul.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 64), inner(length(min = 1, max = 255)))]
     pub tags: Vec<String>,
-    /// Leaves what is published as it is.
+    /// Stops updating the records. Those already published stay as they are.
     #[serde(default)]
     pub suspend: bool,
-    /// Joins its addresses with those of other shared bindings in this namespace that have the same name.
+    /// Merges this binding's addresses with those of other shared bindings in this namespace that publish the same
+    /// DNS name.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub shared: bool,
 }
@@ -94,7 +98,7 @@ pub struct DnsSource {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub service: Option<ServiceSource>,
     /// A kops alias, such as node/shop-17/internal or node/role=control-plane/external.
-    /// It ignores readiness.
+    /// Nodes are published whether or not they are Ready.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 280), extend("x-kubernetes-validations" = [{
         "rule": "self.matches('(?i)^node/(role=)?[^/= ]+/(internal|external)$')",
@@ -115,11 +119,11 @@ pub struct DnsSource {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct NodesSource {
-    /// Which nodes; absent: all.
+    /// Selects the nodes. By default, all nodes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "schema::selector")]
     pub selector: Option<LabelSelector>,
-    /// Which of a node's addresses.
+    /// Which of a node's addresses to publish.
     #[serde(default)]
     pub address_type: AddressType,
     /// Leaves out nodes that are not Ready or are being deleted.
@@ -134,11 +138,11 @@ pub struct ServiceSource {
     /// The Service's name.
     #[schemars(length(min = 1, max = 63))]
     pub name: String,
-    /// For a NodePort Service, which nodes; absent: all.
+    /// For a NodePort Service, selects the nodes. By default, all nodes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "schema::selector")]
     pub node_selector: Option<LabelSelector>,
-    /// For a NodePort Service, which of a node's addresses.
+    /// For a NodePort Service, which of a node's addresses to publish.
     #[serde(default)]
     pub address_type: AddressType,
 }
@@ -146,12 +150,12 @@ pub struct ServiceSource {
 /// A choice among a node's addresses, for A and AAAA records alike.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub enum AddressType {
-    /// Its InternalIP addresses.
+    /// The node's InternalIP addresses.
     #[default]
     Internal,
-    /// Its ExternalIP addresses.
+    /// The node's ExternalIP addresses.
     External,
-    /// Its ExternalIP addresses if it has any, else its InternalIP addresses.
+    /// The node's ExternalIP addresses if it has any, else its InternalIP addresses.
     ExternalThenInternal,
 }
 
@@ -172,25 +176,25 @@ pub struct DnsBindingStatus {
     /// The generation of the spec that this status describes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// About the first 64 record sets; while it is suspended, all of them.
+    /// Roughly the first 64 record sets, or all of them while the binding is suspended.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 8192))]
     pub records: Vec<PublishedRecord>,
-    /// How many record sets there are in all.
+    /// The total number of record sets.
     #[serde(default)]
     pub record_count: u32,
-    /// How many values they hold in all.
+    /// The total number of values in all record sets.
     #[serde(default)]
     pub value_count: u32,
-    /// The names of the spec that it holds against other bindings, each as provider/name.
+    /// The names in the spec for which this binding takes precedence over other bindings, each as provider/name.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 512), inner(length(max = 2048)))]
     pub held_names: Vec<String>,
-    /// What counts against the limits of spec.dns.limits in the MoorlineConfig.
+    /// The size that counts against the MoorlineConfig's spec.dns.limits.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub admitted: Option<AdmittedSize>,
-    /// The spec that was last admitted, as JSON. It stays in force while a later one is past a limit.
-    /// It is present only then, or when the list of records is cut short.
+    /// The spec that was last admitted, as JSON. It stays in effect while a newer spec exceeds a limit.
+    /// This field is set only then, or when the list of records is truncated.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 262_144))]
     pub admitted_spec: Option<String>,
@@ -198,29 +202,29 @@ pub struct DnsBindingStatus {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 64))]
     pub problems: Vec<NameProblem>,
-    /// Ready: the providers have accepted the present records.
+    /// Ready is True when the providers have accepted the current records.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(schema_with = "schema::conditions")]
     pub conditions: Vec<Condition>,
 }
 
-/// The size at which a binding was admitted. Past a limit it is held at this size.
+/// The size at which a binding was admitted. A binding that would exceed a limit stays at this size.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct AdmittedSize {
-    /// How many names it counts as.
+    /// The number of names charged to the binding.
     #[serde(default)]
     pub names: u32,
-    /// How many values it counts as.
+    /// The number of values charged to the binding.
     #[serde(default)]
     pub values: u32,
-    /// How many nodes it uses.
+    /// The number of nodes that the binding uses.
     #[serde(default)]
     pub nodes: u32,
-    /// How many ports of its Service it uses.
+    /// The number of Service ports that the binding uses.
     #[serde(default)]
     pub ports: u32,
-    /// The most addresses that it has per name and family.
+    /// The binding's largest number of addresses per name and IP family.
     #[serde(default)]
     pub addresses: u32,
 }
@@ -229,23 +233,23 @@ pub struct AdmittedSize {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct PublishedRecord {
-    /// The name, in lower case and with no final dot.
+    /// The DNS name, in lower case and with no trailing dot.
     #[schemars(length(max = 254))]
     pub name: String,
     /// A, AAAA, CNAME or SRV.
     #[serde(rename = "type")]
     #[schemars(length(max = 16))]
     pub type_: String,
-    /// The DnsProvider that holds it.
+    /// The DnsProvider that publishes the record set.
     #[schemars(length(max = 253))]
     pub provider: String,
-    /// How long resolvers may keep it, in seconds.
+    /// How long resolvers may cache the record set, in seconds.
     #[serde(default)]
     pub ttl: u32,
-    /// The first 32 values; while the binding is suspended, all of them.
+    /// The first 32 values, or all of them while the binding is suspended.
     #[schemars(length(max = 2000), inner(length(max = 300)))]
     pub values: Vec<String>,
-    /// How many values there are in all.
+    /// The total number of values.
     pub count: u32,
 }
 
@@ -253,13 +257,13 @@ pub struct PublishedRecord {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct NameProblem {
-    /// The name.
+    /// The DNS name.
     #[schemars(length(max = 1024))]
     pub name: String,
-    /// The cause, as one word for programs.
+    /// The cause, as a machine-readable CamelCase word.
     #[schemars(length(max = 64))]
     pub reason: String,
-    /// The cause and its cure, for people.
+    /// A human-readable description of the cause and the remedy.
     #[schemars(length(max = 2048))]
     pub message: String,
 }

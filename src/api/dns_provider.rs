@@ -1,3 +1,5 @@
+//! The DnsProvider resource.
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector, Time};
 use kube::CustomResource;
 use schemars::JsonSchema;
@@ -5,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Duration, schema};
 
-/// Some zones, who may use them, and the server that holds them.
+/// DNS zones, who may publish in them, and the server that hosts them.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "moorline.dev",
@@ -15,7 +17,7 @@ use super::{Duration, schema};
     kind = "DnsProvider",
     shortname = "dnsp",
     status = "DnsProviderStatus",
-    doc = "A place where DnsBindings are published.",
+    doc = "A DNS server or service to which DnsBindings are published.",
     printcolumn(name = "Type", type_ = "string", json_path = ".status.type"),
     printcolumn(name = "Zones", type_ = "string", json_path = ".spec.zones"),
     printcolumn(name = "Records", type_ = "integer", json_path = ".status.recordCount"),
@@ -36,27 +38,27 @@ use super::{Duration, schema};
     "message": "set exactly one of builtin, rfc2136, consul, route53 and dnsEndpoint",
 }]))]
 pub struct DnsProviderSpec {
-    /// The zones that it holds. Consul's is service.consul.
+    /// The zones that this provider hosts. For Consul, use service.consul.
     #[schemars(length(min = 1, max = 64), inner(length(min = 1, max = 254)))]
     pub zones: Vec<String>,
-    /// The namespaces whose bindings may use it; {} is all.
+    /// Selects the namespaces whose bindings may use this provider. {} selects all.
     #[schemars(schema_with = "schema::selector")]
     pub namespace_selector: LabelSelector,
-    /// Patterns for the names that bindings may take, such as "*.{namespace}.example.com";
-    /// absent: any name in the zones that does not start with "_".
+    /// Patterns for the names that bindings may publish, such as "*.{namespace}.example.com".
+    /// By default, any name in the zones that does not start with "_".
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 256), inner(length(min = 1, max = 254)))]
     pub allowed_names: Option<Vec<String>>,
     /// Takes over records from external-dns or from an earlier Moorline owner ID.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub adopt: Option<Adoption>,
-    /// What becomes of its records when this DnsProvider is deleted.
+    /// What happens to the records when this DnsProvider is deleted.
     #[serde(default)]
     pub deletion_policy: DeletionPolicy,
-    /// Plans and reports, and changes nothing.
+    /// Computes and reports the changes, but does not apply them.
     #[serde(default)]
     pub dry_run: bool,
-    /// How often everything is read back, to mend outside edits and remove leftovers; absent: 5m.
+    /// How often all records are read back, to revert outside edits and remove stale records. The default is 5m.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resync_interval: Option<Duration>,
     /// Moorline's own authoritative server.
@@ -71,7 +73,7 @@ pub struct DnsProviderSpec {
     /// An Amazon Route 53 hosted zone.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub route53: Option<Route53Provider>,
-    /// DNSEndpoint objects, which external-dns carries to any of its providers.
+    /// DNSEndpoint objects, which external-dns publishes to any of its providers.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dns_endpoint: Option<DnsEndpointProvider>,
 }
@@ -84,7 +86,7 @@ pub struct DnsProviderSpec {
     "message": "set txtPrefix or txtSuffix, not both",
 }]))]
 pub struct Adoption {
-    /// The owner IDs.
+    /// The owner IDs whose records may be taken over.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 32), inner(length(min = 1, max = 253)))]
     pub owners: Vec<String>,
@@ -102,13 +104,13 @@ pub struct Adoption {
     pub wildcard_replacement: String,
 }
 
-/// The fate of a deleted provider's records.
+/// What happens to a deleted provider's records.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub enum DeletionPolicy {
-    /// They are removed.
+    /// The records are removed.
     #[default]
     Delete,
-    /// They stay at the server.
+    /// The records stay at the server.
     Retain,
 }
 
@@ -127,7 +129,7 @@ pub struct BuiltinProvider {
         "message": "each entry must be an IP address or a range such as 192.0.2.0/24",
     }]))]
     pub allow_transfer: Vec<String>,
-    /// Secondaries to tell of each change, as host or host:port.
+    /// The secondary servers to notify of each change, as host or host:port.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 32), inner(length(min = 1, max = 260)))]
     pub notify: Vec<String>,
@@ -140,7 +142,7 @@ pub struct Rfc2136Provider {
     /// The primary server, as host or host:port.
     #[schemars(length(min = 1, max = 260))]
     pub server: String,
-    /// The key that signs updates; absent: they are not signed.
+    /// The key that signs updates. Without a key, updates are unsigned.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tsig: Option<Tsig>,
 }
@@ -156,7 +158,7 @@ pub struct Tsig {
     #[serde(default = "default_algorithm")]
     #[schemars(length(min = 1, max = 64))]
     pub algorithm: String,
-    /// Where the key's secret is kept, in base64 as in the server's own configuration.
+    /// The Secret that holds the key, in base64 as in the server's own configuration.
     pub secret_ref: SecretKeyRef,
 }
 
@@ -171,27 +173,27 @@ pub struct ConsulProvider {
     /// The HTTP API, such as http://consul:8500.
     #[schemars(length(min = 1, max = 2048))]
     pub address: String,
-    /// Where the ACL token is kept.
+    /// The Secret that holds the ACL token.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub token_secret_ref: Option<SecretKeyRef>,
-    /// A Secret with ca.crt to check the server, and tls.crt and tls.key if it asks for a client certificate.
+    /// A Secret with ca.crt to verify the server, and tls.crt and tls.key if the server requires a client certificate.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tls_secret_ref: Option<SecretRef>,
-    /// The synthetic Consul node that holds the instances; absent: a name made from the owner ID.
+    /// The synthetic Consul node that holds the service instances. By default its name is derived from the owner ID.
     /// It must not be the name of a Consul agent.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     #[schemars(length(max = 253))]
     pub node_name: String,
-    /// Makes a DnsBinding for each matching NodePort Service.
+    /// Creates a DnsBinding for each matching NodePort Service.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sync_services: Option<SyncServices>,
 }
 
-/// The NodePort Services that are put into Consul.
+/// The NodePort Services to register in Consul.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct SyncServices {
-    /// Which Services; absent: all.
+    /// Selects the Services. By default, all NodePort Services.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "schema::selector")]
     pub selector: Option<LabelSelector>,
@@ -221,7 +223,7 @@ pub struct Route53Provider {
     #[serde(default, skip_serializing_if = "String::is_empty")]
     #[schemars(length(max = 2048))]
     pub endpoint: String,
-    /// A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY; absent: the standard credential chain.
+    /// A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. By default the standard credential chain is used.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub credentials_secret_ref: Option<SecretRef>,
 }
@@ -234,7 +236,7 @@ fn default_region() -> String {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct DnsEndpointProvider {
-    /// Ends SRV targets with a dot, as external-dns 0.22 needs and 0.14 refuses.
+    /// Ends SRV targets with a dot, which external-dns 0.22 requires and 0.14 rejects.
     #[serde(default = "schema::yes")]
     pub srv_final_dot: bool,
 }
@@ -255,7 +257,7 @@ pub struct SecretKeyRef {
     /// The Secret's name.
     #[schemars(length(min = 1, max = 253))]
     pub name: String,
-    /// The value's key.
+    /// The key within the Secret.
     #[schemars(length(min = 1, max = 253))]
     pub key: String,
 }
@@ -267,41 +269,42 @@ pub struct DnsProviderStatus {
     /// The generation of the spec that this status describes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// Which of builtin, rfc2136, consul, route53 and dnsEndpoint it is.
+    /// The provider's type: builtin, rfc2136, consul, route53 or dnsEndpoint.
     #[serde(default, rename = "type", skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 32))]
     pub type_: Option<String>,
-    /// How many record sets the bindings want there.
+    /// The number of record sets that bindings ask this provider to publish.
     #[serde(default)]
     pub record_count: u32,
-    /// The owner ID with which its records are marked.
+    /// The owner ID that marks this provider's records.
     #[serde(default, rename = "ownerID", skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 63))]
     pub owner_id: Option<String>,
-    /// What was found when its server was first read.
+    /// What was found when the provider's records were first listed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub first_read: Option<FirstRead>,
     /// The zones that the built-in server answers for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 64))]
     pub zones: Vec<ZoneStatus>,
-    /// Ready: it can be reached and takes changes.
+    /// Ready is True when the provider is reachable and accepts changes.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(schema_with = "schema::conditions")]
     pub conditions: Vec<Condition>,
 }
 
-/// Marked records that no binding wants at the first read are spared for ten minutes, since a restore may be under way.
+/// The first listing of a provider's records. Records that have this cluster's owner ID but no binding are spared
+/// from deletion for ten minutes, since a restore may be under way.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct FirstRead {
-    /// When it was.
+    /// When the records were first listed.
     #[schemars(schema_with = "schema::time")]
     pub time: Time,
-    /// How many names are still spared.
+    /// The number of names that have no binding but are still spared, because a restore may be under way.
     #[serde(default)]
     pub spared_count: u32,
-    /// The first 64 of them.
+    /// The first 64 of the spared names.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 64), inner(length(max = 254)))]
     pub spared: Vec<String>,
@@ -311,12 +314,12 @@ pub struct FirstRead {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ZoneStatus {
-    /// The zone.
+    /// The zone's name.
     #[schemars(length(max = 254))]
     pub name: String,
-    /// The serial in its SOA record.
+    /// The serial number in the zone's SOA record.
     pub serial: u32,
-    /// A digest of the records that the serial stands for.
+    /// A digest of the zone's records at this serial number.
     #[schemars(length(max = 64))]
     pub digest: String,
 }

@@ -1,10 +1,12 @@
+//! Durations in resources and flags. kube's own type allows negative values, and prints `24h` as `86400s`.
+
 use std::{borrow::Cow, fmt, str::FromStr, time};
 
 use k8s_openapi::jiff::SignedDuration;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
-/// Ten years. The bound keeps every sum with a timestamp or an instant in range.
+/// Ten years. With this bound, adding a duration to a timestamp or an instant cannot overflow.
 const MAX_SECONDS: u32 = 87_600 * 3600;
 
 /// A whole number of seconds, written like `30s`, `24h` or `1h30m`.

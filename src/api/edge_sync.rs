@@ -1,3 +1,5 @@
+//! The EdgeSync resource.
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector, LabelSelectorRequirement, Time};
 use kube::CustomResource;
 use schemars::JsonSchema;
@@ -15,7 +17,7 @@ use super::schema;
     kind = "EdgeSync",
     shortname = "esync",
     status = "EdgeSyncStatus",
-    doc = "Keeps on each selected node a copy of all it needs to run with its uplink down.",
+    doc = "Keeps a local copy on each selected node of everything that the node needs to run while disconnected.",
     printcolumn(name = "Selected", type_ = "integer", json_path = ".status.nodes.selected"),
     printcolumn(name = "Connected", type_ = "integer", json_path = ".status.nodes.connected"),
     printcolumn(name = "In-Sync", type_ = "integer", json_path = ".status.nodes.inSync"),
@@ -38,21 +40,23 @@ use super::schema;
 )]
 #[serde(rename_all = "camelCase")]
 pub struct EdgeSyncSpec {
-    /// The edge nodes; absent: those with the label node-role.kubernetes.io/edge.
+    /// Selects the edge nodes. By default, the nodes with the label node-role.kubernetes.io/edge.
     #[serde(default = "default_node_selector")]
     #[schemars(schema_with = "schema::selector")]
     pub node_selector: LabelSelector,
-    /// The Services that go to the nodes; absent: all. default/kubernetes and the cluster's DNS always go.
+    /// Selects the Services that are copied to the nodes. By default, all Services. default/kubernetes and the
+    /// cluster's DNS are always copied.
     #[serde(default)]
     pub services: ServiceScope,
-    /// Objects beyond what the nodes' pods refer to.
+    /// Objects to copy in addition to those that the nodes' pods refer to.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 64))]
     pub extra: Vec<ExtraObjects>,
     /// Keeps the nodes' pods from being evicted during an outage.
     #[serde(default)]
     pub autonomy: Autonomy,
-    /// The most that each operator replica holds of one namespace's objects; absent: 256. The largest of all EdgeSyncs counts.
+    /// The maximum size, in MiB, of one namespace's objects in each operator replica. The default is 256.
+    /// The largest value among all EdgeSyncs applies.
     #[serde(default, skip_serializing_if = "Option::is_none", rename = "namespaceLimitMiB")]
     #[schemars(range(min = 1, max = 65_536))]
     pub namespace_limit_mib: Option<u32>,
@@ -67,19 +71,19 @@ fn default_node_selector() -> LabelSelector {
     LabelSelector { match_expressions: Some(vec![has_edge_role]), match_labels: None }
 }
 
-/// A choice of Services, each with its EndpointSlices.
+/// Selects Services. Each is copied with its EndpointSlices.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ServiceScope {
-    /// Their namespaces; absent: all.
+    /// Selects the Services' namespaces. By default, all namespaces.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "schema::selector")]
     pub namespace_selector: Option<LabelSelector>,
-    /// Their labels; absent: any.
+    /// Selects the Services by their labels. By default, all Services.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "schema::selector")]
     pub selector: Option<LabelSelector>,
-    /// Also sends the pods behind them, cut down to names, labels, addresses, ports and readiness.
+    /// Also copies the pods behind the Services, trimmed to names, labels, addresses, ports and readiness.
     #[serde(default)]
     pub backend_pods: bool,
 }
@@ -95,31 +99,32 @@ pub struct ServiceScope {
     {"rule": "has(self.name) != has(self.selector)", "message": "set exactly one of name and selector"},
 ]))]
 pub struct ExtraObjects {
-    /// Such as v1 or apps/v1.
+    /// The objects' API version, such as v1 or apps/v1.
     #[schemars(length(min = 1, max = 317))]
     pub api_version: String,
-    /// Such as ConfigMap.
+    /// The objects' kind, such as ConfigMap.
     #[schemars(length(min = 1, max = 63))]
     pub kind: String,
-    /// Their namespace; absent: every namespace, or a kind that has none.
+    /// The objects' namespace. Leave it out for all namespaces, or for a cluster-scoped kind.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 63))]
     pub namespace: Option<String>,
-    /// One object's name.
+    /// Selects one object by its name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 253))]
     pub name: Option<String>,
-    /// Their labels; {} is all.
+    /// Selects objects by their labels. {} selects all.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "schema::selector")]
     pub selector: Option<LabelSelector>,
 }
 
-/// How long a node may be cut off.
+/// How long a node may be disconnected before its pods are evicted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Autonomy {
-    /// Patched into the nodes' pods, so that an outage this long evicts none. 0 leaves pods alone.
+    /// Patched into the tolerations of the nodes' pods, so that an outage of this length evicts no pod.
+    /// 0 leaves the pods unchanged.
     #[schemars(range(max = 2_147_483_647))]
     pub toleration_seconds: u32,
 }
@@ -130,21 +135,21 @@ impl Default for Autonomy {
     }
 }
 
-/// How current the nodes are.
+/// Whether the nodes are in sync.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct EdgeSyncStatus {
     /// The generation of the spec that this status describes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// Counts over all replicas of the hub.
+    /// Counts of the nodes, across all replicas of the hub.
     #[serde(default)]
     pub nodes: NodeCounts,
-    /// The first 32 nodes that are not current. Each Node has the condition MoorlineEdgeSynced.
+    /// The first 32 nodes that are not in sync. Each selected Node also has the condition MoorlineEdgeSynced.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 32))]
     pub lagging: Vec<LaggingNode>,
-    /// Ready: it is valid and being served. InSync: every selected node is current.
+    /// Ready is True when the EdgeSync is valid and being served. InSync is True when every selected node is in sync.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(schema_with = "schema::conditions")]
     pub conditions: Vec<Condition>,
@@ -154,25 +159,25 @@ pub struct EdgeSyncStatus {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NodeCounts {
-    /// Those that match nodeSelector.
+    /// The number of nodes that match nodeSelector.
     pub selected: u32,
-    /// Those with a session at the hub.
+    /// The number of nodes that are connected to the hub.
     pub connected: u32,
-    /// Those that have stored all that the hub has for them.
+    /// The number of nodes that have stored everything that the hub has for them.
     pub in_sync: u32,
 }
 
-/// A node that is not current.
+/// A node that is not in sync.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct LaggingNode {
-    /// The node.
+    /// The node's name.
     #[schemars(length(max = 253))]
     pub name: String,
     /// The cause, such as Disconnected or NoHubURL.
     #[schemars(length(max = 64))]
     pub reason: String,
-    /// When it stopped being current.
+    /// When the node fell out of sync.
     #[schemars(schema_with = "schema::time")]
     pub since: Time,
 }

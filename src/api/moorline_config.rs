@@ -1,3 +1,5 @@
+//! The MoorlineConfig resource.
+
 use k8s_openapi::{
     api::core::v1::{LocalObjectReference, ResourceRequirements, Toleration},
     apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector},
@@ -8,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Cidr, DnsLimitsConfig, Duration, schema};
 
-/// Settings laid over the operator's flags. A field that is absent leaves its flag in force.
+/// Overrides for the operator's flags. A field that is not set leaves its flag in effect.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "moorline.dev",
@@ -34,13 +36,13 @@ use super::{Cidr, DnsLimitsConfig, Duration, schema};
     )
 )]
 pub struct MoorlineConfigSpec {
-    /// The pod network.
+    /// Settings of the pod network.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub network: Option<NetworkConfig>,
-    /// DNS.
+    /// Settings of DNS.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dns: Option<DnsConfig>,
-    /// The hub that edge nodes connect to.
+    /// Settings of the hub that edge nodes connect to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub edge: Option<EdgeConfig>,
 }
@@ -69,25 +71,26 @@ pub struct NetworkConfig {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub port: Option<u16>,
-    /// With vxlan, routes without the tunnel to nodes on the same link; the flag's default is false.
+    /// With vxlan, routes directly, without the tunnel, to nodes on the same link; the flag's default is false.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub direct_routing: Option<bool>,
     /// The MTU of the network between the nodes; by default that of each node's interface.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 576))]
     pub mtu: Option<u16>,
-    /// Gives traffic that leaves the pod network the node's address; the flag's default is true.
+    /// Masquerades traffic that leaves the pod network behind the node's address; the flag's default is true.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub masquerade: Option<bool>,
-    /// Pod ranges besides the pools'. When set, a subnet outside them and every pool is OutOfRange.
+    /// Pod CIDRs in addition to those of the SubnetPools. When this is set, a subnet that is in none of these CIDRs
+    /// and in no pool is OutOfRange.
     #[serde(default, rename = "clusterCIDRs", skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 64))]
     pub cluster_cidrs: Option<Vec<Cidr>>,
-    /// Destinations that see the pods' own addresses.
+    /// Destinations for which traffic is not masqueraded, so that they see the pods' own addresses.
     #[serde(default, rename = "nonMasqueradeCIDRs", skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 256))]
     pub non_masquerade_cidrs: Option<Vec<Cidr>>,
-    /// How long after its last renewal a claim counts as expired; the flag's default is 24h.
+    /// How long after its last renewal a subnet claim expires; the flag's default is 24h.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lease_duration: Option<Duration>,
 }
@@ -99,11 +102,12 @@ pub struct AgentConfig {
     /// Runs the agent. The flag's default is false, since the cluster may have another pod network.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub enabled: Option<bool>,
-    /// The nodes that run it; by default all.
+    /// Selects the nodes that run the agent. By default, all nodes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "schema::selector")]
     pub node_selector: Option<LabelSelector>,
-    /// The interface to other nodes; by default the one with the node's address, else the default route's.
+    /// The interface over which other nodes are reached. By default, the interface with the node's address, or else
+    /// that of the default route.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 64))]
     pub iface: Option<String>,
@@ -112,23 +116,23 @@ pub struct AgentConfig {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 32), inner(length(min = 1, max = 64)))]
     pub ifaces: Option<Vec<String>>,
-    /// The nodes' folder for CNI configuration; the flag's default is /etc/cni/net.d.
+    /// The nodes' directory for CNI configuration; the flag's default is /etc/cni/net.d.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 1024), pattern("^/"))]
     pub cni_conf_dir: Option<String>,
-    /// The nodes' folder for CNI plugins; the flag's default is /opt/cni/bin.
+    /// The nodes' directory for CNI plugins; the flag's default is /opt/cni/bin.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 1024), pattern("^/"))]
     pub cni_bin_dir: Option<String>,
-    /// The taints that it tolerates; by default all.
+    /// The agent's tolerations. By default it tolerates every taint.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "schema::tolerations")]
     pub tolerations: Option<Vec<Toleration>>,
-    /// Its requests and limits.
+    /// The agent's resource requests and limits.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "schema::resources")]
     pub resources: Option<ResourceRequirements>,
-    /// Secrets in the operator's namespace for pulling its image.
+    /// Secrets in the operator's namespace for pulling the agent's image.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "schema::secret_names")]
     pub image_pull_secrets: Option<Vec<LocalObjectReference>>,
@@ -149,19 +153,20 @@ pub enum Backend {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct DnsConfig {
-    /// The zone that the built-in server answers for with no DnsProvider; the flag's default is moorline.internal.
+    /// The zone that the built-in server answers for without needing a DnsProvider;
+    /// the flag's default is moorline.internal.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 254))]
     pub zone: Option<String>,
-    /// Marks this cluster's records at the providers; by default the UID of the namespace kube-system.
+    /// The ID that marks this cluster's records at the providers; by default the UID of the namespace kube-system.
     #[serde(default, rename = "ownerID", skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 63), pattern("^[A-Za-z0-9._-]*$"))]
     pub owner_id: Option<String>,
-    /// The tools whose annotations make DnsBindings; by default none.
+    /// The tools from whose annotations Moorline creates DnsBindings; by default none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 8))]
     pub annotations: Option<Vec<AnnotationStyle>>,
-    /// How much DnsBindings may publish, in each namespace and in all.
+    /// Limits on what DnsBindings may publish, per namespace and in total.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub limits: Option<DnsLimitsConfig>,
     /// The type of the Service moorline-dns; the flag's default is ClusterIP.
@@ -195,7 +200,7 @@ pub enum ServiceType {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct EdgeConfig {
-    /// Where nodes reach the hub, such as https://hub.example.com:10443.
+    /// The URLs at which edge nodes reach the hub, such as https://hub.example.com:10443.
     #[serde(default, rename = "hubURLs", skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 16), inner(length(min = 1, max = 300)))]
     pub hub_urls: Option<Vec<String>>,
@@ -204,20 +209,20 @@ pub struct EdgeConfig {
     pub service_type: Option<ServiceType>,
 }
 
-/// The settings in force.
+/// The settings in effect, and the health of the objects that the MoorlineConfig owns.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct MoorlineConfigStatus {
     /// The generation of the spec that this status describes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// The flags with the spec laid over them, or the last good settings if the spec cannot be used.
+    /// The flags as overridden by the spec, or the last good settings if the spec cannot be used.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub effective: Option<MoorlineConfigSpec>,
-    /// The agents; absent while they are not enabled.
+    /// Counts of the agents. Not set while agents are disabled.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub agents: Option<AgentCounts>,
-    /// Ready: every setting is in force, and all that it owns is healthy.
+    /// Ready is True when every setting is in effect and every owned object is healthy.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(schema_with = "schema::conditions")]
     pub conditions: Vec<Condition>,
@@ -227,10 +232,10 @@ pub struct MoorlineConfigStatus {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct AgentCounts {
-    /// Those that should run an agent.
+    /// The number of nodes that should run an agent.
     pub desired: u32,
-    /// Those whose agent is ready.
+    /// The number of nodes whose agent is ready.
     pub ready: u32,
-    /// Those whose agent has the present image and settings.
+    /// The number of nodes whose agent has the current image and settings.
     pub updated: u32,
 }

@@ -22,14 +22,14 @@ pub fn selector(_: &mut SchemaGenerator) -> Schema {
                 "additionalProperties": value,
             },
             "matchExpressions": {
-                "description": "Requirements that must all hold.",
+                "description": "Requirements that must all be met.",
                 "type": "array",
                 "maxItems": 64,
                 "items": {
                     "type": "object",
                     "required": ["key", "operator"],
                     "properties": {
-                        "key": {"description": "The label.", "type": "string", "maxLength": 317, "pattern": LABEL_KEY},
+                        "key": {"description": "The label's key.", "type": "string", "maxLength": 317, "pattern": LABEL_KEY},
                         "operator": {
                             "description": "How the label relates to the values.",
                             "type": "string",
@@ -62,10 +62,10 @@ pub fn conditions(_: &mut SchemaGenerator) -> Schema {
             "type": "object",
             "required": ["type", "status", "reason", "message", "lastTransitionTime"],
             "properties": {
-                "type": text(316, "What the condition is about."),
-                "status": {"description": "Whether it holds.", "type": "string", "enum": ["True", "False", "Unknown"]},
-                "reason": text(1024, "The cause, as one word for programs."),
-                "message": text(32768, "The cause and its cure, for people."),
+                "type": text(316, "The condition's type, such as Ready."),
+                "status": {"description": "The condition's status.", "type": "string", "enum": ["True", "False", "Unknown"]},
+                "reason": text(1024, "The cause, as a machine-readable CamelCase word."),
+                "message": text(32768, "A human-readable description of the cause and the remedy."),
                 "observedGeneration": {
                     "description": "The generation of the object that this describes.",
                     "type": "integer",
@@ -103,7 +103,7 @@ pub fn tolerations(_: &mut SchemaGenerator) -> Schema {
                     "enum": ["", "NoSchedule", "PreferNoSchedule", "NoExecute"],
                 },
                 "tolerationSeconds": {
-                    "description": "How long a NoExecute taint is tolerated; absent: for ever.",
+                    "description": "How long a NoExecute taint is tolerated. By default, for ever.",
                     "type": "integer",
                     "format": "int64",
                 },
@@ -128,8 +128,8 @@ pub fn resources(_: &mut SchemaGenerator) -> Schema {
     json_schema!({
         "type": "object",
         "properties": {
-            "requests": amounts("What is set aside for the container."),
-            "limits": amounts("The most that the container may use."),
+            "requests": amounts("The resources reserved for the container."),
+            "limits": amounts("The maximum resources that the container may use."),
         },
     })
 }
@@ -142,6 +142,7 @@ pub fn secret_names(_: &mut SchemaGenerator) -> Schema {
     })
 }
 
+/// For `#[serde(default = ...)]`, which takes a function.
 pub fn yes() -> bool {
     true
 }

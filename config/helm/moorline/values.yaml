@@ -9,7 +9,7 @@ image:
 
 replicas: 2
 
-# The parts to run. One that is left out gets no RBAC.
+# The components to run. A component that is left out gets no RBAC.
 controllers: [subnet, dns, edge]
 
 network:
@@ -18,18 +18,18 @@ network:
 
 # More flags for `moorline operator`, such as --hub-urls=https://hub.example.com:10443.
 extraArgs: []
-# More environment variables for it, as in a pod spec.
+# More environment variables for the operator, as in a pod spec.
 extraEnv: []
 
-# Laid over the operator's own.
+# Merged into the operator pod's defaults.
 resources: {}
 nodeSelector: {}
 podAnnotations: {}
-# Added to the operator's own.
+# Added to the operator pod's default tolerations.
 tolerations: []
 
 serviceAccount:
-  # For the operator's account, as IAM roles for Route 53 need.
+  # Annotations for the operator's service account, such as an IAM role for Route 53.
   annotations: {}
 
 crds:
@@ -40,5 +40,5 @@ crds:
 monitoring:
   # A ServiceMonitor, a PodMonitor and alert rules for the Prometheus Operator, and a Grafana dashboard.
   enabled: false
-  # Labels by which your Prometheus selects them.
+  # Labels by which your Prometheus selects the monitors and rules.
   labels: {}

@@ -35,12 +35,12 @@ tests:
         eval_time: 50m
         exp_alerts:
           - exp_labels: {severity: critical, provider: corp}
-            exp_annotations: {summary: The DnsProvider corp takes no changes. `moorline status` says why.}
+            exp_annotations: {summary: The DnsProvider corp is not accepting changes. `moorline status` says why.}
       - alertname: MoorlineEdgeNodeLagging
         eval_time: 50m
         exp_alerts:
           - exp_labels: {severity: warning, edgesync: shops}
-            exp_annotations: {summary: 2 of the nodes of the EdgeSync shops are not current. `moorline status` names them.}
+            exp_annotations: {summary: 2 of the nodes of the EdgeSync shops are not in sync. `moorline status` names them.}
       - alertname: MoorlineEdgeNodeOutOfSync
         eval_time: 50m
         exp_alerts:
@@ -65,9 +65,9 @@ tests:
         eval_time: 50m
         exp_alerts:
           - exp_labels: {severity: warning}
-            exp_annotations: {summary: 3 of the agents have stopped renewing their claims. `moorline status` names them.}
+            exp_annotations: {summary: 3 of the agents have stopped renewing their subnet claims. `moorline status` names them.}
       - alertname: MoorlineNoLeader
         eval_time: 50m
         exp_alerts:
           - exp_labels: {severity: critical}
-            exp_annotations: {summary: "No replica of the operator leads, so nothing follows changes. Look at its pods."}
+            exp_annotations: {summary: "The operator has no leader, so nothing is being reconciled. Check the operator's pods."}

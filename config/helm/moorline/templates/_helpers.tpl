@@ -1,10 +1,11 @@
-{{/* A generated file of files/, moved into the release's namespace. Takes the root context and a path. */}}
+{{/* Renders a generated file from files/ in the release's namespace. Takes the root context and a path. */}}
 {{- define "moorline.file" -}}
 {{- $root := index . 0 -}}
 {{- $root.Files.Get (index . 1) | replace "namespace: moorline-system" (printf "namespace: %q" $root.Release.Namespace) -}}
 {{- end -}}
 
-{{/* The same, with `metadata` laid over that of each object, or of those with the name given as a fourth item. */}}
+{{/* Like moorline.file, but merges the third argument into each object's metadata. An optional fourth argument
+limits that to the objects with this name. */}}
 {{- define "moorline.fileWithMetadata" -}}
 {{- $metadata := index . 2 -}}
 {{- $only := slice . 3 -}}

@@ -1,5 +1,5 @@
 {{- if and .Values.network.enabled (not (has "subnet" .Values.controllers)) }}
-{{- fail "network.enabled needs the subnet loops: add subnet to controllers" }}
+{{- fail "network.enabled needs the subnet controllers: add subnet to controllers" }}
 {{- end }}
 {{- $source := ternary "files/operator-network.yaml" "files/operator.yaml" .Values.network.enabled }}
 {{- $deployment := include "moorline.file" (list . $source) | fromYaml }}

@@ -1,8 +1,8 @@
-{{- $parts := concat (list "core" "users") .Values.controllers }}
+{{- $roleFiles := concat (list "core" "users") .Values.controllers }}
 {{- if has "subnet" .Values.controllers }}
-{{- $parts = append $parts "agent" }}
+{{- $roleFiles = append $roleFiles "agent" }}
 {{- end }}
-{{- range $parts }}
+{{- range $roleFiles }}
 {{ include "moorline.file" (list $ (printf "files/rbac/%s.yaml" .)) }}
 {{- end }}
 {{- include "moorline.fileWithMetadata" (list . "files/companions.yaml" (dict "annotations" .Values.serviceAccount.annotations) "moorline-operator") }}

@@ -53,13 +53,13 @@ spec:
             properties:
               maxAddresses:
                 default: 100
-                description: The most addresses per name and family. Beyond it a stable subset is published.
+                description: The maximum number of addresses per name and IP family. If there are more, a stable subset is published.
                 format: int64
                 maximum: 2000.0
                 minimum: 1.0
                 type: integer
               names:
-                description: The names, in any case, with or without a final dot. "{node}" in a name gives one name per node.
+                description: The DNS names to publish. Case and a trailing dot are ignored. A name with "{node}" expands to one name per node.
                 items:
                   maxLength: 254
                   minLength: 1
@@ -71,17 +71,17 @@ spec:
                 - message: each entry must be one DNS name, with no space, comma, scheme or port
                   rule: self.all(name, !name.trim().matches('[ /:,]'))
               provider:
-                description: 'The DnsProvider to use; absent: for each name, the one with the longest matching zone.'
+                description: The DnsProvider to use. By default each name goes to the provider with the longest matching zone.
                 maxLength: 253
                 type: string
               shared:
-                description: Joins its addresses with those of other shared bindings in this namespace that have the same name.
+                description: Merges this binding's addresses with those of other shared bindings in this namespace that publish the same DNS name.
                 type: boolean
               source:
                 description: What the names point at. Set exactly one field.
                 properties:
                   alias:
-                    description: A kops alias, such as node/shop-17/internal or node/role=control-plane/external. It ignores readiness.
+                    description: A kops alias, such as node/shop-17/internal or node/role=control-plane/external. Nodes are published whether or not they are Ready.
                     maxLength: 280
                     type: string
                     x-kubernetes-validations:
@@ -92,7 +92,7 @@ spec:
                     properties:
                       addressType:
                         default: Internal
-                        description: Which of a node's addresses.
+                        description: Which of a node's addresses to publish.
                         enum:
                         - Internal
                         - External
@@ -103,14 +103,14 @@ spec:
                         description: Leaves out nodes that are not Ready or are being deleted.
                         type: boolean
                       selector:
-                        description: 'Which nodes; absent: all.'
+                        description: Selects the nodes. By default, all nodes.
                         properties:
                           matchExpressions:
-                            description: Requirements that must all hold.
+                            description: Requirements that must all be met.
                             items:
                               properties:
                                 key:
-                                  description: The label.
+                                  description: The label's key.
                                   maxLength: 317
                                   pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                                   type: string
@@ -155,7 +155,7 @@ spec:
                     properties:
                       addressType:
                         default: Internal
-                        description: For a NodePort Service, which of a node's addresses.
+                        description: For a NodePort Service, which of a node's addresses to publish.
                         enum:
                         - Internal
                         - External
@@ -167,14 +167,14 @@ spec:
                         minLength: 1
                         type: string
                       nodeSelector:
-                        description: 'For a NodePort Service, which nodes; absent: all.'
+                        description: For a NodePort Service, selects the nodes. By default, all nodes.
                         properties:
                           matchExpressions:
-                            description: Requirements that must all hold.
+                            description: Requirements that must all be met.
                             items:
                               properties:
                                 key:
-                                  description: The label.
+                                  description: The label's key.
                                   maxLength: 317
                                   pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                                   type: string
@@ -234,10 +234,10 @@ spec:
                   rule: '[has(self.nodes), has(self.service), has(self.alias), has(self.targets)].exists_one(set, set)'
               suspend:
                 default: false
-                description: Leaves what is published as it is.
+                description: Stops updating the records. Those already published stay as they are.
                 type: boolean
               tags:
-                description: Tags for the instances in Consul.
+                description: Tags for the service instances in Consul.
                 items:
                   maxLength: 255
                   minLength: 1
@@ -246,14 +246,14 @@ spec:
                 type: array
               ttl:
                 default: 30
-                description: How long resolvers may keep an answer, in seconds.
+                description: How long resolvers may cache an answer, in seconds.
                 format: int64
                 maximum: 2147483647.0
                 minimum: 0.0
                 type: integer
               whenNoneReady:
                 default: PublishAll
-                description: What to publish when nodes match but none is Ready. The cause is then more often the control plane than the nodes, so the default is PublishAll.
+                description: What to publish when nodes match but none is Ready. The default is PublishAll, because a control plane problem is more likely than the failure of every node.
                 enum:
                 - PublishAll
                 - Withdraw
@@ -268,45 +268,45 @@ spec:
             description: What is published.
             properties:
               admitted:
-                description: What counts against the limits of spec.dns.limits in the MoorlineConfig.
+                description: The size that counts against the MoorlineConfig's spec.dns.limits.
                 properties:
                   addresses:
                     default: 0
-                    description: The most addresses that it has per name and family.
+                    description: The binding's largest number of addresses per name and IP family.
                     format: int64
                     minimum: 0.0
                     type: integer
                   names:
                     default: 0
-                    description: How many names it counts as.
+                    description: The number of names charged to the binding.
                     format: int64
                     minimum: 0.0
                     type: integer
                   nodes:
                     default: 0
-                    description: How many nodes it uses.
+                    description: The number of nodes that the binding uses.
                     format: int64
                     minimum: 0.0
                     type: integer
                   ports:
                     default: 0
-                    description: How many ports of its Service it uses.
+                    description: The number of Service ports that the binding uses.
                     format: int64
                     minimum: 0.0
                     type: integer
                   values:
                     default: 0
-                    description: How many values it counts as.
+                    description: The number of values charged to the binding.
                     format: int64
                     minimum: 0.0
                     type: integer
                 type: object
               admittedSpec:
-                description: The spec that was last admitted, as JSON. It stays in force while a later one is past a limit. It is present only then, or when the list of records is cut short.
+                description: The spec that was last admitted, as JSON. It stays in effect while a newer spec exceeds a limit. This field is set only then, or when the list of records is truncated.
                 maxLength: 262144
                 type: string
               conditions:
-                description: 'Ready: the providers have accepted the present records.'
+                description: Ready is True when the providers have accepted the current records.
                 items:
                   properties:
                     lastTransitionTime:
@@ -315,7 +315,7 @@ spec:
                       maxLength: 64
                       type: string
                     message:
-                      description: The cause and its cure, for people.
+                      description: A human-readable description of the cause and the remedy.
                       maxLength: 32768
                       type: string
                     observedGeneration:
@@ -324,18 +324,18 @@ spec:
                       minimum: 0.0
                       type: integer
                     reason:
-                      description: The cause, as one word for programs.
+                      description: The cause, as a machine-readable CamelCase word.
                       maxLength: 1024
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: The condition's status.
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     type:
-                      description: What the condition is about.
+                      description: The condition's type, such as Ready.
                       maxLength: 316
                       type: string
                   required:
@@ -351,7 +351,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               heldNames:
-                description: The names of the spec that it holds against other bindings, each as provider/name.
+                description: The names in the spec for which this binding takes precedence over other bindings, each as provider/name.
                 items:
                   maxLength: 2048
                   type: string
@@ -367,15 +367,15 @@ spec:
                   description: Why one name is not published.
                   properties:
                     message:
-                      description: The cause and its cure, for people.
+                      description: A human-readable description of the cause and the remedy.
                       maxLength: 2048
                       type: string
                     name:
-                      description: The name.
+                      description: The DNS name.
                       maxLength: 1024
                       type: string
                     reason:
-                      description: The cause, as one word for programs.
+                      description: The cause, as a machine-readable CamelCase word.
                       maxLength: 64
                       type: string
                   required:
@@ -387,31 +387,31 @@ spec:
                 type: array
               recordCount:
                 default: 0
-                description: How many record sets there are in all.
+                description: The total number of record sets.
                 format: int64
                 minimum: 0.0
                 type: integer
               records:
-                description: About the first 64 record sets; while it is suspended, all of them.
+                description: Roughly the first 64 record sets, or all of them while the binding is suspended.
                 items:
                   description: The values of one name and type.
                   properties:
                     count:
-                      description: How many values there are in all.
+                      description: The total number of values.
                       format: int64
                       minimum: 0.0
                       type: integer
                     name:
-                      description: The name, in lower case and with no final dot.
+                      description: The DNS name, in lower case and with no trailing dot.
                       maxLength: 254
                       type: string
                     provider:
-                      description: The DnsProvider that holds it.
+                      description: The DnsProvider that publishes the record set.
                       maxLength: 253
                       type: string
                     ttl:
                       default: 0
-                      description: How long resolvers may keep it, in seconds.
+                      description: How long resolvers may cache the record set, in seconds.
                       format: int64
                       minimum: 0.0
                       type: integer
@@ -420,7 +420,7 @@ spec:
                       maxLength: 16
                       type: string
                     values:
-                      description: The first 32 values; while the binding is suspended, all of them.
+                      description: The first 32 values, or all of them while the binding is suspended.
                       items:
                         maxLength: 300
                         type: string
@@ -437,7 +437,7 @@ spec:
                 type: array
               valueCount:
                 default: 0
-                description: How many values they hold in all.
+                description: The total number of values in all record sets.
                 format: int64
                 minimum: 0.0
                 type: integer

@@ -42,16 +42,16 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: A place where DnsBindings are published.
+        description: A DNS server or service to which DnsBindings are published.
         properties:
           spec:
-            description: Some zones, who may use them, and the server that holds them.
+            description: DNS zones, who may publish in them, and the server that hosts them.
             properties:
               adopt:
                 description: Takes over records from external-dns or from an earlier Moorline owner ID.
                 properties:
                   owners:
-                    description: The owner IDs.
+                    description: The owner IDs whose records may be taken over.
                     items:
                       maxLength: 253
                       minLength: 1
@@ -75,7 +75,7 @@ spec:
                 - message: set txtPrefix or txtSuffix, not both
                   rule: '!has(self.txtPrefix) || !has(self.txtSuffix) || self.txtPrefix == '''' || self.txtSuffix == '''''
               allowedNames:
-                description: 'Patterns for the names that bindings may take, such as "*.{namespace}.example.com"; absent: any name in the zones that does not start with "_".'
+                description: Patterns for the names that bindings may publish, such as "*.{namespace}.example.com". By default, any name in the zones that does not start with "_".
                 items:
                   maxLength: 254
                   minLength: 1
@@ -104,7 +104,7 @@ spec:
                     maxItems: 16
                     type: array
                   notify:
-                    description: Secondaries to tell of each change, as host or host:port.
+                    description: The secondary servers to notify of each change, as host or host:port.
                     items:
                       maxLength: 260
                       minLength: 1
@@ -121,11 +121,11 @@ spec:
                     minLength: 1
                     type: string
                   nodeName:
-                    description: 'The synthetic Consul node that holds the instances; absent: a name made from the owner ID. It must not be the name of a Consul agent.'
+                    description: The synthetic Consul node that holds the service instances. By default its name is derived from the owner ID. It must not be the name of a Consul agent.
                     maxLength: 253
                     type: string
                   syncServices:
-                    description: Makes a DnsBinding for each matching NodePort Service.
+                    description: Creates a DnsBinding for each matching NodePort Service.
                     properties:
                       nameTemplate:
                         default: '{service}'
@@ -134,14 +134,14 @@ spec:
                         minLength: 1
                         type: string
                       selector:
-                        description: 'Which Services; absent: all.'
+                        description: Selects the Services. By default, all NodePort Services.
                         properties:
                           matchExpressions:
-                            description: Requirements that must all hold.
+                            description: Requirements that must all be met.
                             items:
                               properties:
                                 key:
-                                  description: The label.
+                                  description: The label's key.
                                   maxLength: 317
                                   pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                                   type: string
@@ -182,7 +182,7 @@ spec:
                         x-kubernetes-map-type: atomic
                     type: object
                   tlsSecretRef:
-                    description: A Secret with ca.crt to check the server, and tls.crt and tls.key if it asks for a client certificate.
+                    description: A Secret with ca.crt to verify the server, and tls.crt and tls.key if the server requires a client certificate.
                     properties:
                       name:
                         description: The Secret's name.
@@ -193,10 +193,10 @@ spec:
                     - name
                     type: object
                   tokenSecretRef:
-                    description: Where the ACL token is kept.
+                    description: The Secret that holds the ACL token.
                     properties:
                       key:
-                        description: The value's key.
+                        description: The key within the Secret.
                         maxLength: 253
                         minLength: 1
                         type: string
@@ -214,32 +214,32 @@ spec:
                 type: object
               deletionPolicy:
                 default: Delete
-                description: What becomes of its records when this DnsProvider is deleted.
+                description: What happens to the records when this DnsProvider is deleted.
                 enum:
                 - Delete
                 - Retain
                 type: string
               dnsEndpoint:
-                description: DNSEndpoint objects, which external-dns carries to any of its providers.
+                description: DNSEndpoint objects, which external-dns publishes to any of its providers.
                 properties:
                   srvFinalDot:
                     default: true
-                    description: Ends SRV targets with a dot, as external-dns 0.22 needs and 0.14 refuses.
+                    description: Ends SRV targets with a dot, which external-dns 0.22 requires and 0.14 rejects.
                     type: boolean
                 type: object
               dryRun:
                 default: false
-                description: Plans and reports, and changes nothing.
+                description: Computes and reports the changes, but does not apply them.
                 type: boolean
               namespaceSelector:
-                description: The namespaces whose bindings may use it; {} is all.
+                description: Selects the namespaces whose bindings may use this provider. {} selects all.
                 properties:
                   matchExpressions:
-                    description: Requirements that must all hold.
+                    description: Requirements that must all be met.
                     items:
                       properties:
                         key:
-                          description: The label.
+                          description: The label's key.
                           maxLength: 317
                           pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                           type: string
@@ -279,7 +279,7 @@ spec:
                 type: object
                 x-kubernetes-map-type: atomic
               resyncInterval:
-                description: 'How often everything is read back, to mend outside edits and remove leftovers; absent: 5m.'
+                description: How often all records are read back, to revert outside edits and remove stale records. The default is 5m.
                 maxLength: 32
                 type: string
                 x-kubernetes-validations:
@@ -294,7 +294,7 @@ spec:
                     minLength: 1
                     type: string
                   tsig:
-                    description: 'The key that signs updates; absent: they are not signed.'
+                    description: The key that signs updates. Without a key, updates are unsigned.
                     properties:
                       algorithm:
                         default: hmac-sha256
@@ -308,10 +308,10 @@ spec:
                         minLength: 1
                         type: string
                       secretRef:
-                        description: Where the key's secret is kept, in base64 as in the server's own configuration.
+                        description: The Secret that holds the key, in base64 as in the server's own configuration.
                         properties:
                           key:
-                            description: The value's key.
+                            description: The key within the Secret.
                             maxLength: 253
                             minLength: 1
                             type: string
@@ -335,7 +335,7 @@ spec:
                 description: An Amazon Route 53 hosted zone.
                 properties:
                   credentialsSecretRef:
-                    description: 'A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY; absent: the standard credential chain.'
+                    description: A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. By default the standard credential chain is used.
                     properties:
                       name:
                         description: The Secret's name.
@@ -364,7 +364,7 @@ spec:
                 - hostedZoneID
                 type: object
               zones:
-                description: The zones that it holds. Consul's is service.consul.
+                description: The zones that this provider hosts. For Consul, use service.consul.
                 items:
                   maxLength: 254
                   minLength: 1
@@ -385,7 +385,7 @@ spec:
             description: Whether the provider works.
             properties:
               conditions:
-                description: 'Ready: it can be reached and takes changes.'
+                description: Ready is True when the provider is reachable and accepts changes.
                 items:
                   properties:
                     lastTransitionTime:
@@ -394,7 +394,7 @@ spec:
                       maxLength: 64
                       type: string
                     message:
-                      description: The cause and its cure, for people.
+                      description: A human-readable description of the cause and the remedy.
                       maxLength: 32768
                       type: string
                     observedGeneration:
@@ -403,18 +403,18 @@ spec:
                       minimum: 0.0
                       type: integer
                     reason:
-                      description: The cause, as one word for programs.
+                      description: The cause, as a machine-readable CamelCase word.
                       maxLength: 1024
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: The condition's status.
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     type:
-                      description: What the condition is about.
+                      description: The condition's type, such as Ready.
                       maxLength: 316
                       type: string
                   required:
@@ -430,10 +430,10 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               firstRead:
-                description: What was found when its server was first read.
+                description: What was found when the provider's records were first listed.
                 properties:
                   spared:
-                    description: The first 64 of them.
+                    description: The first 64 of the spared names.
                     items:
                       maxLength: 254
                       type: string
@@ -441,12 +441,12 @@ spec:
                     type: array
                   sparedCount:
                     default: 0
-                    description: How many names are still spared.
+                    description: The number of names that have no binding but are still spared, because a restore may be under way.
                     format: int64
                     minimum: 0.0
                     type: integer
                   time:
-                    description: When it was.
+                    description: When the records were first listed.
                     format: date-time
                     maxLength: 64
                     type: string
@@ -458,17 +458,17 @@ spec:
                 format: int64
                 type: integer
               ownerID:
-                description: The owner ID with which its records are marked.
+                description: The owner ID that marks this provider's records.
                 maxLength: 63
                 type: string
               recordCount:
                 default: 0
-                description: How many record sets the bindings want there.
+                description: The number of record sets that bindings ask this provider to publish.
                 format: int64
                 minimum: 0.0
                 type: integer
               type:
-                description: Which of builtin, rfc2136, consul, route53 and dnsEndpoint it is.
+                description: 'The provider''s type: builtin, rfc2136, consul, route53 or dnsEndpoint.'
                 maxLength: 32
                 type: string
               zones:
@@ -477,15 +477,15 @@ spec:
                   description: The version of a built-in zone, on which all replicas agree.
                   properties:
                     digest:
-                      description: A digest of the records that the serial stands for.
+                      description: A digest of the zone's records at this serial number.
                       maxLength: 64
                       type: string
                     name:
-                      description: The zone.
+                      description: The zone's name.
                       maxLength: 254
                       type: string
                     serial:
-                      description: The serial in its SOA record.
+                      description: The serial number in the zone's SOA record.
                       format: int64
                       minimum: 0.0
                       type: integer

@@ -49,7 +49,7 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: Keeps on each selected node a copy of all it needs to run with its uplink down.
+        description: Keeps a local copy on each selected node of everything that the node needs to run while disconnected.
         properties:
           spec:
             default: {}
@@ -62,46 +62,46 @@ spec:
                 properties:
                   tolerationSeconds:
                     default: 86400
-                    description: Patched into the nodes' pods, so that an outage this long evicts none. 0 leaves pods alone.
+                    description: Patched into the tolerations of the nodes' pods, so that an outage of this length evicts no pod. 0 leaves the pods unchanged.
                     format: int64
                     maximum: 2147483647.0
                     minimum: 0.0
                     type: integer
                 type: object
               extra:
-                description: Objects beyond what the nodes' pods refer to.
+                description: Objects to copy in addition to those that the nodes' pods refer to.
                 items:
                   description: Objects of any kind but Secret, by name or by label.
                   properties:
                     apiVersion:
-                      description: Such as v1 or apps/v1.
+                      description: The objects' API version, such as v1 or apps/v1.
                       maxLength: 317
                       minLength: 1
                       type: string
                     kind:
-                      description: Such as ConfigMap.
+                      description: The objects' kind, such as ConfigMap.
                       maxLength: 63
                       minLength: 1
                       type: string
                     name:
-                      description: One object's name.
+                      description: Selects one object by its name.
                       maxLength: 253
                       minLength: 1
                       type: string
                     namespace:
-                      description: 'Their namespace; absent: every namespace, or a kind that has none.'
+                      description: The objects' namespace. Leave it out for all namespaces, or for a cluster-scoped kind.
                       maxLength: 63
                       minLength: 1
                       type: string
                     selector:
-                      description: Their labels; {} is all.
+                      description: Selects objects by their labels. {} selects all.
                       properties:
                         matchExpressions:
-                          description: Requirements that must all hold.
+                          description: Requirements that must all be met.
                           items:
                             properties:
                               key:
-                                description: The label.
+                                description: The label's key.
                                 maxLength: 317
                                 pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                                 type: string
@@ -152,7 +152,7 @@ spec:
                 maxItems: 64
                 type: array
               namespaceLimitMiB:
-                description: 'The most that each operator replica holds of one namespace''s objects; absent: 256. The largest of all EdgeSyncs counts.'
+                description: The maximum size, in MiB, of one namespace's objects in each operator replica. The default is 256. The largest value among all EdgeSyncs applies.
                 format: int64
                 maximum: 65536.0
                 minimum: 1.0
@@ -162,14 +162,14 @@ spec:
                   matchExpressions:
                   - key: node-role.kubernetes.io/edge
                     operator: Exists
-                description: 'The edge nodes; absent: those with the label node-role.kubernetes.io/edge.'
+                description: Selects the edge nodes. By default, the nodes with the label node-role.kubernetes.io/edge.
                 properties:
                   matchExpressions:
-                    description: Requirements that must all hold.
+                    description: Requirements that must all be met.
                     items:
                       properties:
                         key:
-                          description: The label.
+                          description: The label's key.
                           maxLength: 317
                           pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                           type: string
@@ -211,21 +211,21 @@ spec:
               services:
                 default:
                   backendPods: false
-                description: 'The Services that go to the nodes; absent: all. default/kubernetes and the cluster''s DNS always go.'
+                description: Selects the Services that are copied to the nodes. By default, all Services. default/kubernetes and the cluster's DNS are always copied.
                 properties:
                   backendPods:
                     default: false
-                    description: Also sends the pods behind them, cut down to names, labels, addresses, ports and readiness.
+                    description: Also copies the pods behind the Services, trimmed to names, labels, addresses, ports and readiness.
                     type: boolean
                   namespaceSelector:
-                    description: 'Their namespaces; absent: all.'
+                    description: Selects the Services' namespaces. By default, all namespaces.
                     properties:
                       matchExpressions:
-                        description: Requirements that must all hold.
+                        description: Requirements that must all be met.
                         items:
                           properties:
                             key:
-                              description: The label.
+                              description: The label's key.
                               maxLength: 317
                               pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                               type: string
@@ -265,14 +265,14 @@ spec:
                     type: object
                     x-kubernetes-map-type: atomic
                   selector:
-                    description: 'Their labels; absent: any.'
+                    description: Selects the Services by their labels. By default, all Services.
                     properties:
                       matchExpressions:
-                        description: Requirements that must all hold.
+                        description: Requirements that must all be met.
                         items:
                           properties:
                             key:
-                              description: The label.
+                              description: The label's key.
                               maxLength: 317
                               pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                               type: string
@@ -316,10 +316,10 @@ spec:
           status:
             default:
               observedGeneration: -1
-            description: How current the nodes are.
+            description: Whether the nodes are in sync.
             properties:
               conditions:
-                description: 'Ready: it is valid and being served. InSync: every selected node is current.'
+                description: Ready is True when the EdgeSync is valid and being served. InSync is True when every selected node is in sync.
                 items:
                   properties:
                     lastTransitionTime:
@@ -328,7 +328,7 @@ spec:
                       maxLength: 64
                       type: string
                     message:
-                      description: The cause and its cure, for people.
+                      description: A human-readable description of the cause and the remedy.
                       maxLength: 32768
                       type: string
                     observedGeneration:
@@ -337,18 +337,18 @@ spec:
                       minimum: 0.0
                       type: integer
                     reason:
-                      description: The cause, as one word for programs.
+                      description: The cause, as a machine-readable CamelCase word.
                       maxLength: 1024
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: The condition's status.
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     type:
-                      description: What the condition is about.
+                      description: The condition's type, such as Ready.
                       maxLength: 316
                       type: string
                   required:
@@ -364,12 +364,12 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               lagging:
-                description: The first 32 nodes that are not current. Each Node has the condition MoorlineEdgeSynced.
+                description: The first 32 nodes that are not in sync. Each selected Node also has the condition MoorlineEdgeSynced.
                 items:
-                  description: A node that is not current.
+                  description: A node that is not in sync.
                   properties:
                     name:
-                      description: The node.
+                      description: The node's name.
                       maxLength: 253
                       type: string
                     reason:
@@ -377,7 +377,7 @@ spec:
                       maxLength: 64
                       type: string
                     since:
-                      description: When it stopped being current.
+                      description: When the node fell out of sync.
                       format: date-time
                       maxLength: 64
                       type: string
@@ -393,23 +393,23 @@ spec:
                   connected: 0
                   inSync: 0
                   selected: 0
-                description: Counts over all replicas of the hub.
+                description: Counts of the nodes, across all replicas of the hub.
                 properties:
                   connected:
                     default: 0
-                    description: Those with a session at the hub.
+                    description: The number of nodes that are connected to the hub.
                     format: int64
                     minimum: 0.0
                     type: integer
                   inSync:
                     default: 0
-                    description: Those that have stored all that the hub has for them.
+                    description: The number of nodes that have stored everything that the hub has for them.
                     format: int64
                     minimum: 0.0
                     type: integer
                   selected:
                     default: 0
-                    description: Those that match nodeSelector.
+                    description: The number of nodes that match nodeSelector.
                     format: int64
                     minimum: 0.0
                     type: integer

@@ -123,7 +123,7 @@ spec:
     * DNS names that follow its health (DnsBinding, DnsProvider),
     * a local copy of all it needs to keep running, and to reboot, with its uplink down (EdgeSync).
 
-    Each part works alone, and none changes a node's network until it is asked to. Run `moorline uninstall` before removing the operator, so that it can take back its DNS records and finalizers.
+    Each component works alone, and a node's network changes only once you enable the agent. Run `moorline uninstall` before removing the operator, so that it can remove its DNS records and finalizers.
   version: 0.1.0
   maturity: alpha
   minKubeVersion: 1.33.0
@@ -153,16 +153,16 @@ spec:
       specDescriptors:
       - path: maxAddresses
         displayName: maxAddresses
-        description: The most addresses per name and family. Beyond it a stable subset is published.
+        description: The maximum number of addresses per name and IP family. If there are more, a stable subset is published.
       - path: names
         displayName: names
-        description: The names, in any case, with or without a final dot. "{node}" in a name gives one name per node.
+        description: The DNS names to publish. Case and a trailing dot are ignored. A name with "{node}" expands to one name per node.
       - path: provider
         displayName: provider
-        description: 'The DnsProvider to use; absent: for each name, the one with the longest matching zone.'
+        description: The DnsProvider to use. By default each name goes to the provider with the longest matching zone.
       - path: shared
         displayName: shared
-        description: Joins its addresses with those of other shared bindings in this namespace that have the same name.
+        description: Merges this binding's addresses with those of other shared bindings in this namespace that publish the same DNS name.
         x-descriptors:
         - urn:alm:descriptor:com.tectonic.ui:booleanSwitch
       - path: source
@@ -170,33 +170,33 @@ spec:
         description: What the names point at. Set exactly one field.
       - path: suspend
         displayName: suspend
-        description: Leaves what is published as it is.
+        description: Stops updating the records. Those already published stay as they are.
         x-descriptors:
         - urn:alm:descriptor:com.tectonic.ui:booleanSwitch
       - path: tags
         displayName: tags
-        description: Tags for the instances in Consul.
+        description: Tags for the service instances in Consul.
       - path: ttl
         displayName: ttl
-        description: How long resolvers may keep an answer, in seconds.
+        description: How long resolvers may cache an answer, in seconds.
       - path: whenNoneReady
         displayName: whenNoneReady
-        description: What to publish when nodes match but none is Ready. The cause is then more often the control plane than the nodes, so the default is PublishAll.
+        description: What to publish when nodes match but none is Ready. The default is PublishAll, because a control plane problem is more likely than the failure of every node.
       statusDescriptors:
       - path: admitted
         displayName: admitted
-        description: What counts against the limits of spec.dns.limits in the MoorlineConfig.
+        description: The size that counts against the MoorlineConfig's spec.dns.limits.
       - path: admittedSpec
         displayName: admittedSpec
-        description: The spec that was last admitted, as JSON. It stays in force while a later one is past a limit. It is present only then, or when the list of records is cut short.
+        description: The spec that was last admitted, as JSON. It stays in effect while a newer spec exceeds a limit. This field is set only then, or when the list of records is truncated.
       - path: conditions
         displayName: conditions
-        description: 'Ready: the providers have accepted the present records.'
+        description: Ready is True when the providers have accepted the current records.
         x-descriptors:
         - urn:alm:descriptor:io.kubernetes.conditions
       - path: heldNames
         displayName: heldNames
-        description: The names of the spec that it holds against other bindings, each as provider/name.
+        description: The names in the spec for which this binding takes precedence over other bindings, each as provider/name.
       - path: observedGeneration
         displayName: observedGeneration
         description: The generation of the spec that this status describes.
@@ -205,25 +205,25 @@ spec:
         description: The first 64 names that are not published, each with its cause.
       - path: recordCount
         displayName: recordCount
-        description: How many record sets there are in all.
+        description: The total number of record sets.
       - path: records
         displayName: records
-        description: About the first 64 record sets; while it is suspended, all of them.
+        description: Roughly the first 64 record sets, or all of them while the binding is suspended.
       - path: valueCount
         displayName: valueCount
-        description: How many values they hold in all.
+        description: The total number of values in all record sets.
     - name: dnsproviders.moorline.dev
       kind: DnsProvider
       version: v1alpha1
       displayName: DnsProvider
-      description: A place where DnsBindings are published.
+      description: A DNS server or service to which DnsBindings are published.
       specDescriptors:
       - path: adopt
         displayName: adopt
         description: Takes over records from external-dns or from an earlier Moorline owner ID.
       - path: allowedNames
         displayName: allowedNames
-        description: 'Patterns for the names that bindings may take, such as "*.{namespace}.example.com"; absent: any name in the zones that does not start with "_".'
+        description: Patterns for the names that bindings may publish, such as "*.{namespace}.example.com". By default, any name in the zones that does not start with "_".
       - path: builtin
         displayName: builtin
         description: Moorline's own authoritative server.
@@ -232,21 +232,21 @@ spec:
         description: A Consul catalog.
       - path: deletionPolicy
         displayName: deletionPolicy
-        description: What becomes of its records when this DnsProvider is deleted.
+        description: What happens to the records when this DnsProvider is deleted.
       - path: dnsEndpoint
         displayName: dnsEndpoint
-        description: DNSEndpoint objects, which external-dns carries to any of its providers.
+        description: DNSEndpoint objects, which external-dns publishes to any of its providers.
       - path: dryRun
         displayName: dryRun
-        description: Plans and reports, and changes nothing.
+        description: Computes and reports the changes, but does not apply them.
         x-descriptors:
         - urn:alm:descriptor:com.tectonic.ui:booleanSwitch
       - path: namespaceSelector
         displayName: namespaceSelector
-        description: The namespaces whose bindings may use it; {} is all.
+        description: Selects the namespaces whose bindings may use this provider. {} selects all.
       - path: resyncInterval
         displayName: resyncInterval
-        description: 'How often everything is read back, to mend outside edits and remove leftovers; absent: 5m.'
+        description: How often all records are read back, to revert outside edits and remove stale records. The default is 5m.
       - path: rfc2136
         displayName: rfc2136
         description: A server that takes dynamic updates, such as BIND, Knot or PowerDNS.
@@ -255,28 +255,28 @@ spec:
         description: An Amazon Route 53 hosted zone.
       - path: zones
         displayName: zones
-        description: The zones that it holds. Consul's is service.consul.
+        description: The zones that this provider hosts. For Consul, use service.consul.
       statusDescriptors:
       - path: conditions
         displayName: conditions
-        description: 'Ready: it can be reached and takes changes.'
+        description: Ready is True when the provider is reachable and accepts changes.
         x-descriptors:
         - urn:alm:descriptor:io.kubernetes.conditions
       - path: firstRead
         displayName: firstRead
-        description: What was found when its server was first read.
+        description: What was found when the provider's records were first listed.
       - path: observedGeneration
         displayName: observedGeneration
         description: The generation of the spec that this status describes.
       - path: ownerID
         displayName: ownerID
-        description: The owner ID with which its records are marked.
+        description: The owner ID that marks this provider's records.
       - path: recordCount
         displayName: recordCount
-        description: How many record sets the bindings want there.
+        description: The number of record sets that bindings ask this provider to publish.
       - path: type
         displayName: type
-        description: Which of builtin, rfc2136, consul, route53 and dnsEndpoint it is.
+        description: 'The provider''s type: builtin, rfc2136, consul, route53 or dnsEndpoint.'
       - path: zones
         displayName: zones
         description: The zones that the built-in server answers for.
@@ -284,35 +284,35 @@ spec:
       kind: EdgeSync
       version: v1alpha1
       displayName: EdgeSync
-      description: Keeps on each selected node a copy of all it needs to run with its uplink down.
+      description: Keeps a local copy on each selected node of everything that the node needs to run while disconnected.
       specDescriptors:
       - path: autonomy
         displayName: autonomy
         description: Keeps the nodes' pods from being evicted during an outage.
       - path: extra
         displayName: extra
-        description: Objects beyond what the nodes' pods refer to.
+        description: Objects to copy in addition to those that the nodes' pods refer to.
       - path: namespaceLimitMiB
         displayName: namespaceLimitMiB
-        description: 'The most that each operator replica holds of one namespace''s objects; absent: 256. The largest of all EdgeSyncs counts.'
+        description: The maximum size, in MiB, of one namespace's objects in each operator replica. The default is 256. The largest value among all EdgeSyncs applies.
       - path: nodeSelector
         displayName: nodeSelector
-        description: 'The edge nodes; absent: those with the label node-role.kubernetes.io/edge.'
+        description: Selects the edge nodes. By default, the nodes with the label node-role.kubernetes.io/edge.
       - path: services
         displayName: services
-        description: 'The Services that go to the nodes; absent: all. default/kubernetes and the cluster''s DNS always go.'
+        description: Selects the Services that are copied to the nodes. By default, all Services. default/kubernetes and the cluster's DNS are always copied.
       statusDescriptors:
       - path: conditions
         displayName: conditions
-        description: 'Ready: it is valid and being served. InSync: every selected node is current.'
+        description: Ready is True when the EdgeSync is valid and being served. InSync is True when every selected node is in sync.
         x-descriptors:
         - urn:alm:descriptor:io.kubernetes.conditions
       - path: lagging
         displayName: lagging
-        description: The first 32 nodes that are not current. Each Node has the condition MoorlineEdgeSynced.
+        description: The first 32 nodes that are not in sync. Each selected Node also has the condition MoorlineEdgeSynced.
       - path: nodes
         displayName: nodes
-        description: Counts over all replicas of the hub.
+        description: Counts of the nodes, across all replicas of the hub.
       - path: observedGeneration
         displayName: observedGeneration
         description: The generation of the spec that this status describes.
@@ -324,25 +324,25 @@ spec:
       specDescriptors:
       - path: dns
         displayName: dns
-        description: DNS.
+        description: Settings of DNS.
       - path: edge
         displayName: edge
-        description: The hub that edge nodes connect to.
+        description: Settings of the hub that edge nodes connect to.
       - path: network
         displayName: network
-        description: The pod network.
+        description: Settings of the pod network.
       statusDescriptors:
       - path: agents
         displayName: agents
-        description: The agents; absent while they are not enabled.
+        description: Counts of the agents. Not set while agents are disabled.
       - path: conditions
         displayName: conditions
-        description: 'Ready: every setting is in force, and all that it owns is healthy.'
+        description: Ready is True when every setting is in effect and every owned object is healthy.
         x-descriptors:
         - urn:alm:descriptor:io.kubernetes.conditions
       - path: effective
         displayName: effective
-        description: The flags with the spec laid over them, or the last good settings if the spec cannot be used.
+        description: The flags as overridden by the spec, or the last good settings if the spec cannot be used.
       - path: observedGeneration
         displayName: observedGeneration
         description: The generation of the spec that this status describes.
@@ -593,6 +593,7 @@ spec:
           - events
           verbs:
           - create
+          - patch
       - serviceAccountName: moorline-operator
         rules:
         - apiGroups:

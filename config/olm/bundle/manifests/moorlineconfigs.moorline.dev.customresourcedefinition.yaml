@@ -47,13 +47,13 @@ spec:
         properties:
           spec:
             default: {}
-            description: Settings laid over the operator's flags. A field that is absent leaves its flag in force.
+            description: Overrides for the operator's flags. A field that is not set leaves its flag in effect.
             properties:
               dns:
-                description: DNS.
+                description: Settings of DNS.
                 properties:
                   annotations:
-                    description: The tools whose annotations make DnsBindings; by default none.
+                    description: The tools from whose annotations Moorline creates DnsBindings; by default none.
                     items:
                       description: A tool whose annotations Moorline reads.
                       enum:
@@ -63,36 +63,36 @@ spec:
                     maxItems: 8
                     type: array
                   limits:
-                    description: How much DnsBindings may publish, in each namespace and in all.
+                    description: Limits on what DnsBindings may publish, per namespace and in total.
                     properties:
                       mebibytesPerNamespace:
-                        description: The most memory, in MiB, that one namespace's large objects of one kind take in the operator's caches.
+                        description: The maximum memory, in MiB, that one namespace's large objects of one kind may use in the operator's caches.
                         format: int64
                         minimum: 0.0
                         type: integer
                       names:
-                        description: The most names in all namespaces together.
+                        description: The maximum number of names across all namespaces.
                         format: int64
                         minimum: 0.0
                         type: integer
                       namesPerNamespace:
-                        description: The most names in one namespace.
+                        description: The maximum number of names in one namespace.
                         format: int64
                         minimum: 0.0
                         type: integer
                       values:
-                        description: The most values in all namespaces together.
+                        description: The maximum number of record values across all namespaces.
                         format: int64
                         minimum: 0.0
                         type: integer
                       valuesPerNamespace:
-                        description: The most values in one namespace.
+                        description: The maximum number of record values in one namespace.
                         format: int64
                         minimum: 0.0
                         type: integer
                     type: object
                   ownerID:
-                    description: Marks this cluster's records at the providers; by default the UID of the namespace kube-system.
+                    description: The ID that marks this cluster's records at the providers; by default the UID of the namespace kube-system.
                     maxLength: 63
                     pattern: ^[A-Za-z0-9._-]*$
                     type: string
@@ -104,16 +104,16 @@ spec:
                     - LoadBalancer
                     type: string
                   zone:
-                    description: The zone that the built-in server answers for with no DnsProvider; the flag's default is moorline.internal.
+                    description: The zone that the built-in server answers for without needing a DnsProvider; the flag's default is moorline.internal.
                     maxLength: 254
                     minLength: 1
                     type: string
                 type: object
               edge:
-                description: The hub that edge nodes connect to.
+                description: Settings of the hub that edge nodes connect to.
                 properties:
                   hubURLs:
-                    description: Where nodes reach the hub, such as https://hub.example.com:10443.
+                    description: The URLs at which edge nodes reach the hub, such as https://hub.example.com:10443.
                     items:
                       maxLength: 300
                       minLength: 1
@@ -129,18 +129,18 @@ spec:
                     type: string
                 type: object
               network:
-                description: The pod network.
+                description: Settings of the pod network.
                 properties:
                   agent:
                     description: The agent that runs on each node.
                     properties:
                       cniBinDir:
-                        description: The nodes' folder for CNI plugins; the flag's default is /opt/cni/bin.
+                        description: The nodes' directory for CNI plugins; the flag's default is /opt/cni/bin.
                         maxLength: 1024
                         pattern: ^/
                         type: string
                       cniConfDir:
-                        description: The nodes' folder for CNI configuration; the flag's default is /etc/cni/net.d.
+                        description: The nodes' directory for CNI configuration; the flag's default is /etc/cni/net.d.
                         maxLength: 1024
                         pattern: ^/
                         type: string
@@ -148,7 +148,7 @@ spec:
                         description: Runs the agent. The flag's default is false, since the cluster may have another pod network.
                         type: boolean
                       iface:
-                        description: The interface to other nodes; by default the one with the node's address, else the default route's.
+                        description: The interface over which other nodes are reached. By default, the interface with the node's address, or else that of the default route.
                         maxLength: 64
                         type: string
                       ifaces:
@@ -160,7 +160,7 @@ spec:
                         maxItems: 32
                         type: array
                       imagePullSecrets:
-                        description: Secrets in the operator's namespace for pulling its image.
+                        description: Secrets in the operator's namespace for pulling the agent's image.
                         items:
                           properties:
                             name:
@@ -173,14 +173,14 @@ spec:
                         maxItems: 16
                         type: array
                       nodeSelector:
-                        description: The nodes that run it; by default all.
+                        description: Selects the nodes that run the agent. By default, all nodes.
                         properties:
                           matchExpressions:
-                            description: Requirements that must all hold.
+                            description: Requirements that must all be met.
                             items:
                               properties:
                                 key:
-                                  description: The label.
+                                  description: The label's key.
                                   maxLength: 317
                                   pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                                   type: string
@@ -220,14 +220,14 @@ spec:
                         type: object
                         x-kubernetes-map-type: atomic
                       resources:
-                        description: Its requests and limits.
+                        description: The agent's resource requests and limits.
                         properties:
                           limits:
                             additionalProperties:
                               maxLength: 32
                               pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
                               x-kubernetes-int-or-string: true
-                            description: The most that the container may use.
+                            description: The maximum resources that the container may use.
                             maxProperties: 16
                             type: object
                           requests:
@@ -235,12 +235,12 @@ spec:
                               maxLength: 32
                               pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
                               x-kubernetes-int-or-string: true
-                            description: What is set aside for the container.
+                            description: The resources reserved for the container.
                             maxProperties: 16
                             type: object
                         type: object
                       tolerations:
-                        description: The taints that it tolerates; by default all.
+                        description: The agent's tolerations. By default it tolerates every taint.
                         items:
                           properties:
                             effect:
@@ -262,7 +262,7 @@ spec:
                               - Equal
                               type: string
                             tolerationSeconds:
-                              description: 'How long a NoExecute taint is tolerated; absent: for ever.'
+                              description: How long a NoExecute taint is tolerated. By default, for ever.
                               format: int64
                               type: integer
                             value:
@@ -280,7 +280,7 @@ spec:
                     - host-gw
                     type: string
                   clusterCIDRs:
-                    description: Pod ranges besides the pools'. When set, a subnet outside them and every pool is OutOfRange.
+                    description: Pod CIDRs in addition to those of the SubnetPools. When this is set, a subnet that is in none of these CIDRs and in no pool is OutOfRange.
                     items:
                       maxLength: 49
                       type: string
@@ -290,17 +290,17 @@ spec:
                     maxItems: 64
                     type: array
                   directRouting:
-                    description: With vxlan, routes without the tunnel to nodes on the same link; the flag's default is false.
+                    description: With vxlan, routes directly, without the tunnel, to nodes on the same link; the flag's default is false.
                     type: boolean
                   leaseDuration:
-                    description: How long after its last renewal a claim counts as expired; the flag's default is 24h.
+                    description: How long after its last renewal a subnet claim expires; the flag's default is 24h.
                     maxLength: 32
                     type: string
                     x-kubernetes-validations:
                     - message: must be hours, minutes and seconds, such as 30s, 24h or 1h30m, and at most 87600h
                       rule: self == '0' || (self != '' && self.matches('^([0-9]{1,5}h)?([0-9]{1,7}m)?([0-9]{1,9}s)?$') && duration(self) <= duration('87600h'))
                   masquerade:
-                    description: Gives traffic that leaves the pod network the node's address; the flag's default is true.
+                    description: Masquerades traffic that leaves the pod network behind the node's address; the flag's default is true.
                     type: boolean
                   mtu:
                     description: The MTU of the network between the nodes; by default that of each node's interface.
@@ -309,7 +309,7 @@ spec:
                     minimum: 576.0
                     type: integer
                   nonMasqueradeCIDRs:
-                    description: Destinations that see the pods' own addresses.
+                    description: Destinations for which traffic is not masqueraded, so that they see the pods' own addresses.
                     items:
                       maxLength: 49
                       type: string
@@ -339,32 +339,32 @@ spec:
           status:
             default:
               observedGeneration: -1
-            description: The settings in force.
+            description: The settings in effect, and the health of the objects that the MoorlineConfig owns.
             properties:
               agents:
-                description: The agents; absent while they are not enabled.
+                description: Counts of the agents. Not set while agents are disabled.
                 properties:
                   desired:
                     default: 0
-                    description: Those that should run an agent.
+                    description: The number of nodes that should run an agent.
                     format: int64
                     minimum: 0.0
                     type: integer
                   ready:
                     default: 0
-                    description: Those whose agent is ready.
+                    description: The number of nodes whose agent is ready.
                     format: int64
                     minimum: 0.0
                     type: integer
                   updated:
                     default: 0
-                    description: Those whose agent has the present image and settings.
+                    description: The number of nodes whose agent has the current image and settings.
                     format: int64
                     minimum: 0.0
                     type: integer
                 type: object
               conditions:
-                description: 'Ready: every setting is in force, and all that it owns is healthy.'
+                description: Ready is True when every setting is in effect and every owned object is healthy.
                 items:
                   properties:
                     lastTransitionTime:
@@ -373,7 +373,7 @@ spec:
                       maxLength: 64
                       type: string
                     message:
-                      description: The cause and its cure, for people.
+                      description: A human-readable description of the cause and the remedy.
                       maxLength: 32768
                       type: string
                     observedGeneration:
@@ -382,18 +382,18 @@ spec:
                       minimum: 0.0
                       type: integer
                     reason:
-                      description: The cause, as one word for programs.
+                      description: The cause, as a machine-readable CamelCase word.
                       maxLength: 1024
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: The condition's status.
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     type:
-                      description: What the condition is about.
+                      description: The condition's type, such as Ready.
                       maxLength: 316
                       type: string
                   required:
@@ -409,13 +409,13 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               effective:
-                description: The flags with the spec laid over them, or the last good settings if the spec cannot be used.
+                description: The flags as overridden by the spec, or the last good settings if the spec cannot be used.
                 properties:
                   dns:
-                    description: DNS.
+                    description: Settings of DNS.
                     properties:
                       annotations:
-                        description: The tools whose annotations make DnsBindings; by default none.
+                        description: The tools from whose annotations Moorline creates DnsBindings; by default none.
                         items:
                           description: A tool whose annotations Moorline reads.
                           enum:
@@ -425,36 +425,36 @@ spec:
                         maxItems: 8
                         type: array
                       limits:
-                        description: How much DnsBindings may publish, in each namespace and in all.
+                        description: Limits on what DnsBindings may publish, per namespace and in total.
                         properties:
                           mebibytesPerNamespace:
-                            description: The most memory, in MiB, that one namespace's large objects of one kind take in the operator's caches.
+                            description: The maximum memory, in MiB, that one namespace's large objects of one kind may use in the operator's caches.
                             format: int64
                             minimum: 0.0
                             type: integer
                           names:
-                            description: The most names in all namespaces together.
+                            description: The maximum number of names across all namespaces.
                             format: int64
                             minimum: 0.0
                             type: integer
                           namesPerNamespace:
-                            description: The most names in one namespace.
+                            description: The maximum number of names in one namespace.
                             format: int64
                             minimum: 0.0
                             type: integer
                           values:
-                            description: The most values in all namespaces together.
+                            description: The maximum number of record values across all namespaces.
                             format: int64
                             minimum: 0.0
                             type: integer
                           valuesPerNamespace:
-                            description: The most values in one namespace.
+                            description: The maximum number of record values in one namespace.
                             format: int64
                             minimum: 0.0
                             type: integer
                         type: object
                       ownerID:
-                        description: Marks this cluster's records at the providers; by default the UID of the namespace kube-system.
+                        description: The ID that marks this cluster's records at the providers; by default the UID of the namespace kube-system.
                         maxLength: 63
                         pattern: ^[A-Za-z0-9._-]*$
                         type: string
@@ -466,16 +466,16 @@ spec:
                         - LoadBalancer
                         type: string
                       zone:
-                        description: The zone that the built-in server answers for with no DnsProvider; the flag's default is moorline.internal.
+                        description: The zone that the built-in server answers for without needing a DnsProvider; the flag's default is moorline.internal.
                         maxLength: 254
                         minLength: 1
                         type: string
                     type: object
                   edge:
-                    description: The hub that edge nodes connect to.
+                    description: Settings of the hub that edge nodes connect to.
                     properties:
                       hubURLs:
-                        description: Where nodes reach the hub, such as https://hub.example.com:10443.
+                        description: The URLs at which edge nodes reach the hub, such as https://hub.example.com:10443.
                         items:
                           maxLength: 300
                           minLength: 1
@@ -491,18 +491,18 @@ spec:
                         type: string
                     type: object
                   network:
-                    description: The pod network.
+                    description: Settings of the pod network.
                     properties:
                       agent:
                         description: The agent that runs on each node.
                         properties:
                           cniBinDir:
-                            description: The nodes' folder for CNI plugins; the flag's default is /opt/cni/bin.
+                            description: The nodes' directory for CNI plugins; the flag's default is /opt/cni/bin.
                             maxLength: 1024
                             pattern: ^/
                             type: string
                           cniConfDir:
-                            description: The nodes' folder for CNI configuration; the flag's default is /etc/cni/net.d.
+                            description: The nodes' directory for CNI configuration; the flag's default is /etc/cni/net.d.
                             maxLength: 1024
                             pattern: ^/
                             type: string
@@ -510,7 +510,7 @@ spec:
                             description: Runs the agent. The flag's default is false, since the cluster may have another pod network.
                             type: boolean
                           iface:
-                            description: The interface to other nodes; by default the one with the node's address, else the default route's.
+                            description: The interface over which other nodes are reached. By default, the interface with the node's address, or else that of the default route.
                             maxLength: 64
                             type: string
                           ifaces:
@@ -522,7 +522,7 @@ spec:
                             maxItems: 32
                             type: array
                           imagePullSecrets:
-                            description: Secrets in the operator's namespace for pulling its image.
+                            description: Secrets in the operator's namespace for pulling the agent's image.
                             items:
                               properties:
                                 name:
@@ -535,14 +535,14 @@ spec:
                             maxItems: 16
                             type: array
                           nodeSelector:
-                            description: The nodes that run it; by default all.
+                            description: Selects the nodes that run the agent. By default, all nodes.
                             properties:
                               matchExpressions:
-                                description: Requirements that must all hold.
+                                description: Requirements that must all be met.
                                 items:
                                   properties:
                                     key:
-                                      description: The label.
+                                      description: The label's key.
                                       maxLength: 317
                                       pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                                       type: string
@@ -582,14 +582,14 @@ spec:
                             type: object
                             x-kubernetes-map-type: atomic
                           resources:
-                            description: Its requests and limits.
+                            description: The agent's resource requests and limits.
                             properties:
                               limits:
                                 additionalProperties:
                                   maxLength: 32
                                   pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
                                   x-kubernetes-int-or-string: true
-                                description: The most that the container may use.
+                                description: The maximum resources that the container may use.
                                 maxProperties: 16
                                 type: object
                               requests:
@@ -597,12 +597,12 @@ spec:
                                   maxLength: 32
                                   pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$
                                   x-kubernetes-int-or-string: true
-                                description: What is set aside for the container.
+                                description: The resources reserved for the container.
                                 maxProperties: 16
                                 type: object
                             type: object
                           tolerations:
-                            description: The taints that it tolerates; by default all.
+                            description: The agent's tolerations. By default it tolerates every taint.
                             items:
                               properties:
                                 effect:
@@ -624,7 +624,7 @@ spec:
                                   - Equal
                                   type: string
                                 tolerationSeconds:
-                                  description: 'How long a NoExecute taint is tolerated; absent: for ever.'
+                                  description: How long a NoExecute taint is tolerated. By default, for ever.
                                   format: int64
                                   type: integer
                                 value:
@@ -642,7 +642,7 @@ spec:
                         - host-gw
                         type: string
                       clusterCIDRs:
-                        description: Pod ranges besides the pools'. When set, a subnet outside them and every pool is OutOfRange.
+                        description: Pod CIDRs in addition to those of the SubnetPools. When this is set, a subnet that is in none of these CIDRs and in no pool is OutOfRange.
                         items:
                           maxLength: 49
                           type: string
@@ -652,17 +652,17 @@ spec:
                         maxItems: 64
                         type: array
                       directRouting:
-                        description: With vxlan, routes without the tunnel to nodes on the same link; the flag's default is false.
+                        description: With vxlan, routes directly, without the tunnel, to nodes on the same link; the flag's default is false.
                         type: boolean
                       leaseDuration:
-                        description: How long after its last renewal a claim counts as expired; the flag's default is 24h.
+                        description: How long after its last renewal a subnet claim expires; the flag's default is 24h.
                         maxLength: 32
                         type: string
                         x-kubernetes-validations:
                         - message: must be hours, minutes and seconds, such as 30s, 24h or 1h30m, and at most 87600h
                           rule: self == '0' || (self != '' && self.matches('^([0-9]{1,5}h)?([0-9]{1,7}m)?([0-9]{1,9}s)?$') && duration(self) <= duration('87600h'))
                       masquerade:
-                        description: Gives traffic that leaves the pod network the node's address; the flag's default is true.
+                        description: Masquerades traffic that leaves the pod network behind the node's address; the flag's default is true.
                         type: boolean
                       mtu:
                         description: The MTU of the network between the nodes; by default that of each node's interface.
@@ -671,7 +671,7 @@ spec:
                         minimum: 576.0
                         type: integer
                       nonMasqueradeCIDRs:
-                        description: Destinations that see the pods' own addresses.
+                        description: Destinations for which traffic is not masqueraded, so that they see the pods' own addresses.
                         items:
                           maxLength: 49
                           type: string

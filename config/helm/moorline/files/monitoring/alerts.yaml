@@ -1,4 +1,4 @@
-# Without the Prometheus Operator, use what is under spec as a rule file.
+# Without the Prometheus Operator, use the content of spec as a rule file.
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
@@ -22,7 +22,7 @@ spec:
           for: 5m
           labels: {severity: critical}
           annotations:
-            summary: "The DnsProvider {{ $labels.provider }} takes no changes. `moorline status` says why."
+            summary: "The DnsProvider {{ $labels.provider }} is not accepting changes. `moorline status` says why."
         - alert: MoorlineEdgeNodeLagging
           expr: |
             max by (edgesync) (moorline_edge_nodes{state="selected"})
@@ -30,7 +30,7 @@ spec:
           for: 15m
           labels: {severity: warning}
           annotations:
-            summary: "{{ $value }} of the nodes of the EdgeSync {{ $labels.edgesync }} are not current. `moorline status` names them."
+            summary: "{{ $value }} of the nodes of the EdgeSync {{ $labels.edgesync }} are not in sync. `moorline status` names them."
         - alert: MoorlineEdgeNodeOutOfSync
           expr: max by (node) (moorline_edge_node_out_of_sync) == 1
           for: 15m
@@ -60,10 +60,10 @@ spec:
           for: 5m
           labels: {severity: warning}
           annotations:
-            summary: "{{ $value }} of the agents have stopped renewing their claims. `moorline status` names them."
+            summary: "{{ $value }} of the agents have stopped renewing their subnet claims. `moorline status` names them."
         - alert: MoorlineNoLeader
           expr: absent(moorline_leader == 1)
           for: 5m
           labels: {severity: critical}
           annotations:
-            summary: No replica of the operator leads, so nothing follows changes. Look at its pods.
+            summary: The operator has no leader, so nothing is being reconciled. Check the operator's pods.
