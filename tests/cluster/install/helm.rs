@@ -1,3 +1,5 @@
+//! The Helm chart, and that it agrees with kustomize.
+
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
@@ -11,6 +13,8 @@ use support::{
 use super::{CONFIG, documents, moorline, outcome};
 
 const CHART: &str = "config/helm/moorline";
+const TEMPLATE: &str =
+    "template moorline config/helm/moorline -n moorline-system --kube-version 1.33.0 --set crds.keep=false";
 
 fn helm(cluster: Option<&Cluster>, arguments: &str) -> (i32, String) {
     let home = tempfile::tempdir().unwrap();
@@ -38,17 +42,20 @@ fn kustomize(folder: &str) -> BTreeMap<String, Value> {
 }
 
 #[test]
-fn the_chart_kustomize_and_the_single_file_install_the_same_objects() {
+fn the_single_file_matches_kustomize() {
     assert_eq!(
         kustomize("config/default"),
         by_name(&std::fs::read_to_string(project_path("config/install.yaml")).unwrap())
     );
+}
+
+#[test]
+fn the_chart_matches_kustomize() {
     if !programs::needs(&["helm"]) {
         return;
     }
-    let template = format!("template moorline {CHART} -n moorline-system --kube-version 1.33.0 --set crds.keep=false");
     for (folder, flag) in [("config/default", ""), ("config/network", "--set network.enabled=true")] {
-        let (_, yaml) = helm(None, &format!("{template} --set image.repository=localhost/moorline {flag}"));
+        let (_, yaml) = helm(None, &format!("{TEMPLATE} --set image.repository=localhost/moorline {flag}"));
         let mut charted = by_name(&yaml);
         let args = &mut charted.get_mut("Deployment/moorline-operator").unwrap()["spec"]["template"]["spec"]["containers"]
             [0]["args"];
@@ -67,18 +74,31 @@ fn the_chart_kustomize_and_the_single_file_install_the_same_objects() {
         expected.iter().for_each(|(name, object)| assert_eq!(&charted[name], object, "{folder}"));
     }
 
-    let (_, yaml) = helm(None, &format!("{template} --set image.repository=x,monitoring.enabled=true"));
+    let (_, yaml) = helm(None, &format!("{TEMPLATE} --set image.repository=x,monitoring.enabled=true"));
     let charted = by_name(&yaml);
     kustomize("config/monitoring").iter().for_each(|(name, object)| assert_eq!(&charted[name], object));
+}
 
+#[test]
+fn the_chart_rejects_bad_values() {
+    if !programs::needs(&["helm"]) {
+        return;
+    }
     for (values, complaint) in [
         ("replicas=1", "name it with --set image.repository"),
         ("image.repository=x,replica=1", "replica"),
         ("image.repository=x,controllers={dns,subnets}", "controllers"),
         ("image.repository=x,controllers={dns},network.enabled=true", "add subnet to controllers"),
     ] {
-        let (code, said) = helm(None, &format!("{template} --set {values}"));
+        let (code, said) = helm(None, &format!("{TEMPLATE} --set {values}"));
         assert!(code != 0 && said.contains(complaint), "{values}: {said}");
+    }
+}
+
+#[test]
+fn the_chart_has_the_crate_s_version() {
+    if !programs::needs(&["helm"]) {
+        return;
     }
     assert!(helm(None, &format!("show chart {CHART}")).1.contains(concat!(
         "\nversion: ",
@@ -88,7 +108,7 @@ fn the_chart_kustomize_and_the_single_file_install_the_same_objects() {
 }
 
 #[test]
-fn the_chart_installs_upgrades_and_uninstalls_in_a_namespace_of_the_user_s_choice() {
+fn a_release_works_in_any_namespace() {
     if !programs::needs(&["helm"]) {
         return;
     }
@@ -102,12 +122,13 @@ fn the_chart_installs_upgrades_and_uninstalls_in_a_namespace_of_the_user_s_choic
         "install moorline {CHART} --create-namespace --set image.repository=example.com/moorline,controllers={{dns}}"
     ));
     assert!(
-        roles().contains("moorline-dns") && !["subnet", "edge", "agent"].iter().any(|part| roles().contains(part)),
+        roles().contains("moorline-dns") && !["subnet", "edge", "agent"].iter().any(|name| roles().contains(name)),
         "{}",
         roles()
     );
 
-    // With the other thirds' roles absent, it has all the rights that it uses.
+    // The operator needs none of the other components' roles.
+    cluster.wait_for_crds();
     let token = cluster.kubectl("create token -n platform moorline-operator");
     let kubeconfig = cluster.plane.kubeconfig(&cluster.plane.url(), Login::Token(token.trim()));
     let operator = Operator::launch(&cluster, &kubeconfig, &["--namespace=platform", "--controllers=dns"]);

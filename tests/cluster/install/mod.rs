@@ -1,9 +1,9 @@
-//! The MoorlineConfig loop, the ways to install, the command line and monitoring.
+//! The MoorlineConfig controller, the ways to install, the command line and monitoring.
 
-mod children;
 mod helm;
 mod monitoring;
 mod olm;
+mod owned_objects;
 mod privileges;
 mod status;
 mod uninstall;
@@ -27,7 +27,7 @@ fn documents(yaml: &str) -> Vec<Value> {
     all.filter(|document| !document.is_null()).collect()
 }
 
-/// Runs a command as the administrator, and gives its exit code with all that it printed.
+/// Runs a command as the administrator, and returns its exit code and its output.
 fn moorline(cluster: &Cluster, arguments: &str) -> (i32, String) {
     let mut command = programs::moorline();
     outcome(&command.env("KUBECONFIG", &cluster.admin_kubeconfig).args(arguments.split_whitespace()).output().unwrap())

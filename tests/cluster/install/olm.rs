@@ -1,3 +1,5 @@
+//! The OLM bundle and catalog.
+
 use std::{collections::BTreeSet, fs};
 
 use serde_json::{Value, json};
@@ -39,7 +41,7 @@ fn names<'a>(objects: impl IntoIterator<Item = &'a Value>, pointer: &str) -> BTr
 }
 
 #[test]
-fn the_bundle_and_its_catalog_keep_olm_s_rules() {
+fn the_bundle_follows_olm_s_rules() {
     let (csv, others) = bundle();
     let (spec, name) = (&csv["spec"], text(&csv["metadata"]["name"]));
     assert_eq!(name, format!("moorline.v{}", text(&spec["version"])));
@@ -104,7 +106,7 @@ fn the_bundle_and_its_catalog_keep_olm_s_rules() {
 }
 
 #[test]
-fn installed_as_olm_would_do_it_the_operator_has_the_rights_that_it_needs() {
+fn the_bundle_grants_enough_permissions() {
     let (cluster, (csv, others)) = (Cluster::bare(&Options::default()), bundle());
     cluster.kubectl("create namespace operators");
     let mut objects = others;

@@ -1,3 +1,5 @@
+//! The permissions of the agents and the operator.
+
 use http::Request;
 use serde_json::{Value, json};
 use support::{
@@ -12,7 +14,7 @@ use super::{CONFIG, WITH_AGENTS, documents, items};
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/moorline-system/leases";
 
-/// Sends a strategic merge patch with the token, and gives the refusal.
+/// Sends a strategic merge patch with the token, and returns the API server's error, if any.
 fn patch_as(cluster: &Cluster, token: &str, path: &str, patch: &Value) -> Result<(), String> {
     let client = client_for(&cluster.plane.kubeconfig(&cluster.plane.url(), Login::Token(token)));
     let request = Request::patch(path).header("content-type", "application/strategic-merge-patch+json");
@@ -23,7 +25,7 @@ fn patch_as(cluster: &Cluster, token: &str, path: &str, patch: &Value) -> Result
 }
 
 #[test]
-fn an_agent_can_change_only_its_own_announcement_condition_and_renewal() {
+fn an_agent_can_write_only_its_own_fields() {
     let cluster = Cluster::start();
     let _operator = Operator::start(&cluster, &WITH_AGENTS);
     for (name, subnet) in [("own", "10.80.1.0/24"), ("other", "10.80.2.0/24")] {
@@ -45,8 +47,10 @@ fn an_agent_can_change_only_its_own_announcement_condition_and_renewal() {
     let renew = json!({"spec": {"renewTime": "2030-01-01T00:00:00.000000Z"}});
     let sign_off = json!({"spec": {"leaseDurationSeconds": 1}});
     let agent_report = json!({"metadata": {"annotations": {"moorline.dev/agent-report": r#"{"version":1}"#}}});
-    wait::until("the policy to be in force", || {
-        patch("/api/v1/nodes/other/status?dryRun=All", &announce("192.0.2.9".into())).is_err()
+    let (by_policy, by_rbac) = ("an agent may change only", "cannot patch resource");
+    wait::until("the policy to be enforced", || {
+        patch("/api/v1/nodes/other/status?dryRun=All", &announce("192.0.2.9".into()))
+            .is_err_and(|refusal| refusal.contains(by_policy))
     });
     for (path, allowed) in [
         (own, announce("192.0.2.9".into())),
@@ -60,7 +64,6 @@ fn an_agent_can_change_only_its_own_announcement_condition_and_renewal() {
         assert_eq!(patch(path, &allowed), Ok(()), "{allowed}");
     }
 
-    let (by_policy, by_rbac) = ("an agent may change only", "cannot patch resource");
     let owner = json!({"apiVersion": "v1", "kind": "Node", "name": "gone", "uid": "0"});
     for (path, refused, why) in [
         ("/api/v1/nodes/other/status", announce("192.0.2.9".into()), by_policy),
@@ -91,14 +94,17 @@ fn an_agent_can_change_only_its_own_announcement_condition_and_renewal() {
 }
 
 #[test]
-fn the_shipped_roles_have_no_wildcard_and_the_operator_s_pods_are_restricted() {
+fn the_shipped_roles_have_no_wildcard() {
     let objects = documents(&std::fs::read_to_string(project_path("config/install.yaml")).unwrap());
     let rules: Vec<_> = objects.iter().flat_map(|object| items(&object["rules"])).collect();
     assert!(rules.len() > 20 && rules.iter().all(|rule| !rule.to_string().contains('*')));
     let editor = objects.iter().find(|object| object["metadata"]["name"] == "moorline-edit").unwrap();
     assert_eq!(editor["metadata"]["labels"]["rbac.authorization.k8s.io/aggregate-to-edit"], "true");
+}
 
-    // Kubernetes' own strictest standard is the judge.
+#[test]
+fn the_operator_meets_the_restricted_pod_security_standard() {
+    let objects = documents(&std::fs::read_to_string(project_path("config/install.yaml")).unwrap());
     let cluster = Cluster::start();
     cluster.kubectl("label --overwrite namespace moorline-system pod-security.kubernetes.io/enforce=restricted");
     let deployment = objects.iter().find(|object| object["kind"] == "Deployment").unwrap();
@@ -107,6 +113,8 @@ fn the_shipped_roles_have_no_wildcard_and_the_operator_s_pods_are_restricted() {
     let admit = |pod: &Value| cluster.request("POST", "/api/v1/namespaces/moorline-system/pods?dryRun=All", pod);
     let mut loose = pod.clone();
     loose["spec"]["hostPID"] = true.into();
-    wait::until("the standard to be in force", || admit(&loose).is_err());
+    wait::until("the standard to be enforced", || {
+        admit(&loose).is_err_and(|(_, refusal)| refusal.contains("PodSecurity"))
+    });
     assert_eq!(text(&admit(&pod).unwrap()["spec"]["serviceAccountName"]), "moorline-operator");
 }

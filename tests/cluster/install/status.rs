@@ -1,3 +1,5 @@
+//! `moorline status`.
+
 use serde_json::{Value, json};
 use support::{
     cluster::{Cluster, text},
@@ -9,7 +11,7 @@ use support::{
 use super::{items, moorline, outcome};
 
 #[track_caller]
-fn wait_until_it_shows(cluster: &Cluster, arguments: &str, code: i32, in_order: &[&str]) {
+fn wait_for_output(cluster: &Cluster, arguments: &str, code: i32, in_order: &[&str]) {
     wait::until_ok(&format!("exit code {code} with {in_order:?}"), || {
         let (exit, page) = moorline(cluster, arguments);
         let rest = in_order.iter().try_fold(page.as_str(), |rest, text| Some(rest.split_once(text)?.1));
@@ -18,9 +20,9 @@ fn wait_until_it_shows(cluster: &Cluster, arguments: &str, code: i32, in_order: 
 }
 
 #[test]
-fn status_puts_problems_first_with_their_cure_and_tells_scripts_by_its_exit_code() {
+fn status_lists_problems_first() {
     let cluster = Cluster::start();
-    wait_until_it_shows(&cluster, "status", 3, &["NoLeader", "kubectl get pods -n moorline-system"]);
+    wait_for_output(&cluster, "status", 3, &["NoLeader", "kubectl get pods -n moorline-system"]);
     let _operator = Operator::start(&cluster, &[]);
     cluster
         .kubectl("apply -f examples/subnet-pool.yaml -f examples/dns-nodes.yaml -f examples/dns-provider-builtin.yaml");
@@ -32,7 +34,7 @@ fn status_puts_problems_first_with_their_cure_and_tells_scripts_by_its_exit_code
         "builtin",
         "shops.moorline.internal",
     ];
-    wait_until_it_shows(&cluster, "status", 0, &healthy);
+    wait_for_output(&cluster, "status", 0, &healthy);
 
     cluster.kubectl("apply -f examples/edge-sync.yaml");
     cluster.add_node("kiosk", "192.0.2.2", &json!({"metadata": {"labels": {"node-role.kubernetes.io/edge": ""}}}));
@@ -45,30 +47,29 @@ fn status_puts_problems_first_with_their_cure_and_tells_scripts_by_its_exit_code
         "Subnet pools",
         "1 selected, 0 connected",
     ];
-    wait_until_it_shows(&cluster, "status", 3, &problems);
-    let report: Value = serde_json::from_str(&moorline(&cluster, "status -o json").1).unwrap();
-    assert_eq!(
-        items(&report["problems"]).map(|problem| text(&problem["reason"])).collect::<Vec<_>>(),
-        ["NoPool", "NoHubURL"]
-    );
+    wait_for_output(&cluster, "status", 3, &problems);
+    let report = wait::until_ok("the same problems in JSON", || {
+        let report: Value = serde_json::from_str(&moorline(&cluster, "status -o json").1).unwrap();
+        let reasons = items(&report["problems"]).map(|problem| text(&problem["reason"]));
+        if reasons.eq(["NoPool", "NoHubURL"]) { Ok(report) } else { Err(report) }
+    });
     assert_eq!(report["pools"][0]["ipv4"], json!({"capacity": 252, "allocated": 1}));
 
-    wait_until_it_shows(
+    wait_for_output(
         &cluster,
         "status Shop-1",
         0,
         &["10.80.4.0/24", "shop-1.nodes.moorline.internal A", "No EdgeSync selects it."],
     );
-    wait_until_it_shows(
-        &cluster,
-        "status node/kiosk",
-        3,
-        &["NoPool", "lagging: NoHubURL", "No DnsBinding points at it."],
-    );
+    wait_for_output(&cluster, "status node/kiosk", 3, &["NoPool", "lagging: NoHubURL", "No DnsBinding points at it."]);
     cluster.report_node("shop-1", "Unknown");
-    wait_until_it_shows(&cluster, "status shop-1", 3, &["Node shop-1: NotReady"]);
-    wait_until_it_shows(&cluster, "status nobody", 1, &["there is no node named nobody; `kubectl get nodes`"]);
+    wait_for_output(&cluster, "status shop-1", 3, &["Node shop-1: NotReady"]);
+    wait_for_output(&cluster, "status nobody", 1, &["there is no node named nobody; `kubectl get nodes`"]);
+}
 
+#[test]
+fn the_binary_works_as_a_kubectl_plugin() {
+    let cluster = Cluster::start();
     let plugins = cluster.plane.folder();
     std::os::unix::fs::symlink(programs::moorline().get_program(), plugins.join("kubectl-moorline")).unwrap();
     let kubectl = |arguments: &str| {
@@ -82,14 +83,14 @@ fn status_puts_problems_first_with_their_cure_and_tells_scripts_by_its_exit_code
                 .unwrap(),
         )
     };
-    assert!(matches!(kubectl("moorline status"), (3, page) if page.contains("NoPool")));
+    assert!(matches!(kubectl("moorline status"), (3, page) if page.contains("NoLeader")));
     assert!(kubectl("moorline status --help").1.contains("Usage: kubectl moorline status"));
     assert!(kubectl("moorline completions zsh").1.contains("--keep-records"));
     assert_eq!(kubectl("moorline --version").1.trim(), concat!("moorline ", env!("CARGO_PKG_VERSION")));
 }
 
 #[test]
-fn a_tenant_sees_its_own_bindings_and_gets_sound_advice() {
+fn a_tenant_sees_only_its_own_bindings() {
     let cluster = Cluster::start();
     let _operator = Operator::start(&cluster, &["--controllers=dns"]);
     for namespace in ["shop", "bank"] {

@@ -1,3 +1,5 @@
+//! `moorline uninstall`.
+
 use serde_json::json;
 use support::{
     cluster::{API, Cluster},
@@ -7,7 +9,7 @@ use support::{
 
 use super::{AGENTS, CONFIG, POLICY, WITH_AGENTS, moorline};
 
-/// The names of all that is Moorline's, but its installation.
+/// The names of Moorline's resources and of everything that the operator has created.
 fn footprint(cluster: &Cluster) -> Vec<String> {
     let made =
         "daemonsets,services,configmaps,secrets,leases,validatingadmissionpolicies,validatingadmissionpolicybindings";
@@ -33,14 +35,20 @@ fn populate(cluster: &Cluster) {
     }
     cluster.wait_for_condition(&format!("{API}/subnetleases/shop-1"), "Ready", "True");
     cluster.wait_for_condition(&format!("{API}/edgesyncs/shops"), "Ready", "True");
+    wait::until("a finalizer that only the operator would remove", || {
+        cluster
+            .kubectl("get dnsproviders,dnsbindings,edgesyncs -A -o jsonpath={..finalizers}")
+            .contains("moorline.dev/")
+    });
     cluster.settled_writes();
 }
 
 #[test]
-fn uninstall_leaves_nothing_while_two_replicas_run_and_a_later_installation_works() {
+fn uninstall_leaves_nothing_behind() {
     let cluster = Cluster::start();
     let mut operators = [(); 2].map(|()| Operator::start(&cluster, &WITH_AGENTS));
     populate(&cluster);
+    cluster.wait_for_condition(CONFIG, "Ready", "False/AgentsUpdating");
     let before = footprint(&cluster);
     let (code, steps) = moorline(&cluster, "uninstall --dry-run");
     assert!(
@@ -51,16 +59,19 @@ fn uninstall_leaves_nothing_while_two_replicas_run_and_a_later_installation_work
     );
     let (code, said) = moorline(&cluster, "uninstall --namespace=moorline");
     assert!(code == 1 && said.contains("run this with --namespace moorline-system"), "{said}");
-    assert_eq!(footprint(&cluster), before);
+    // The running operator may have recorded more Events meanwhile.
+    let mut after = footprint(&cluster);
+    after.retain(|name| !name.starts_with("event/") || before.contains(name));
+    assert_eq!(after, before);
 
     // An agent that still runs would drop its routes with the leases.
     let mut agent = cluster.get(AGENTS)["spec"]["template"].take();
     agent["metadata"]["name"] = "agent".into();
     cluster.create("/api/v1/namespaces/moorline-system/pods", &agent);
-    let (code, said) = wait::until_ok("the steps before that to pass", || {
-        Some(moorline(&cluster, "uninstall --timeout=2s"))
-            .filter(|(_, said)| !said.contains("held by") && !said.contains("stood down"))
-            .ok_or(())
+    let (code, said) = wait::until_ok("the earlier steps to finish within the short timeout", || {
+        let (code, said) = moorline(&cluster, "uninstall --timeout=2s");
+        let was_too_slow = said.contains("held by") || said.contains("has not stopped its controllers");
+        if was_too_slow { Err(said) } else { Ok((code, said)) }
     });
     assert!(code == 1 && said.contains("moorline-system/agent has not ended"), "{said}");
     assert!(cluster.get(&format!("{API}/subnetleases/shop-1")).is_object() && cluster.get(POLICY).is_object());
@@ -68,7 +79,7 @@ fn uninstall_leaves_nothing_while_two_replicas_run_and_a_later_installation_work
 
     let (code, steps) = moorline(&cluster, "uninstall");
     assert_eq!((code, footprint(&cluster)), (0, vec![]), "{steps}");
-    assert!(operators.iter().all(|operator| operator.metric("leader") == 0.0));
+    wait::until("no replica to lead", || operators.iter().all(|operator| operator.metric("leader") == 0.0));
     assert_eq!(cluster.get("/api/v1/nodes/shop-1")["spec"]["podCIDR"], "10.80.4.0/24");
     assert_eq!(moorline(&cluster, "uninstall").0, 0);
 
@@ -78,7 +89,7 @@ fn uninstall_leaves_nothing_while_two_replicas_run_and_a_later_installation_work
 }
 
 #[test]
-fn with_no_operator_uninstall_says_what_blocks_and_force_is_the_way_out() {
+fn without_an_operator_uninstall_needs_force() {
     let cluster = Cluster::start();
     let mut operator = Operator::start(&cluster, &[]);
     populate(&cluster);

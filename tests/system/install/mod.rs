@@ -10,18 +10,14 @@ use support::{
 };
 
 use crate::{
-    lab::{
-        Machine, output_of, {self},
-    },
+    lab::{self, Machine, output_of},
     network::agent,
-    worker::{
-        BUSYBOX, Image, Worker, {self},
-    },
+    worker::{self, BUSYBOX, Image, Worker},
 };
 
 const CONFIG: &str = "/apis/moorline.dev/v1alpha1/moorlineconfigs/default";
 
-/// What the Dockerfile makes, under the name that the manifests use.
+/// An image like the one that the Dockerfile builds, under the name that the manifests use.
 fn image() -> Image {
     let image = Image::new(concat!("localhost/moorline:", env!("CARGO_PKG_VERSION")));
     image.add(Path::new(programs::moorline().get_program()), "/usr/local/bin/moorline").add_program("nft");
@@ -34,7 +30,7 @@ fn image() -> Image {
 fn start_kube_proxy(cluster: &Cluster, machine: &Machine) -> Process {
     let mut command = machine.command("kube-proxy");
     command.arg("--kubeconfig").arg(&cluster.admin_kubeconfig).arg(format!("--hostname-override={}", machine.name));
-    // Or it would change these for the whole machine.
+    // Otherwise kube-proxy would change these sysctls for the whole host.
     command.args([
         "--conntrack-max-per-core=0",
         "--conntrack-tcp-timeout-established=0",
@@ -46,7 +42,7 @@ fn start_kube_proxy(cluster: &Cluster, machine: &Machine) -> Process {
     process
 }
 
-/// Every object of every kind whose name speaks of Moorline, or that has its label.
+/// Every object of every kind that mentions Moorline in its name, namespace, labels or finalizers.
 fn traces(cluster: &Cluster) -> Result<Vec<String>, String> {
     let kinds = cluster.try_kubectl("api-resources --verbs=list -o name")?;
     let kinds = kinds.lines().filter(|kind| *kind != "componentstatuses").collect::<Vec<_>>().join(",");
@@ -62,7 +58,7 @@ fn traces(cluster: &Cluster) -> Result<Vec<String>, String> {
     Ok(objects["items"].as_array().unwrap().iter().filter(is_trace).map(name).collect())
 }
 
-/// The metrics that the alerts and the dashboard ask for, less those that have a series only for what is broken.
+/// The metrics that the alerts and the dashboard query, except those that have a series only while something is broken.
 fn metrics_in_use() -> BTreeSet<String> {
     let of_failures = ["moorline_node_unconnected", "moorline_edge_node_out_of_sync", "moorline_dns_bindings_failed"];
     let files = ["alerts.yaml", "dashboard.json"]
@@ -72,7 +68,7 @@ fn metrics_in_use() -> BTreeSet<String> {
 }
 
 #[test]
-fn config_network_gives_two_bare_nodes_a_pod_network_and_names_and_uninstall_leaves_no_trace() {
+fn config_network_works_from_install_to_uninstall() {
     lab::run(|lab| {
         if !(worker::can_run() && agent::can_run() && programs::needs(&["kube-proxy"])) {
             return;
@@ -149,7 +145,10 @@ fn config_network_gives_two_bare_nodes_a_pod_network_and_names_and_uninstall_lea
         );
         let moorline =
             |command| output_of(programs::moorline().env("KUBECONFIG", &cluster.admin_kubeconfig).arg(command));
-        assert!(wait::until_ok("a clean status", || moorline("status")).contains("2 of 2 agents ready"));
+        wait::until_ok("a clean status", || match moorline("status") {
+            Ok(page) if page.contains("2 of 2 agents ready") => Ok(()),
+            other => Err(other),
+        });
 
         moorline("uninstall").unwrap();
         cluster.kubectl("delete -k config/network --timeout=2m");

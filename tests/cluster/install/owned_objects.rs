@@ -1,3 +1,5 @@
+//! The Services, the DaemonSet and the admission policy that the MoorlineConfig owns.
+
 use serde_json::{Value, json};
 use support::{
     api_proxy::ApiProxy,
@@ -17,7 +19,7 @@ fn wait_for_field(cluster: &Cluster, path: &str, pointer: &str, expected: &Value
     wait::until_eq(pointer, || cluster.get(path).pointer(pointer).cloned().unwrap_or_default(), expected.clone());
 }
 
-/// As the DaemonSet controller would.
+/// Writes the DaemonSet's status, as the DaemonSet controller would.
 fn report_agents(cluster: &Cluster, desired: u32, ready: u32) {
     let status = json!({
         "observedGeneration": cluster.get(AGENTS)["metadata"]["generation"],
@@ -27,12 +29,12 @@ fn report_agents(cluster: &Cluster, desired: u32, ready: u32) {
 }
 
 #[test]
-fn a_bare_install_has_its_services_and_no_agent() {
+fn a_default_install_owns_only_services() {
     let cluster = Cluster::start();
     cluster.apply("{apiVersion: v1, kind: Service, metadata: {name: moorline-hub, namespace: moorline-system}, spec: {ports: [{port: 1}]}}");
-    let (stranger, mut operator) = (cluster.get(HUB), Operator::start(&cluster, &[]));
+    let (foreign, mut operator) = (cluster.get(HUB), Operator::start(&cluster, &[]));
     cluster.wait_for_condition(CONFIG, "Ready", "False/Conflict");
-    assert_eq!(cluster.get(HUB), stranger);
+    assert_eq!(cluster.get(HUB), foreign);
     cluster.delete(HUB);
     let config = cluster.wait_for_condition(CONFIG, "Ready", "True");
     assert_eq!((cluster.get(AGENTS), cluster.get(POLICY)), (Value::Null, Value::Null));
@@ -43,12 +45,27 @@ fn a_bare_install_has_its_services_and_no_agent() {
         json!({"name": "dns", "protocol": "UDP", "port": 53, "targetPort": operator.dns.port()})
     );
 
+    cluster.patch(CONFIG, &json!({"spec": {"network": {"agent": {"enabled": true}}}}));
+    cluster.wait_for_condition(CONFIG, "Ready", "False/NoAgentImage");
+    operator.process.stop();
+    let _operator = Operator::start(&cluster, &["--controllers=dns"]);
+    cluster.wait_for_condition(CONFIG, "Ready", "False/Invalid");
+    wait::until("the Service of the disabled component to be deleted", || cluster.get(HUB).is_null());
+}
+
+#[test]
+fn services_follow_the_config() {
+    let cluster = Cluster::start();
+    let _operator = Operator::start(&cluster, &[]);
+    cluster.wait_for_condition(CONFIG, "Ready", "True");
+    let dns = cluster.get(DNS);
+
     cluster.patch(CONFIG, &json!({"spec": {"edge": {"serviceType": "LoadBalancer"}}}));
     cluster.wait_for_condition(CONFIG, "Ready", "False/NoLoadBalancer");
     cluster.patch(&format!("{HUB}/status"), &json!({"status": {"loadBalancer": {"ingress": [{"ip": "192.0.2.9"}]}}}));
     cluster.wait_for_condition(CONFIG, "Ready", "True");
 
-    // What is the user's stays, and what is ours is put back.
+    // Edits to the enforced fields are reverted, and the other edits stay.
     let port = json!({"name": "hub", "port": 1, "nodePort": 30443});
     let spec = json!({"ports": [port], "selector": {"extra": "label"}, "externalTrafficPolicy": "Local", "loadBalancerSourceRanges": ["192.0.2.0/24"]});
     cluster.patch(
@@ -70,31 +87,28 @@ fn a_bare_install_has_its_services_and_no_agent() {
     cluster.patch(CONFIG, &json!({"spec": {"edge": {"serviceType": "NodePort"}}}));
     wait_for_field(&cluster, HUB, "/spec/type", &json!("NodePort"));
 
-    // The next MoorlineConfig gets children of its own, at the addresses that clients know.
+    // The next MoorlineConfig gets new Services, at the addresses that clients know.
     cluster.delete(CONFIG);
-    let remade = cluster.wait_for_condition(CONFIG, "Ready", "True");
-    wait_for_field(&cluster, DNS, "/metadata/ownerReferences/0/uid", &remade["metadata"]["uid"]);
+    let recreated = cluster.wait_for_condition(CONFIG, "Ready", "True");
+    wait_for_field(&cluster, DNS, "/metadata/ownerReferences/0/uid", &recreated["metadata"]["uid"]);
     wait_for_field(&cluster, HUB, "/spec/type", &json!("ClusterIP"));
     assert_ne!(cluster.get(DNS)["metadata"]["uid"], dns["metadata"]["uid"]);
     assert_eq!(cluster.get(DNS)["spec"]["clusterIP"], dns["spec"]["clusterIP"]);
-    assert_eq!(cluster.events("moorline-dns"), ["Warning/Orphaned"]);
-
-    cluster.patch(CONFIG, &json!({"spec": {"network": {"agent": {"enabled": true}}}}));
-    cluster.wait_for_condition(CONFIG, "Ready", "False/NoAgentImage");
-    operator.process.stop();
-    let _operator = Operator::start(&cluster, &["--controllers=dns"]);
-    cluster.wait_for_condition(CONFIG, "Ready", "False/Invalid");
-    wait::until("the Service of the third that is off to go", || cluster.get(HUB).is_null());
+    wait::until_eq("the Events", || cluster.events("moorline-dns"), ["Warning/Orphaned"]);
 }
 
 #[test]
-fn the_agents_are_guarded_first_kept_as_wanted_rolled_and_summed_up() {
+fn ready_follows_the_rollout_of_the_agents() {
     let cluster = Cluster::start();
     let mut operator = Operator::start(&cluster, &WITH_AGENTS);
     cluster.wait_for_condition(CONFIG, "Ready", "False/AgentsUpdating");
-    let writes = cluster.operator_writes();
-    let position = |what| writes.iter().position(|write| write.contains(what)).unwrap();
-    assert!(position("validatingadmissionpolicybindings") < position("daemonsets"));
+    // The API server writes its audit log after it has answered.
+    let (binding, daemon_set) = wait::until_ok("both writes in the audit log", || {
+        let writes = cluster.operator_writes();
+        let position = |what| writes.iter().position(|write| write.contains(what));
+        position("validatingadmissionpolicybindings").zip(position("daemonsets")).ok_or(writes)
+    });
+    assert!(binding < daemon_set, "agents must not start before their policy is bound");
 
     report_agents(&cluster, 3, 2);
     cluster.wait_for_condition(CONFIG, "Ready", "False/AgentsNotReady");
@@ -124,7 +138,16 @@ fn the_agents_are_guarded_first_kept_as_wanted_rolled_and_summed_up() {
 
     let settled = cluster.settled_writes();
     operator.relaunch();
+    operator.wait_until_ready();
     assert_eq!(cluster.settled_writes(), settled);
+}
+
+#[test]
+fn the_daemon_set_follows_the_config() {
+    let cluster = Cluster::start();
+    let mut operator = Operator::start(&cluster, &WITH_AGENTS);
+    cluster.wait_for_condition(CONFIG, "Ready", "False/AgentsUpdating");
+    let template = cluster.get(AGENTS)["spec"]["template"].take();
 
     cluster.kubectl("rollout restart -n moorline-system daemonset/moorline-agent");
     cluster.patch(AGENTS, &json!({"spec": {"template": {"spec": {"hostPID": true}}}}));
@@ -163,18 +186,37 @@ fn the_agents_are_guarded_first_kept_as_wanted_rolled_and_summed_up() {
 }
 
 #[test]
-fn a_child_that_cannot_be_written_shows_in_ready_and_causes_no_storm() {
+fn a_failing_write_is_reported_once() {
     let cluster = Cluster::start();
     let proxy = ApiProxy::start(&cluster);
-    proxy.fail(|request| (request.starts_with("PATCH") && request.contains("/services/moorline-dns")).then_some(500));
+    let fail_with = |code| {
+        proxy.fail(move |request| {
+            (request.starts_with("PATCH") && request.contains("/services/moorline-dns")).then_some(code)
+        });
+    };
+    let wait_for_message = |text: &str| {
+        wait::until_ok(text, || {
+            let ready = condition(&cluster.get(CONFIG), "Ready").clone();
+            if ready["reason"] == "WriteFailed" && ready.to_string().contains(text) { Ok(ready) } else { Err(ready) }
+        })
+    };
+    fail_with(500);
     let operator = Operator::launch(&cluster, &proxy.kubeconfig, &WITH_AGENTS);
-    let failing = cluster.wait_for_condition(CONFIG, "Ready", "False/WriteFailed");
-    let passes = || operator.metric(r#"reconciles_total{loop="config",result="transient""#);
-    let before = passes();
-    wait::until("more attempts, each refused in other words", || passes() >= before + 2.0);
-    assert_eq!(condition(&cluster.get(CONFIG), "Ready"), condition(&failing, "Ready"));
-    proxy.fail(|request| (request.starts_with("PATCH") && request.contains("/services/moorline-dns")).then_some(400));
-    wait::until("the lasting cause", || condition(&cluster.get(CONFIG), "Ready").to_string().contains("is refused"));
+    cluster.wait_for_condition(CONFIG, "Ready", "False/WriteFailed");
+    let first = wait_for_message("for now");
+    let failures = || operator.metric(r#"reconciles_total{loop="config",result="transient""#);
+    let before = failures();
+    wait::until("more attempts, each refused in other words", || failures() >= before + 2.0);
+    assert_eq!(condition(&cluster.get(CONFIG), "Ready"), &first);
+
+    fail_with(400);
+    wait_for_message("is refused");
+
+    // The backoff after a permanent error can outlast a wait, so an edit cuts it short. Recovery from the transient
+    // error then needs no help.
+    fail_with(500);
+    cluster.kubectl("annotate moorlineconfig default example.com/reconcile=now");
+    wait_for_message("for now");
     proxy.fail(|_| None);
     cluster.wait_for_condition(CONFIG, "Ready", "False/AgentsUpdating");
 }
