@@ -8,7 +8,7 @@ use std::{
 
 use tokio::{sync::watch, time::Instant};
 
-use crate::edge::protocol::{Absence, Cause, Report, Standing};
+use crate::edge::protocol::{Absence, Cause, Report, SyncState};
 
 /// A node that is refused calls again well within this, and the leader has written any other cause down by then.
 const ABSENCE_LIFETIME: Duration = Duration::from_secs(40);
@@ -19,7 +19,7 @@ pub type Absences = HashMap<String, (Cause, Instant)>;
 #[derive(Default)]
 pub struct Fleet {
     /// This replica's sessions, by their number.
-    pub own: watch::Sender<HashMap<u64, (String, Standing)>>,
+    pub own: watch::Sender<HashMap<u64, (String, SyncState)>>,
     /// What the others report, by the number of their connection.
     pub others: watch::Sender<HashMap<u64, Report>>,
     /// This replica's, and on the leader those that the others report.
@@ -39,7 +39,7 @@ pub struct SeatHandle<'a> {
 impl Fleet {
     pub fn seat(&self, node: &str) -> Seat<'_> {
         let number = self.next_number();
-        self.own.send_modify(|own| _ = own.insert(number, (node.into(), Standing::Syncing)));
+        self.own.send_modify(|own| _ = own.insert(number, (node.into(), SyncState::Syncing)));
         self.absences.send_if_modified(|absences| absences.remove(node).is_some());
         Seat(SeatHandle { fleet: self, number })
     }
@@ -94,12 +94,12 @@ impl Fleet {
     }
 
     /// Of two sessions of one node, one is about to end, and the better counts.
-    pub fn standings(&self) -> BTreeMap<String, Standing> {
+    pub fn standings(&self) -> BTreeMap<String, SyncState> {
         let mut standings = BTreeMap::new();
         let own = self.own_sessions();
         for (node, standing) in self.others.borrow().values().flat_map(|report| &report.sessions).chain(&own) {
-            let best: &mut Standing = standings.entry(node.clone()).or_default();
-            *best = Standing::try_from(*standing).unwrap_or(Standing::Behind).max(*best);
+            let best: &mut SyncState = standings.entry(node.clone()).or_default();
+            *best = SyncState::try_from(*standing).unwrap_or(SyncState::Behind).max(*best);
         }
         standings
     }
@@ -118,15 +118,15 @@ impl Drop for Seat<'_> {
 }
 
 impl SeatHandle<'_> {
-    pub fn set(self, standing: Standing) {
+    pub fn set(self, standing: SyncState) {
         self.update(|_| standing);
     }
 
     pub fn fall_behind(self) {
-        self.update(|old| old.min(Standing::Behind));
+        self.update(|old| old.min(SyncState::Behind));
     }
 
-    fn update(self, new: impl FnOnce(Standing) -> Standing) {
+    fn update(self, new: impl FnOnce(SyncState) -> SyncState) {
         self.fleet.own.send_if_modified(|own| {
             own.get_mut(&self.number)
                 .is_some_and(|(_, standing)| std::mem::replace(standing, new(*standing)) != *standing)

@@ -22,7 +22,7 @@ use super::{
 use crate::edge::{
     origin::Origin,
     protocol::{
-        Cause, Hello, Inventory, REVISION, Refusal, Standing, ToHub, ToNode, Trust, VERSION, Welcome, digest, frame,
+        Cause, Hello, Inventory, REVISION, Refusal, SyncState, ToHub, ToNode, Trust, VERSION, Welcome, digest, frame,
     },
 };
 
@@ -208,11 +208,11 @@ impl Session<'_> {
             if backlog == Backlog::default() {
                 lacking_since = None;
                 hub.graph.lock().caught_up(node);
-                seat.handle().set(Standing::InSync);
+                seat.handle().set(SyncState::InSync);
             } else if backlog.lacks_room {
-                seat.handle().set(Standing::StoreFailed);
+                seat.handle().set(SyncState::StoreFailed);
             } else if !backlog.has_more && behind_at <= Instant::now() {
-                seat.handle().set(Standing::Behind);
+                seat.handle().set(SyncState::Behind);
             }
             if !has_work {
                 let turns_behind = lacking_since.map(|_| behind_at).filter(|at| *at > Instant::now());

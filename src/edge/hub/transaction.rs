@@ -12,7 +12,7 @@ use super::{
 };
 use crate::edge::{
     origin::ORIGIN,
-    protocol::{Change, Refusal, Standing, ToHub, ToNode, frame},
+    protocol::{Change, Refusal, SyncState, ToHub, ToNode, frame},
 };
 
 /// Before compression.
@@ -59,7 +59,7 @@ impl<'a> Session<'a> {
             if answer.stored {
                 break;
             }
-            seat.set(Standing::StoreFailed);
+            seat.set(SyncState::StoreFailed);
             let put_back = if answer.discarded { &*before } else { &[] };
             let has_other_work = self.hub.graph.lock().store_failed(self.node, &self.wake, disk_bytes, put_back);
             if answer.discarded {

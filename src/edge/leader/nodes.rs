@@ -26,7 +26,7 @@ use crate::{
     daemon::metrics::Labels,
     edge::{
         hub::{Hub, Name, Synced, may_change_selection, node_selector},
-        protocol::{Cause, Standing},
+        protocol::{Cause, SyncState},
     },
     k8s::{cache::Subscription, error::ApiError, key::ObjectKey, kind::NODE, view},
 };
@@ -184,7 +184,7 @@ impl Controller<'_> {
         };
         let written = nodes.synced.get(&key).map(|written| (*written).clone());
         let Some((facts, present)) = self.gather(&node, written.as_ref()) else { return Ok(None) };
-        let is_in_sync = facts.observed == Observed::Connected(Standing::InSync);
+        let is_in_sync = facts.observed == Observed::Connected(SyncState::InSync);
         if is_in_sync {
             self.outages.end(&node.name);
         } else if facts.selection == Selection::Selected {
@@ -245,7 +245,7 @@ impl Controller<'_> {
         });
         // With no API server the hub takes no sessions, so that time does not count against a node.
         let starts_over = history.selection != selection || self.hub.nodes().all.last_error().borrow().is_some();
-        if starts_over || history.observed == Observed::Connected(Standing::InSync) {
+        if starts_over || history.observed == Observed::Connected(SyncState::InSync) {
             history.out_of_sync_since = now;
         }
         if starts_over || history.observed != observed {

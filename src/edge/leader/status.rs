@@ -27,7 +27,7 @@ use crate::{
     daemon::metrics::{Labels, Metrics},
     edge::{
         hub::{Caches, Hub, Name},
-        protocol::Standing,
+        protocol::SyncState,
     },
     k8s::key::ObjectKey,
 };
@@ -70,7 +70,7 @@ struct Loop<'a> {
     written: Mutex<HashMap<ObjectKey, Instant>>,
     deleting_since: Mutex<HashMap<ObjectKey, Instant>>,
     /// Worked out once for all EdgeSyncs; `None` since the last change.
-    standings: Mutex<Option<Arc<BTreeMap<String, Standing>>>>,
+    standings: Mutex<Option<Arc<BTreeMap<String, SyncState>>>>,
 }
 
 impl Drop for Loop<'_> {
@@ -146,7 +146,7 @@ impl Loop<'_> {
         let nodes = self.hub.graph.lock().members(&key.name);
         let has_url = !self.hub.operator.settings.borrow().edge.hub_urls.is_empty();
         let standings = self.standings.lock().get_or_insert_with(|| self.hub.fleet.standings().into()).clone();
-        for node in nodes.iter().filter(|node| standings.get(&***node) == Some(&Standing::InSync)) {
+        for node in nodes.iter().filter(|node| standings.get(&***node) == Some(&SyncState::InSync)) {
             self.outages.end(node);
         }
         let facts = Facts { generation, ready, nodes, standings, has_url };
@@ -182,17 +182,17 @@ struct Facts {
     generation: i64,
     ready: ConditionUpdate,
     nodes: Vec<Name>,
-    standings: Arc<BTreeMap<String, Standing>>,
+    standings: Arc<BTreeMap<String, SyncState>>,
     has_url: bool,
 }
 
 /// Why a node is not current.
-fn lag(standing: Option<&Standing>, has_url: bool) -> Option<&'static str> {
+fn lag(standing: Option<&SyncState>, has_url: bool) -> Option<&'static str> {
     Some(match standing {
-        Some(Standing::InSync) => return None,
-        Some(Standing::Syncing) => "Syncing",
-        Some(Standing::Behind) => "Behind",
-        Some(Standing::StoreFailed) => "StoreFailed",
+        Some(SyncState::InSync) => return None,
+        Some(SyncState::Syncing) => "Syncing",
+        Some(SyncState::Behind) => "Behind",
+        Some(SyncState::StoreFailed) => "StoreFailed",
         None if has_url => "Disconnected",
         None => "NoHubURL",
     })
@@ -254,7 +254,7 @@ mod tests {
             generation: 1,
             ready: ConditionUpdate::new_true("Serving", ""),
             nodes: (100..200).map(|n| n.to_string().into()).collect(),
-            standings: Arc::new([("100".into(), Standing::InSync), ("101".into(), Standing::Behind)].into()),
+            standings: Arc::new([("100".into(), SyncState::InSync), ("101".into(), SyncState::Behind)].into()),
             has_url: true,
         };
         let status = plan(&EdgeSyncStatus::default(), facts(), Timestamp::UNIX_EPOCH, |_| Timestamp::UNIX_EPOCH);

@@ -9,7 +9,7 @@ use crate::{
     controller::conditions::ConditionUpdate,
     edge::{
         hub::Synced,
-        protocol::{Cause, Standing},
+        protocol::{Cause, SyncState},
     },
 };
 
@@ -43,7 +43,7 @@ pub enum Selection {
 /// What the replicas know of a node.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Observed {
-    Connected(Standing),
+    Connected(SyncState),
     Absent(Cause),
 }
 
@@ -113,21 +113,21 @@ fn verdict(present: Option<&Synced>, facts: Facts) -> Option<(ConditionUpdate, D
     let link_lost =
         "The node no longer reaches the hub. Check its uplink and its power, then `journalctl -u moorline-edge`.";
     let (reason, message, patience) = match facts.observed {
-        Observed::Connected(Standing::InSync) => {
+        Observed::Connected(SyncState::InSync) => {
             return Some((
                 ConditionUpdate::new_true("InSync", "The node has stored all that the hub has for it."),
                 Duration::ZERO,
             ));
         }
-        Observed::Connected(Standing::Syncing) => {
+        Observed::Connected(SyncState::Syncing) => {
             ("Syncing", "The node is receiving its copy. If that lasts, check its uplink.", RECONNECT)
         }
-        Observed::Connected(Standing::Behind) => (
+        Observed::Connected(SyncState::Behind) => (
             "Behind",
             "The node has lacked a change for more than 10 seconds. Check its uplink, and Ready in `kubectl get edgesync`.",
             Duration::ZERO,
         ),
-        Observed::Connected(Standing::StoreFailed) => {
+        Observed::Connected(SyncState::StoreFailed) => {
             ("StoreFailed", "The node cannot write all of its copy to its disk. Free some space there.", Duration::ZERO)
         }
         Observed::Absent(Cause::Stopped) => (
@@ -215,10 +215,10 @@ mod tests {
             ("InSync", Absent(Cause::Stopped), 10, "DaemonStopped"),
             ("InSync", Absent(Cause::Silent), 2, "LinkLost"),
             ("InSync", Absent(Cause::Credential), 10, "Refused"),
-            ("InSync", Connected(Standing::Syncing), 5, "wait"),
-            ("InSync", Connected(Standing::Behind), 0, "Behind"),
+            ("InSync", Connected(SyncState::Syncing), 5, "wait"),
+            ("InSync", Connected(SyncState::Behind), 0, "Behind"),
             ("DaemonStopped", Absent(Cause::Unknown), 999, "keep"),
-            ("DaemonStopped", Connected(Standing::InSync), 0, "InSync"),
+            ("DaemonStopped", Connected(SyncState::InSync), 0, "InSync"),
             ("Behind", Absent(Cause::Unknown), 30, "LinkLost"),
         ] {
             assert_eq!(outcome(present, Selected, observed, seconds), expected, "{present} {observed:?} {seconds}");

@@ -90,7 +90,7 @@ pub struct Inventory {
 /// All sessions of one replica, by node.
 #[derive(Clone, PartialEq, Message)]
 pub struct Report {
-    #[prost(btree_map = "string, enumeration(Standing)", tag = "1")]
+    #[prost(btree_map = "string, enumeration(SyncState)", tag = "1")]
     pub sessions: BTreeMap<String, i32>,
     /// The nodes that it has lately lost or refused.
     #[prost(btree_map = "string, message", tag = "2")]
@@ -123,7 +123,7 @@ pub enum Cause {
 
 /// How a session is doing, from worst to best.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Enumeration)]
-pub enum Standing {
+pub enum SyncState {
     Syncing = 0,
     StoreFailed = 1,
     Behind = 2,

@@ -24,7 +24,7 @@ async fn version_1_is_spoken_byte_for_byte() {
         inventory: Some(Inventory { held: [("i".into(), 2)].into() }),
         stored: true,
         store_failed: true,
-        report: Some(Report { sessions: [("a".into(), Standing::InSync.into())].into(), ..Report::default() }),
+        report: Some(Report { sessions: [("a".into(), SyncState::InSync.into())].into(), ..Report::default() }),
         ..ToHub::default()
     };
     let body = b"\x0a\x08\x01\0\0\0\0\0\0\0\x12\x0e\x0a\x0c\x0a\x01i\x11\x02\0\0\0\0\0\0\0\x18\x01\x20\x01\
