@@ -7,21 +7,23 @@
 //! ```
 
 mod budget;
+mod controllers;
 mod hub;
 mod item;
-mod leader;
 pub mod node;
 pub mod object;
 mod origin;
 pub mod protocol;
 mod references;
 pub mod resource;
+mod status;
 mod tls;
+mod tolerations;
 
 use std::sync::Arc;
 
+pub use controllers::{MAX_LAGGING, explain_lag};
 use hub::{Engine, Hub};
-pub use leader::{MAX_LAGGING, explain_lag};
 use tokio::{net::TcpListener, sync::watch};
 
 use crate::{
@@ -39,12 +41,12 @@ pub async fn run(operator: Operator, ready: ReadinessCheck, listener: TcpListene
     // With no CRD the list never comes, and nodes must still be told to keep their copies.
     syncs.synced_or_crd_missing().await;
     let hub = Arc::new(Hub::new(operator, syncs.clone(), &listener));
-    let outages = leader::Outages::default();
+    let outages = controllers::Outages::default();
     tokio::select! {
         () = hub.clone().serve(listener) => {}
-        () = leader::keep_trust(&hub) => {}
+        () = controllers::keep_trust(&hub) => {}
         () = hub.report_to_leader() => {}
-        () = leader::keep_node_conditions(&hub, &outages) => {}
+        () = controllers::keep_node_conditions(&hub, &outages) => {}
         () = work_while_asked(&hub, syncs, &outages, ready) => {}
     }
 }
@@ -53,14 +55,14 @@ pub async fn run(operator: Operator, ready: ReadinessCheck, listener: TcpListene
 async fn work_while_asked(
     hub: &Arc<Hub>,
     syncs: Cache<view::EdgeSync>,
-    outages: &leader::Outages,
+    outages: &controllers::Outages,
     ready: ReadinessCheck,
 ) {
     let (sender, mut changes) = watch::channel(());
     let _subscription = syncs.subscribe(move |_| sender.send_replace(()));
     let (mut ready, mut trouble) = (Some(ready), syncs.last_error());
     let mut open_gate = || ready.take().into_iter().for_each(ReadinessCheck::mark_ready);
-    let gauges = leader::NodeGauges::register(&hub.operator.metrics);
+    let gauges = controllers::NodeGauges::register(&hub.operator.metrics);
     loop {
         while syncs.all().is_empty() {
             // With no CRD there is no EdgeSync, and a busy API server has not changed what is known.
@@ -82,7 +84,7 @@ async fn work_while_asked(
         let caches = engine.caches.clone();
         tokio::select! {
             () = engine.run(&mut open_gate) => {}
-            () = leader::keep_edge_syncs(hub, &caches, &gauges, outages) => {}
+            () = controllers::keep_edge_syncs(hub, &caches, &gauges, outages) => {}
             _ = changes.wait_for(|()| syncs.all().is_empty()) => {}
         }
     }

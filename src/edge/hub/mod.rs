@@ -6,27 +6,24 @@
 //!                    └── engine ◀── wants                  └──▶ fleet ──▶ the leader
 //! ```
 
-mod admit;
 mod batch;
 mod catalog;
-mod deleted;
-mod engine;
+mod connection;
+mod deleted_syncs;
 mod extra;
-mod fate;
-mod fleet;
 mod graph;
-#[cfg(test)]
-mod graph_tests;
+mod graph_builder;
 pub mod identity;
+mod needed;
 mod nodes;
+mod origin_state;
 mod outbox;
+mod registry;
 mod replicas;
 mod restore;
 mod session;
 mod sources;
-mod token;
-mod transaction;
-mod wants;
+mod token_review;
 
 use std::{
     collections::BTreeMap,
@@ -35,20 +32,20 @@ use std::{
     time::Duration,
 };
 
-use deleted::DeletedSyncs;
-pub use engine::{Caches, Engine, is_same_order, may_change_selection, node_selector};
-pub use fate::Fate;
-use fleet::Fleet;
+use deleted_syncs::DeletedSyncs;
 use graph::Graph;
+pub use graph_builder::{Caches, Engine, is_same_order, may_change_selection, node_selector};
 use identity::Identity;
 use nodes::Nodes;
 pub use nodes::Synced;
+pub use origin_state::Fate;
 use parking_lot::Mutex;
 use prometheus_client::metrics::{
     counter::Counter,
     gauge::Gauge,
     histogram::{Histogram, exponential_buckets},
 };
+use registry::Fleet;
 use tokio::{
     net::TcpListener,
     sync::{Notify, Semaphore, watch},
@@ -89,7 +86,7 @@ pub struct Hub {
     pub address: Option<SocketAddr>,
     /// Wakes the engine.
     work: Notify,
-    token_reviews: token::TokenReviews,
+    token_reviews: token_review::TokenReviews,
     meters: Meters,
 }
 
@@ -144,7 +141,7 @@ impl Hub {
     }
 
     pub async fn serve(self: Arc<Self>, listener: TcpListener) {
-        let admit = |stream, peer, stranger| admit::serve(self.clone(), stream, peer, stranger);
+        let admit = |stream, peer, stranger| connection::serve(self.clone(), stream, peer, stranger);
         tokio::select! {
             () = accept(listener, LIMITS, admit) => {}
             () = identity::follow(&self) => {}

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use super::{Hub, admit::Stream, fleet::Fleet, identity::Identity};
+use super::{Hub, connection::Stream, identity::Identity, registry::Fleet};
 use crate::{
     edge::{
         protocol,

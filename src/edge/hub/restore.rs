@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Hub, catalog::Table, fate::Fate, graph::Graph, outbox::Spared};
+use super::{Hub, catalog::Table, graph::Graph, origin_state::Fate, outbox::Spared};
 use crate::{
     edge::{
         object::Id,

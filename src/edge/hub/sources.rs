@@ -15,7 +15,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     Hub,
     catalog::Table,
-    wants::{Fetch, pods_of},
+    needed::{Fetch, pods_of},
 };
 use crate::{
     controller::queue::backoff,

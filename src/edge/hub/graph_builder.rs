@@ -13,7 +13,8 @@ use tokio::time::Instant;
 use super::{
     Hub, Name,
     catalog::{Rules, Table},
-    extra::{self, Extra, Outcome},
+    extra,
+    extra::{Extra, Outcome},
     graph::Footing,
     sources::Sources,
 };

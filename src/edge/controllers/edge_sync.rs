@@ -13,8 +13,8 @@ use tokio::time::Instant;
 
 use super::{
     Outages,
-    autonomy::{Autonomy, FINALIZER},
-    nodes::are_conditions_removed,
+    edge_node::are_conditions_removed,
+    tolerations::{Autonomy, FINALIZER},
 };
 use crate::{
     api::{EdgeSyncStatus, LaggingNode, NodeCounts},

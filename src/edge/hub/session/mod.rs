@@ -1,5 +1,7 @@
 //! One node's stream. A transaction is sent only when the last is stored, so a slow node builds no queue.
 
+mod transaction;
+
 use std::{convert::Infallible, io, sync::Arc, time::Duration};
 
 use k8s_openapi::jiff::Timestamp;
@@ -11,13 +13,13 @@ use tokio::{
 
 use super::{
     Hub,
-    admit::Stream,
     batch::{Backlog, Update},
-    fleet::SeatHandle,
+    connection::Stream,
     graph::Transaction,
     identity::Identity,
+    registry::SeatHandle,
     restore::{Dismissal, Provenance},
-    transaction::Stored,
+    session::transaction::Stored,
 };
 use crate::edge::{
     origin::Origin,

@@ -11,10 +11,6 @@ use prometheus_client::metrics::{family::Family, gauge::Gauge};
 use serde::Serialize;
 use tokio::time::Instant;
 
-use super::{
-    outages::Outages,
-    synced::{self, Facts, Observed, REFUSED, SWITCHING_BACK, Selection, Step},
-};
 use crate::{
     controller::{
         Queue, conditions,
@@ -27,6 +23,11 @@ use crate::{
     edge::{
         hub::{Hub, Name, Synced, may_change_selection, node_selector},
         protocol::{Cause, SyncState},
+        status::{
+            node_condition as synced,
+            node_condition::{Facts, Observed, REFUSED, SWITCHING_BACK, Selection, Step},
+            outages::Outages,
+        },
     },
     k8s::{cache::Subscription, error::ApiError, key::ObjectKey, kind::NODE, view},
 };

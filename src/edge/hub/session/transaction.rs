@@ -4,13 +4,9 @@ use std::{io, pin::pin};
 
 use tokio::{sync::SemaphorePermit, time::Instant};
 
-use super::{
-    batch::Update,
-    fleet::SeatHandle,
-    graph::Transaction,
-    session::{End, Session},
-};
+use super::{End, Session};
 use crate::edge::{
+    hub::{batch::Update, graph::Transaction, registry::SeatHandle},
     origin::ORIGIN,
     protocol::{Change, Refusal, SyncState, ToHub, ToNode, frame},
 };

@@ -3,6 +3,9 @@
 //! A node's set is its own objects, laid over the shares of the EdgeSyncs that select it. A share is
 //! held once, however many nodes have it, and a session holds only the keys that have changed.
 
+#[cfg(test)]
+mod tests;
+
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
@@ -12,11 +15,11 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use tokio::sync::Notify;
 
 use super::{
-    Name,
-    batch::{self, Backlog, Limits, TRANSACTION_BYTES, Update},
+    Name, batch,
+    batch::{Backlog, Limits, TRANSACTION_BYTES, Update},
     catalog::{Catalog, Rules, Table},
+    needed::{Fetch, Wants, pods_of},
     outbox::{DiskSpace, Outbox, Spared},
-    wants::{Fetch, Wants, pods_of},
 };
 use crate::{
     edge::{

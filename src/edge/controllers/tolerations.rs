@@ -7,7 +7,6 @@ use serde::Serialize;
 use serde_json::Value;
 use tokio::sync::RwLock;
 
-use super::tolerations::Tolerations;
 use crate::{
     controller::{
         Queue,
@@ -20,6 +19,7 @@ use crate::{
         object::{Id, is_finished, text},
         origin::{Origin, is_young},
         references::is_mirror,
+        tolerations::Tolerations,
     },
     k8s::{key::ObjectKey, kind::POD, view},
 };

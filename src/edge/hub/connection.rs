@@ -6,12 +6,7 @@ use k8s_openapi::jiff::Timestamp;
 use tokio::{io::AsyncWriteExt, net::TcpStream};
 use tokio_rustls::server::TlsStream;
 
-use super::{
-    Hub,
-    identity::Identity,
-    replicas,
-    session::{self, End},
-};
+use super::{Hub, identity::Identity, replicas, session, session::End};
 use crate::{
     daemon::accept::Stranger,
     edge::{

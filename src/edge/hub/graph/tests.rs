@@ -8,13 +8,13 @@ use std::{
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 
-use super::{
-    batch::Update,
-    catalog::{Rules, Table},
-    graph::{Footing, Graph},
-};
+use super::{Footing, Graph};
 use crate::{
     edge::{
+        hub::{
+            batch::Update,
+            catalog::{Rules, Table},
+        },
         item::Item,
         object::{Id, Object, text},
         protocol::{Inventory, digest},
