@@ -1,4 +1,4 @@
-//! Objects as they travel and are stored: JSON in one fixed form, so that equal objects have equal hashes.
+//! Objects as they are sent and stored: canonical JSON, so that equal objects have equal hashes.
 
 use std::{borrow::Borrow, collections::BTreeMap, fmt, ops::Bound, sync::Arc};
 
@@ -8,11 +8,11 @@ use serde_json::Value;
 
 use crate::k8s::{key::ObjectKey, kind, kind::Kind, selector::Labels};
 
-const OPENING: &str = r#"{"metadata":{"#;
+const JSON_PREFIX: &str = r#"{"metadata":{"#;
 
 #[cfg(test)]
 thread_local! {
-    /// Counts how often an object is decoded, for the tests of what a change costs.
+    /// Counts how often an object is decoded, for the tests that bound the cost of a change.
     pub static READS: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
 }
 
@@ -89,8 +89,8 @@ pub fn within<'a, T>(
         .take_while(move |(id, _)| id.0.starts_with(&prefix))
 }
 
-/// JSON with `metadata` first and all other keys sorted. It lacks what changes without meaning:
-/// the resource version, the managed fields and a Node's heartbeat times.
+/// Canonical JSON, with `metadata` first and all other keys sorted. It omits the fields that change although the
+/// object has not: the resource version, the managed fields and a Node's heartbeat times.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Object {
     pub hash: u64,
@@ -98,7 +98,7 @@ pub struct Object {
 }
 
 impl fmt::Debug for Object {
-    /// Never the content, which may be a Secret's.
+    /// Shows only the hash, since the object may be a Secret.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:016x}", self.hash)
     }
@@ -124,11 +124,11 @@ impl Object {
         Self::from_json(format!(r#"{{"metadata":{metadata},{}"#, rest.strip_prefix('{')?).into())
     }
 
-    /// Takes JSON that is already in the fixed form.
+    /// Takes JSON that is already canonical.
     pub fn from_json(json: Vec<u8>) -> Option<Self> {
         let digest = ring::digest::digest(&ring::digest::SHA256, &json);
         let hash = u64::from_be_bytes(*digest.as_ref().first_chunk()?);
-        json.starts_with(OPENING.as_bytes()).then(|| Self { hash, json: json.into_boxed_slice().into() })
+        json.starts_with(JSON_PREFIX.as_bytes()).then(|| Self { hash, json: json.into_boxed_slice().into() })
     }
 
     /// Keeps only the hash, the names and the first few labels.
@@ -147,13 +147,13 @@ impl Object {
         &self.json
     }
 
-    /// Appends the JSON with a resource version in it.
+    /// Appends the JSON to `out`, with `version` as its resource version.
     pub fn write(&self, version: u64, out: &mut Vec<u8>) {
-        out.extend_from_slice(format!(r#"{OPENING}"resourceVersion":"{version}","#).as_bytes());
-        out.extend_from_slice(&self.json[OPENING.len()..]);
+        out.extend_from_slice(format!(r#"{JSON_PREFIX}"resourceVersion":"{version}","#).as_bytes());
+        out.extend_from_slice(&self.json[JSON_PREFIX.len()..]);
     }
 
-    /// The fields that `T` names, or its default if they do not fit it.
+    /// Decodes the fields that `T` has. Returns the default if they cannot be decoded.
     pub fn read<T: DeserializeOwned + Default>(&self) -> T {
         #[cfg(test)]
         READS.set(READS.get() + 1);
@@ -168,7 +168,7 @@ impl Object {
         self.read::<Named>().metadata
     }
 
-    /// A quick test that spares decoding the pods and endpoints of other nodes.
+    /// A text search that avoids decoding the pods and endpoints of other nodes.
     pub fn mentions_node(&self, node: &str) -> bool {
         str::from_utf8(&self.json).is_ok_and(|json| json.contains(&format!(r#""nodeName":"{node}""#)))
     }
@@ -196,7 +196,7 @@ pub fn elements(value: &Value) -> std::slice::Iter<'_, Value> {
     value.as_array().map(|list| list.iter()).unwrap_or_default()
 }
 
-/// Whether a Pod's or a Node's status has the condition Ready.
+/// Whether a Pod's or a Node's status has the condition Ready=True.
 pub fn is_ready(status: &Value) -> bool {
     elements(&status["conditions"]).any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
 }
@@ -213,7 +213,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_fixed_form_keeps_unknown_fields_and_drops_noise() {
+    fn canonical_json_drops_only_volatile_fields() {
         let node = json!({
             "status": {"conditions": [{"type": "Ready", "lastHeartbeatTime": "now"}]},
             "future": 1,
@@ -228,7 +228,7 @@ mod tests {
     }
 
     #[test]
-    fn an_id_gives_back_its_parts() {
+    fn an_id_splits_into_its_parts() {
         let id = Id::new(&kind::ENDPOINT_SLICE, "shop", "web");
         assert_eq!((id.resource(), id.namespace(), id.name()), ("discovery.k8s.io/v1/endpointslices", "shop", "web"));
         assert!(id.is(&kind::ENDPOINT_SLICE) && !id.is(&kind::SERVICE));

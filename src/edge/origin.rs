@@ -1,7 +1,7 @@
-//! Which EdgeSync, on which Node, a copy or a toleration came from.
+//! An origin records which EdgeSync, selecting which Node, caused a copy or an extended toleration.
 //!
-//! A restore from a backup gives objects new UIDs. So the UIDs that were noted with a copy show whether something that
-//! the cluster lacks was deleted, or has not been restored yet.
+//! A restore from a backup gives objects new UIDs. So the UIDs in an origin show whether an object that the cluster
+//! lacks was deleted, or has just not been restored yet.
 
 use std::fmt;
 
@@ -15,15 +15,15 @@ use crate::k8s::{
     kind::{Kind, NAMESPACE},
 };
 
-/// A node stores these with its copy. No description names the kind, so the local API does not serve them.
+/// A node stores origins in its copy. The kind has no description, so the local API does not serve them.
 pub static ORIGIN: Kind = Kind::new("edge.moorline.dev/v1", "Origin", "origins");
 
-/// Every copy has this Namespace, and its UID is that of the cluster.
+/// Every copy has this Namespace, and its UID identifies the cluster.
 pub fn kube_system() -> Id {
     Id::new(&NAMESPACE, "", "kube-system")
 }
 
-/// Whether an object was made so lately that the rest of a restore may still be on its way.
+/// Whether an object was created so recently that it may be part of a restore that has not finished.
 pub fn is_young(created: Timestamp) -> bool {
     created.checked_add(RESTORE_GRACE).is_ok_and(|end| Timestamp::now() < end)
 }
@@ -48,7 +48,7 @@ impl Origin {
         Some(Self { sync: sync.into(), sync_uid: sync_uid.into(), node_uid: node_uid.into() })
     }
 
-    /// All that it says is in its id, since a node's inventory gives the hub nothing but ids and hashes.
+    /// The origin as an object. All of its content is in the id, since a node's inventory has only ids and hashes.
     pub fn object(&self) -> Option<(Id, Object)> {
         #[derive(Serialize)]
         struct Named {

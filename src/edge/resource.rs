@@ -1,4 +1,5 @@
-//! The kinds in a node's set. Each is described by an object in the set itself, so a node needs no list of its own.
+//! The kinds that a node's copy can hold. The hub sends a *description* of each kind as an object in the copy, so the
+//! node can serve discovery without a list of kinds of its own.
 
 use serde::{Deserialize, Serialize};
 
@@ -14,15 +15,15 @@ pub static VOLUME: Kind = Kind::new("v1", "PersistentVolume", "persistentvolumes
 pub static VOLUME_ATTACHMENT: Kind = Kind::new("storage.k8s.io/v1", "VolumeAttachment", "volumeattachments");
 pub static VOLUME_CLAIM: Kind = Kind::new("v1", "PersistentVolumeClaim", "persistentvolumeclaims");
 
-/// The kubelet reads ClusterTrustBundles in one of these, and a cluster may serve any of them or none.
+/// The kubelet reads ClusterTrustBundles in one of these versions, and a cluster may serve any of them or none.
 pub const TRUST_BUNDLE_VERSIONS: [&str; 3] =
     ["certificates.k8s.io/v1", "certificates.k8s.io/v1beta1", "certificates.k8s.io/v1alpha1"];
 pub const TRUST_BUNDLES: &str = "clustertrustbundles";
 
-/// The kind of the descriptions. No API server knows it.
+/// The kind of the descriptions. It exists only in copies, not on any API server.
 pub static DESCRIPTION: Kind = Kind::new("edge.moorline.dev/v1", "Description", "descriptions");
 
-/// What every node gets: the kind, whether it is namespaced, and its short name.
+/// The kinds that every node gets: the kind, whether it is namespaced, and its short name.
 static BUILT_IN: [(&Kind, bool, Option<&str>); 16] = [
     (&kind::CONFIG_MAP, true, Some("cm")),
     (&kind::ENDPOINT_SLICE, true, None),
@@ -42,6 +43,7 @@ static BUILT_IN: [(&Kind, bool, Option<&str>); 16] = [
     (&VOLUME_CLAIM, true, Some("pvc")),
 ];
 
+/// `resource` is `<apiVersion>/<plural>`.
 pub fn built_in_kind(resource: &str) -> Option<&'static Kind> {
     let (api_version, plural) = resource.rsplit_once('/')?;
     BUILT_IN.iter().map(|(kind, ..)| *kind).find(|kind| kind.api_version == api_version && kind.plural == plural)
@@ -68,7 +70,7 @@ impl Resource {
         })
     }
 
-    /// As [`Id::resource`] gives it.
+    /// `<apiVersion>/<plural>`, the same as [`Id::resource`].
     pub fn name(&self) -> String {
         format!("{}/{}", self.group_version, self.plural)
     }

@@ -1,10 +1,10 @@
-//! One version of an object, compressed against the one before.
+//! One version of an object, compressed against the previous version.
 
 use std::io::Read;
 
 use prost::Message;
 
-use super::frame::{LEVEL, MAX_BYTES};
+use super::frame::{MAX_BYTES, ZSTD_LEVEL};
 use crate::edge::object::Object;
 
 #[derive(Clone, PartialEq, Message)]
@@ -18,11 +18,13 @@ pub struct Delta {
 
 impl Delta {
     pub fn between(old: &Object, new: &Object) -> Option<Self> {
-        let mut zstd = zstd::bulk::Compressor::new(LEVEL).ok()?.compress_with_prefix(new.json(), old.json()).ok()?;
+        let mut zstd =
+            zstd::bulk::Compressor::new(ZSTD_LEVEL).ok()?.compress_with_prefix(new.json(), old.json()).ok()?;
         zstd.shrink_to_fit();
         Some(Self { base: old.hash, zstd })
     }
 
+    /// `None` if `old` is not the base, or if the delta is corrupt or too large.
     pub fn apply(&self, old: &Object) -> Option<Object> {
         if old.hash != self.base {
             return None;
@@ -42,7 +44,7 @@ mod tests {
     use crate::k8s::kind::ENDPOINT_SLICE;
 
     #[test]
-    fn a_small_change_is_a_small_delta_that_fits_only_its_base() {
+    fn a_small_change_gives_a_small_delta() {
         let slice = |unready: u64| {
             let endpoint = |n| json!({"uid": fastrand::Rng::with_seed(n).u128(..).to_string(), "ready": n != unready});
             let endpoints: Vec<_> = (0..100).map(endpoint).collect();

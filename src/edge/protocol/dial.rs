@@ -22,7 +22,7 @@ use crate::{
 pub type ClientCertificate = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
 pub type HubStream = TlsStream<Socket>;
 
-/// Dials a hub and says `hello`.
+/// Connects to a hub, verifies it against `authorities`, and sends `hello`.
 pub async fn dial(
     dialer: &Dialer,
     url: &HubUrl,

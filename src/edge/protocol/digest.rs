@@ -1,4 +1,5 @@
-//! A summary of a set in two kilobytes, which shows in which parts two sets differ.
+//! Summarises a set of objects in two kilobytes. Comparing two digests shows in which buckets the sets differ, so a
+//! node that reconnects lists only those.
 
 use crate::edge::object::Id;
 
@@ -19,7 +20,7 @@ pub fn of<'a>(objects: impl Iterator<Item = (&'a Id, u64)>) -> Vec<u64> {
     sums
 }
 
-/// In rising order.
+/// The buckets whose sums differ, in ascending order.
 pub fn differing(ours: &[u64], theirs: &[u64]) -> Vec<u32> {
     (0..).zip(ours).filter(|(index, sum)| theirs.get(*index as usize) != Some(sum)).map(|(index, _)| index).collect()
 }

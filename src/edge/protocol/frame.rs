@@ -1,19 +1,19 @@
 //! Frames: a 32-bit length, one byte that names the compression, and a protobuf message.
 //!
-//! Each is compressed by itself, so an idle session holds no compressor.
+//! Each frame is compressed on its own, so an idle session holds no compressor.
 
 use std::{io, time::Duration};
 
 use prost::Message;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-/// For a message, compressed or not.
+/// The limit on a message, both before and after decompression.
 pub const MAX_BYTES: usize = 8 << 20;
 pub const MAX_HELLO_BYTES: usize = 16 << 10;
-/// A link that carries nothing for this long is dead.
+/// The read timeout. A link that carries nothing for this long, not even a heartbeat, is dead.
 pub const SILENCE: Duration = Duration::from_secs(25);
-pub const LEVEL: i32 = 3;
-const WORTH_COMPRESSING: usize = 256;
+pub const ZSTD_LEVEL: i32 = 3;
+const MIN_COMPRESSED_BYTES: usize = 256;
 const PLAIN: u8 = 0;
 const ZSTD: u8 = 1;
 
@@ -23,8 +23,9 @@ pub fn malformed(what: &str) -> io::Error {
 
 pub fn encode(message: &impl Message) -> Vec<u8> {
     let plain = message.encode_to_vec();
-    let packed = (plain.len() >= WORTH_COMPRESSING).then(|| zstd::bulk::compress(&plain, LEVEL).ok()).flatten();
-    let (compression, body) = packed.as_ref().map_or((PLAIN, &plain), |packed| (ZSTD, packed));
+    let compressed =
+        if plain.len() >= MIN_COMPRESSED_BYTES { zstd::bulk::compress(&plain, ZSTD_LEVEL).ok() } else { None };
+    let (compression, body) = compressed.as_ref().map_or((PLAIN, &plain), |compressed| (ZSTD, compressed));
     [&u32::try_from(body.len()).unwrap_or(u32::MAX).to_be_bytes()[..], &[compression], body].concat()
 }
 
@@ -37,11 +38,11 @@ pub async fn send(stream: &mut (impl AsyncWrite + Unpin), message: &impl Message
     write(stream, &encode(message)).await
 }
 
-/// Memory is taken as bytes arrive, not as the length promises them.
+/// The buffer grows as bytes arrive, so a false length cannot make the receiver allocate.
 pub async fn receive<M: Message + Default>(stream: &mut (impl AsyncRead + Unpin), limit: usize) -> io::Result<M> {
-    let mut head = [0; 5];
-    patiently(stream.read_exact(&mut head)).await?;
-    let [length @ .., compression] = head;
+    let mut header = [0; 5];
+    with_read_timeout(stream.read_exact(&mut header)).await?;
+    let [length @ .., compression] = header;
     let length = u32::from_be_bytes(length) as usize;
     if length > limit {
         return Err(malformed("a frame that is too large"));
@@ -49,24 +50,26 @@ pub async fn receive<M: Message + Default>(stream: &mut (impl AsyncRead + Unpin)
     let mut body = Vec::new();
     let mut rest = stream.take(length as u64);
     while body.len() < length {
-        if patiently(rest.read_buf(&mut body)).await? == 0 {
+        if with_read_timeout(rest.read_buf(&mut body)).await? == 0 {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
     }
     let plain = match compression {
         PLAIN => body,
-        ZSTD => unpack(&body, limit).ok_or_else(|| malformed("a frame that does not unpack within the limit"))?,
+        ZSTD => {
+            decompress(&body, limit).ok_or_else(|| malformed("a frame that does not decompress within the limit"))?
+        }
         _ => return Err(malformed("a frame in an unknown compression")),
     };
     M::decode(&*plain).map_err(|_| malformed("a frame that holds no message"))
 }
 
-fn unpack(body: &[u8], limit: usize) -> Option<Vec<u8>> {
+fn decompress(body: &[u8], limit: usize) -> Option<Vec<u8>> {
     let size = usize::try_from(zstd::zstd_safe::get_frame_content_size(body).ok()??).ok()?;
-    (size <= limit).then(|| zstd::bulk::decompress(body, size).ok())?
+    if size <= limit { zstd::bulk::decompress(body, size).ok() } else { None }
 }
 
-async fn patiently<T>(read: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+async fn with_read_timeout<T>(read: impl Future<Output = io::Result<T>>) -> io::Result<T> {
     match tokio::time::timeout(SILENCE, read).await {
         Err(_) => Err(io::Error::new(io::ErrorKind::TimedOut, "the link has gone silent")),
         Ok(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => {

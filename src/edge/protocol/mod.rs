@@ -1,4 +1,4 @@
-//! The stream between a node and the hub. docs/edge-formats.md describes it.
+//! The protocol between a node and the hub. docs/edge-formats.md specifies it.
 //!
 //! ```text
 //! node                                hub
@@ -28,38 +28,43 @@ use serde::{Deserialize, Serialize};
 pub use delta::Delta;
 pub use dial::{ClientCertificate, HubStream, dial};
 
+/// The hub's end of a connection. The dialling end is a [`HubStream`].
+pub type AcceptedStream = tokio_rustls::server::TlsStream<tokio::net::TcpStream>;
+
 pub const VERSION: u32 = 1;
-/// Counts the additions to [`VERSION`], which each side uses only if the other has them. The first release sends 0.
+/// Counts the compatible additions to [`VERSION`]. Each side uses one only if its peer's revision has it too. The first
+/// release sends 0.
 pub const REVISION: u32 = 1;
 /// The name in the hub's certificate, whatever address it is reached at.
 pub const HUB_NAME: &str = "hub.moorline.internal";
 pub const HEARTBEAT: Duration = Duration::from_secs(8);
-/// For dialling, TLS and the Hello together.
+/// The timeout for dialling, the TLS handshake and the Hello together.
 pub const GREETING_DEADLINE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Hello {
-    /// Every version that the caller speaks.
+    /// Every version that the client speaks.
     #[prost(uint32, repeated, tag = "1")]
     pub versions: Vec<u32>,
-    /// Only to catch a mix-up: the credential decides who the caller is.
+    /// This only catches a misconfiguration. The credential decides which node the client is.
     #[prost(string, tag = "2")]
     pub node: String,
-    /// For a node with no client certificate.
+    /// The bearer token of a node that has no client certificate.
     #[prost(string, tag = "3")]
     pub token: String,
-    /// From another replica, which has come to report its sessions.
+    /// Set by another replica that connects to report its sessions.
     #[prost(bytes = "vec", tag = "4")]
     pub replica_key: Vec<u8>,
     #[prost(uint32, tag = "5")]
     pub revision: u32,
-    /// The copy's origins and its kube-system, by which the hub decides whether an unselected node drops the copy.
+    /// The copy's origins and its kube-system. The hub decides from them whether an unselected node erases its copy.
     #[prost(message, optional, tag = "6")]
     pub provenance: Option<Inventory>,
 }
 
 #[derive(Clone, PartialEq, Message)]
 pub struct ToHub {
+    /// The node's first message after the Welcome. See [`digest`].
     #[prost(fixed64, repeated, tag = "1")]
     pub digest: Vec<u64>,
     #[prost(message, optional, tag = "2")]
@@ -67,7 +72,7 @@ pub struct ToHub {
     /// The last transaction is on disk.
     #[prost(bool, tag = "3")]
     pub stored: bool,
-    /// It is not, and the node keeps trying.
+    /// The last transaction could not be stored. The node keeps trying, unless `discarded` is set too.
     #[prost(bool, tag = "4")]
     pub store_failed: bool,
     #[prost(message, optional, tag = "5")]
@@ -80,7 +85,7 @@ pub struct ToHub {
     pub discarded: bool,
 }
 
-/// Hashes by id.
+/// The objects that a node holds, as hashes by id.
 #[derive(Clone, PartialEq, Message)]
 pub struct Inventory {
     #[prost(btree_map = "string, fixed64", tag = "1")]
@@ -92,7 +97,7 @@ pub struct Inventory {
 pub struct Report {
     #[prost(btree_map = "string, enumeration(SyncState)", tag = "1")]
     pub sessions: BTreeMap<String, i32>,
-    /// The nodes that it has lately lost or refused.
+    /// The nodes that the replica has recently lost or refused.
     #[prost(btree_map = "string, message", tag = "2")]
     pub absences: BTreeMap<String, Absence>,
 }
@@ -101,7 +106,7 @@ pub struct Report {
 pub struct Absence {
     #[prost(enumeration = "Cause", tag = "1")]
     pub cause: i32,
-    /// An age, since the replicas' clocks need not agree.
+    /// An age rather than a time, since the replicas' clocks need not agree.
     #[prost(uint32, tag = "2")]
     pub milliseconds_ago: u32,
 }
@@ -110,18 +115,20 @@ pub struct Absence {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Enumeration)]
 pub enum Cause {
     Unknown = 0,
+    /// The daemon shut down cleanly.
     Stopped = 1,
-    /// The connection was closed, by a node that would have said goodbye.
+    /// The connection was closed without the goodbye that a clean shutdown sends.
     Closed = 2,
+    /// Nothing arrived for [`frame::SILENCE`].
     Silent = 3,
     Credential = 4,
     NotSelected = 5,
-    /// Nothing selects the node, but a restore may be under way.
+    /// No EdgeSync selects the node, but a restore may be under way.
     AwaitingRestore = 6,
     HubNotReady = 7,
 }
 
-/// How a session is doing, from worst to best.
+/// How current a connected node is, from worst to best.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Enumeration)]
 pub enum SyncState {
     Syncing = 0,
@@ -138,14 +145,15 @@ pub struct ToNode {
     pub refusal: Option<Refusal>,
     #[prost(message, optional, tag = "3")]
     pub trust: Option<Trust>,
+    /// Asks for the node's inventory of these buckets of the digest.
     #[prost(uint32, repeated, tag = "4")]
     pub differing: Vec<u32>,
     #[prost(message, repeated, tag = "5")]
     pub changes: Vec<Change>,
-    /// The changes since the last commit are to be stored, all or none.
+    /// The changes since the last commit are to be stored atomically.
     #[prost(bool, tag = "6")]
     pub commit: bool,
-    /// With `commit`: the node still lacks something after this transaction.
+    /// Only with `commit`. The node is still not in sync after this transaction.
     #[prost(bool, tag = "7")]
     pub more: bool,
 }
@@ -165,12 +173,12 @@ pub struct Welcome {
 pub struct Refusal {
     #[prost(string, tag = "1")]
     pub message: String,
-    /// The hub is sure that no EdgeSync selects the node, which is to drop its copy.
+    /// The hub is sure that no EdgeSync selects the node, so the node must erase its copy.
     #[prost(bool, tag = "2")]
     pub not_selected: bool,
     #[prost(enumeration = "Cause", tag = "3")]
     pub cause: i32,
-    /// The cluster may not have all of the node's pods back yet, so the node is to keep those that it lacks.
+    /// A restore may not have brought back all of the node's pods yet, so the node keeps those that the cluster lacks.
     #[prost(bool, tag = "4")]
     pub is_restoring: bool,
 }
@@ -185,7 +193,7 @@ impl Refusal {
     }
 }
 
-/// A deletion if it has neither `json` nor `delta`.
+/// A new version of one object. With neither `json` nor `delta`, it deletes the object.
 #[derive(Clone, PartialEq, Message)]
 pub struct Change {
     #[prost(string, tag = "1")]
@@ -196,7 +204,7 @@ pub struct Change {
     pub delta: Option<Delta>,
 }
 
-/// Where the hub is, and how to know it.
+/// The hub's addresses, and the CAs by which a node verifies the hub.
 #[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
 pub struct Trust {
     /// In PEM.
@@ -207,6 +215,7 @@ pub struct Trust {
 }
 
 impl Trust {
+    /// The data of the ConfigMap that publishes this.
     pub fn to_data(&self) -> BTreeMap<String, String> {
         [("ca.crt".into(), self.authorities.clone()), ("hubURLs".into(), self.urls.join("\n"))].into()
     }

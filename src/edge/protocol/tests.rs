@@ -1,6 +1,4 @@
-use std::io;
-
-use std::fmt::Debug;
+use std::{fmt::Debug, io};
 
 use super::*;
 use crate::edge::object::{Id, Object};
@@ -15,7 +13,7 @@ async fn assert_frame<M: Message + Default + PartialEq + Debug>(body: &[u8], mes
 }
 
 #[tokio::test]
-async fn version_1_is_spoken_byte_for_byte() {
+async fn version_1_is_stable_byte_for_byte() {
     let hello =
         Hello { versions: vec![1], node: "a".into(), token: "t".into(), replica_key: vec![7], ..Hello::default() };
     assert_frame(b"\x0a\x01\x01\x12\x01a\x1a\x01t\x22\x01\x07", hello).await;
@@ -48,7 +46,7 @@ async fn version_1_is_spoken_byte_for_byte() {
 }
 
 #[tokio::test]
-async fn a_small_frame_that_unpacks_past_the_limit_is_refused() {
+async fn a_compression_bomb_is_refused() {
     let bomb = frame::encode(&Hello { token: "a".repeat(1 << 20), ..Hello::default() });
     assert!(bomb.len() < 200);
     assert!(read::<Hello>(&bomb, frame::MAX_BYTES).await.is_ok());
@@ -56,7 +54,7 @@ async fn a_small_frame_that_unpacks_past_the_limit_is_refused() {
 }
 
 #[tokio::test]
-async fn any_message_survives_a_frame_and_no_damage_to_one_panics() {
+async fn a_damaged_frame_never_panics() {
     let mut random = fastrand::Rng::with_seed(1);
     let base = Object::from_json(br#"{"metadata":{"name":"a"}}"#.into()).unwrap();
     for _ in 0..2000 {
