@@ -1,6 +1,6 @@
 //! Limits the memory that the hub spends on the objects of one namespace.
 //!
-//! An object is charged for as long as anything holds it, a slow node's transaction included.
+//! An object counts against the limit for as long as anything holds it, including a slow node's transaction.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -11,13 +11,13 @@ use parking_lot::Mutex;
 
 pub const DEFAULT_LIMIT_MIB: u32 = 256;
 /// Larger objects may not use the last eighth of the limit, so a namespace's pods still fit beside its ConfigMaps.
-const SMALL_OBJECT: usize = 32 << 10;
+const SMALL_OBJECT_BYTES: usize = 32 << 10;
 
 #[derive(Clone)]
 pub struct Budget(Arc<Mutex<State>>);
 
 struct State {
-    /// For one namespace, in bytes.
+    /// The limit for one namespace, in bytes. All namespaces together get twice that.
     limit: usize,
     total: usize,
     used: HashMap<Arc<str>, usize>,
@@ -25,7 +25,7 @@ struct State {
     refused: BTreeMap<Arc<str>, usize>,
 }
 
-/// One object's place in the budget, or the note that it has none. Dropping it gives that back.
+/// The bytes that one object takes from the budget, or the record that it did not fit. Dropping it undoes either.
 pub struct Charge {
     budget: Budget,
     namespace: Arc<str>,
@@ -42,11 +42,12 @@ impl Default for Budget {
 
 impl State {
     fn has_room(&self, namespace: &str, bytes: usize, freed: usize) -> bool {
-        let after = (self.used.get(namespace).copied().unwrap_or(0) + bytes).saturating_sub(freed);
-        let limit = if bytes > SMALL_OBJECT { self.limit / 8 * 7 } else { self.limit };
-        // When all namespaces together are too much, those that use little are still served.
-        let is_modest = after <= self.limit / 64;
-        after <= limit && (is_modest || (self.total + bytes).saturating_sub(freed) <= self.limit.saturating_mul(2))
+        let used_after = (self.used.get(namespace).copied().unwrap_or(0) + bytes).saturating_sub(freed);
+        let limit = if bytes > SMALL_OBJECT_BYTES { self.limit / 8 * 7 } else { self.limit };
+        // When the total is used up, namespaces that use little are still served.
+        let uses_little = used_after <= self.limit / 64;
+        used_after <= limit
+            && (uses_little || (self.total + bytes).saturating_sub(freed) <= self.limit.saturating_mul(2))
     }
 }
 
@@ -63,7 +64,7 @@ impl Budget {
         self.0.lock().has_room(namespace, bytes, 0)
     }
 
-    /// `replaced` is the charge of the object's last version, which is about to be dropped.
+    /// `replaced` is the charge of the object's previous version, which is about to be dropped.
     pub fn charge(&self, namespace: &Arc<str>, bytes: usize, replaced: Option<&Charge>) -> Charge {
         let mut state = self.0.lock();
         let freed = replaced.filter(|replaced| !replaced.is_refused).map_or(0, |replaced| replaced.bytes);
@@ -77,8 +78,8 @@ impl Budget {
         Charge { budget: self.clone(), namespace: namespace.clone(), bytes, is_refused }
     }
 
-    /// The first few namespaces of which an object did not fit.
-    pub fn exceeded_by(&self) -> Vec<Arc<str>> {
+    /// The first few namespaces that have an object which did not fit.
+    pub fn namespaces_over_limit(&self) -> Vec<Arc<str>> {
         self.0.lock().refused.keys().take(8).cloned().collect()
     }
 }
@@ -112,19 +113,19 @@ mod tests {
     }
 
     #[test]
-    fn a_full_namespace_still_takes_small_objects_and_new_versions() {
+    fn a_full_namespace_keeps_some_headroom() {
         let (budget, shop) = (Budget::default(), Arc::from("shop"));
         let held = fill(&budget, "shop");
         assert_eq!(held.len(), 224);
         assert!(!budget.charge(&shop, 4096, None).is_refused && !budget.charge(&shop, MIB, held.first()).is_refused);
         let refused = budget.charge(&shop, MIB, None);
-        assert_eq!(budget.exceeded_by(), [shop]);
+        assert_eq!(budget.namespaces_over_limit(), [shop]);
         drop((held, refused));
-        assert!(budget.exceeded_by().is_empty() && budget.has_room("shop", 224 * MIB));
+        assert!(budget.namespaces_over_limit().is_empty() && budget.has_room("shop", 224 * MIB));
     }
 
     #[test]
-    fn namespaces_that_fill_the_total_leave_room_for_a_modest_one() {
+    fn a_full_total_leaves_room_for_a_small_namespace() {
         let budget = Budget::default();
         let held = ["a", "b", "c", "d"].map(|namespace| fill(&budget, namespace));
         assert_eq!(held.each_ref().map(Vec::len), [224, 224, 64, 4]);

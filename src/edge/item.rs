@@ -1,4 +1,4 @@
-//! An object with its links to others, and the walk along them that gives a node its own objects.
+//! An object together with its references, and the traversal of those that finds a node's own objects.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -12,16 +12,16 @@ use super::{
     budget::{Budget, Charge},
     object::{Id, Object, text},
     protocol::Delta,
-    references::{self, named},
+    references::{self, checked_id},
     resource::{CSI_NODE, VOLUME, VOLUME_ATTACHMENT, VOLUME_CLAIM},
 };
 use crate::k8s::{key::ObjectKey, kind, kind::Kind};
 
 pub const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
-/// On a pod whose tolerations were lengthened: what they were before.
+/// The annotation with the original values of a pod's extended tolerations.
 pub const ORIGINAL_TOLERATIONS: &str = "moorline.dev/original-tolerations";
 
-/// About what the hub's indexes spend on one object, or on one reference.
+/// Roughly the memory that the hub's indexes spend on one object, or on one reference.
 const INDEX_BYTES: usize = 512;
 const MAX_STUB_LABELS: usize = 16;
 
@@ -29,15 +29,15 @@ pub type Items = BTreeMap<Id, Arc<Item>>;
 
 pub struct Item {
     pub object: Object,
-    /// Where a Pod or a VolumeAttachment is.
+    /// The node of a Pod or of a VolumeAttachment.
     pub node: Option<Arc<str>>,
-    /// What a node that has this object needs too.
+    /// The objects that a node needs along with this one.
     pub references: Vec<Id>,
     /// The Service of an EndpointSlice, or the claim of a PersistentVolume.
     pub parent: Option<Id>,
-    /// Made once, for all the nodes that have the version before this one.
+    /// The difference from the previous version. It is computed once for all nodes that have that version.
     pub delta: OnceLock<Delta>,
-    /// Only at the hub, and only for an object in a namespace.
+    /// Set only on the hub, and only for a namespaced object.
     charge: Option<Charge>,
 }
 
@@ -58,25 +58,26 @@ impl Item {
         Self::new(kind, serde_json::from_str(json)?)
     }
 
-    /// Whether the object is over its namespace's limit. Only its hash, names and labels are known then, so a node
-    /// is sent nothing of it, and keeps the version that it has.
+    /// Whether the object is over its namespace's memory limit. The hub then keeps only its hash, name and labels. It
+    /// is not sent, so a node keeps the version that it has.
     pub fn is_stub(&self) -> bool {
         self.charge.as_ref().is_some_and(|charge| charge.is_refused)
     }
 
-    /// What the whole object would take, if this is a stub.
-    pub fn refused_bytes(&self) -> Option<usize> {
+    /// The size of the whole object, if this is a stub.
+    pub fn stub_bytes(&self) -> Option<usize> {
         self.charge.as_ref().filter(|charge| charge.is_refused).map(|charge| charge.bytes)
     }
 
-    /// Charges the object to its namespace, or makes a stub of it.
-    pub fn within(mut self, budget: &Budget, kind: &Kind, key: &ObjectKey, replaced: Option<&Self>) -> Self {
-        // A cache drops an object that equals the one that it has.
+    /// Charges the object to its namespace's budget, or turns it into a stub if it does not fit.
+    pub fn charge_to(mut self, budget: &Budget, kind: &Kind, key: &ObjectKey, replaced: Option<&Self>) -> Self {
+        // An unchanged object needs no charge, since the cache discards it and keeps the one that it has.
         if key.namespace.is_empty() || replaced == Some(&self) {
             return self;
         }
         let mut links = self.references.len();
         if *kind == kind::ENDPOINT_SLICE {
+            // An estimate for the index of backend pods, which saves decoding the slice.
             links += str::from_utf8(self.object.json()).map_or(0, |json| json.matches("targetRef").count()) / 2;
         }
         let bytes = self.object.json().len() + INDEX_BYTES * (1 + links);
@@ -98,18 +99,18 @@ impl Item {
         let (references, parent) = if *kind == kind::POD {
             (references::of_pod(&value), None)
         } else if *kind == VOLUME_CLAIM {
-            (Vec::from_iter(named(&VOLUME, "", text(&spec["volumeName"]))), None)
+            (Vec::from_iter(checked_id(&VOLUME, "", text(&spec["volumeName"]))), None)
         } else if *kind == VOLUME {
             let claim = &spec["claimRef"];
-            (references::of_volume(&value), named(&VOLUME_CLAIM, text(&claim["namespace"]), text(&claim["name"])))
+            (references::of_volume(&value), checked_id(&VOLUME_CLAIM, text(&claim["namespace"]), text(&claim["name"])))
         } else if *kind == kind::ENDPOINT_SLICE {
             let service = text(&metadata["labels"][SERVICE_NAME_LABEL]);
-            (Vec::new(), named(&kind::SERVICE, text(&metadata["namespace"]), service))
+            (Vec::new(), checked_id(&kind::SERVICE, text(&metadata["namespace"]), service))
         } else {
             (Vec::new(), None)
         };
-        let node =
-            spec["nodeName"].as_str().filter(|_| *kind == kind::POD || *kind == VOLUME_ATTACHMENT).map(Arc::from);
+        let is_assigned = *kind == kind::POD || *kind == VOLUME_ATTACHMENT;
+        let node = if is_assigned { spec["nodeName"].as_str().map(Arc::from) } else { None };
         let object = Object::new(kind, value).ok_or_else(|| serde_json::Error::missing_field("metadata.name"))?;
         Ok(Self { node, references, parent, ..object.into() })
     }
@@ -117,25 +118,26 @@ impl Item {
 
 #[derive(Default)]
 pub struct Reached {
-    /// All that was looked for, whether or not it exists.
+    /// Every id that was looked up, whether or not the object exists.
     pub sought: BTreeSet<Id>,
     pub found: Items,
 }
 
-/// Follows references from a node's own Node and CSINode, and from what is `placed` on it.
-pub fn reach(node: &str, placed: impl Iterator<Item = Id>, find: impl Fn(&Id) -> Option<Arc<Item>>) -> Reached {
-    let mut reach = Reached::default();
-    let roots = placed.chain([&kind::NODE, &CSI_NODE].map(|kind| Id::new(kind, "", node)));
-    let mut open: Vec<(Option<Id>, Id)> = roots.map(|root| (None, root)).collect();
-    while let Some((referrer, id)) = open.pop() {
-        reach.sought.insert(id.clone());
-        // Anyone can write a volume's name into a claim. It counts once the volume names that claim too.
-        let is_granted = |item: &Arc<Item>| !id.is(&VOLUME) || item.parent == referrer;
-        if let Some(item) = find(&id).filter(is_granted)
-            && reach.found.insert(id.clone(), item.clone()).is_none()
-        {
-            open.extend(item.references.iter().map(|next| (Some(id.clone()), next.clone())));
+/// Follows references from a node's Node and CSINode, and from the pods and VolumeAttachments `assigned` to it.
+pub fn reach(node: &str, assigned: impl Iterator<Item = Id>, find: impl Fn(&Id) -> Option<Arc<Item>>) -> Reached {
+    let mut reached = Reached::default();
+    let roots = assigned.chain([&kind::NODE, &CSI_NODE].map(|kind| Id::new(kind, "", node)));
+    let mut to_visit: Vec<(Option<Id>, Id)> = roots.map(|root| (None, root)).collect();
+    while let Some((referrer, id)) = to_visit.pop() {
+        reached.sought.insert(id.clone());
+        let Some(item) = find(&id) else { continue };
+        // Anyone can write a volume's name into a claim. That grants access only if the volume names the claim too.
+        if id.is(&VOLUME) && item.parent != referrer {
+            continue;
+        }
+        if reached.found.insert(id.clone(), item.clone()).is_none() {
+            to_visit.extend(item.references.iter().map(|next| (Some(id.clone()), next.clone())));
         }
     }
-    reach
+    reached
 }

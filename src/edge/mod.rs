@@ -1,9 +1,10 @@
-//! Keeps on each edge node a copy of what it needs.
+//! The edge component. It keeps on each edge node a copy of the objects that the node needs to run offline.
 //!
 //! ```text
 //! API server ──▶ hub (every replica) ══ protocol ══▶ node (`moorline edge`) ──▶ kubelet, kube-proxy, CoreDNS
-//!      ▲           │ sessions
-//!      └──────── leader: statuses, the Nodes' condition, tolerations, the hub's CA
+//!      ▲           │ the state of each session
+//!      │           ▼
+//!      └──────── controllers (the leader): EdgeSync status, Node condition, pod tolerations, the hub's CA
 //! ```
 
 mod budget;
@@ -16,75 +17,78 @@ mod origin;
 pub mod protocol;
 mod references;
 pub mod resource;
+mod spec;
 mod status;
 mod tls;
 mod tolerations;
 
 use std::sync::Arc;
 
-pub use controllers::{MAX_LAGGING, explain_lag};
-use hub::{Engine, Hub};
+use controllers::edge_sync::NodeCountGauges;
+pub use controllers::edge_sync::{MAX_LAGGING, explain_lag};
+use hub::{CacheState, GraphBuilder, Hub};
+use status::outages::Outages;
 use tokio::{net::TcpListener, sync::watch};
 
 use crate::{
     daemon::health::ReadinessCheck,
-    k8s::{
-        cache::{Cache, Scope},
-        error::ApiError,
-        kind, view,
-    },
+    k8s::{cache::Scope, error::ApiError, kind, view},
     operator::Operator,
 };
 
+/// Runs the operator's side: the hub and the controllers.
 pub async fn run(operator: Operator, ready: ReadinessCheck, listener: TcpListener) {
     let syncs = operator.cache_factory.cache::<view::EdgeSync>(Scope::all(&kind::EDGE_SYNC).retaining());
-    // With no CRD the list never comes, and nodes must still be told to keep their copies.
+    // Without the CRD the cache never syncs, but the hub must still tell nodes to keep their copies.
     syncs.synced_or_crd_missing().await;
-    let hub = Arc::new(Hub::new(operator, syncs.clone(), &listener));
-    let outages = controllers::Outages::default();
+    let hub = Arc::new(Hub::new(operator, syncs, &listener));
+    let outages = Arc::<Outages>::default();
     tokio::select! {
         () = hub.clone().serve(listener) => {}
-        () = controllers::keep_trust(&hub) => {}
+        () = controllers::run_hub_ca(&hub) => {}
         () = hub.report_to_leader() => {}
-        () = controllers::keep_node_conditions(&hub, &outages) => {}
-        () = work_while_asked(&hub, syncs, &outages, ready) => {}
+        () = controllers::run_edge_node(&hub, &outages) => {}
+        () = run_while_edge_syncs_exist(&hub, &outages, ready) => {}
     }
 }
 
-/// Watches the cluster only for as long as an EdgeSync exists.
-async fn work_while_asked(
-    hub: &Arc<Hub>,
-    syncs: Cache<view::EdgeSync>,
-    outages: &controllers::Outages,
-    ready: ReadinessCheck,
-) {
+/// Runs the parts that watch pods, Secrets and Services. A cluster with no EdgeSync does not pay for those watches.
+async fn run_while_edge_syncs_exist(hub: &Arc<Hub>, outages: &Arc<Outages>, ready: ReadinessCheck) {
+    let syncs = &hub.syncs;
     let (sender, mut changes) = watch::channel(());
     let _subscription = syncs.subscribe(move |_| sender.send_replace(()));
-    let (mut ready, mut trouble) = (Some(ready), syncs.last_error());
-    let mut open_gate = || ready.take().into_iter().for_each(ReadinessCheck::mark_ready);
-    let gauges = controllers::NodeGauges::register(&hub.operator.metrics);
+    let mut last_error = syncs.last_error();
+    let mut ready = Some(ready);
+    let mut mark_ready = || {
+        if let Some(ready) = ready.take() {
+            ready.mark_ready();
+        }
+    };
+    let gauges = NodeCountGauges::register(&hub.operator.metrics);
     loop {
         while syncs.all().is_empty() {
-            // With no CRD there is no EdgeSync, and a busy API server has not changed what is known.
-            let is_current =
-                matches!(*trouble.borrow_and_update(), None | Some(ApiError::CrdsMissing | ApiError::Throttled { .. }));
-            hub.graph.lock().clear(is_current);
+            let cache_state = match *last_error.borrow_and_update() {
+                // Without the CRD there can be no EdgeSync, and throttling does not invalidate the cache.
+                None | Some(ApiError::CrdsMissing | ApiError::Throttled { .. }) => CacheState::Current,
+                Some(_) => CacheState::Stale,
+            };
+            hub.graph.lock().clear(cache_state);
             if syncs.is_synced() {
-                open_gate();
+                mark_ready();
             }
             tokio::select! {
                 () = syncs.synced(), if !syncs.is_synced() => {}
                 _ = changes.changed() => {}
-                _ = trouble.changed() => {}
+                _ = last_error.changed() => {}
             }
         }
         syncs.synced().await;
-        hub.needed.send_replace(true);
-        let engine = Engine::start(hub.clone(), syncs.clone()).await;
-        let caches = engine.caches.clone();
+        hub.is_active.send_replace(true);
+        let builder = GraphBuilder::start(hub.clone()).await;
+        let pods = builder.pods.clone();
         tokio::select! {
-            () = engine.run(&mut open_gate) => {}
-            () = controllers::keep_edge_syncs(hub, &caches, &gauges, outages) => {}
+            () = builder.run(&mut mark_ready) => {}
+            () = controllers::run_edge_sync_and_tolerations(hub, &pods, &gauges, outages) => {}
             _ = changes.wait_for(|()| syncs.all().is_empty()) => {}
         }
     }

@@ -1,5 +1,5 @@
-//! What a pod needs, directly and through its volumes. It follows Kubernetes' node authorizer,
-//! so that a node is given no Secret which the API server would deny it.
+//! Finds the objects that a pod refers to, directly and through its volumes. The rules are those of Kubernetes' node
+//! authorizer, so that a node gets no Secret that the API server would deny it.
 
 use serde_json::Value;
 
@@ -11,15 +11,15 @@ use crate::k8s::kind::{CONFIG_MAP, Kind, SECRET};
 
 const DRIVERS_WITH_SECRET_REF: [&str; 7] = ["cephfs", "cinder", "flexVolume", "iscsi", "rbd", "scaleIO", "storageos"];
 
-/// Some of these fields take any text. A slash must not lead into another namespace, and a name that no object
-/// can have must not be waited for.
-pub fn named(kind: &Kind, namespace: &str, name: &str) -> Option<Id> {
+/// The id that a reference names, unless no object could have that name. Some reference fields accept any text: a
+/// slash must not lead into another namespace, and the hub must not wait for an impossible name.
+pub fn checked_id(kind: &Kind, namespace: &str, name: &str) -> Option<Id> {
     let is_segment = |part: &str| !matches!(part, "" | "." | "..") && !part.contains(['/', '%']);
     (is_segment(name) && (is_segment(namespace) || *kind == VOLUME)).then(|| Id::new(kind, namespace, name))
 }
 
 /// Whether a pod can refer to an object of this kind.
-pub fn can_be_named(id: &Id) -> bool {
+pub fn can_be_referenced(id: &Id) -> bool {
     [&CONFIG_MAP, &SECRET, &SERVICE_ACCOUNT, &VOLUME_CLAIM, &RESOURCE_CLAIM].iter().any(|kind| id.is(kind))
 }
 
@@ -28,13 +28,13 @@ pub fn is_mirror(pod: &Value) -> bool {
 }
 
 pub fn of_pod(pod: &Value) -> Vec<Id> {
-    // A node can make these itself, so they grant nothing.
+    // A node can create mirror pods itself, so they grant no access.
     if is_mirror(pod) {
         return Vec::new();
     }
     let (metadata, spec) = (&pod["metadata"], &pod["spec"]);
     let mut found = Vec::new();
-    let mut add = |kind: &Kind, name: &Value| found.extend(named(kind, text(&metadata["namespace"]), text(name)));
+    let mut add = |kind: &Kind, name: &Value| found.extend(checked_id(kind, text(&metadata["namespace"]), text(name)));
     add(&SERVICE_ACCOUNT, &spec["serviceAccountName"]);
     elements(&spec["imagePullSecrets"]).for_each(|secret| add(&SECRET, &secret["name"]));
     for claim in elements(&spec["resourceClaims"]).chain(elements(&pod["status"]["resourceClaimStatuses"])) {
@@ -73,12 +73,12 @@ pub fn of_pod(pod: &Value) -> Vec<Id> {
     found
 }
 
-/// The Secrets that mounting a PersistentVolume takes. Those for a CSI controller are not among them.
+/// The Secrets that a node needs to mount a PersistentVolume. Those of the CSI controller are not among them.
 pub fn of_volume(volume: &Value) -> Vec<Id> {
     let spec = &volume["spec"];
     let secret = |namespace: &Value, name: &Value| {
         let namespace = Some(text(namespace)).filter(|namespace| !namespace.is_empty());
-        named(&SECRET, namespace.unwrap_or(text(&spec["claimRef"]["namespace"])), text(name))
+        checked_id(&SECRET, namespace.unwrap_or(text(&spec["claimRef"]["namespace"])), text(name))
     };
     let of_csi = ["nodePublishSecretRef", "nodeStageSecretRef", "nodeExpandSecretRef"].map(|field| &spec["csi"][field]);
     let of_drivers = DRIVERS_WITH_SECRET_REF.map(|driver| &spec[driver]["secretRef"]);
@@ -95,14 +95,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_name_that_no_object_can_have_refers_to_nothing() {
+    fn an_impossible_name_refers_to_nothing() {
         let volumes = ["../bank/key", "..", "%NAME%", "mine"].map(|name| json!({"secret": {"secretName": name}}));
         let pod = json!({"metadata": {"namespace": "shop"}, "spec": {"volumes": volumes}});
         assert_eq!(of_pod(&pod), [Id::new(&SECRET, "shop", "mine")]);
     }
 
     #[test]
-    fn a_device_that_is_asked_for_as_an_extended_resource_brings_its_claim() {
+    fn an_extended_resource_brings_its_claim() {
         let status = json!({"extendedResourceClaimStatus": {"resourceClaimName": "gpu"}});
         let pod = json!({"metadata": {"namespace": "shop"}, "status": status});
         assert_eq!(of_pod(&pod), [Id::new(&RESOURCE_CLAIM, "shop", "gpu")]);
@@ -115,7 +115,7 @@ mod tests {
     }
 
     #[test]
-    fn a_volume_with_no_namespace_for_its_secret_uses_that_of_its_claim() {
+    fn a_volumes_secret_defaults_to_the_claims_namespace() {
         let volume = json!({"spec": {"claimRef": {"namespace": "shop"}, "rbd": {"secretRef": {"name": "ceph"}}}});
         assert_eq!(of_volume(&volume), [Id::new(&SECRET, "shop", "ceph")]);
     }

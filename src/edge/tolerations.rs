@@ -1,4 +1,5 @@
-//! Plans a pod's tolerations. Kubernetes lets none be removed, so they are lengthened and shortened again.
+//! Computes the tolerations that let a pod outlast an outage. Kubernetes does not allow a pod's tolerations to be
+//! removed, so they are extended, and later shortened again.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +11,7 @@ const NO_EXECUTE: &str = "NoExecute";
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Tolerations {
     pub list: Vec<Toleration>,
-    /// For each taint whose toleration is lengthened, the seconds that the pod came with.
+    /// For each taint whose toleration is extended, the seconds that the pod had at first.
     pub original: BTreeMap<String, i64>,
 }
 
@@ -22,36 +23,42 @@ fn tolerates(toleration: &Toleration, taint: &str) -> bool {
 }
 
 impl Tolerations {
-    /// The longest of the tolerations that were lengthened, or 0.
-    pub fn lengthened_to(&self) -> i64 {
+    /// The longest of the tolerations that were extended, or 0.
+    pub fn extended_to(&self) -> i64 {
         let seconds =
             |taint: &String| self.list.iter().find(|toleration| tolerates(toleration, taint))?.toleration_seconds;
         self.original.keys().filter_map(seconds).max().unwrap_or(0)
     }
 
-    /// What makes the pod outlast an outage of `seconds`, and never less than it came with.
-    pub fn lasting(&self, seconds: u32) -> Self {
+    /// The tolerations for an outage of `seconds`, but never shorter than the original ones. 0 restores those.
+    pub fn for_outage(&self, seconds: u32) -> Self {
         let mut planned = self.clone();
         for taint in OUTAGE_TAINTS {
-            // Eviction goes by the first that matches, and is at once if none does.
-            let first = planned.list.iter_mut().find(|toleration| tolerates(toleration, taint));
             let original = planned.original.remove(taint);
-            let Some(present) = first.as_ref().map_or(Some(0), |first| first.toleration_seconds) else { continue };
-            let original = original.unwrap_or(present);
-            let wanted = if seconds == 0 { original } else { original.max(seconds.into()) };
-            if wanted != original {
+            // Kubernetes goes by the first toleration that matches, and evicts at once if none does.
+            let first = planned.list.iter_mut().find(|toleration| tolerates(toleration, taint));
+            let current = match &first {
+                None => 0,
+                Some(Toleration { toleration_seconds: Some(seconds), .. }) => *seconds,
+                // The pod tolerates the taint for ever.
+                Some(_) => continue,
+            };
+            let original = original.unwrap_or(current);
+            let desired = if seconds == 0 { original } else { original.max(seconds.into()) };
+            if desired != original {
                 planned.original.insert(taint.into(), original);
             }
+            // A toleration with no key also matches other taints, so it is left alone, and a new one goes before it.
             match first.filter(|first| first.key.as_deref() == Some(taint)) {
-                Some(first) => first.toleration_seconds = Some(wanted),
-                None if wanted == present => {}
+                Some(first) => first.toleration_seconds = Some(desired),
+                None if desired == current => {}
                 None => planned.list.insert(
                     0,
                     Toleration {
                         key: Some(taint.into()),
                         operator: Some("Exists".into()),
                         effect: Some(NO_EXECUTE.into()),
-                        toleration_seconds: Some(wanted),
+                        toleration_seconds: Some(desired),
                         value: None,
                     },
                 ),
@@ -81,26 +88,26 @@ mod tests {
     }
 
     #[test]
-    fn tolerations_are_lengthened_changed_and_given_back_as_they_were() {
+    fn extending_can_be_undone() {
         let usual = pod(&OUTAGE_TAINTS.map(|taint| (Some(taint), Some(300))));
-        let lengthened = usual.lasting(9000);
-        assert_eq!(seconds(&lengthened), [Some(9000); 2]);
-        assert_eq!(lengthened.lasting(9000), lengthened);
-        assert_eq!(seconds(&lengthened.lasting(600)), [Some(600); 2]);
-        assert_eq!(lengthened.lasting(600).lasting(0), usual);
+        let extended = usual.for_outage(9000);
+        assert_eq!(seconds(&extended), [Some(9000); 2]);
+        assert_eq!(extended.for_outage(9000), extended);
+        assert_eq!(seconds(&extended.for_outage(600)), [Some(600); 2]);
+        assert_eq!(extended.for_outage(600).for_outage(0), usual);
     }
 
     #[test]
-    fn a_pod_that_lasts_longer_by_itself_is_left_alone() {
-        for patient in [pod(&[(None, None)]), pod(&[(None, Some(99_999))])] {
-            assert_eq!(patient.lasting(9000), patient);
+    fn a_longer_toleration_is_left_alone() {
+        for tolerant in [pod(&[(None, None)]), pod(&[(None, Some(99_999))])] {
+            assert_eq!(tolerant.for_outage(9000), tolerant);
         }
     }
 
     #[test]
-    fn a_toleration_of_every_taint_is_not_lengthened_for_the_others() {
-        let lengthened = pod(&[(None, Some(60))]).lasting(9000);
-        assert_eq!(seconds(&lengthened), [Some(9000), Some(9000), Some(60)]);
-        assert_eq!(seconds(&lengthened.lasting(0)), [Some(60); 3]);
+    fn a_wildcard_toleration_is_not_extended() {
+        let extended = pod(&[(None, Some(60))]).for_outage(9000);
+        assert_eq!(seconds(&extended), [Some(9000), Some(9000), Some(60)]);
+        assert_eq!(seconds(&extended.for_outage(0)), [Some(60); 3]);
     }
 }

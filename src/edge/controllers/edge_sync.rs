@@ -1,4 +1,7 @@
-//! The EdgeSync loop: its finalizer, its status and the gauges that mirror it.
+//! The EdgeSync controller. The hub serves an EdgeSync's nodes; this controller reports how that is going.
+//!
+//! - Watches: the EdgeSyncs, the sessions of all replicas, the hub's `Ready` conditions and the settings.
+//! - Writes: an EdgeSync's finalizer and status, and the UIDs of deleted EdgeSyncs on the hub's Secret.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -12,38 +15,166 @@ use prometheus_client::metrics::{family::Family, gauge::Gauge};
 use tokio::time::Instant;
 
 use super::{
-    Outages,
     edge_node::are_conditions_removed,
-    tolerations::{Autonomy, FINALIZER},
+    tolerations::{FINALIZER, TolerationsController},
 };
 use crate::{
-    api::{EdgeSyncStatus, LaggingNode, NodeCounts},
+    api::{EdgeSyncStatus, LaggingNode, NodeCounts, reasons::edge::EdgeSyncReason as Reason},
     controller::{
-        Queue, conditions,
-        conditions::{ConditionUpdate, READY},
-        queue::Outcome,
+        Action, Queue, ReconcileError, Reconciler, Watch,
+        conditions::{self, ConditionUpdate, READY},
         writer::Writer,
     },
     daemon::metrics::{Labels, Metrics},
     edge::{
-        hub::{Caches, Hub, Name},
+        hub::{Hub, Name},
         protocol::SyncState,
+        status::outages::Outages,
     },
-    k8s::key::ObjectKey,
+    k8s::{key::ObjectKey, view},
 };
 
 const IN_SYNC: &str = "InSync";
+/// The most nodes that `status.lagging` lists.
 pub const MAX_LAGGING: usize = 32;
-/// Gathers a burst of sessions into one pass.
-const GATHER: Duration = Duration::from_millis(300);
-/// However the fleet flaps, one generation of one EdgeSync is written at most this often.
-const WRITE_EVERY: Duration = Duration::from_secs(5);
-const CLEAN_UP_PAUSE: Duration = Duration::from_millis(500);
+/// Turns a burst of session changes into one reconcile.
+const DEBOUNCE: Duration = Duration::from_millis(300);
+/// However much the sessions flap, the status of one generation is written at most this often.
+const MIN_WRITE_INTERVAL: Duration = Duration::from_secs(5);
+const CLEANUP_POLL_INTERVAL: Duration = Duration::from_millis(500);
+/// A deletion that takes longer than this is explained in the status.
 const SLOW_DELETION: Duration = Duration::from_secs(5);
 
-pub struct NodeGauges(Family<Labels<2, String>, Gauge>);
+pub struct EdgeSyncController {
+    hub: Arc<Hub>,
+    tolerations: Arc<TolerationsController>,
+    outages: Arc<Outages>,
+    gauges: NodeCountGauges,
+    writer: Writer,
+    last_written: Mutex<HashMap<ObjectKey, Instant>>,
+    deleting_since: Mutex<HashMap<ObjectKey, Instant>>,
+    /// The state of each connected node. It is computed once for all EdgeSyncs, and reset when a session changes.
+    sync_states: Mutex<Option<Arc<BTreeMap<String, SyncState>>>>,
+}
 
-impl NodeGauges {
+impl Reconciler for EdgeSyncController {
+    const NAME: &'static str = "edgesync";
+    const CONCURRENCY: usize = 2;
+    type Key = ObjectKey;
+
+    fn watches<'a>(&'a self, queue: &'a Queue<ObjectKey>) -> Vec<Watch<'a>> {
+        let hub = &self.hub;
+        let enqueue_all = || {
+            *self.sync_states.lock() = None;
+            hub.syncs.all().iter().for_each(|sync| queue.add_after(sync.meta.key.clone(), DEBOUNCE));
+        };
+        vec![
+            Watch::objects(&hub.syncs, queue),
+            Watch::channel(hub.sessions.local.subscribe(), enqueue_all),
+            Watch::channel(hub.sessions.remote.subscribe(), enqueue_all),
+            Watch::channel(hub.readiness.subscribe(), enqueue_all),
+            Watch::channel(hub.operator.settings.clone(), enqueue_all),
+        ]
+    }
+
+    async fn reconcile(&self, key: ObjectKey) -> Result<Action, ReconcileError> {
+        let syncs = &self.hub.syncs;
+        let Some(sync) = syncs.get(&key) else {
+            self.gauges.set(&key.name, None);
+            self.last_written.lock().remove(&key);
+            self.deleting_since.lock().remove(&key);
+            return Ok(Action::AwaitChange);
+        };
+        if sync.meta.deleting {
+            return self.finalize(&sync).await;
+        }
+        let needs_finalizer = sync.spec.is_ok() && !syncs.is_retained(&key);
+        if needs_finalizer && self.writer.sync_finalizer(syncs, &sync.meta, FINALIZER, true).await? {
+            // The patch triggers another reconcile, which writes the status.
+            return Ok(Action::AwaitChange);
+        }
+
+        let Some(input) = self.gather(&sync) else { return Ok(Action::AwaitChange) };
+        let status = plan(&sync.status, input, Timestamp::now(), |node| self.outages.since(&self.hub, node));
+        self.gauges.set(&key.name, Some(status.nodes));
+        if status == sync.status {
+            return Ok(Action::AwaitChange);
+        }
+        if let Some(delay) = self.write_delay(&sync) {
+            return Ok(Action::Requeue(delay));
+        }
+        self.writer.update_status(syncs, &sync, status).await?;
+        self.last_written.lock().insert(key, Instant::now());
+        Ok(Action::AwaitChange)
+    }
+}
+
+impl EdgeSyncController {
+    pub fn new(
+        hub: Arc<Hub>,
+        tolerations: Arc<TolerationsController>,
+        outages: Arc<Outages>,
+        gauges: NodeCountGauges,
+        writer: Writer,
+    ) -> Self {
+        let (last_written, deleting_since, sync_states) = Default::default();
+        Self { hub, tolerations, outages, gauges, writer, last_written, deleting_since, sync_states }
+    }
+
+    /// Removes the finalizer once the other controllers have cleaned up the EdgeSync's pods and Nodes.
+    async fn finalize(&self, sync: &view::EdgeSync) -> Result<Action, ReconcileError> {
+        let syncs = &self.hub.syncs;
+        self.hub.deleted_syncs().record(&self.writer, &sync.meta.uid).await?;
+        if self.tolerations.has_finished_restoring().await && are_conditions_removed(&self.hub) {
+            self.writer.sync_finalizer(syncs, &sync.meta, FINALIZER, false).await?;
+            return Ok(Action::AwaitChange);
+        }
+        let since = *self.deleting_since.lock().entry(sync.meta.key.clone()).or_insert_with(Instant::now);
+        if since.elapsed() > SLOW_DELETION {
+            let status = plan_blocked_deletion(&sync.status, sync.meta.generation, Timestamp::now());
+            self.writer.update_status(syncs, sync, status).await?;
+        }
+        Ok(Action::Requeue(CLEANUP_POLL_INTERVAL))
+    }
+
+    /// `None` until the hub has evaluated this generation of the EdgeSync.
+    fn gather(&self, sync: &view::EdgeSync) -> Option<Input> {
+        let (hub, name) = (&self.hub, &sync.meta.key.name);
+        let readiness = hub.readiness.borrow().get(name)?.clone();
+        if readiness.generation != sync.meta.generation {
+            return None;
+        }
+        let nodes = hub.graph.lock().selected_nodes(name);
+        let sync_states = self.sync_states.lock().get_or_insert_with(|| hub.sessions.sync_states().into()).clone();
+        for node in &nodes {
+            if sync_states.get(&**node) == Some(&SyncState::InSync) {
+                self.outages.end(node);
+            }
+        }
+        let (generation, ready) = (readiness.generation, readiness.condition);
+        Some(Input { generation, ready, nodes, sync_states, has_hub_url: hub.has_url() })
+    }
+
+    /// How long the rate limit delays a write. The first status of a new generation is never delayed.
+    fn write_delay(&self, sync: &view::EdgeSync) -> Option<Duration> {
+        if sync.status.observed_generation != Some(sync.meta.generation) {
+            return None;
+        }
+        MIN_WRITE_INTERVAL.checked_sub(self.last_written.lock().get(&sync.meta.key)?.elapsed())
+    }
+}
+
+impl Drop for EdgeSyncController {
+    fn drop(&mut self) {
+        self.gauges.0.clear();
+    }
+}
+
+/// Mirrors `status.nodes` of each EdgeSync.
+#[derive(Clone)]
+pub struct NodeCountGauges(Family<Labels<2, String>, Gauge>);
+
+impl NodeCountGauges {
     pub fn register(metrics: &Metrics) -> Self {
         Self(metrics.register("edge_nodes", "Edge nodes, as the leader counts them", Family::default()))
     }
@@ -52,189 +183,62 @@ impl NodeGauges {
         let NodeCounts { selected, connected, in_sync } = counts.unwrap_or_default();
         for (state, count) in [("selected", selected), ("connected", connected), ("in_sync", in_sync)] {
             let labels = [("edgesync", sync.into()), ("state", state.into())];
-            match counts {
-                Some(_) => _ = self.0.get_or_create(&labels).set(count.into()),
-                None => _ = self.0.remove(&labels),
+            if counts.is_some() {
+                self.0.get_or_create(&labels).set(count.into());
+            } else {
+                self.0.remove(&labels);
             }
         }
     }
 }
 
-struct Loop<'a> {
-    hub: &'a Hub,
-    caches: &'a Caches,
-    gauges: &'a NodeGauges,
-    outages: &'a Outages,
-    writer: &'a Writer,
-    autonomy: &'a Autonomy<'a>,
-    written: Mutex<HashMap<ObjectKey, Instant>>,
-    deleting_since: Mutex<HashMap<ObjectKey, Instant>>,
-    /// Worked out once for all EdgeSyncs; `None` since the last change.
-    standings: Mutex<Option<Arc<BTreeMap<String, SyncState>>>>,
-}
-
-impl Drop for Loop<'_> {
-    fn drop(&mut self) {
-        self.gauges.0.clear();
-    }
-}
-
-pub async fn run(
-    hub: &Hub,
-    caches: &Caches,
-    gauges: &NodeGauges,
-    outages: &Outages,
-    writer: &Writer,
-    autonomy: &Autonomy<'_>,
-) {
-    let (written, deleting_since, standings) = Default::default();
-    let this = Loop { hub, caches, gauges, outages, writer, autonomy, written, deleting_since, standings };
-    let queue = Queue::new("edgesync", &hub.operator.metrics);
-    let _subscription = caches.syncs.subscribe({
-        let queue = queue.clone();
-        move |change| queue.add(change.key.clone())
-    });
-    let follow = async {
-        let (mut own, mut others) = (hub.fleet.own.subscribe(), hub.fleet.others.subscribe());
-        let (mut verdicts, mut settings) = (hub.verdicts.subscribe(), hub.operator.settings.clone());
-        loop {
-            this.standings.lock().take();
-            caches.syncs.all().iter().for_each(|sync| queue.add_after(sync.meta.key.clone(), GATHER));
-            tokio::select! {
-                _ = own.changed() => {}
-                _ = others.changed() => {}
-                _ = verdicts.changed() => {}
-                Ok(()) = settings.changed() => {}
-            }
-        }
-    };
-    tokio::select! {
-        () = queue.run(2, |key| this.reconcile(key)) => {}
-        () = follow => {}
-    }
-}
-
-impl Loop<'_> {
-    async fn reconcile(&self, key: ObjectKey) -> Outcome {
-        let syncs = &self.caches.syncs;
-        let Some(sync) = syncs.get(&key) else {
-            self.gauges.set(&key.name, None);
-            self.written.lock().remove(&key);
-            self.deleting_since.lock().remove(&key);
-            return Ok(None);
-        };
-        if sync.meta.deleting {
-            self.hub.deleted().record(self.writer, &sync.meta.uid).await?;
-        }
-        if sync.meta.deleting && !(self.autonomy.is_taken_back().await && are_conditions_removed(self.hub)) {
-            let since = *self.deleting_since.lock().entry(key).or_insert_with(Instant::now);
-            if since.elapsed() > SLOW_DELETION {
-                self.writer
-                    .update_status(syncs, &sync, held(&sync.status, sync.meta.generation, Timestamp::now()))
-                    .await?;
-            }
-            return Ok(Some(CLEAN_UP_PAUSE));
-        }
-        let lacks_finalizer = sync.spec.is_ok() && !sync.meta.has_finalizer(FINALIZER) && !syncs.is_retained(&key);
-        if sync.meta.deleting || lacks_finalizer {
-            self.writer.set_finalizer(syncs, &sync.meta, FINALIZER, !sync.meta.deleting).await?;
-            return Ok(None);
-        }
-        let generation = sync.meta.generation;
-        let verdict = self.hub.verdicts.borrow().get(&key.name).cloned();
-        let Some((_, ready)) = verdict.filter(|(judged, _)| *judged == generation) else { return Ok(None) };
-        let nodes = self.hub.graph.lock().members(&key.name);
-        let has_url = !self.hub.operator.settings.borrow().edge.hub_urls.is_empty();
-        let standings = self.standings.lock().get_or_insert_with(|| self.hub.fleet.standings().into()).clone();
-        for node in nodes.iter().filter(|node| standings.get(&***node) == Some(&SyncState::InSync)) {
-            self.outages.end(node);
-        }
-        let facts = Facts { generation, ready, nodes, standings, has_url };
-        let status = plan(&sync.status, facts, Timestamp::now(), |node| self.outages.since(self.hub, node));
-        self.gauges.set(&key.name, Some(status.nodes));
-        if status == sync.status {
-            return Ok(None);
-        }
-        let wait = self.written.lock().get(&key).map(|last| WRITE_EVERY.saturating_sub(last.elapsed()));
-        if let Some(wait) = wait.filter(|wait| !wait.is_zero() && sync.status.observed_generation == Some(generation)) {
-            return Ok(Some(wait));
-        }
-        self.writer.update_status(syncs, &sync, status).await?;
-        self.written.lock().insert(key, Instant::now());
-        Ok(None)
-    }
-}
-
-fn held(previous: &EdgeSyncStatus, generation: i64, now: Timestamp) -> EdgeSyncStatus {
-    let message = "It waits until its nodes' pods have their own tolerations again. Mend any EdgeSync that is Invalid, \
-                   and see the operator's log.";
-    let mut conditions = conditions::build(
-        &previous.conditions,
-        generation,
-        now,
-        [(READY, ConditionUpdate::new_false("Deleting", message))],
-    );
-    conditions.extend(conditions::find(&previous.conditions, IN_SYNC).cloned());
-    EdgeSyncStatus { observed_generation: Some(generation), conditions, ..previous.clone() }
-}
-
-struct Facts {
+struct Input {
     generation: i64,
-    ready: ConditionUpdate,
+    ready: ConditionUpdate<Reason>,
+    /// The selected nodes, sorted by name.
     nodes: Vec<Name>,
-    standings: Arc<BTreeMap<String, SyncState>>,
-    has_url: bool,
+    sync_states: Arc<BTreeMap<String, SyncState>>,
+    has_hub_url: bool,
 }
 
-/// Why a node is not current.
-fn lag(standing: Option<&SyncState>, has_url: bool) -> Option<&'static str> {
-    Some(match standing {
-        Some(SyncState::InSync) => return None,
-        Some(SyncState::Syncing) => "Syncing",
-        Some(SyncState::Behind) => "Behind",
-        Some(SyncState::StoreFailed) => "StoreFailed",
-        None if has_url => "Disconnected",
-        None => "NoHubURL",
-    })
-}
-
-/// What follows the node's name in a sentence, with the cure.
-pub fn explain_lag(reason: &str) -> &'static str {
-    match reason {
-        "Syncing" => "is receiving its copy",
-        "Behind" => "is slow to take changes; check its uplink, and the EdgeSync's Ready",
-        "StoreFailed" => "cannot write to its disk; free some space there",
-        "NoHubURL" => "has no session; set spec.edge.hubURLs in the MoorlineConfig, or pass it --hub",
-        _ => "has no session; its Node's condition MoorlineEdgeSynced says why",
+fn plan(
+    previous: &EdgeSyncStatus,
+    input: Input,
+    now: Timestamp,
+    out_of_sync_since: impl Fn(&Name) -> Timestamp,
+) -> EdgeSyncStatus {
+    let Input { generation, ready, nodes, sync_states, has_hub_url } = input;
+    let mut counts = NodeCounts::default();
+    let mut lags = Vec::new();
+    for node in &nodes {
+        let state = sync_states.get(&**node);
+        counts.selected += 1;
+        counts.connected += u32::from(state.is_some());
+        match state {
+            Some(SyncState::InSync) => counts.in_sync += 1,
+            Some(SyncState::Syncing) => lags.push((node, Reason::Syncing)),
+            Some(SyncState::Behind) => lags.push((node, Reason::Behind)),
+            Some(SyncState::StoreFailed) => lags.push((node, Reason::StoreFailed)),
+            None if has_hub_url => lags.push((node, Reason::Disconnected)),
+            None => lags.push((node, Reason::NoHubURL)),
+        }
     }
-}
-
-fn plan(previous: &EdgeSyncStatus, facts: Facts, now: Timestamp, since: impl Fn(&Name) -> Timestamp) -> EdgeSyncStatus {
-    let Facts { generation, ready, nodes, standings, has_url } = facts;
-    let lags: Vec<_> = nodes.iter().filter_map(|node| Some((node, lag(standings.get(&**node), has_url)?))).collect();
-    let count = |count: usize| u32::try_from(count).unwrap_or(u32::MAX);
-    let counts = NodeCounts {
-        selected: count(nodes.len()),
-        connected: count(nodes.iter().filter(|node| standings.contains_key(&***node)).count()),
-        in_sync: count(nodes.len() - lags.len()),
-    };
-    let lagging = lags.iter().take(MAX_LAGGING).map(|(node, reason)| {
-        let since = conditions::stored(since(node));
-        LaggingNode { name: node.to_string(), reason: (*reason).into(), since }
+    let lagging = lags.iter().take(MAX_LAGGING).map(|&(node, reason)| LaggingNode {
+        name: node.to_string(),
+        reason: <&str>::from(reason).into(),
+        since: conditions::stored(out_of_sync_since(node)),
     });
     let in_sync = match lags.first() {
-        Some((node, reason)) => {
-            let why = explain_lag(reason);
-            ConditionUpdate::new_false(
-                *reason,
-                format!("{} of {} nodes are not current. {node} {why}.", lags.len(), nodes.len()),
-            )
-        }
-        None if !ready.is_true => {
-            ConditionUpdate::new_false("NotReady", "Not all that the spec names is served; see Ready.")
-        }
-        None if nodes.is_empty() => ConditionUpdate::new_true("NoNodes", "No node matches spec.nodeSelector."),
-        None => ConditionUpdate::new_true(IN_SYNC, "Every selected node is current."),
+        Some(&(node, reason)) => ConditionUpdate::new_false(
+            reason,
+            format!("{} of {} nodes are not current. {node} {}.", lags.len(), nodes.len(), explain_lag(reason.into())),
+        ),
+        None if !ready.is_true => ConditionUpdate::new_false(
+            Reason::NotReady,
+            "The hub does not serve everything in the spec. See the Ready condition.",
+        ),
+        None if nodes.is_empty() => ConditionUpdate::new_true(Reason::NoNodes, "No node matches spec.nodeSelector."),
+        None => ConditionUpdate::new_true(Reason::InSync, "Every selected node is current."),
     };
     EdgeSyncStatus {
         observed_generation: Some(generation),
@@ -244,22 +248,71 @@ fn plan(previous: &EdgeSyncStatus, facts: Facts, now: Timestamp, since: impl Fn(
     }
 }
 
+fn plan_blocked_deletion(previous: &EdgeSyncStatus, generation: i64, now: Timestamp) -> EdgeSyncStatus {
+    let message = "Deletion waits until the pods on the selected nodes have their original tolerations again. Fix any \
+                   EdgeSync that is Invalid, and see the operator's log.";
+    let ready = ConditionUpdate::new_false(Reason::Deleting, message);
+    let mut conditions = conditions::build(&previous.conditions, generation, now, [(READY, ready)]);
+    conditions.extend(conditions::find(&previous.conditions, IN_SYNC).cloned());
+    EdgeSyncStatus { observed_generation: Some(generation), conditions, ..previous.clone() }
+}
+
+/// Explains a reason in `status.lagging`, with the remedy. The text follows the node's name in a sentence.
+pub fn explain_lag(reason: &str) -> &'static str {
+    match reason.parse() {
+        Ok(Reason::Syncing) => "is receiving its copy",
+        Ok(Reason::Behind) => "is slow to take changes; check its uplink, and the EdgeSync's Ready condition",
+        Ok(Reason::StoreFailed) => "cannot write to its disk; free some space there",
+        Ok(Reason::NoHubURL) => "has no session; set spec.edge.hubURLs in the MoorlineConfig, or pass it --hub",
+        _ => "has no session; its Node's condition MoorlineEdgeSynced says why",
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_large_outage_is_counted_in_full_listed_in_part_and_stays_equal_as_time_passes() {
-        let facts = || Facts {
+    const EPOCH: Timestamp = Timestamp::UNIX_EPOCH;
+
+    /// A hundred nodes, of which one is in sync, one is behind and the rest are disconnected.
+    fn large_outage() -> Input {
+        Input {
             generation: 1,
-            ready: ConditionUpdate::new_true("Serving", ""),
+            ready: ConditionUpdate::new_true(Reason::Serving, ""),
             nodes: (100..200).map(|n| n.to_string().into()).collect(),
-            standings: Arc::new([("100".into(), SyncState::InSync), ("101".into(), SyncState::Behind)].into()),
-            has_url: true,
-        };
-        let status = plan(&EdgeSyncStatus::default(), facts(), Timestamp::UNIX_EPOCH, |_| Timestamp::UNIX_EPOCH);
+            sync_states: Arc::new([("100".into(), SyncState::InSync), ("101".into(), SyncState::Behind)].into()),
+            has_hub_url: true,
+        }
+    }
+
+    fn first_status(input: Input) -> EdgeSyncStatus {
+        plan(&EdgeSyncStatus::default(), input, EPOCH, |_| EPOCH)
+    }
+
+    #[test]
+    fn counts_every_node_but_lists_few() {
+        let status = first_status(large_outage());
         assert_eq!(status.nodes, NodeCounts { selected: 100, connected: 2, in_sync: 1 });
         assert_eq!((status.lagging.len(), &*status.lagging[0].reason), (MAX_LAGGING, "Behind"));
-        assert_eq!(plan(&status, facts(), Timestamp::MAX, |_| Timestamp::UNIX_EPOCH), status);
+    }
+
+    #[test]
+    fn time_alone_changes_nothing() {
+        let status = first_status(large_outage());
+        assert_eq!(plan(&status, large_outage(), Timestamp::MAX, |_| EPOCH), status);
+    }
+
+    #[test]
+    fn in_sync_names_its_cause() {
+        let only = |node: &str| Input { nodes: vec![node.into()], ..large_outage() };
+        for (input, expected) in [
+            (only("100"), Reason::InSync),
+            (only("102"), Reason::Disconnected),
+            (Input { has_hub_url: false, ..only("102") }, Reason::NoHubURL),
+            (Input { ready: ConditionUpdate::new_false(Reason::Invalid, ""), ..only("100") }, Reason::NotReady),
+            (Input { nodes: Vec::new(), ..large_outage() }, Reason::NoNodes),
+        ] {
+            assert_eq!(conditions::reason_of(&first_status(input).conditions, IN_SYNC), Some(expected));
+        }
     }
 }

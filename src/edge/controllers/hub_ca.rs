@@ -1,6 +1,10 @@
-//! Keeps the Secret with the hub's CA, and the ConfigMap from which nodes learn the CA and the hub's addresses.
+//! The controller of the hub's CA.
+//!
+//! - Watches: the ConfigMap `moorline-hub`, the MoorlineConfig, the settings and the hub's TLS identity.
+//! - Owns: that ConfigMap, on behalf of the MoorlineConfig. It gives nodes the CA and the hub's addresses.
+//! - Writes: the ConfigMap, and the Secret `moorline-hub-ca` with the CA and the leader's address.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 use http::Method;
 use k8s_openapi::{
@@ -12,12 +16,12 @@ use serde::Deserialize;
 
 use crate::{
     controller::{
-        Queue, ReconcileError,
-        queue::Outcome,
+        Action, Queue, ReconcileError, Reconciler, Watch,
         writer::{MetadataPatch, PatchType, Writer},
     },
     edge::{
-        hub::{Hub, identity, identity::LEADER_ADDRESS},
+        hub::{Hub, identity},
+        protocol::Trust,
         tls::Authority,
     },
     k8s::{
@@ -26,113 +30,222 @@ use crate::{
         error::{ApiError, ErrorClass},
         key::ObjectKey,
         kind::{CONFIG_MAP, MOORLINE_CONFIG, SECRET},
-        owner, view,
-        view::Meta,
+        owner,
+        view::{self, Meta},
     },
     settings::config_key,
     wellknown::hub::{CA_SECRET, TRUST_CONFIG_MAP},
 };
 
+pub struct HubCaController {
+    hub: Arc<Hub>,
+    writer: Writer,
+    config_maps: Cache<TrustConfigMap>,
+    configs: Cache<view::MoorlineConfig>,
+}
+
 #[derive(PartialEq, Deserialize)]
-struct Published {
+struct TrustConfigMap {
     metadata: Meta,
     #[serde(default)]
     data: BTreeMap<String, String>,
 }
 
-pub async fn keep_trust(hub: &Hub) {
-    let operator = &hub.operator;
-    let term = |writer: Writer| async move {
+impl Reconciler for HubCaController {
+    const NAME: &'static str = "hub-trust";
+    const CONCURRENCY: usize = 1;
+    /// Always the key of the ConfigMap.
+    type Key = ObjectKey;
+
+    fn watches<'a>(&'a self, queue: &'a Queue<ObjectKey>) -> Vec<Watch<'a>> {
+        let operator = &self.hub.operator;
         let key = operator.cluster.own_key(TRUST_CONFIG_MAP);
-        let maps = operator.cache_factory.cache::<Published>(Scope::one(&CONFIG_MAP, &key));
-        let configs = operator.cache_factory.cache::<view::MoorlineConfig>(Scope::one(&MOORLINE_CONFIG, &config_key()));
-        tokio::join!(maps.synced(), configs.synced());
-        let queue = Queue::new("hub-trust", &operator.metrics);
-        let waker = || {
-            let (queue, key) = (queue.clone(), key.clone());
-            move || queue.add(key.clone())
-        };
-        let (on_map, on_config, wake) = (waker(), waker(), waker());
-        let _subscriptions = [maps.subscribe(move |_| on_map()), configs.subscribe(move |_| on_config())];
-        let follow = async {
-            let (mut identity, mut settings) = (hub.identity.subscribe(), operator.settings.clone());
-            loop {
-                wake();
-                tokio::select! {
-                    _ = identity.changed() => {}
-                    Ok(()) = settings.changed() => {}
+        let enqueue = || queue.add(operator.cluster.own_key(TRUST_CONFIG_MAP));
+        vec![
+            Watch::objects(&self.config_maps, queue),
+            Watch::mapped(&self.configs, queue, move |_, queue| queue.add(key.clone())),
+            Watch::channel(self.hub.identity.subscribe(), enqueue),
+            Watch::channel(operator.settings.clone(), enqueue),
+        ]
+    }
+
+    async fn reconcile(&self, key: ObjectKey) -> Result<Action, ReconcileError> {
+        let secret_key = self.hub.operator.cluster.own_key(CA_SECRET);
+        let secret = self.get_or_create_secret(&secret_key).await?;
+        let config = self.configs.get(&config_key());
+        let current = self.config_maps.get(&key);
+        let plan = plan(Input {
+            key: &key,
+            config: config.as_ref().map(|config| &config.meta),
+            current: current.as_deref(),
+            trust: identity::trust(&secret, &self.hub.operator.settings.borrow()),
+            recorded_address: identity::leader_address(&secret),
+            own_address: self.hub.address,
+            is_hub_active: *self.hub.is_active.borrow(),
+        });
+
+        if let Some(address) = plan.leader_address {
+            self.record_leader_address(&secret_key, address).await?;
+        }
+        match (plan.config_map, current) {
+            (None, _) => {}
+            (Some(desired), None) => self.writer.create(&self.config_maps, &key, &desired).await?,
+            (Some(desired), Some(current)) => {
+                if plan.is_orphan {
+                    self.writer.warn_of_orphan(&CONFIG_MAP, &current.metadata).await;
                 }
+                self.writer.replace(&self.config_maps, &key, &desired).await?;
             }
+        }
+        Ok(Action::AwaitChange)
+    }
+}
+
+impl HubCaController {
+    /// Starts the controller's caches, and waits until they have synced.
+    pub async fn new(hub: Arc<Hub>, writer: Writer) -> Self {
+        let (factory, key) = (&hub.operator.cache_factory, hub.operator.cluster.own_key(TRUST_CONFIG_MAP));
+        let config_maps = factory.cache(Scope::one(&CONFIG_MAP, &key));
+        let configs = factory.cache(Scope::one(&MOORLINE_CONFIG, &config_key()));
+        tokio::join!(config_maps.synced(), configs.synced());
+        Self { hub, writer, config_maps, configs }
+    }
+
+    /// Reads from the API server, because the operator watches no Secret in a cluster that has no EdgeSync.
+    async fn get_or_create_secret(&self, key: &ObjectKey) -> Result<Secret, ReconcileError> {
+        if let Some(secret) = self.hub.operator.cluster.get(&SECRET, key).await? {
+            return Ok(secret);
+        }
+        let authority = Authority::generate("Moorline hub CA")
+            .map_err(|error| ReconcileError::new(ErrorClass::Transient, format!("cannot generate a CA: {error}")))?;
+        let data = [("tls.crt", authority.certificate), ("tls.key", authority.key)];
+        let secret = Secret {
+            metadata: owner::labelled(key),
+            type_: Some("kubernetes.io/tls".into()),
+            data: Some(data.map(|(name, pem)| (name.into(), ByteString(pem.into()))).into()),
+            ..Secret::default()
         };
-        tokio::select! {
-            () = queue.run(1, |key| reconcile(hub, &writer, &maps, &configs, key)) => {}
-            () = follow => {}
-        }
-    };
-    operator.while_leader(term).await;
+        let call = Call::with_body(&SECRET, Method::POST, SECRET.collection_path(key.namespace()), &secret)?;
+        Ok(serde_json::from_str(&self.writer.send(call).await?).map_err(ApiError::from)?)
+    }
+
+    async fn record_leader_address(&self, key: &ObjectKey, address: String) -> Result<(), ApiError> {
+        let annotations = Some([(identity::LEADER_ADDRESS.into(), address)].into());
+        let patch = MetadataPatch { metadata: ObjectMeta { annotations, ..ObjectMeta::default() } };
+        self.writer.send(PatchType::Merge.call(&SECRET, SECRET.object_path(key), &patch)?).await.map(drop)
+    }
 }
 
-async fn reconcile(
-    hub: &Hub,
-    writer: &Writer,
-    maps: &Cache<Published>,
-    configs: &Cache<view::MoorlineConfig>,
-    key: ObjectKey,
-) -> Outcome {
-    let secret = keep_secret(hub, writer).await?;
-    let Some(config) = configs.get(&config_key()) else { return Ok(None) };
-    let owner = config.meta.identity(&MOORLINE_CONFIG);
-    let data = identity::trust(&secret, &hub.operator.settings.borrow()).to_data();
-    let is_right = |map: &Published| {
-        map.data == data
-            && owner.controls(map.metadata.controller.as_ref())
-            && owner::has_our_label(&map.metadata.labels)
-    };
-    let present = maps.get(&key);
-    if present.as_deref().is_some_and(is_right) {
-        return Ok(None);
-    }
-    let mut wanted = ConfigMap { metadata: owner.child(&key), data: Some(data), ..ConfigMap::default() };
-    match present {
-        None => writer.create(maps, &key, &wanted).await?,
-        Some(present) => {
-            if present.metadata.controller.is_some() && !owner.controls(present.metadata.controller.as_ref()) {
-                writer.warn_of_orphan(&CONFIG_MAP, &present.metadata).await;
-            }
-            wanted.metadata.resource_version = Some(present.metadata.resource_version.clone());
-            let call = Call::with_body(&CONFIG_MAP, Method::PUT, CONFIG_MAP.object_path(&key), &wanted)?;
-            maps.observe(&writer.send(call).await?);
-        }
-    }
-    Ok(None)
+struct Input<'a> {
+    key: &'a ObjectKey,
+    config: Option<&'a Meta>,
+    current: Option<&'a TrustConfigMap>,
+    trust: Trust,
+    /// The leader's address as the Secret has it.
+    recorded_address: Option<&'a str>,
+    own_address: Option<SocketAddr>,
+    is_hub_active: bool,
 }
 
-/// Reads past the caches, since a cluster with no EdgeSync has no watch on any Secret.
-async fn keep_secret(hub: &Hub, writer: &Writer) -> Result<Secret, ReconcileError> {
-    let key = hub.operator.cluster.own_key(CA_SECRET);
-    let secret = match hub.operator.cluster.get::<Secret>(&SECRET, &key).await? {
-        Some(secret) => secret,
-        None => {
-            let Authority { certificate, key: private_key } = Authority::generate("Moorline hub CA")
-                .map_err(|error| ReconcileError::new(ErrorClass::Transient, format!("cannot make a CA: {error}")))?;
-            let data = [("tls.crt", certificate), ("tls.key", private_key)];
-            let secret = Secret {
-                metadata: owner::labelled(&key),
-                type_: Some("kubernetes.io/tls".into()),
-                data: Some(data.map(|(name, pem)| (name.into(), ByteString(pem.into()))).into()),
-                ..Secret::default()
-            };
-            let call = Call::with_body(&SECRET, Method::POST, SECRET.collection_path(key.namespace()), &secret)?;
-            serde_json::from_str(&writer.send(call).await?).map_err(ApiError::from)?
+#[derive(Debug, Default, PartialEq)]
+struct Plan {
+    /// The address to record on the Secret.
+    leader_address: Option<String>,
+    /// The ConfigMap to create, or to replace the current one with.
+    config_map: Option<ConfigMap>,
+    /// The current ConfigMap is controlled by something other than the MoorlineConfig.
+    is_orphan: bool,
+}
+
+fn plan(input: Input) -> Plan {
+    let mut plan = Plan::default();
+    // An inactive hub still replaces an earlier leader's address, since another replica may have a node to report.
+    if input.is_hub_active || input.recorded_address.is_some() {
+        let own_address = input.own_address.map(|address| address.to_string());
+        if own_address.as_deref() != input.recorded_address {
+            plan.leader_address = own_address;
         }
-    };
-    // An earlier leader's address is replaced too, since another replica may have a node to report.
-    let is_needed = *hub.needed.borrow() || identity::leader_address(&secret).is_some();
-    let address = hub.address.filter(|_| is_needed).map(|address| address.to_string());
-    if let Some(address) = address.filter(|address| identity::leader_address(&secret) != Some(address)) {
-        let metadata =
-            ObjectMeta { annotations: Some([(LEADER_ADDRESS.into(), address)].into()), ..ObjectMeta::default() };
-        writer.send(PatchType::Merge.call(&SECRET, SECRET.object_path(&key), &MetadataPatch { metadata })?).await?;
     }
-    Ok(secret)
+
+    let Some(config) = input.config else { return plan };
+    let owner = config.identity(&MOORLINE_CONFIG);
+    let data = input.trust.to_data();
+    let mut metadata = owner.child(input.key);
+    if let Some(current) = input.current {
+        let is_owned = owner.controls(current.metadata.controller.as_ref());
+        if is_owned && current.data == data && owner::has_our_label(&current.metadata.labels) {
+            return plan;
+        }
+        plan.is_orphan = !is_owned && current.metadata.controller.is_some();
+        metadata.resource_version = Some(current.metadata.resource_version.clone());
+    }
+    plan.config_map = Some(ConfigMap { metadata, data: Some(data), ..ConfigMap::default() });
+    plan
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::LazyLock;
+
+    use super::*;
+
+    static KEY: LazyLock<ObjectKey> = LazyLock::new(|| ObjectKey::new("moorline", TRUST_CONFIG_MAP));
+    static CONFIG: LazyLock<Meta> = LazyLock::new(|| Meta { key: config_key(), uid: "1".into(), ..Meta::default() });
+
+    fn input(current: Option<&TrustConfigMap>) -> Input<'_> {
+        Input {
+            key: &KEY,
+            config: Some(&CONFIG),
+            current,
+            trust: Trust { authorities: "ca".into(), urls: Vec::new() },
+            recorded_address: None,
+            own_address: "192.0.2.1:10443".parse().ok(),
+            is_hub_active: false,
+        }
+    }
+
+    /// The ConfigMap that the first plan creates, as the cache would return it.
+    fn created() -> TrustConfigMap {
+        let mut config_map = plan(input(None)).config_map.unwrap();
+        config_map.metadata.resource_version = Some("7".into());
+        serde_json::from_value(serde_json::to_value(config_map).unwrap()).unwrap()
+    }
+
+    #[test]
+    fn writes_nothing_at_rest() {
+        assert_eq!(plan(input(Some(&created()))), Plan::default());
+    }
+
+    #[test]
+    fn publishes_nothing_without_a_config() {
+        assert_eq!(plan(Input { config: None, ..input(None) }), Plan::default());
+    }
+
+    #[test]
+    fn reverts_an_edit() {
+        let edited = TrustConfigMap { data: BTreeMap::new(), ..created() };
+        let plan = plan(input(Some(&edited)));
+        let desired = plan.config_map.unwrap();
+        assert_eq!(desired.data, Some(created().data));
+        assert_eq!((desired.metadata.resource_version.as_deref(), plan.is_orphan), (Some("7"), false));
+    }
+
+    #[test]
+    fn adopts_an_orphan() {
+        let mut orphan = created();
+        orphan.metadata.controller.as_mut().unwrap().uid = "2".into();
+        let plan = plan(input(Some(&orphan)));
+        assert!(plan.is_orphan && plan.config_map.is_some());
+    }
+
+    #[test]
+    fn records_its_address_only_when_needed() {
+        let own = Some("192.0.2.1:10443");
+        for (is_hub_active, recorded_address, expected) in
+            [(false, None, None), (true, None, own), (true, own, None), (false, Some("192.0.2.2:10443"), own)]
+        {
+            let plan = plan(Input { is_hub_active, recorded_address, ..input(None) });
+            assert_eq!(plan.leader_address.as_deref(), expected, "{is_hub_active} {recorded_address:?}");
+        }
+    }
 }

@@ -1,24 +1,61 @@
-//! What only the leader does, because it writes.
+//! The edge's controllers, and when each runs. They run only on the leader, and are built anew for each term.
 
 mod edge_node;
-mod edge_sync;
+pub mod edge_sync;
 mod hub_ca;
 mod tolerations;
 
-pub use super::status::outages::Outages;
-pub use edge_node::keep_node_conditions;
-pub use edge_sync::{MAX_LAGGING, NodeGauges, explain_lag};
-pub use hub_ca::keep_trust;
+use std::sync::Arc;
 
-use super::hub::{Caches, Hub};
-use crate::controller::writer::Writer;
+use edge_node::EdgeNodeController;
+use edge_sync::{EdgeSyncController, NodeCountGauges};
+use hub_ca::HubCaController;
+use tolerations::TolerationsController;
 
-pub async fn keep_edge_syncs(hub: &Hub, caches: &Caches, gauges: &NodeGauges, outages: &Outages) {
-    // The times in a status come from the Nodes' conditions.
-    hub.nodes().synced.synced().await;
-    let term = |writer: Writer| async move {
-        let autonomy = tolerations::Autonomy::new(hub, caches, &writer);
-        tokio::join!(autonomy.run(), edge_sync::run(hub, caches, gauges, outages, &writer, &autonomy));
+use super::{
+    hub::Hub,
+    item::Item,
+    status::{history::OutOfSyncGauges, outages::Outages},
+};
+use crate::{controller, k8s::cache::Cache};
+
+/// Runs even with no EdgeSync, so that a node can trust the hub before the node is selected.
+pub async fn run_hub_ca(hub: &Arc<Hub>) {
+    let run_term = |writer| async move {
+        let hub_ca = HubCaController::new(hub.clone(), writer).await;
+        controller::run(&hub_ca, &hub.operator.metrics).await;
     };
-    hub.operator.while_leader(term).await;
+    hub.operator.while_leader(run_term).await;
+}
+
+/// Starts with the first EdgeSync or the first connection to the hub, since a refused node gets the condition too.
+pub async fn run_edge_node(hub: &Arc<Hub>, outages: &Arc<Outages>) {
+    let help = "1 for each edge node whose MoorlineEdgeSynced is not True, as the leader sees it";
+    let gauges = &hub.operator.metrics.register("edge_node_out_of_sync", help, OutOfSyncGauges::default());
+    hub.wait_until_active().await;
+    tokio::join!(hub.nodes().all.synced(), hub.nodes().conditions.synced());
+    let run_term = |writer| async move {
+        let edge_node = EdgeNodeController::new(hub.clone(), outages.clone(), gauges.clone(), writer);
+        controller::run(&edge_node, &hub.operator.metrics).await;
+    };
+    hub.operator.while_leader(run_term).await;
+}
+
+/// These two run together, because an EdgeSync's finalizer waits for the tolerations to be restored.
+pub async fn run_edge_sync_and_tolerations(
+    hub: &Arc<Hub>,
+    pods: &Cache<Item>,
+    gauges: &NodeCountGauges,
+    outages: &Arc<Outages>,
+) {
+    // The times in an EdgeSync's status come from the Nodes' conditions.
+    hub.nodes().conditions.synced().await;
+    let run_term = |writer: controller::writer::Writer| async move {
+        let tolerations = Arc::new(TolerationsController::new(hub.clone(), pods.clone(), writer.clone()));
+        let edge_sync =
+            EdgeSyncController::new(hub.clone(), tolerations.clone(), outages.clone(), gauges.clone(), writer);
+        let metrics = &hub.operator.metrics;
+        tokio::join!(controller::run(&*tolerations, metrics), controller::run(&edge_sync, metrics));
+    };
+    hub.operator.while_leader(run_term).await;
 }

@@ -1,4 +1,4 @@
-//! Every object that the hub holds, and the rule for which of them all nodes of an EdgeSync share.
+//! Indexes every object that the hub caches, and decides which of them an EdgeSync sends to all of its nodes.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -13,11 +13,11 @@ use crate::{
     edge::{
         item::{Item, Items},
         object::{Id, elements, text, within},
-        references::named,
-        resource::{CSI_DRIVER, DESCRIPTION, RUNTIME_CLASS, Resource},
+        references::checked_id,
+        resource::{self, CSI_DRIVER, DESCRIPTION, RUNTIME_CLASS, Resource},
     },
     k8s::{
-        kind::{ENDPOINT_SLICE, NAMESPACE, POD, SERVICE, SERVICE_CIDR},
+        kind::{ENDPOINT_SLICE, Kind, NAMESPACE, POD, SERVICE, SERVICE_CIDR},
         selector::Selector,
     },
     util::multimap::MultiMap,
@@ -27,27 +27,44 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Table {
     Main,
-    /// Pods, cut down.
-    Backends,
+    /// All pods, trimmed, for `spec.services.backendPods`.
+    BackendPods,
+    /// The objects of one entry of `spec.extra`.
     Extra(u64),
 }
 
 /// What one EdgeSync sends to all of its nodes.
 #[derive(Clone, Default, PartialEq)]
-pub struct Rules {
+pub struct ShareRules {
     pub namespaces: Selector,
     pub services: Selector,
     pub backend_pods: bool,
     pub extras: Vec<Table>,
-    /// The entries of `extra` that could not be listed yet. Nodes keep what they have of those.
-    pub unread: Vec<ExtraObjects>,
+    /// The entries of `spec.extra` that could not be listed. Nodes keep the objects that they have of those.
+    pub unreadable: Vec<ExtraObjects>,
+}
+
+impl ShareRules {
+    /// Whether an object, or the kind that it describes, may belong to an unreadable entry. Discovery may have failed
+    /// too, so a kind that is not built in is matched by its API version alone.
+    pub fn may_be_unreadable(&self, id: &Id) -> bool {
+        self.unreadable.iter().any(|entry| {
+            let resource = if id.is(&DESCRIPTION) { id.name().replace(':', "/") } else { id.resource().into() };
+            let Some((api_version, _)) = resource.rsplit_once('/') else { return false };
+            let is_named = |kind: &Kind| {
+                [&kind.name, &kind.plural].iter().any(|name| name.eq_ignore_ascii_case(entry.kind.trim()))
+            };
+            api_version.eq_ignore_ascii_case(entry.api_version.trim())
+                && resource::built_in_kind(&resource).is_none_or(is_named)
+        })
+    }
 }
 
 pub struct Catalog {
     tables: HashMap<Table, Items>,
     by_node: MultiMap<Name, Id>,
     slices_of_service: MultiMap<Id, Id>,
-    /// Filled only while the table of backends is open.
+    /// Filled only while [`Table::BackendPods`] exists.
     slices_of_pod: MultiMap<Id, Id>,
 }
 
@@ -64,11 +81,12 @@ impl Default for Catalog {
     }
 }
 
-fn backends(slice: &Item) -> Vec<Id> {
+/// The pods that an EndpointSlice points at.
+fn backend_pods(slice: &Item) -> Vec<Id> {
     let slice: Value = slice.object.read();
     let targets = elements(&slice["endpoints"]).map(|endpoint| &endpoint["targetRef"]);
     let pods = targets.filter(|target| target["kind"] == "Pod");
-    pods.filter_map(|pod| named(&POD, text(&slice["metadata"]["namespace"]), text(&pod["name"]))).collect()
+    pods.filter_map(|pod| checked_id(&POD, text(&slice["metadata"]["namespace"]), text(&pod["name"]))).collect()
 }
 
 impl Catalog {
@@ -81,25 +99,25 @@ impl Catalog {
         self.by_node.get(node)
     }
 
-    pub fn open(&mut self, table: Table) {
-        if table == Table::Backends {
-            for (id, slice) in
-                self.tables.get(&Table::Main).into_iter().flat_map(|main| within(main, &ENDPOINT_SLICE, None))
-            {
-                backends(slice).into_iter().for_each(|pod| self.slices_of_pod.insert(pod, id.clone()));
+    pub fn create_table(&mut self, table: Table) {
+        if table == Table::BackendPods
+            && let Some(main) = self.tables.get(&Table::Main)
+        {
+            for (id, slice) in within(main, &ENDPOINT_SLICE, None) {
+                backend_pods(slice).into_iter().for_each(|pod| self.slices_of_pod.insert(pod, id.clone()));
             }
         }
         self.tables.insert(table, Items::new());
     }
 
-    pub fn close(&mut self, table: Table) {
-        if table == Table::Backends {
+    pub fn drop_table(&mut self, table: Table) {
+        if table == Table::BackendPods {
             self.slices_of_pod = MultiMap::default();
         }
         self.tables.remove(&table);
     }
 
-    /// Returns the objects for which [`Self::shared`] may now answer differently.
+    /// Adds, updates or deletes an object. Returns the ids for which [`Self::shared`] may have changed.
     pub fn put(&mut self, table: Table, id: &Id, new: Option<Arc<Item>>) -> BTreeSet<Id> {
         let Some(items) = self.tables.get_mut(&table) else { return BTreeSet::new() };
         let old = match &new {
@@ -115,9 +133,11 @@ impl Catalog {
             if let Some(node) = &item.node {
                 edit.apply(&mut self.by_node, node, id);
             }
-            if let Some(service) = item.parent.as_ref().filter(|_| id.is(&ENDPOINT_SLICE)) {
+            if id.is(&ENDPOINT_SLICE)
+                && let Some(service) = &item.parent
+            {
                 edit.apply(&mut self.slices_of_service, service, id);
-                for pod in self.backends_if_asked(item) {
+                for pod in self.backend_pods_if_watched(item) {
                     edit.apply(&mut self.slices_of_pod, &pod, id);
                     affected.insert(pod);
                 }
@@ -125,43 +145,46 @@ impl Catalog {
         }
         if id.is(&NAMESPACE) {
             let services = self.tables.get(&table).into_iter().flat_map(|main| within(main, &SERVICE, Some(id.name())));
-            services.for_each(|(service, _)| self.add_service(service, &mut affected));
+            services.for_each(|(service, _)| self.mark_service_affected(service, &mut affected));
         } else if id.is(&SERVICE) {
-            self.add_service(id, &mut affected);
+            self.mark_service_affected(id, &mut affected);
         }
         affected
     }
 
-    fn backends_if_asked(&self, slice: &Item) -> Vec<Id> {
-        if self.tables.contains_key(&Table::Backends) { backends(slice) } else { Vec::new() }
+    fn backend_pods_if_watched(&self, slice: &Item) -> Vec<Id> {
+        if self.tables.contains_key(&Table::BackendPods) { backend_pods(slice) } else { Vec::new() }
     }
 
-    fn add_service(&self, service: &Id, affected: &mut BTreeSet<Id>) {
+    /// Adds a Service to `affected`, with its EndpointSlices and their pods.
+    fn mark_service_affected(&self, service: &Id, affected: &mut BTreeSet<Id>) {
         affected.insert(service.clone());
         for slice in self.slices_of_service.get(service) {
             affected.insert(slice.clone());
-            affected.extend(self.get(Table::Main, slice).into_iter().flat_map(|slice| self.backends_if_asked(slice)));
+            affected
+                .extend(self.get(Table::Main, slice).into_iter().flat_map(|slice| self.backend_pods_if_watched(slice)));
         }
     }
 
-    pub fn all_shared(&self, rules: &Rules) -> Items {
+    pub fn all_shared(&self, rules: &ShareRules) -> Items {
         let ids = self.tables.values().flat_map(Items::keys);
         ids.filter_map(|id| Some((id.clone(), self.shared(rules, id)?.clone()))).collect()
     }
 
-    /// The form in which `rules` send an object, if they do.
-    pub fn shared(&self, rules: &Rules, id: &Id) -> Option<&Arc<Item>> {
+    /// The version of an object that `rules` send, if they select it.
+    pub fn shared(&self, rules: &ShareRules, id: &Id) -> Option<&Arc<Item>> {
         if let Some(extra) = rules.extras.iter().find_map(|table| self.get(*table, id)) {
             return Some(extra);
         }
         if id.is(&POD) {
             let is_backend = rules.backend_pods && self.slices_of_pod.get(id).any(|slice| self.in_scope(rules, slice));
-            return self.get(Table::Backends, id).filter(|_| is_backend);
+            return if is_backend { self.get(Table::BackendPods, id) } else { None };
         }
-        self.get(Table::Main, id).filter(|_| self.in_scope(rules, id))
+        if self.in_scope(rules, id) { self.get(Table::Main, id) } else { None }
     }
 
-    fn in_scope(&self, rules: &Rules, id: &Id) -> bool {
+    /// The API server's Service, the cluster's DNS and their Namespaces are in scope whatever the selectors say.
+    fn in_scope(&self, rules: &ShareRules, id: &Id) -> bool {
         let Some(item) = self.get(Table::Main, id) else { return false };
         let namespace_matches = |name| {
             let namespace = self.get(Table::Main, &Id::new(&NAMESPACE, "", name));

@@ -1,88 +1,96 @@
-//! Finds out who is calling, before anything costly is done for them.
+//! Authenticates a new connection before any costly work is done for it, then serves it as a node or as a replica.
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use k8s_openapi::jiff::Timestamp;
-use tokio::{io::AsyncWriteExt, net::TcpStream};
-use tokio_rustls::server::TlsStream;
+use tokio::{io::AsyncWriteExt, net::TcpStream, time::timeout};
 
-use super::{Hub, identity::Identity, replicas, session, session::End};
+use super::{
+    Hub,
+    identity::Identity,
+    replicas,
+    session::{self, SessionEnd},
+};
 use crate::{
     daemon::accept::Stranger,
     edge::{
-        protocol::{Cause, GREETING_DEADLINE, Hello, Refusal, ToNode, VERSION, frame},
+        protocol::{AcceptedStream, Cause, GREETING_DEADLINE, Hello, Refusal, ToNode, VERSION, frame},
         tls,
     },
 };
 
-const LONGEST_SESSION: Duration = Duration::from_secs(30 * 86_400);
-/// Shorter than the greeting's, so that the caller is told why.
-const REVIEW_DEADLINE: Duration = Duration::from_secs(7);
-const FAREWELL_DEADLINE: Duration = Duration::from_secs(2);
+const MAX_SESSION_AGE: Duration = Duration::from_secs(30 * 86_400);
+/// Shorter than [`GREETING_DEADLINE`], so that there is time to tell the node why it is refused.
+const TOKEN_REVIEW_TIMEOUT: Duration = Duration::from_secs(7);
+const SEND_REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub type Stream = TlsStream<TcpStream>;
-
-enum Caller {
-    /// `certified_for` is `None` if the node has shown a token.
-    Node {
-        hello: Hello,
-        certified_for: Option<Duration>,
-    },
+enum Client {
+    Node(Hello, Credential),
     Replica,
 }
 
-pub async fn serve(hub: Arc<Hub>, stream: TcpStream, peer: SocketAddr, stranger: Stranger) {
-    hub.needed.send_if_modified(|needed| !std::mem::replace(needed, true));
-    let Ok(Some((mut stream, caller))) = tokio::time::timeout(GREETING_DEADLINE, Box::pin(greet(&hub, stream))).await
-    else {
-        hub.meters.refusals.inc();
+enum Credential {
+    Certificate { valid_for: Duration },
+    Token,
+}
+
+/// `unauthenticated` counts the connection against the listener's limit of unauthenticated ones, until it is dropped.
+pub async fn serve(hub: Arc<Hub>, stream: TcpStream, peer: SocketAddr, unauthenticated: Stranger) {
+    hub.is_active.send_if_modified(|is_active| !std::mem::replace(is_active, true));
+    let Ok(Some((mut stream, client))) = timeout(GREETING_DEADLINE, Box::pin(handshake(&hub, stream))).await else {
+        hub.metrics.refusals.inc();
         return;
     };
-    let _unless_admitted = caller.is_err().then_some(stranger);
-    let refusal = match caller {
-        Ok(Caller::Replica) => return replicas::listen_to_replica(&hub, &mut stream).await,
-        Ok(Caller::Node { hello, certified_for }) => {
+    if client.is_ok() {
+        drop(unauthenticated);
+    }
+    let refusal = match client {
+        Err(refusal) => refusal,
+        Ok(Client::Replica) => return replicas::receive_reports(&hub, &mut stream).await,
+        Ok(Client::Node(hello, credential)) => {
             let end = tokio::select! {
                 end = session::run(&hub, &hello, &mut stream) => end,
-                cause = credential_ends(&hub, &hello, certified_for) => return hub.fleet.note_absence(&hello.node, cause),
+                cause = credential_expiry(&hub, &hello, credential) => {
+                    return hub.sessions.record_absence(&hello.node, cause);
+                }
             };
-            hub.fleet.note_absence(&hello.node, cause_of(&end, &hello));
+            hub.sessions.record_absence(&hello.node, cause_of(&end, &hello));
             match end {
-                End::Refused(refusal) => refusal,
-                End::Broken(error) => return tracing::debug!("the session of {} ended: {error}", hello.node),
-                End::Goodbye => return,
+                SessionEnd::Refused(refusal) => refusal,
+                SessionEnd::Broken(error) => return tracing::debug!(node = hello.node, %error, "the session ended"),
+                SessionEnd::Goodbye => return,
             }
         }
-        Err(refusal) => refusal,
     };
-    hub.meters.refusals.inc();
-    tracing::debug!("refused {peer}: {}", refusal.message);
-    let farewell = async {
+    hub.metrics.refusals.inc();
+    tracing::debug!(%peer, reason = refusal.message, "refused a connection");
+    let send_refusal = async {
         frame::send(&mut stream, &ToNode { refusal: Some(refusal), ..ToNode::default() }).await?;
         stream.shutdown().await
     };
-    let _ = tokio::time::timeout(FAREWELL_DEADLINE, farewell).await;
+    let _ = timeout(SEND_REFUSAL_TIMEOUT, send_refusal).await;
 }
 
-async fn credential_ends(hub: &Hub, hello: &Hello, certified_for: Option<Duration>) -> Cause {
-    match certified_for {
-        Some(left) if left > LONGEST_SESSION => {
-            tokio::time::sleep(LONGEST_SESSION).await;
+/// Waits until the node must authenticate again.
+async fn credential_expiry(hub: &Hub, hello: &Hello, credential: Credential) -> Cause {
+    match credential {
+        Credential::Certificate { valid_for } if valid_for > MAX_SESSION_AGE => {
+            tokio::time::sleep(MAX_SESSION_AGE).await;
             return Cause::Unknown;
         }
-        Some(left) => tokio::time::sleep(left).await,
-        None => hub.token_reviews.until_invalid(&hub.operator.cluster, &hello.token, &hello.node).await,
+        Credential::Certificate { valid_for } => tokio::time::sleep(valid_for).await,
+        Credential::Token => hub.token_reviewer.until_invalid(&hub.operator.cluster, &hello.token, &hello.node).await,
     }
     Cause::Credential
 }
 
-fn cause_of(end: &End, hello: &Hello) -> Cause {
+fn cause_of(end: &SessionEnd, hello: &Hello) -> Cause {
     use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, InvalidData, UnexpectedEof};
     match end {
-        End::Goodbye => Cause::Stopped,
-        End::Refused(refusal) => refusal.cause(),
-        End::Broken(error) => match error.kind() {
-            // The first release says no goodbye. But a dead link closes nothing, and a process that ends does.
+        SessionEnd::Goodbye => Cause::Stopped,
+        SessionEnd::Refused(refusal) => refusal.cause(),
+        SessionEnd::Broken(error) => match error.kind() {
+            // The first release sends no goodbye. A dead link closes no connection, so its process must have ended.
             UnexpectedEof | ConnectionReset | ConnectionAborted | BrokenPipe if hello.revision == 0 => Cause::Stopped,
             UnexpectedEof | ConnectionReset | ConnectionAborted | BrokenPipe | InvalidData => Cause::Closed,
             _ => Cause::Silent,
@@ -90,59 +98,59 @@ fn cause_of(end: &End, hello: &Hello) -> Cause {
     }
 }
 
-async fn greet(hub: &Hub, stream: TcpStream) -> Option<(Stream, Result<Caller, Refusal>)> {
+/// `None` if the client did not get as far as a valid Hello.
+async fn handshake(hub: &Hub, stream: TcpStream) -> Option<(AcceptedStream, Result<Client, Refusal>)> {
     let identity = hub.identity.subscribe().wait_for(Option::is_some).await.ok()?.clone()?;
     let mut stream = identity.acceptor.accept(stream).await.ok()?;
     let hello: Hello = frame::receive(&mut stream, frame::MAX_HELLO_BYTES).await.ok()?;
     let certified = stream.get_ref().1.peer_certificates().and_then(<[_]>::first).and_then(tls::node_in);
-    let caller = identify(hub, &identity, hello, certified).await;
-    Some((stream, caller))
+    let client = authenticate(hub, &identity, hello, certified).await;
+    Some((stream, client))
 }
 
-async fn identify(
+/// `certified` is the node that the client certificate names, and the second at which the certificate expires.
+async fn authenticate(
     hub: &Hub,
     identity: &Identity,
     hello: Hello,
     certified: Option<(String, i64)>,
-) -> Result<Caller, Refusal> {
+) -> Result<Client, Refusal> {
     if !hello.versions.contains(&VERSION) {
-        return Err(Refusal::new(format!("this hub speaks version {VERSION} of the stream; upgrade the operator")));
+        return Err(Refusal::new(format!("this hub speaks version {VERSION} of the protocol; upgrade the operator")));
     }
     if tls::same_secret(&hello.replica_key, &identity.replica_key) {
-        return Ok(Caller::Replica);
+        return Ok(Client::Replica);
     }
-    let node = match certified {
-        Some((name, expiry)) => {
-            let Ok(left) = u64::try_from(expiry - Timestamp::now().as_second()) else {
-                hub.fleet.note_absence(&name, Cause::Credential);
+    let (node, credential) = match certified {
+        Some((node, expiry)) => {
+            let Ok(seconds_left) = u64::try_from(expiry - Timestamp::now().as_second()) else {
+                hub.sessions.record_absence(&node, Cause::Credential);
                 return Err(Refusal::because(Cause::Credential, "this certificate has expired; renew the kubelet's"));
             };
-            Some((name, Some(Duration::from_secs(left))))
+            (node, Credential::Certificate { valid_for: Duration::from_secs(seconds_left) })
         }
-        None if hello.token.is_empty() => None,
-        None => review(hub, &hello.token).await?.map(|name| (name, None)),
+        None => {
+            let not_a_node = "this is not a node's credential; pass the kubelet's own kubeconfig";
+            let node = node_of_token(hub, &hello.token).await?;
+            (node.ok_or_else(|| Refusal::because(Cause::Credential, not_a_node))?, Credential::Token)
+        }
     };
-    match node {
-        Some((name, certified_for)) if name == hello.node => Ok(Caller::Node { hello, certified_for }),
-        Some((name, _)) => {
-            hub.fleet.note_absence(&name, Cause::Credential);
-            Err(Refusal::because(
-                Cause::Credential,
-                format!("this credential is that of the node {name}; mend --node-name"),
-            ))
-        }
-        None => Err(Refusal::because(
-            Cause::Credential,
-            "this is not a node's credential; pass the kubelet's own kubeconfig",
-        )),
+    if node != hello.node {
+        hub.sessions.record_absence(&node, Cause::Credential);
+        let message = format!("this credential is that of the node {node}; fix --node-name");
+        return Err(Refusal::because(Cause::Credential, message));
     }
+    Ok(Client::Node(hello, credential))
 }
 
-async fn review(hub: &Hub, token: &str) -> Result<Option<String>, Refusal> {
-    match tokio::time::timeout(REVIEW_DEADLINE, hub.token_reviews.node_of(&hub.operator.cluster, token)).await {
+async fn node_of_token(hub: &Hub, token: &str) -> Result<Option<String>, Refusal> {
+    if token.is_empty() {
+        return Ok(None);
+    }
+    match timeout(TOKEN_REVIEW_TIMEOUT, hub.token_reviewer.node_of(&hub.operator.cluster, token)).await {
         Ok(Ok(node)) => return Ok(node),
-        Ok(Err(error)) => tracing::debug!("cannot review a token: {error}"),
-        Err(_) => tracing::debug!("the review of a token took too long"),
+        Ok(Err(error)) => tracing::debug!(%error, "a TokenReview failed"),
+        Err(_) => tracing::debug!("a TokenReview timed out"),
     }
     Err(Refusal::because(Cause::HubNotReady, "the hub cannot have the token checked now"))
 }

@@ -1,4 +1,4 @@
-//! The EdgeSyncs that were deleted on purpose, so that a node which was offline then still drops its copy.
+//! Remembers which EdgeSyncs were deleted on purpose, so that a node that was offline then still erases its copy.
 //!
 //! Their UIDs are an annotation on the hub's Secret, which every replica watches anyway.
 
@@ -35,11 +35,11 @@ impl DeletedSyncs {
         self.secrets.synced().await;
     }
 
-    /// The latest comes first.
+    /// The most recently deleted comes first.
     pub fn uids(&self) -> Vec<String> {
         let Some(secret) = self.secrets.get(&self.key) else { return Vec::new() };
-        let noted = secret.metadata.annotations.get(ANNOTATION).map_or("", String::as_str);
-        noted.split_whitespace().map(String::from).collect()
+        let recorded = secret.metadata.annotations.get(ANNOTATION).map_or("", String::as_str);
+        recorded.split_whitespace().map(String::from).collect()
     }
 
     pub async fn record(&self, writer: &Writer, uid: &str) -> Result<(), ApiError> {

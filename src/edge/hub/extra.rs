@@ -1,4 +1,4 @@
-//! The objects that one entry of `spec.extra` names.
+//! Discovers the kind that one entry of `spec.extra` names, and watches its objects.
 
 use std::{sync::Arc, time::Duration};
 
@@ -9,16 +9,15 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     Hub,
     catalog::Table,
+    readiness::Ready,
     sources::{Source, scope_of},
 };
 use crate::{
-    api::ExtraObjects,
-    controller::conditions::ConditionUpdate,
+    api::{ExtraObjects, reasons::edge::EdgeSyncReason as Reason},
     edge::{
         item::Item,
-        object::Id,
         resource,
-        resource::{DESCRIPTION, Resource, TRUST_BUNDLE_VERSIONS, TRUST_BUNDLES},
+        resource::{Resource, TRUST_BUNDLE_VERSIONS, TRUST_BUNDLES},
     },
     k8s::{
         cache::Scope,
@@ -30,17 +29,14 @@ use crate::{
     },
 };
 
-const FORBIDDEN: &str = "ExtraForbidden";
-const UNKNOWN: &str = "ExtraUnknown";
+/// For how long an unreadable kind may hold up everything else that its nodes need.
+const SYNC_TIMEOUT: Duration = Duration::from_secs(8);
+const DISCOVERY_RETRY: Duration = Duration::from_secs(5);
+/// For an implicit entry whose kind the cluster does not serve.
+const IMPLICIT_DISCOVERY_RETRY: Duration = Duration::from_secs(300);
 
-/// How long a kind that cannot be read may hold up all else that its nodes need.
-const PATIENCE: Duration = Duration::from_secs(8);
-const DISCOVERY_PAUSE: Duration = Duration::from_secs(5);
-/// For a kind that no one has asked for, and that the cluster does not serve.
-const OPTIONAL_KIND_PAUSE: Duration = Duration::from_secs(300);
-
-/// Every EdgeSync has these entries without naming them. It is no fault if the cluster does not serve them.
-pub fn optional() -> [ExtraObjects; 3] {
+/// Every EdgeSync has these entries without listing them. It is no error if the cluster does not serve them.
+pub fn implicit_entries() -> [ExtraObjects; 3] {
     TRUST_BUNDLE_VERSIONS.map(|api_version| ExtraObjects {
         api_version: api_version.into(),
         kind: TRUST_BUNDLES.into(),
@@ -49,149 +45,149 @@ pub fn optional() -> [ExtraObjects; 3] {
     })
 }
 
-/// Whether an object, or the kind that it describes, may be one that `rule` names. It needs no discovery.
-pub fn may_name(rule: &ExtraObjects, id: &Id) -> bool {
-    let resource = if id.is(&DESCRIPTION) { id.name().replace(':', "/") } else { id.resource().into() };
-    let is_named =
-        |kind: &Kind| [&kind.name, &kind.plural].iter().any(|name| name.eq_ignore_ascii_case(rule.kind.trim()));
-    resource.rsplit_once('/').is_some_and(|(api_version, _)| api_version.eq_ignore_ascii_case(rule.api_version.trim()))
-        && resource::built_in_kind(&resource).is_none_or(is_named)
-}
-
 pub enum Outcome {
     Served,
-    Refused(ConditionUpdate),
-    /// Its objects are not known, and its nodes can wait no longer.
-    Unread(ConditionUpdate),
+    /// The entry yields no objects.
+    Rejected(Ready),
+    /// The entry's objects are unknown, so nodes keep the ones that they have.
+    Unreadable(Ready),
 }
 
 #[derive(Clone, PartialEq)]
 enum State {
-    /// Not known yet, which is not the same as empty.
+    /// The objects are not known yet, which is not the same as there being none.
     Pending,
-    /// Not known yet, and the last attempt to learn it failed.
-    Failing(ApiError),
+    /// Still pending, and the last attempt failed.
+    Retrying(ApiError),
     Served,
-    Failed(ConditionUpdate),
+    Failed(Ready),
 }
 
-pub struct Extra {
-    pub rule: ExtraObjects,
+pub struct ExtraSource {
+    pub entry: ExtraObjects,
     pub table: Table,
-    state: watch::Receiver<State>,
-    /// Since when the rest of the cluster has been answering.
+    /// The start of [`SYNC_TIMEOUT`].
     pub waiting_since: Instant,
+    state: watch::Receiver<State>,
     _task: AbortOnDropHandle<()>,
 }
 
-impl Extra {
-    pub fn start(hub: Arc<Hub>, rule: ExtraObjects, table: Table) -> Self {
-        hub.graph.lock().catalog.open(table);
+impl ExtraSource {
+    pub fn start(hub: Arc<Hub>, entry: ExtraObjects, table: Table) -> Self {
+        hub.graph.lock().catalog.create_table(table);
         let (sender, state) = watch::channel(State::Pending);
-        let task = AbortOnDropHandle::new(tokio::spawn(follow(hub, rule.clone(), table, sender)));
-        Self { rule, table, state, waiting_since: Instant::now(), _task: task }
+        let task = AbortOnDropHandle::new(tokio::spawn(discover_and_watch(hub, entry.clone(), table, sender)));
+        Self { entry, table, waiting_since: Instant::now(), state, _task: task }
     }
 
-    /// `None` while its nodes are to wait for it.
+    /// `None` while the nodes should wait for this entry.
     pub fn outcome(&self) -> Option<Outcome> {
         let cause = match &*self.state.borrow() {
             State::Served => return Some(Outcome::Served),
-            // A lost right or a deleted CRD says nothing about the objects that the nodes have.
-            State::Failed(verdict)
-                if [FORBIDDEN, UNKNOWN].contains(&verdict.reason) && !optional().contains(&self.rule) =>
+            // A lost permission or a deleted CRD says nothing about the objects that the nodes have.
+            State::Failed(failure @ Ready { reason: Reason::ExtraForbidden | Reason::ExtraUnknown, .. })
+                if !implicit_entries().contains(&self.entry) =>
             {
-                return Some(Outcome::Unread(verdict.clone()));
+                return Some(Outcome::Unreadable(failure.clone()));
             }
-            State::Failed(verdict) => return Some(Outcome::Refused(verdict.clone())),
-            _ if self.waiting_since.elapsed() <= PATIENCE => return None,
-            State::Failing(ApiError::Throttled { .. }) => "the API server answers 429".into(),
-            State::Failing(error) => error.to_string(),
-            State::Pending => "no whole answer yet".into(),
+            State::Failed(failure) => return Some(Outcome::Rejected(failure.clone())),
+            _ if self.waiting_since.elapsed() <= SYNC_TIMEOUT => return None,
+            State::Retrying(ApiError::Throttled { .. }) => "the API server answers 429".into(),
+            State::Retrying(error) => error.to_string(),
+            State::Pending => "the list has not finished".into(),
         };
-        let ExtraObjects { api_version, kind, .. } = &self.rule;
-        let why = format!("{kind} in {api_version} cannot be read ({cause}). Mend that API, or spec.extra.");
-        Some(Outcome::Unread(ConditionUpdate::new_false("ExtraUnavailable", why)))
+        let ExtraObjects { api_version, kind, .. } = &self.entry;
+        let message = format!("{kind} in {api_version} cannot be read ({cause}). Fix that API, or spec.extra.");
+        Some(Outcome::Unreadable(Ready::new_false(Reason::ExtraUnavailable, message)))
     }
 }
 
-async fn follow(hub: Arc<Hub>, rule: ExtraObjects, table: Table, state: watch::Sender<State>) {
+async fn discover_and_watch(hub: Arc<Hub>, entry: ExtraObjects, table: Table, state: watch::Sender<State>) {
     let set = |new: State| {
         state.send_replace(new);
-        hub.work.notify_one();
+        hub.wake_graph_builder.notify_one();
     };
     let (resource, selector) = loop {
-        match resolve(&hub.operator.cluster, &rule).await {
+        match discover(&hub.operator.cluster, &entry).await {
             Ok(resolved) => break resolved,
             Err(state) => {
-                let is_not_served = matches!(state, State::Failed(_)) && optional().contains(&rule);
+                let is_not_served = matches!(state, State::Failed(_)) && implicit_entries().contains(&entry);
                 set(state);
-                tokio::time::sleep(if is_not_served { OPTIONAL_KIND_PAUSE } else { DISCOVERY_PAUSE }).await;
+                tokio::time::sleep(if is_not_served { IMPLICIT_DISCOVERY_RETRY } else { DISCOVERY_RETRY }).await;
             }
         }
     };
     let kind = resource.kind();
-    let namespace = rule.namespace.filter(|_| resource.namespaced);
-    // A built-in kind shares the watch that there is. For another, a Role in the one namespace is enough.
+    let namespace = if resource.namespaced { entry.namespace } else { None };
+    // A built-in kind shares the existing watch. Another kind is watched in its namespace, so a Role is enough.
     let is_built_in = resource::built_in_kind(&resource.name()).is_some();
     let scope = if is_built_in { scope_of(&kind) } else { Scope::all(&kind).in_namespace(namespace.as_deref()) };
     let source = Source::start(&hub, table, &kind, scope, {
         let kind = kind.clone();
         move |key, json| {
             let is_named = namespace.as_deref().is_none_or(|namespace| *namespace == *key.namespace)
-                && rule.name.as_deref().is_none_or(|name| *name == *key.name);
-            let item = is_named.then(|| Item::decode(&kind, json)).transpose()?;
-            Ok(item.filter(|item| selector.matches(&item.object.labels())))
+                && entry.name.as_deref().is_none_or(|name| *name == *key.name);
+            if !is_named {
+                return Ok(None);
+            }
+            let item = Item::decode(&kind, json)?;
+            Ok(selector.matches(&item.object.labels()).then_some(item))
         }
     });
-    let mut trouble = source.cache.last_error();
+    let mut last_error = source.cache.last_error();
     loop {
         let is_synced = source.cache.is_synced();
-        if let Some((id, description)) = resource.description().filter(|_| is_synced && !is_built_in) {
+        if is_synced
+            && !is_built_in
+            && let Some((id, description)) = resource.description()
+        {
             hub.graph.lock().put(table, &id, Some(Arc::new(description.into())));
         }
-        match trouble.borrow_and_update().clone() {
+        match last_error.borrow_and_update().clone() {
             Some(ApiError::Forbidden(_)) => set(State::Failed(forbidden(&kind))),
             Some(ApiError::KindMissing(_)) => set(State::Failed(unknown(&kind.api_version, &kind.name))),
             _ if is_synced => set(State::Served),
-            Some(error) => set(State::Failing(error)),
+            Some(error) => set(State::Retrying(error)),
             None => {}
         }
         tokio::select! {
-            _ = trouble.changed() => {}
+            _ = last_error.changed() => {}
             () = source.cache.synced(), if !is_synced => {}
         }
     }
 }
 
-async fn resolve(cluster: &Cluster, rule: &ExtraObjects) -> Result<(Resource, Selector), State> {
-    let selector = Selector::new(rule.selector.as_ref())
-        .map_err(|why| State::Failed(ConditionUpdate::new_false("Invalid", why)))?;
-    let api_version = rule.api_version.trim().to_lowercase();
-    let missing = || State::Failed(unknown(&rule.api_version, &rule.kind));
-    let is_word = |part: &str| {
+/// Looks the entry's kind up in the API server's discovery.
+async fn discover(cluster: &Cluster, entry: &ExtraObjects) -> Result<(Resource, Selector), State> {
+    let selector = Selector::new(entry.selector.as_ref())
+        .map_err(|message| State::Failed(Ready::new_false(Reason::Invalid, message)))?;
+    let api_version = entry.api_version.trim().to_lowercase();
+    let missing = || State::Failed(unknown(&entry.api_version, &entry.kind));
+    let is_path_segment = |part: &str| {
         part.starts_with(|c: char| c.is_ascii_alphanumeric())
             && part.chars().all(|c| c.is_ascii_alphanumeric() || ".-".contains(c))
     };
     let path = match api_version.split_once('/') {
-        None if is_word(&api_version) => format!("/api/{api_version}"),
-        Some((group, version)) if is_word(group) && is_word(version) => format!("/apis/{api_version}"),
+        None if is_path_segment(&api_version) => format!("/api/{api_version}"),
+        Some((group, version)) if is_path_segment(group) && is_path_segment(version) => format!("/apis/{api_version}"),
         _ => return Err(missing()),
     };
     let listed: APIResourceList = match cluster.call(Call::get(&kind::CONFIG_MAP, path)).await {
         Ok(json) => serde_json::from_str(&json).map_err(|_| missing())?,
         Err(ApiError::KindMissing(_) | ApiError::NotFound(_)) => return Err(missing()),
-        Err(error) => return Err(State::Failing(error)),
+        Err(error) => return Err(State::Retrying(error)),
     };
     let found = listed.resources.into_iter().find(|resource| {
-        [&resource.kind, &resource.name].iter().any(|name| name.eq_ignore_ascii_case(rule.kind.trim()))
+        [&resource.kind, &resource.name].iter().any(|name| name.eq_ignore_ascii_case(entry.kind.trim()))
             && !resource.name.contains('/')
             && resource.verbs.iter().any(|verb| verb == "watch")
     });
     let found = found.ok_or_else(missing)?;
-    // The schema refuses the plain spellings. This check is on what would really be read.
+    // The CRD's schema rejects the obvious spellings of Secret. This checks the resource that would really be read.
     if kind::group_of(&api_version).is_empty() && found.name == kind::SECRET.plural {
-        let why = "spec.extra names Secrets, but a node gets only those that its pods refer to. Mount them in a pod.";
-        return Err(State::Failed(ConditionUpdate::new_false("ExtraRefused", why)));
+        let message =
+            "spec.extra names Secrets, but a node gets only those that its pods refer to. Mount them in a pod.";
+        return Err(State::Failed(Ready::new_false(Reason::ExtraRefused, message)));
     }
     let resource = Resource {
         group_version: api_version,
@@ -203,16 +199,17 @@ async fn resolve(cluster: &Cluster, rule: &ExtraObjects) -> Result<(Resource, Se
     Ok((resource, selector))
 }
 
-fn unknown(api_version: &str, kind: &str) -> ConditionUpdate {
-    let why = format!("The cluster has no kind {kind} in {api_version} to watch. Install its CRD, or mend spec.extra.");
-    ConditionUpdate::new_false(UNKNOWN, why)
+fn unknown(api_version: &str, kind: &str) -> Ready {
+    let message =
+        format!("The cluster has no kind {kind} in {api_version} to watch. Install its CRD, or fix spec.extra.");
+    Ready::new_false(Reason::ExtraUnknown, message)
 }
 
-fn forbidden(kind: &Kind) -> ConditionUpdate {
+fn forbidden(kind: &Kind) -> Ready {
     let role = format!("moorline-extra-{}", kind.plural);
-    let why = format!(
+    let message = format!(
         "The operator may not read {kind}, which spec.extra names. Run `kubectl create clusterrole {role} \
          --verb=get,list,watch --resource={kind}`, and bind that role to the service account moorline-operator."
     );
-    ConditionUpdate::new_false(FORBIDDEN, why)
+    Ready::new_false(Reason::ExtraForbidden, message)
 }

@@ -1,4 +1,6 @@
-//! Keeps the graph true to the EdgeSyncs and the Nodes, and fetches what it comes to want.
+//! Keeps the graph in step with the EdgeSyncs and the Nodes, and fetches the objects that the graph comes to need.
+//!
+//! It runs on every replica and writes nothing to the cluster, so it is not a controller.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -12,256 +14,228 @@ use tokio::time::Instant;
 
 use super::{
     Hub, Name,
-    catalog::{Rules, Table},
-    extra,
-    extra::{Extra, Outcome},
-    graph::Footing,
+    catalog::{ShareRules, Table},
+    extra::{self, ExtraSource, Outcome},
+    graph::CacheState,
+    readiness::{self, HubProblems, Readiness, Ready},
     sources::Sources,
 };
 use crate::{
-    api::{EdgeSyncSpec, ExtraObjects},
-    controller::conditions::ConditionUpdate,
-    edge::{budget::DEFAULT_LIMIT_MIB, item::Item, object::Id, origin::Origin},
+    api::reasons::edge::EdgeSyncReason,
+    edge::{
+        budget::DEFAULT_LIMIT_MIB,
+        item::Item,
+        object::Id,
+        origin::Origin,
+        spec::{ValidSpec, may_change_selection, spec_changed},
+    },
     k8s::{
         cache::{Cache, Subscription},
         error::ApiError,
         key::ObjectKey,
         kind,
-        selector::Selector,
-        view,
     },
 };
 
-/// How soon a failing watch is noticed.
-const CHECK_EVERY: Duration = Duration::from_secs(1);
+/// Bounds how long a failing watch goes unnoticed.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// An API server answers 429 for a while after each start, which is not worth a change of `Ready`.
-const NOTABLE_THROTTLING: Duration = Duration::from_secs(30);
+const REPORT_THROTTLING_AFTER: Duration = Duration::from_secs(30);
 
-#[derive(Clone)]
-pub struct Caches {
-    pub syncs: Cache<view::EdgeSync>,
-    pub nodes: Cache<view::Node>,
-    /// Those on edge nodes, and those whose tolerations are still to be taken back.
+pub struct GraphBuilder {
+    /// The pods on edge nodes, and any others whose tolerations are still to be restored.
     pub pods: Cache<Item>,
-}
-
-/// A spec that can be used.
-#[derive(Clone)]
-struct Plan {
-    nodes: Selector,
-    /// Without the extras, which get their tables later.
-    rules: Rules,
-    extra: Vec<ExtraObjects>,
-}
-
-pub fn node_selector(sync: &view::EdgeSync) -> Result<Selector, String> {
-    Plan::of(sync).map(|plan| plan.nodes)
-}
-
-/// Whether two versions of an EdgeSync ask for the same. After a restore of etcd a generation may have another spec.
-pub fn is_same_order(old: Option<&Arc<view::EdgeSync>>, new: Option<&Arc<view::EdgeSync>>) -> bool {
-    let gist = |sync: &Arc<view::EdgeSync>| (sync.meta.uid.clone(), sync.meta.generation, sync.meta.deleting);
-    old.map(gist) == new.map(gist) && old.map(|old| &old.spec) == new.map(|new| &new.spec)
-}
-
-/// Whether a change of a Node can alter which EdgeSyncs select it, or the origins of its copy.
-pub fn may_change_selection(old: Option<&Arc<view::Node>>, new: Option<&Arc<view::Node>>) -> bool {
-    old.map(|old| (&old.uid, &old.labels)) != new.map(|new| (&new.uid, &new.labels))
-}
-
-impl Plan {
-    fn of(sync: &view::EdgeSync) -> Result<Self, String> {
-        let EdgeSyncSpec { node_selector, services, extra, .. } = sync.spec.as_ref().map_err(Clone::clone)?;
-        let rules = Rules {
-            namespaces: Selector::new(services.namespace_selector.as_ref())?,
-            services: Selector::new(services.selector.as_ref())?,
-            backend_pods: services.backend_pods,
-            ..Rules::default()
-        };
-        Ok(Self { nodes: Selector::new(Some(node_selector))?, rules, extra: extra.clone() })
-    }
-}
-
-struct Entry {
-    uid: String,
-    generation: i64,
-    /// The last one that could be used, so that a bad edit takes no node's copy away.
-    plan: Option<Plan>,
-    fault: Option<String>,
-}
-
-#[derive(Default)]
-struct News {
-    syncs: bool,
-    nodes: BTreeSet<Name>,
-}
-
-pub struct Engine {
-    pub caches: Caches,
     hub: Arc<Hub>,
     sources: Sources,
-    entries: BTreeMap<Name, Entry>,
-    extras: Vec<Extra>,
-    tables_made: u64,
+    syncs: BTreeMap<Name, SyncEntry>,
+    extras: Vec<ExtraSource>,
+    last_extra_table: u64,
     throttled_since: Option<Instant>,
-    news: Arc<Mutex<News>>,
+    pending: Arc<Mutex<PendingChanges>>,
     _subscriptions: [Subscription; 2],
 }
 
-impl Engine {
-    pub async fn start(hub: Arc<Hub>, syncs: Cache<view::EdgeSync>) -> Self {
-        // What an earlier engine left there has no cache behind it.
-        hub.graph.lock().clear(false);
-        hub.verdicts.send_replace(BTreeMap::new());
-        let nodes = hub.nodes().all.clone();
-        tokio::join!(nodes.synced(), hub.deleted().synced());
-        let news = Arc::<Mutex<News>>::default();
-        let on_sync = syncs.subscribe({
-            let (hub, news) = (hub.clone(), news.clone());
+struct SyncEntry {
+    uid: String,
+    generation: i64,
+    /// The last valid spec, so that a bad edit takes no node's copy away.
+    spec: Option<ValidSpec>,
+    /// Why the present spec is invalid.
+    error: Option<String>,
+}
+
+#[derive(Default)]
+struct PendingChanges {
+    syncs_changed: bool,
+    nodes: BTreeSet<Name>,
+}
+
+impl GraphBuilder {
+    pub async fn start(hub: Arc<Hub>) -> Self {
+        // The caches behind whatever an earlier builder left in the graph are gone.
+        hub.graph.lock().clear(CacheState::Stale);
+        hub.readiness.send_replace(BTreeMap::new());
+        tokio::join!(hub.nodes().all.synced(), hub.deleted_syncs().synced());
+        let pending = Arc::<Mutex<PendingChanges>>::default();
+        let on_sync = hub.syncs.subscribe({
+            let (hub, pending) = (hub.clone(), pending.clone());
             move |change| {
-                if !is_same_order(change.old, change.new) {
-                    news.lock().syncs = true;
-                    hub.work.notify_one();
+                if spec_changed(&change) {
+                    pending.lock().syncs_changed = true;
+                    hub.wake_graph_builder.notify_one();
                 }
             }
         });
-        let on_node = nodes.subscribe({
-            let (hub, news) = (hub.clone(), news.clone());
+        let on_node = hub.nodes().all.subscribe({
+            let (hub, pending) = (hub.clone(), pending.clone());
             move |change| {
-                if may_change_selection(change.old, change.new) {
-                    news.lock().nodes.insert(change.key.name.clone());
-                    hub.work.notify_one();
+                if may_change_selection(&change) {
+                    pending.lock().nodes.insert(change.key.name.clone());
+                    hub.wake_graph_builder.notify_one();
                 }
             }
         });
         let mut sources = Sources::start(hub.clone());
-        let caches = Caches { syncs, nodes, pods: sources.cache(&kind::POD) };
-        let (entries, extras) = Default::default();
         Self {
-            caches,
+            pods: sources.cache(&kind::POD),
             hub,
             sources,
-            entries,
-            extras,
-            tables_made: 0,
+            syncs: BTreeMap::new(),
+            extras: Vec::new(),
+            last_extra_table: 0,
             throttled_since: None,
-            news,
+            pending,
             _subscriptions: [on_sync, on_node],
         }
     }
 
-    /// Calls `on_whole` once, when every node could be served.
-    pub async fn run(mut self, on_whole: impl FnOnce()) {
-        let mut on_whole = Some(on_whole);
-        let mut running = FuturesUnordered::new();
+    /// Calls `on_ready` once, as soon as every selected node could be served.
+    pub async fn run(mut self, mut on_ready: impl FnMut()) {
+        let mut is_ready = false;
+        let mut tasks = FuturesUnordered::new();
         loop {
-            self.pass();
-            running.extend(self.sources.started.drain(..));
-            if on_whole.is_some() && self.sources.can_share(false) && self.hub.graph.lock().is_whole() {
-                on_whole.take().into_iter().for_each(|call| call());
+            self.update();
+            tasks.extend(self.sources.new_tasks.drain(..));
+            if !is_ready && self.sources.is_synced() && self.hub.graph.lock().is_complete() {
+                is_ready = true;
+                on_ready();
             }
             tokio::select! {
-                () = self.hub.work.notified() => {}
-                () = tokio::time::sleep(CHECK_EVERY) => {}
-                Some(mut done) = running.next() => {
-                    while let Some(Some(more)) = running.next().now_or_never() {
-                        done.extend(more);
+                () = self.hub.wake_graph_builder.notified() => {}
+                () = tokio::time::sleep(POLL_INTERVAL) => {}
+                Some(mut fetched) = tasks.next() => {
+                    while let Some(Some(more)) = tasks.next().now_or_never() {
+                        fetched.extend(more);
                     }
                     let mut graph = self.hub.graph.lock();
-                    done.iter().for_each(|fetch| graph.fetched(fetch));
+                    fetched.iter().for_each(|fetch| graph.mark_fetched(fetch));
                 }
             }
         }
     }
 
-    fn pass(&mut self) {
-        let mut news = std::mem::take(&mut *self.news.lock());
-        if news.syncs {
-            self.read_syncs();
-            news.nodes.extend(self.caches.nodes.all().iter().map(|node| node.name.clone()));
+    fn update(&mut self) {
+        let mut pending = std::mem::take(&mut *self.pending.lock());
+        if pending.syncs_changed {
+            self.load_syncs();
+            pending.nodes.extend(self.hub.nodes().all.all().iter().map(|node| node.name.clone()));
         }
-        let own =
-            [self.caches.nodes.last_error(), self.caches.syncs.last_error()].map(|trouble| trouble.borrow().clone());
-        // EdgeSyncs that went with their CRD are still in the cache, and still served.
-        let own = own.into_iter().flatten().filter(|error| *error != ApiError::CrdsMissing);
-        let troubles = self.sources.troubles().chain(own);
-        // A busy API server has not changed what is known, and nodes that lost their sessions would only add to its load.
-        let (throttled, failures): (Vec<_>, Vec<_>) =
-            troubles.partition(|error| matches!(error, ApiError::Throttled { .. }));
-        let trouble = failures.into_iter().min_by_key(ApiError::to_string);
-        self.throttled_since = (!throttled.is_empty()).then(|| self.throttled_since.unwrap_or_else(Instant::now));
-        let is_long_throttled = self.throttled_since.is_some_and(|since| since.elapsed() > NOTABLE_THROTTLING);
-        let shortfall = self.shortfall(is_long_throttled);
-        let footing = if trouble.is_some() || !self.sources.can_share(false) {
-            Footing::Stale
-        } else if throttled.is_empty() && self.entries.values().all(|entry| entry.plan.is_some()) {
-            Footing::Sure
-        } else {
-            Footing::Unsure
-        };
-        if footing == Footing::Stale {
-            self.extras.iter_mut().for_each(|extra| extra.waiting_since = tokio::time::Instant::now());
+        let problems = self.check_watches();
+        let cache_state = self.cache_state(&problems);
+        if cache_state == CacheState::Stale {
+            // An outage of the whole API server does not count against an extra kind's timeout.
+            self.extras.iter_mut().for_each(|extra| extra.waiting_since = Instant::now());
         }
 
         let mut graph = self.hub.graph.lock();
-        graph.set_footing(footing);
+        graph.set_cache_state(cache_state);
         graph.is_throttled = self.throttled_since.is_some();
-        let mut moved = false;
-        for name in &news.nodes {
-            let (syncs, origins) = self.selection(name);
-            moved |= graph.select(name, syncs);
-            graph.set_origins(name, origins);
+        let mut selection_changed = false;
+        for node in &pending.nodes {
+            let (syncs, origins) = self.selection(node);
+            selection_changed |= graph.set_selection(node, syncs);
+            graph.set_origins(node, origins);
         }
-        let mut verdicts = BTreeMap::new();
-        for (name, entry) in &self.entries {
-            let served = entry.plan.as_ref().and_then(|plan| self.rules_if_whole(plan));
-            let verdict = match (&entry.fault, &trouble, &served) {
-                (Some(fault), ..) => Some(ConditionUpdate::new_false("Invalid", fault)),
-                (_, Some(trouble), _) => Some(ConditionUpdate::new_false("WatchFailed", trouble.to_string())),
-                (.., None) if is_long_throttled => shortfall.clone(),
-                (.., served) => served.as_ref().map(|(_, verdict)| match &shortfall {
-                    Some(shortfall) if verdict.is_true => shortfall.clone(),
-                    _ => verdict.clone(),
-                }),
-            };
-            verdicts.extend(verdict.map(|verdict| (name.clone(), (entry.generation, verdict))));
-            served.into_iter().for_each(|(rules, _)| graph.share(name, rules));
+        let mut readiness = BTreeMap::new();
+        for (name, sync) in &self.syncs {
+            let (rules, sources) = sync.spec.as_ref().and_then(|spec| self.share_rules(spec)).unzip();
+            if let Some(rules) = rules {
+                graph.set_share_rules(name, rules);
+            }
+            if let Some(condition) = readiness::ready_condition(sync.error.as_deref(), &problems, sources) {
+                readiness.insert(name.clone(), Readiness { generation: sync.generation, condition });
+            }
         }
-        let in_use = graph.retain_shares(|name| self.entries.contains_key(name));
-        graph.settle();
-        let (to_fetch, to_forget) = graph.wants.take_work();
+        let rules_in_use = graph.prune_shared_sets(|name| self.syncs.contains_key(name));
+        graph.recompute_outdated();
+        let (to_fetch, to_forget) = graph.needed.take_work();
         drop(graph);
 
         to_forget.iter().for_each(|id| self.sources.forget(id));
         self.sources.fetch(to_fetch);
-        self.keep_sources(&in_use);
-        self.hub.verdicts.send_if_modified(|known| (std::mem::replace(known, verdicts) != *known) || moved);
+        self.start_and_stop_sources(&rules_in_use);
+        self.hub.readiness.send_if_modified(|published| {
+            let readiness_changed = *published != readiness;
+            *published = readiness;
+            // The EdgeSync controller also relies on this channel to count the selected nodes again.
+            readiness_changed || selection_changed
+        });
     }
 
-    fn read_syncs(&mut self) {
-        let (mut earlier, mut limit) = (std::mem::take(&mut self.entries), None);
-        for sync in self.caches.syncs.all().iter().filter(|sync| !sync.meta.deleting) {
-            let name = sync.meta.key.name.clone();
-            let (plan, fault) = match Plan::of(sync) {
-                Ok(plan) => (Some(plan), None),
-                Err(fault) => (earlier.remove(&name).and_then(|entry| entry.plan), Some(fault)),
+    fn load_syncs(&mut self) {
+        let mut previous = std::mem::take(&mut self.syncs);
+        let mut limit_mib = None;
+        for sync in self.hub.syncs.all().iter().filter(|sync| !sync.meta.deleting) {
+            let (name, meta) = (sync.meta.key.name.clone(), &sync.meta);
+            let (spec, error) = match ValidSpec::parse(sync) {
+                Ok(spec) => (Some(spec), None),
+                Err(error) => (previous.remove(&name).and_then(|entry| entry.spec), Some(error)),
             };
-            self.entries
-                .insert(name, Entry { uid: sync.meta.uid.clone(), generation: sync.meta.generation, plan, fault });
-            let asked = sync.spec.as_ref().ok().and_then(|spec| spec.namespace_limit_mib);
-            limit = limit.max(Some(asked.unwrap_or(DEFAULT_LIMIT_MIB)));
+            self.syncs.insert(name, SyncEntry { uid: meta.uid.clone(), generation: meta.generation, spec, error });
+            let requested = sync.spec.as_ref().ok().and_then(|spec| spec.namespace_limit_mib);
+            limit_mib = limit_mib.max(Some(requested.unwrap_or(DEFAULT_LIMIT_MIB)));
         }
-        self.hub.budget.set_limit(limit.unwrap_or(DEFAULT_LIMIT_MIB));
+        self.hub.budget.set_limit(limit_mib.unwrap_or(DEFAULT_LIMIT_MIB));
     }
 
-    /// The EdgeSyncs that select a node, and the origins that stand for them in its copy.
+    fn check_watches(&mut self) -> HubProblems {
+        let errors = [self.hub.nodes().all.last_error(), self.hub.syncs.last_error()].map(|last| last.borrow().clone());
+        // EdgeSyncs that were deleted with their CRD stay in the cache, and are still served.
+        let errors = errors.into_iter().flatten().filter(|error| *error != ApiError::CrdsMissing);
+        // Throttling does not invalidate a cache, and nodes that lost their sessions would only add to the load.
+        let (throttled, failures): (Vec<_>, Vec<_>) =
+            self.sources.errors().chain(errors).partition(|error| matches!(error, ApiError::Throttled { .. }));
+        if throttled.is_empty() {
+            self.throttled_since = None;
+        } else {
+            self.throttled_since.get_or_insert_with(Instant::now);
+        }
+        HubProblems {
+            // The same errors always give the same message, so the status does not flap.
+            watch_error: failures.into_iter().min_by_key(ApiError::to_string),
+            is_long_throttled: self.throttled_since.is_some_and(|since| since.elapsed() > REPORT_THROTTLING_AFTER),
+            over_limit: readiness::over_limit(&self.hub.budget),
+        }
+    }
+
+    fn cache_state(&self, problems: &HubProblems) -> CacheState {
+        if problems.watch_error.is_some() || !self.sources.is_synced() {
+            CacheState::Stale
+        } else if self.throttled_since.is_some() || self.syncs.values().any(|sync| sync.spec.is_none()) {
+            CacheState::Uncertain
+        } else {
+            CacheState::Current
+        }
+    }
+
+    /// The EdgeSyncs that select a node, and the origins that record them in its copy.
     fn selection(&self, node: &Name) -> (BTreeSet<Name>, Vec<(Id, Arc<Item>)>) {
         let (mut syncs, mut origins) = (BTreeSet::new(), Vec::new());
-        let Some(node) = self.caches.nodes.get(&ObjectKey::global(node.clone())) else { return (syncs, origins) };
-        for (name, entry) in &self.entries {
-            if entry.plan.as_ref().is_some_and(|plan| plan.nodes.matches(&node.labels)) {
+        let Some(node) = self.hub.nodes().all.get(&ObjectKey::global(node.clone())) else { return (syncs, origins) };
+        for (name, sync) in &self.syncs {
+            if sync.spec.as_ref().is_some_and(|spec| spec.nodes.matches(&node.labels)) {
                 syncs.insert(name.clone());
-                let origin = Origin { sync: name.to_string(), sync_uid: entry.uid.clone(), node_uid: node.uid.clone() };
+                let origin = Origin { sync: name.to_string(), sync_uid: sync.uid.clone(), node_uid: node.uid.clone() };
                 origins.extend(origin.object().map(|(id, object)| (id, Arc::new(object.into()))));
             }
         }
@@ -269,69 +243,59 @@ impl Engine {
         (syncs, origins)
     }
 
-    /// Why the hub serves less than it is asked to, whatever the EdgeSync.
-    fn shortfall(&self, is_long_throttled: bool) -> Option<ConditionUpdate> {
-        if is_long_throttled {
-            let why = "The API server keeps answering the operator's watches with 429, so changes reach the nodes late. \
-                       Their sessions and copies stay. Check the API server's load, and its priority and fairness settings.";
-            return Some(ConditionUpdate::new_false("Throttled", why));
-        }
-        let namespaces = self.hub.budget.exceeded_by();
-        if namespaces.is_empty() {
+    /// A spec's rules, and the condition of its sources. `None` until each of those has synced or failed.
+    fn share_rules(&self, spec: &ValidSpec) -> Option<(ShareRules, Ready)> {
+        if !self.sources.is_synced() || (spec.backend_pods && !self.sources.are_backend_pods_synced()) {
             return None;
         }
-        let why = format!(
-            "These namespaces have more for the edge than the hub holds ({} MiB for one namespace, and twice that for all): \
-             {}. Their objects beyond that are not sent, nor are the pods that need those. The rest is served. Mount \
-             less, or raise spec.namespaceLimitMiB and the operator's memory limit.",
-            self.hub.budget.limit_mib(),
-            namespaces.join(", ")
-        );
-        Some(ConditionUpdate::new_false("NamespaceOverLimit", why))
-    }
-
-    /// A plan's rules and its `Ready` condition, once all that it reads has synced or has been refused.
-    fn rules_if_whole(&self, plan: &Plan) -> Option<(Rules, ConditionUpdate)> {
-        let mut rules = plan.rules.clone();
-        let mut failure = None;
-        for rule in plan.extra.iter().chain(&extra::optional()) {
-            let extra = self.extras.iter().find(|extra| extra.rule == *rule)?;
-            let verdict = match extra.outcome()? {
+        let mut rules = ShareRules {
+            namespaces: spec.namespaces.clone(),
+            services: spec.services.clone(),
+            backend_pods: spec.backend_pods,
+            ..ShareRules::default()
+        };
+        let mut first_failure = None;
+        for entry in spec.extra.iter().chain(&extra::implicit_entries()) {
+            let source = self.extras.iter().find(|source| source.entry == *entry)?;
+            let failure = match source.outcome()? {
                 Outcome::Served => None,
-                Outcome::Refused(verdict) => Some(verdict),
-                Outcome::Unread(verdict) => {
-                    rules.unread.push(rule.clone());
-                    Some(verdict)
+                Outcome::Rejected(failure) => Some(failure),
+                Outcome::Unreadable(failure) => {
+                    rules.unreadable.push(entry.clone());
+                    Some(failure)
                 }
             };
-            if failure.is_none() && plan.extra.contains(rule) {
-                failure = verdict;
+            // An implicit entry is allowed to fail.
+            if first_failure.is_none() && spec.extra.contains(entry) {
+                first_failure = failure;
             }
-            rules.extras.push(extra.table);
+            rules.extras.push(source.table);
         }
-        let verdict =
-            failure.unwrap_or_else(|| ConditionUpdate::new_true("Serving", "The hub serves the selected nodes."));
-        self.sources.can_share(rules.backend_pods).then_some((rules, verdict))
+        let serving = || Ready::new_true(EdgeSyncReason::Serving, "The hub serves the selected nodes.");
+        Some((rules, first_failure.unwrap_or_else(serving)))
     }
 
-    /// Starts the sources that the plans ask for, and stops those that neither they nor a share still read.
-    fn keep_sources(&mut self, in_use: &[Rules]) {
-        let plans = || self.entries.values().filter_map(|entry| entry.plan.as_ref());
-        self.sources.keep_backends(plans().map(|plan| &plan.rules).chain(in_use).any(|rules| rules.backend_pods));
-        let optional = extra::optional();
-        for rule in plans().flat_map(|plan| &plan.extra).chain(&optional) {
-            if !self.extras.iter().any(|extra| extra.rule == *rule) {
-                self.tables_made += 1;
-                self.extras.push(Extra::start(self.hub.clone(), rule.clone(), Table::Extra(self.tables_made)));
+    /// Starts the sources that the specs ask for, and stops those that neither a spec nor a shared set still uses.
+    fn start_and_stop_sources(&mut self, rules_in_use: &[ShareRules]) {
+        let specs = || self.syncs.values().filter_map(|sync| sync.spec.as_ref());
+        let needs_backend_pods =
+            specs().any(|spec| spec.backend_pods) || rules_in_use.iter().any(|rules| rules.backend_pods);
+        self.sources.watch_backend_pods(needs_backend_pods);
+        let implicit = extra::implicit_entries();
+        for entry in specs().flat_map(|spec| &spec.extra).chain(&implicit) {
+            if !self.extras.iter().any(|source| source.entry == *entry) {
+                self.last_extra_table += 1;
+                let table = Table::Extra(self.last_extra_table);
+                self.extras.push(ExtraSource::start(self.hub.clone(), entry.clone(), table));
             }
         }
-        let is_unused = |extra: &mut Extra| {
-            !optional.contains(&extra.rule)
-                && !plans().any(|plan| plan.extra.contains(&extra.rule))
-                && !in_use.iter().any(|rules| rules.extras.contains(&extra.table))
+        let is_unused = |source: &mut ExtraSource| {
+            !implicit.contains(&source.entry)
+                && !specs().any(|spec| spec.extra.contains(&source.entry))
+                && !rules_in_use.iter().any(|rules| rules.extras.contains(&source.table))
         };
-        for extra in self.extras.extract_if(.., is_unused) {
-            self.hub.graph.lock().catalog.close(extra.table);
+        for source in self.extras.extract_if(.., is_unused) {
+            self.hub.graph.lock().catalog.drop_table(source.table);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The hub's certificate and the clients that it accepts, kept current as either CA changes.
+//! The hub's TLS configuration. It is rebuilt whenever the hub's CA or the cluster's client CA changes.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -18,39 +18,39 @@ use crate::{
     wellknown::hub::CA_SECRET,
 };
 
-/// On the CA's Secret: where the other replicas report their sessions.
+/// The annotation on the CA's Secret that tells the other replicas where to report their sessions.
 pub const LEADER_ADDRESS: &str = "moorline.dev/leader-address";
 
 pub struct Identity {
     pub acceptor: TlsAcceptor,
     pub trust: Trust,
-    /// Known only to those who can read the CA's key.
+    /// Authenticates another replica. It is derived from the CA's private key.
     pub replica_key: Vec<u8>,
     pub leader: Option<HubUrl>,
 }
 
-fn field(secret: &Secret, name: &str) -> String {
+fn pem_field(secret: &Secret, name: &str) -> String {
     let value = secret.data.as_ref().and_then(|data| data.get(name));
     value.map(|value| String::from_utf8_lossy(&value.0).trim().to_owned() + "\n").unwrap_or_default()
 }
 
-/// The CA that signs, and those in `ca.crt`, which nodes are to trust before or after their turn.
+/// What nodes need to reach the hub. They trust the signing CA, and during a rotation also the CAs in `ca.crt`.
 pub fn trust(secret: &Secret, settings: &Settings) -> Trust {
     let urls = settings.edge.hub_urls.iter().filter_map(|url| url.parse::<HubUrl>().ok());
     Trust {
-        authorities: field(secret, "tls.crt") + field(secret, "ca.crt").trim_start(),
+        authorities: pem_field(secret, "tls.crt") + pem_field(secret, "ca.crt").trim_start(),
         urls: urls.map(|url| url.to_string()).collect(),
     }
 }
 
-pub fn leader_address(secret: &Secret) -> Option<&String> {
-    secret.metadata.annotations.as_ref()?.get(LEADER_ADDRESS)
+pub fn leader_address(secret: &Secret) -> Option<&str> {
+    secret.metadata.annotations.as_ref()?.get(LEADER_ADDRESS).map(String::as_str)
 }
 
 impl Identity {
     fn new(secret: &Secret, client_authorities: &str, settings: &Settings) -> Result<Self, Error> {
         let clients = ClusterClients::verifier(client_authorities)?;
-        let authority = Authority { certificate: field(secret, "tls.crt"), key: field(secret, "tls.key") };
+        let authority = Authority { certificate: pem_field(secret, "tls.crt"), key: pem_field(secret, "tls.key") };
         Ok(Self {
             acceptor: Arc::new(authority.server(vec![HUB_NAME.into()], clients)?).into(),
             trust: trust(secret, settings),
@@ -60,8 +60,8 @@ impl Identity {
     }
 }
 
-pub async fn follow(hub: &Hub) {
-    let _ = hub.needed.subscribe().wait_for(|needed| *needed).await;
+pub async fn keep_current(hub: &Hub) {
+    hub.wait_until_active().await;
     let operator = &hub.operator;
     let secret_key = operator.cluster.own_key(CA_SECRET);
     let clients_key = ObjectKey::new("kube-system", "extension-apiserver-authentication");
@@ -79,14 +79,19 @@ pub async fn follow(hub: &Hub) {
         let built = secrets
             .get(&secret_key)
             .map(|secret| Identity::new(&secret, client_authorities, &settings.borrow_and_update()));
-        problem.set(built.as_ref().and_then(|built| built.as_ref().err()).map(|error| {
-            format!(
+        problem.set(match &built {
+            Some(Err(error)) => Some(format!(
                 "the Secret {secret_key} holds no usable CA ({error}); put a certificate in tls.crt and its PKCS #8 key \
                  in tls.key, or delete the Secret to have a new one made"
-            )
-        }));
-        // The last good identity stays in use, and the leader is woken to mend a missing Secret.
-        hub.identity.send_modify(|identity| *identity = built.and_then(Result::ok).map(Arc::new).or(identity.take()));
+            )),
+            _ => None,
+        });
+        // The last good identity stays in use. Subscribers are woken regardless, so a missing Secret is recreated.
+        hub.identity.send_modify(|identity| {
+            if let Some(Ok(built)) = built {
+                *identity = Some(Arc::new(built));
+            }
+        });
         tokio::select! {
             () = changed.notified() => {}
             Ok(()) = settings.changed() => {}

@@ -1,9 +1,11 @@
-//! Works out what each node needs, and streams it. It keeps nothing but caches, so any replica serves any node.
+//! The hub computes which objects each edge node needs, and streams them to it. All of its state comes from caches,
+//! so any replica can serve any node.
 //!
 //! ```text
-//! watches ──▶ sources, extras ──▶ graph ──dirty keys──▶ session ──▶ node
-//!                    ▲              │                      │
-//!                    └── engine ◀── wants                  └──▶ fleet ──▶ the leader
+//! watches ──▶ sources, extra ──▶ graph ──changed ids──▶ session ──▶ node
+//!                   ▲              │                       │
+//!                   │              ▼ needed objects        ▼
+//!                   └──────── graph_builder             registry ──▶ replicas ──▶ the leader's controllers
 //! ```
 
 mod batch;
@@ -18,6 +20,7 @@ mod needed;
 mod nodes;
 mod origin_state;
 mod outbox;
+mod readiness;
 mod registry;
 mod replicas;
 mod restore;
@@ -33,19 +36,21 @@ use std::{
 };
 
 use deleted_syncs::DeletedSyncs;
+pub use graph::CacheState;
 use graph::Graph;
-pub use graph_builder::{Caches, Engine, is_same_order, may_change_selection, node_selector};
+pub use graph_builder::GraphBuilder;
 use identity::Identity;
-use nodes::Nodes;
-pub use nodes::Synced;
-pub use origin_state::Fate;
+use nodes::NodeCaches;
+pub use nodes::SyncedCondition;
+pub use origin_state::OriginState;
 use parking_lot::Mutex;
 use prometheus_client::metrics::{
     counter::Counter,
     gauge::Gauge,
     histogram::{Histogram, exponential_buckets},
 };
-use registry::Fleet;
+use readiness::Readiness;
+pub use registry::SessionRegistry;
 use tokio::{
     net::TcpListener,
     sync::{Notify, Semaphore, watch},
@@ -53,44 +58,43 @@ use tokio::{
 
 use super::budget::Budget;
 use crate::{
-    controller::conditions::ConditionUpdate,
     daemon::accept::{Limits, accept},
     k8s::{cache::Cache, view},
     operator::Operator,
 };
 
-/// The grace lets a node on a satellite link finish its handshake.
+/// The grace period lets a node on a satellite link finish its handshake.
 const LIMITS: Limits = Limits { connections: 16_384, strangers: 1024, grace: Duration::from_secs(3) };
-/// For all sessions together. One large object may go to thousands of nodes at once.
-const MAX_FRAME_BYTES: usize = 64 << 20;
+/// Limits the large frames of all sessions together, since one large object may go to thousands of nodes at once.
+const MAX_BUFFERED_FRAME_BYTES: usize = 64 << 20;
 
+/// The name of a Node or of an EdgeSync.
 pub type Name = Arc<str>;
 
 pub struct Hub {
     pub operator: Operator,
     pub syncs: Cache<view::EdgeSync>,
-    nodes: OnceLock<Nodes>,
-    deleted: OnceLock<DeletedSyncs>,
+    pub graph: Mutex<Graph>,
+    pub sessions: SessionRegistry,
+    /// The `Ready` condition of each EdgeSync, which the EdgeSync controller copies into the status.
+    pub readiness: watch::Sender<BTreeMap<Name, Readiness>>,
+    pub identity: watch::Sender<Option<Arc<Identity>>>,
+    /// Set by the first EdgeSync or the first connection. Until then the hub does not even watch its own Secret.
+    pub is_active: watch::Sender<bool>,
+    /// Where other replicas reach this one.
+    pub address: Option<SocketAddr>,
+    nodes: OnceLock<NodeCaches>,
+    deleted_syncs: OnceLock<DeletedSyncs>,
     missing_since: restore::MissingSince,
     budget: Budget,
     /// One permit for each byte of the large frames that wait for slow links.
-    frame_bytes: Semaphore,
-    pub graph: Mutex<Graph>,
-    pub fleet: Fleet,
-    /// For each EdgeSync, the generation that was looked at and its `Ready` condition.
-    pub verdicts: watch::Sender<BTreeMap<Name, (i64, ConditionUpdate)>>,
-    pub identity: watch::Sender<Option<Arc<Identity>>>,
-    /// Set by the first EdgeSync or the first caller. Until then not even the hub's own Secret is watched.
-    pub needed: watch::Sender<bool>,
-    /// Where other replicas reach this one.
-    pub address: Option<SocketAddr>,
-    /// Wakes the engine.
-    work: Notify,
-    token_reviews: token_review::TokenReviews,
-    meters: Meters,
+    frame_memory: Semaphore,
+    wake_graph_builder: Notify,
+    token_reviewer: token_review::TokenReviewer,
+    metrics: HubMetrics,
 }
 
-struct Meters {
+struct HubMetrics {
     sessions: Gauge,
     sent_bytes: Counter,
     refusals: Counter,
@@ -99,12 +103,12 @@ struct Meters {
 
 impl Hub {
     pub fn new(operator: Operator, syncs: Cache<view::EdgeSync>, listener: &TcpListener) -> Self {
-        let metrics = &operator.metrics;
-        let meters = Meters {
-            sessions: metrics.register("hub_sessions", "Nodes connected to this replica", Gauge::default()),
-            sent_bytes: metrics.register("hub_sent_bytes", "Bytes sent to nodes, before TLS", Counter::default()),
-            refusals: metrics.register("hub_refusals", "Connections that were turned away", Counter::default()),
-            lag: metrics.register(
+        let registry = &operator.metrics;
+        let metrics = HubMetrics {
+            sessions: registry.register("hub_sessions", "Nodes connected to this replica", Gauge::default()),
+            sent_bytes: registry.register("hub_sent_bytes", "Bytes sent to nodes, before TLS", Counter::default()),
+            refusals: registry.register("hub_refusals", "Connections that were turned away", Counter::default()),
+            lag: registry.register(
                 "hub_lag_seconds",
                 "From sending changes to a node until it has stored them",
                 Histogram::new(exponential_buckets(0.004, 4.0, 8)),
@@ -113,38 +117,47 @@ impl Hub {
         Self {
             operator,
             syncs,
+            graph: Mutex::default(),
+            sessions: SessionRegistry::default(),
+            readiness: watch::Sender::default(),
+            identity: watch::Sender::default(),
+            is_active: watch::Sender::default(),
+            address: listener.local_addr().ok().map(replicas::advertised_address),
             nodes: OnceLock::new(),
-            deleted: OnceLock::new(),
+            deleted_syncs: OnceLock::new(),
             missing_since: Default::default(),
             budget: Budget::default(),
-            frame_bytes: Semaphore::new(MAX_FRAME_BYTES),
-            graph: Mutex::default(),
-            fleet: Fleet::default(),
-            verdicts: watch::Sender::default(),
-            identity: watch::Sender::default(),
-            needed: watch::Sender::default(),
-            address: listener.local_addr().ok().map(replicas::reachable),
-            work: Notify::new(),
-            token_reviews: Default::default(),
-            meters,
+            frame_memory: Semaphore::new(MAX_BUFFERED_FRAME_BYTES),
+            wake_graph_builder: Notify::new(),
+            token_reviewer: Default::default(),
+            metrics,
         }
     }
 
     /// The first call starts the watch.
-    pub fn nodes(&self) -> &Nodes {
-        self.nodes.get_or_init(|| Nodes::watch(&self.operator.cache_factory))
+    pub fn nodes(&self) -> &NodeCaches {
+        self.nodes.get_or_init(|| NodeCaches::watch(&self.operator.cache_factory))
     }
 
     /// The first call starts the watch.
-    pub fn deleted(&self) -> &DeletedSyncs {
-        self.deleted.get_or_init(|| DeletedSyncs::watch(&self.operator))
+    pub fn deleted_syncs(&self) -> &DeletedSyncs {
+        self.deleted_syncs.get_or_init(|| DeletedSyncs::watch(&self.operator))
+    }
+
+    /// Whether the MoorlineConfig tells nodes where the hub is.
+    pub fn has_url(&self) -> bool {
+        !self.operator.settings.borrow().edge.hub_urls.is_empty()
+    }
+
+    pub async fn wait_until_active(&self) {
+        let _ = self.is_active.subscribe().wait_for(|is_active| *is_active).await;
     }
 
     pub async fn serve(self: Arc<Self>, listener: TcpListener) {
-        let admit = |stream, peer, stranger| connection::serve(self.clone(), stream, peer, stranger);
+        let serve_connection = |stream, peer, permit| connection::serve(self.clone(), stream, peer, permit);
         tokio::select! {
-            () = accept(listener, LIMITS, admit) => {}
-            () = identity::follow(&self) => {}
+            () = accept(listener, LIMITS, serve_connection) => {}
+            () = identity::keep_current(&self) => {}
         }
     }
 

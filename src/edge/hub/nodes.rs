@@ -1,4 +1,4 @@
-//! The Nodes, and the condition that the leader keeps on those at the edge.
+//! The caches of the Nodes, and of their condition `MoorlineEdgeSynced`.
 
 use k8s_openapi::{api::core::v1::NodeCondition, jiff::Timestamp};
 use serde::Deserialize;
@@ -12,31 +12,32 @@ use crate::{
     },
 };
 
-/// A Node's `MoorlineEdgeSynced`.
+/// A Node's condition `MoorlineEdgeSynced`, as it is stored.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Synced {
+pub struct SyncedCondition {
     pub is_true: bool,
+    /// Text, since a later release may have written a reason that this one does not know.
     pub reason: String,
     pub message: String,
     pub since: Option<Timestamp>,
 }
 
-pub struct Nodes {
+pub struct NodeCaches {
     pub all: Cache<view::Node>,
     /// Only the Nodes that have the condition.
-    pub synced: Cache<Synced>,
+    pub conditions: Cache<SyncedCondition>,
 }
 
-impl Nodes {
+impl NodeCaches {
     pub fn watch(cache_factory: &CacheFactory) -> Self {
         Self {
             all: cache_factory.cache(Scope::all(&NODE)),
-            synced: cache_factory.cache_with(Scope::all(&NODE), |_, json| decode(json)),
+            conditions: cache_factory.cache_with(Scope::all(&NODE), |_, json| decode(json)),
         }
     }
 }
 
-fn decode(json: &str) -> serde_json::Result<Option<Synced>> {
+fn decode(json: &str) -> serde_json::Result<Option<SyncedCondition>> {
     #[derive(Deserialize)]
     struct Node {
         #[serde(default)]
@@ -47,12 +48,12 @@ fn decode(json: &str) -> serde_json::Result<Option<Synced>> {
     struct Status {
         conditions: Vec<NodeCondition>,
     }
-    // Most Nodes are not at the edge, and a search is cheaper than decoding.
+    // Most Nodes are not edge nodes, and a text search is cheaper than decoding.
     if !json.contains(EDGE_SYNCED) {
         return Ok(None);
     }
     let conditions = serde_json::from_str::<Node>(json)?.status.conditions;
-    Ok(conditions.into_iter().find(|condition| condition.type_ == EDGE_SYNCED).map(|condition| Synced {
+    Ok(conditions.into_iter().find(|condition| condition.type_ == EDGE_SYNCED).map(|condition| SyncedCondition {
         is_true: condition.status == "True",
         reason: condition.reason.unwrap_or_default(),
         message: condition.message.unwrap_or_default(),

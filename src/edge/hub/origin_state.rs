@@ -1,86 +1,104 @@
-//! Tells an EdgeSync that has let a node go from one that is only absent.
+//! Tells an EdgeSync that has deliberately released a node from one that is merely absent.
 
-use super::{Hub, node_selector};
+use k8s_openapi::jiff::Timestamp;
+
+use super::Hub;
 use crate::{
-    edge::origin::{Origin, is_young},
+    edge::{
+        origin::{Origin, is_young},
+        spec::node_selector,
+    },
     k8s::key::ObjectKey,
 };
 
 /// What has become of an [`Origin`].
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Fate {
+pub enum OriginState {
     Current,
     /// Someone deleted the EdgeSync or the Node, or changed the labels or the selector.
     Withdrawn,
-    /// The EdgeSync was made again, and it or the Node is young, so other objects may still be on their way.
+    /// The EdgeSync was recreated, and it or the Node is young, so other objects may not have been restored yet.
     Restoring,
-    /// The EdgeSync, the Node or its labels are absent, and nothing shows that this was meant.
+    /// The EdgeSync, the Node or its labels are absent, and nothing shows that this is deliberate.
     Missing,
 }
 
+/// How the cluster's object of some name compares with the UID in the origin.
 #[derive(Clone, Copy, PartialEq)]
 enum Found {
     Absent,
     Same,
-    /// Another object of that name, made so lately that it may be part of a restore.
+    /// It has another UID, and is so new that it may be part of a restore.
     Young,
+    /// It has another UID, and is not new.
     Other,
 }
 
-#[derive(Clone, Copy)]
-struct Facts {
-    was_deleted: bool,
-    sync: Found,
-    node: Found,
-    /// `None` if the EdgeSync cannot be read.
-    selects: Option<bool>,
-}
-
-impl Fate {
-    pub fn of(hub: &Hub, node: &str, origin: &Origin) -> Self {
-        let key = ObjectKey::global(&*origin.sync);
-        let (sync, node) = (hub.syncs.get(&key), hub.nodes().all.get(&ObjectKey::global(node)));
-        let found = |uid: &str, noted: &str, created| match uid == noted {
-            true => Found::Same,
-            false if is_young(created) => Found::Young,
-            false => Found::Other,
-        };
-        let selector = sync.as_deref().and_then(|sync| node_selector(sync).ok());
-        let mut facts = Facts {
-            was_deleted: sync.as_ref().is_some_and(|sync| sync.meta.deleting)
-                || hub.deleted().uids().contains(&origin.sync_uid),
-            sync: sync.map_or(Found::Absent, |sync| found(&sync.meta.uid, &origin.sync_uid, sync.meta.created)),
-            node: node.as_ref().map_or(Found::Absent, |node| found(&node.uid, &origin.node_uid, node.created)),
-            selects: selector.zip(node).map(|(selector, node)| selector.matches(&node.labels)),
-        };
-        // An EdgeSync that went with its CRD is no proof that the cluster is whole.
-        if facts.node == Found::Absent && hub.syncs.is_retained(&key) {
-            facts.sync = Found::Absent;
+impl Found {
+    fn compare(uid: &str, created: Timestamp, origin_uid: &str) -> Self {
+        if uid == origin_uid {
+            Self::Same
+        } else if is_young(created) {
+            Self::Young
+        } else {
+            Self::Other
         }
-        decide(facts)
     }
 }
 
-fn decide(Facts { was_deleted, sync, node, selects }: Facts) -> Fate {
+#[derive(Clone, Copy)]
+struct Evidence {
+    was_deleted: bool,
+    sync: Found,
+    node: Found,
+    /// Whether the EdgeSync selects the Node. `None` if either is absent, or the EdgeSync is invalid.
+    selects: Option<bool>,
+}
+
+impl OriginState {
+    pub fn of(hub: &Hub, node: &str, origin: &Origin) -> Self {
+        let sync_key = ObjectKey::global(&*origin.sync);
+        let (sync, node) = (hub.syncs.get(&sync_key), hub.nodes().all.get(&ObjectKey::global(node)));
+        let was_deleted = sync.as_ref().is_some_and(|sync| sync.meta.deleting)
+            || hub.deleted_syncs().uids().contains(&origin.sync_uid);
+        let mut evidence = Evidence { was_deleted, sync: Found::Absent, node: Found::Absent, selects: None };
+        if let Some(node) = &node {
+            evidence.node = Found::compare(&node.uid, node.created, &origin.node_uid);
+        }
+        // An EdgeSync that was deleted with its CRD stays in the cache. It is no proof that a missing Node was deleted.
+        if let Some(sync) = &sync
+            && (node.is_some() || !hub.syncs.is_retained(&sync_key))
+        {
+            evidence.sync = Found::compare(&sync.meta.uid, sync.meta.created, &origin.sync_uid);
+        }
+        if let (Some(sync), Some(node)) = (&sync, &node) {
+            evidence.selects = node_selector(sync).ok().map(|selector| selector.matches(&node.labels));
+        }
+        decide(evidence)
+    }
+}
+
+fn decide(Evidence { was_deleted, sync, node, selects }: Evidence) -> OriginState {
     use Found::{Absent, Other, Same, Young};
     match (sync, node, selects) {
-        _ if was_deleted => Fate::Withdrawn,
+        _ if was_deleted => OriginState::Withdrawn,
         // The EdgeSync has outlived the Node, so this is still the cluster in which the Node was deleted.
-        (Same, Absent, _) | (Same | Other, Same, Some(false)) => Fate::Withdrawn,
-        // Beside the same EdgeSync, a new Node is a machine that has joined again, and nothing else is on its way.
-        (Young, _, Some(true)) | (Other, Young, Some(true)) => Fate::Restoring,
-        (_, _, Some(true)) => Fate::Current,
-        _ => Fate::Missing,
+        (Same, Absent, _) => OriginState::Withdrawn,
+        (Same | Other, Same, Some(false)) => OriginState::Withdrawn,
+        // A young Node under the same EdgeSync is not a restore, but a machine that has joined again.
+        (Young, _, Some(true)) | (Other, Young, Some(true)) => OriginState::Restoring,
+        (_, _, Some(true)) => OriginState::Current,
+        _ => OriginState::Missing,
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{Fate::*, Found::*, *};
+    use super::{Found::*, OriginState::*, *};
 
     #[test]
     fn only_a_deliberate_change_withdraws_an_origin() {
-        for (story, was_deleted, sync, node, selects, expected) in [
+        for (scenario, was_deleted, sync, node, selects, expected) in [
             ("nothing changed", false, Same, Same, Some(true), Current),
             ("the EdgeSync was deleted", true, Absent, Same, None, Withdrawn),
             ("the label was removed", false, Same, Same, Some(false), Withdrawn),
@@ -98,7 +116,7 @@ mod tests {
             ("the restore is long over", false, Other, Other, Some(true), Current),
             ("a new EdgeSync has long left the Node out", false, Other, Same, Some(false), Withdrawn),
         ] {
-            assert_eq!(decide(Facts { was_deleted, sync, node, selects }), expected, "{story}");
+            assert_eq!(decide(Evidence { was_deleted, sync, node, selects }), expected, "{scenario}");
         }
     }
 }

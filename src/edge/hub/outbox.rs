@@ -1,4 +1,4 @@
-//! What one connected node may still have to be told.
+//! The changes that one connected node has not been sent yet.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -8,96 +8,109 @@ use std::{
 
 use tokio::{sync::Notify, time::Instant};
 
-use super::batch::{Turn, Update};
+use super::batch::{RoundRobin, Update};
 use crate::edge::{item::Item, object::Id, origin::ORIGIN};
 
-const FIRST_RETRY: Duration = Duration::from_secs(3);
-const LONGEST_RETRY: Duration = Duration::from_secs(120);
-/// A transaction that fails waits one more second for each of these, and twice that after each further failure.
+const MIN_RETRY_DELAY: Duration = Duration::from_secs(3);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(120);
+/// A failed transaction waits an extra second for this many bytes. That extra wait doubles with each further failure.
 const RETRY_BYTES_PER_SECOND: usize = 256 << 10;
 
 pub struct Outbox {
-    /// Wakes the session, and tells it from a later one of the same node.
+    /// Wakes the session.
     pub session: Arc<Notify>,
-    /// For each object that may have changed, the hash of what the node has.
+    /// For each object that may have changed, the hash of the version that the node has.
     pub dirty: BTreeMap<Id, Option<u64>>,
-    /// Of those, the objects that may be absent from the node's set although the hub saw no one delete them.
+    /// The dirty objects that may be missing from the node's set although the hub saw no deletion. A restore may
+    /// still bring them back.
     pub unexplained: BTreeSet<Id>,
-    pub turn: Turn,
+    pub round_robin: RoundRobin,
 }
 
-/// Whether a node keeps the objects whose absence is unexplained.
+/// Says whether a node keeps the objects whose absence is unexplained.
 #[derive(Default)]
-pub struct Spared {
-    /// The origins for whose sake it does. They are kept too, so that the next session comes to the same.
+pub struct Retention {
+    /// The origins that may be being restored. If there is any, the node keeps those objects. It keeps these origins
+    /// too, so that its next session reaches the same decision.
     pub origins: BTreeSet<Id>,
-    /// One of them is not back yet.
+    /// One of these origins has not been restored yet.
     pub awaits_origin: bool,
 }
 
 impl Outbox {
     pub fn new(session: Arc<Notify>, dirty: BTreeMap<Id, Option<u64>>) -> Self {
-        Self { session, dirty, unexplained: BTreeSet::new(), turn: Turn::default() }
+        Self { session, dirty, unexplained: BTreeSet::new(), round_robin: RoundRobin::default() }
     }
 
-    /// Takes out all that differs, but for the deletions that are spared. `is_unread` tells the kinds that the hub
-    /// could not list, and `is_replaced` the objects whose successor has another name.
-    pub fn take<'a>(
+    /// False if a later session of the same node has taken over.
+    pub fn belongs_to(&self, session: &Arc<Notify>) -> bool {
+        Arc::ptr_eq(&self.session, session)
+    }
+
+    /// Takes out every change, except the deletions that must wait.
+    ///
+    /// `is_unreadable` says that the hub could not list an object's kind. `is_superseded` says that an object has a
+    /// successor under another name. `find` looks an object up in the node's set.
+    pub fn take_updates<'a>(
         &mut self,
-        spared: &Spared,
-        is_unread: impl Fn(&Id) -> bool,
-        is_replaced: impl Fn(&Id) -> bool,
+        retention: &Retention,
+        is_unreadable: impl Fn(&Id) -> bool,
+        is_superseded: impl Fn(&Id) -> bool,
         find: impl Fn(&Id) -> Option<&'a Arc<Item>>,
     ) -> Vec<Update> {
-        let mut updates = Vec::new();
-        let (mut unexplained, mut origins) = (std::mem::take(&mut self.unexplained), Vec::new());
-        for (id, held) in std::mem::take(&mut self.dirty) {
+        let (mut updates, mut origin_deletions) = (Vec::new(), Vec::new());
+        let mut unexplained = std::mem::take(&mut self.unexplained);
+        for (id, old_hash) in std::mem::take(&mut self.dirty) {
             let item = find(&id);
-            if item.map(|item| item.object.hash) == held {
+            if item.map(|item| item.object.hash) == old_hash {
                 continue;
             }
-            let is_in_doubt = item.is_none() && unexplained.remove(&id) && !is_replaced(&id);
-            if is_in_doubt && spared.origins.contains(&id) {
-                origins.push(Update { id, held, item: None });
-            } else if is_in_doubt && !id.is(&ORIGIN) && (!spared.origins.is_empty() || is_unread(&id)) {
-                self.keep(id, held);
+            let may_come_back = item.is_none() && unexplained.remove(&id) && !is_superseded(&id);
+            if may_come_back && retention.origins.contains(&id) {
+                origin_deletions.push(Update { id, old_hash, item: None });
+            } else if may_come_back && !id.is(&ORIGIN) && (!retention.origins.is_empty() || is_unreadable(&id)) {
+                self.defer_deletion(id, old_hash);
             } else {
-                updates.push(Update { item: item.cloned(), id, held });
+                updates.push(Update { item: item.cloned(), id, old_hash });
             }
         }
-        // Once everything is back the restore is over, and later deletions need not wait.
-        if spared.awaits_origin || !self.unexplained.is_empty() {
-            origins.into_iter().for_each(|origin| self.keep(origin.id, origin.held));
+        // Once everything is back, the restore is over. Its origins are deleted, so later deletions need not wait.
+        if retention.awaits_origin || !self.unexplained.is_empty() {
+            origin_deletions.into_iter().for_each(|origin| self.defer_deletion(origin.id, origin.old_hash));
         } else {
-            updates.extend(origins);
+            updates.extend(origin_deletions);
         }
         updates
     }
 
-    fn keep(&mut self, id: Id, held: Option<u64>) {
+    fn defer_deletion(&mut self, id: Id, old_hash: Option<u64>) {
         self.unexplained.insert(id.clone());
-        self.dirty.insert(id, held);
+        self.dirty.insert(id, old_hash);
     }
 }
 
-/// What failed transactions have shown of the free space on a node's disk.
+/// An estimate of the free space on a node's disk, from the transactions that it failed to store.
 #[derive(Clone, Copy)]
 pub struct DiskSpace {
     bytes: usize,
     failures: u32,
-    /// When what did not fit is tried again.
+    /// When the estimate expires, and what did not fit is tried again.
     pub retry_at: Instant,
 }
 
 impl DiskSpace {
-    /// Halving finds out in a few steps which objects do fit.
+    /// Halving the estimate finds in a few steps which objects do fit.
     pub fn after_failure(earlier: Option<Self>, bytes: usize) -> Self {
         let failures = earlier.map_or(0, |earlier| earlier.failures + 1).min(16);
-        let for_size = Duration::from_secs((bytes / RETRY_BYTES_PER_SECOND) as u64).saturating_mul(1 << failures);
-        Self { bytes: bytes / 2, failures, retry_at: Instant::now() + (FIRST_RETRY + for_size).min(LONGEST_RETRY) }
+        let extra = Duration::from_secs((bytes / RETRY_BYTES_PER_SECOND) as u64).saturating_mul(1 << failures);
+        Self { bytes: bytes / 2, failures, retry_at: Instant::now() + (MIN_RETRY_DELAY + extra).min(MAX_RETRY_DELAY) }
     }
 
-    pub fn limit(space: Option<Self>) -> usize {
-        space.filter(|space| Instant::now() < space.retry_at).map_or(usize::MAX, |space| space.bytes)
+    /// The most bytes that a transaction may add to the disk.
+    pub fn limit(estimate: Option<Self>) -> usize {
+        match estimate {
+            Some(estimate) if Instant::now() < estimate.retry_at => estimate.bytes,
+            _ => usize::MAX,
+        }
     }
 }

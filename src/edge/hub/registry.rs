@@ -1,4 +1,4 @@
-//! The sessions of all replicas.
+//! Which nodes have a session on any replica, and why others have recently lost theirs.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -10,47 +10,38 @@ use tokio::{sync::watch, time::Instant};
 
 use crate::edge::protocol::{Absence, Cause, Report, SyncState};
 
-/// A node that is refused calls again well within this, and the leader has written any other cause down by then.
-const ABSENCE_LIFETIME: Duration = Duration::from_secs(40);
+/// A refused node reconnects well within this time, and the leader has written any other cause to the Node by then.
+const ABSENCE_TTL: Duration = Duration::from_secs(40);
 
-/// For each node, why it was last lost or refused, and when.
+/// For each node, why and when it was last disconnected or refused.
 pub type Absences = HashMap<String, (Cause, Instant)>;
 
 #[derive(Default)]
-pub struct Fleet {
-    /// This replica's sessions, by their number.
-    pub own: watch::Sender<HashMap<u64, (String, SyncState)>>,
-    /// What the others report, by the number of their connection.
-    pub others: watch::Sender<HashMap<u64, Report>>,
-    /// This replica's, and on the leader those that the others report.
+pub struct SessionRegistry {
+    /// The node and the state of each session on this replica, by session ID.
+    pub local: watch::Sender<HashMap<u64, (String, SyncState)>>,
+    /// The latest report of each other replica, by connection ID.
+    pub remote: watch::Sender<HashMap<u64, Report>>,
+    /// Those that this replica has seen. On the leader, also those that the other replicas report.
     pub absences: watch::Sender<Absences>,
-    numbers: AtomicU64,
+    next_id: AtomicU64,
 }
 
-/// A session's entry, which goes when this is dropped.
-pub struct Seat<'a>(SeatHandle<'a>);
-
-#[derive(Clone, Copy)]
-pub struct SeatHandle<'a> {
-    fleet: &'a Fleet,
-    number: u64,
-}
-
-impl Fleet {
-    pub fn seat(&self, node: &str) -> Seat<'_> {
-        let number = self.next_number();
-        self.own.send_modify(|own| _ = own.insert(number, (node.into(), SyncState::Syncing)));
+impl SessionRegistry {
+    pub fn register(&self, node: &str) -> Registration<'_> {
+        let id = self.next_id();
+        self.local.send_modify(|local| _ = local.insert(id, (node.into(), SyncState::Syncing)));
         self.absences.send_if_modified(|absences| absences.remove(node).is_some());
-        Seat(SeatHandle { fleet: self, number })
+        Registration { registry: self, id }
     }
 
-    pub fn note_absence(&self, node: &str, cause: Cause) {
+    pub fn record_absence(&self, node: &str, cause: Cause) {
         if cause != Cause::Unknown {
             self.absences.send_modify(|absences| _ = absences.insert(node.into(), (cause, Instant::now())));
         }
     }
 
-    /// Takes in another replica's absences. The latest word about a node counts.
+    /// Adds another replica's absences. The most recent one for a node wins.
     pub fn merge_absences(&self, reported: BTreeMap<String, Absence>) {
         if reported.is_empty() {
             return;
@@ -59,77 +50,88 @@ impl Fleet {
             for (node, absence) in reported {
                 let age = Duration::from_millis(absence.milliseconds_ago.into());
                 let Some(at) = Instant::now().checked_sub(age) else { continue };
-                if absences.get(&node).is_none_or(|(_, known)| *known < at) {
+                if absences.get(&node).is_none_or(|(_, known_at)| *known_at < at) {
                     absences.insert(node, (absence.cause(), at));
                 }
             }
         });
     }
 
+    /// Drops the expired absences, without waking any subscriber, and returns the rest.
     pub fn recent_absences(&self) -> Absences {
         self.absences.send_if_modified(|absences| {
-            absences.retain(|_, (_, at)| at.elapsed() < ABSENCE_LIFETIME);
+            absences.retain(|_, (_, at)| at.elapsed() < ABSENCE_TTL);
             false
         });
         self.absences.borrow().clone()
     }
 
-    pub fn next_number(&self) -> u64 {
-        self.numbers.fetch_add(1, Ordering::Relaxed)
+    pub fn next_id(&self) -> u64 {
+        self.next_id.fetch_add(1, Ordering::Relaxed)
     }
 
+    /// What this replica tells the leader.
     pub fn report(&self) -> Report {
         let absences = self.recent_absences().into_iter().map(|(node, (cause, at))| {
             let milliseconds_ago = at.elapsed().as_millis().try_into().unwrap_or(u32::MAX);
             (node, Absence { cause: cause.into(), milliseconds_ago })
         });
-        Report { sessions: self.own_sessions(), absences: absences.collect() }
+        let sessions = self.local_states().into_iter().map(|(node, state)| (node, state.into()));
+        Report { sessions: sessions.collect(), absences: absences.collect() }
     }
 
-    fn own_sessions(&self) -> BTreeMap<String, i32> {
-        let mut own: Vec<_> = self.own.borrow().values().cloned().collect();
-        // The best of a node's sessions comes last, and so stays.
-        own.sort_by_key(|(_, standing)| *standing);
-        own.into_iter().map(|(node, standing)| (node, standing.into())).collect()
-    }
-
-    /// Of two sessions of one node, one is about to end, and the better counts.
-    pub fn standings(&self) -> BTreeMap<String, SyncState> {
-        let mut standings = BTreeMap::new();
-        let own = self.own_sessions();
-        for (node, standing) in self.others.borrow().values().flat_map(|report| &report.sessions).chain(&own) {
-            let best: &mut SyncState = standings.entry(node.clone()).or_default();
-            *best = SyncState::try_from(*standing).unwrap_or(SyncState::Behind).max(*best);
+    /// The state of each node that is connected to any replica.
+    pub fn sync_states(&self) -> BTreeMap<String, SyncState> {
+        let mut states = self.local_states();
+        for (node, state) in self.remote.borrow().values().flat_map(|report| &report.sessions) {
+            keep_best(&mut states, node, SyncState::try_from(*state).unwrap_or(SyncState::Behind));
         }
-        standings
+        states
+    }
+
+    fn local_states(&self) -> BTreeMap<String, SyncState> {
+        let mut states = BTreeMap::new();
+        for (node, state) in self.local.borrow().values() {
+            keep_best(&mut states, node, *state);
+        }
+        states
     }
 }
 
-impl<'a> Seat<'a> {
-    pub fn handle(&self) -> SeatHandle<'a> {
-        self.0
-    }
+/// If a node has two sessions, one of them is about to end, so the better state counts.
+fn keep_best(states: &mut BTreeMap<String, SyncState>, node: &str, state: SyncState) {
+    let best = states.entry(node.into()).or_insert(state);
+    *best = state.max(*best);
 }
 
-impl Drop for Seat<'_> {
-    fn drop(&mut self) {
-        self.0.fleet.own.send_modify(|own| _ = own.remove(&self.0.number));
-    }
+/// A session's entry in the registry. Dropping it removes the entry.
+pub struct Registration<'a> {
+    registry: &'a SessionRegistry,
+    id: u64,
 }
 
-impl SeatHandle<'_> {
-    pub fn set(self, standing: SyncState) {
-        self.update(|_| standing);
+impl Registration<'_> {
+    pub fn set(&self, state: SyncState) {
+        self.update(|_| state);
     }
 
-    pub fn fall_behind(self) {
+    /// Turns `InSync` into `Behind`, and leaves a worse state as it is.
+    pub fn fall_behind(&self) {
         self.update(|old| old.min(SyncState::Behind));
     }
 
-    fn update(self, new: impl FnOnce(SyncState) -> SyncState) {
-        self.fleet.own.send_if_modified(|own| {
-            own.get_mut(&self.number)
-                .is_some_and(|(_, standing)| std::mem::replace(standing, new(*standing)) != *standing)
+    fn update(&self, new_state: impl FnOnce(SyncState) -> SyncState) {
+        self.registry.local.send_if_modified(|local| {
+            let Some((_, state)) = local.get_mut(&self.id) else { return false };
+            let old = *state;
+            *state = new_state(old);
+            *state != old
         });
+    }
+}
+
+impl Drop for Registration<'_> {
+    fn drop(&mut self) {
+        self.registry.local.send_modify(|local| _ = local.remove(&self.id));
     }
 }

@@ -1,11 +1,12 @@
-//! Decides what a node keeps although the cluster lacks it, from the origins that are noted in its copy.
+//! Decides whether a node keeps objects that the cluster lacks, because a restore from a backup may be under way.
+//! The evidence is the origins that are stored in the node's copy.
 
 use std::collections::{BTreeSet, HashMap};
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Hub, catalog::Table, graph::Graph, origin_state::Fate, outbox::Spared};
+use super::{Hub, catalog::Table, graph::Graph, origin_state::OriginState, outbox::Retention};
 use crate::{
     edge::{
         object::Id,
@@ -15,15 +16,16 @@ use crate::{
     k8s::{cache::RESTORE_GRACE, key::ObjectKey},
 };
 
-/// An inventory comes from outside.
+/// An inventory is untrusted input, so the work that it causes is bounded.
 const MAX_ORIGINS: usize = 256;
 
-/// For each node, when this replica first found an origin of its copy missing.
+/// For each node, when this replica first found that an origin of its copy is missing.
 #[derive(Default)]
 pub struct MissingSince(Mutex<HashMap<String, Instant>>);
 
 impl MissingSince {
-    fn is_recent(&self, node: &str) -> bool {
+    /// The first call for a node starts its grace period.
+    fn is_within_grace(&self, node: &str) -> bool {
         self.0.lock().entry(node.into()).or_insert_with(Instant::now).elapsed() < RESTORE_GRACE
     }
 
@@ -32,19 +34,19 @@ impl MissingSince {
     }
 }
 
-/// What a session knows of where its node's copy came from.
+/// Where a node's copy came from.
 #[derive(Default)]
 pub struct Provenance {
     pub origins: BTreeSet<Id>,
-    /// A copy that the first release's hub filled has no origins. Its kube-system tells which cluster that was.
-    kube_system: Option<u64>,
+    /// A copy from a hub of the first release has no origins. The hash of its kube-system identifies the cluster.
+    kube_system_hash: Option<u64>,
 }
 
-/// What to tell a node that nothing selects.
-pub enum Dismissal {
-    Erase,
-    /// With `is_restoring`, it is too early to believe that the pods which the cluster lacks are gone.
-    Keep {
+/// What a node must do when no EdgeSync selects it.
+pub enum UnselectedAction {
+    EraseCopy,
+    /// With `is_restoring`, the node also keeps the pods that the cluster lacks.
+    KeepCopy {
         is_restoring: bool,
     },
 }
@@ -54,59 +56,69 @@ impl Provenance {
         let ids = inventory.held.keys().map(|id| Id::from(&**id));
         Self {
             origins: ids.filter(|id| id.is(&ORIGIN)).take(MAX_ORIGINS).collect(),
-            kube_system: inventory.held.get(kube_system().as_str()).copied(),
+            kube_system_hash: inventory.held.get(kube_system().as_str()).copied(),
         }
     }
 
-    /// Whether the copy has no origins and came from another cluster.
-    pub fn is_foreign(&self, graph: &Graph) -> bool {
+    /// Always false for a copy that has origins, since those say more.
+    pub fn is_from_another_cluster(&self, graph: &Graph) -> bool {
         let ours = graph.catalog.get(Table::Main, &kube_system()).map(|namespace| namespace.object.hash);
-        self.origins.is_empty() && self.kube_system.is_some() && self.kube_system != ours
+        self.origins.is_empty() && self.kube_system_hash.is_some() && self.kube_system_hash != ours
     }
 
-    fn fates(&self, hub: &Hub, node: &str) -> Vec<(&Id, Fate)> {
-        let origins = self.origins.iter().filter_map(|id| Some((id, Origin::parse(id.name())?)));
-        let fates: Vec<_> = origins.map(|(id, origin)| (id, Fate::of(hub, node, &origin), origin.sync)).collect();
-        // After a restore a copy has two origins of one name, and what withdraws the new one withdraws both.
-        let is_withdrawn = |sync| fates.iter().any(|(_, fate, other)| *fate == Fate::Withdrawn && other == sync);
-        let fate_of =
-            |fate: Fate, sync| if fate == Fate::Missing && is_withdrawn(sync) { Fate::Withdrawn } else { fate };
-        fates.iter().map(|(id, fate, sync)| (*id, fate_of(*fate, sync))).collect()
-    }
-
-    /// For a node that is selected.
-    pub fn spared(&self, hub: &Hub, graph: &Graph, node: &str) -> Spared {
-        let mut spared = Spared::default();
-        if !self.origins.iter().all(|id| graph.has_origin(node, id)) {
-            for (id, fate) in self.fates(hub, node) {
-                let is_awaited = fate == Fate::Missing && hub.missing_since.is_recent(node);
-                spared.awaits_origin |= is_awaited;
-                if is_awaited || fate == Fate::Restoring {
-                    spared.origins.insert(id.clone());
-                }
+    fn origin_states(&self, hub: &Hub, node: &str) -> Vec<(&Id, OriginState)> {
+        let mut states = Vec::new();
+        let mut withdrawn_syncs = BTreeSet::new();
+        for id in &self.origins {
+            let Some(origin) = Origin::parse(id.name()) else { continue };
+            let state = OriginState::of(hub, node, &origin);
+            if state == OriginState::Withdrawn {
+                withdrawn_syncs.insert(origin.sync.clone());
             }
-        } else {
-            hub.missing_since.forget(node);
+            states.push((id, state, origin.sync));
         }
-        spared
+        // After a restore, a copy has two origins for one EdgeSync name. Withdrawing the new one withdraws both.
+        let states = states.into_iter().map(|(id, state, sync)| match state {
+            OriginState::Missing if withdrawn_syncs.contains(&sync) => (id, OriginState::Withdrawn),
+            _ => (id, state),
+        });
+        states.collect()
     }
 
-    pub fn dismissal(&self, hub: &Hub, node: &str) -> Dismissal {
-        let is_meant = if !self.origins.is_empty() {
-            self.fates(hub, node).iter().all(|(_, fate)| *fate == Fate::Withdrawn)
-        } else if self.kube_system.is_none() {
-            // Every copy has that Namespace, so there is nothing to lose.
+    /// What a selected node keeps.
+    pub fn retention(&self, hub: &Hub, graph: &Graph, node: &str) -> Retention {
+        let mut retention = Retention::default();
+        if self.origins.iter().all(|id| graph.origins(node).any(|current| current == id)) {
+            hub.missing_since.forget(node);
+            return retention;
+        }
+        for (id, state) in self.origin_states(hub, node) {
+            let is_awaited = state == OriginState::Missing && hub.missing_since.is_within_grace(node);
+            retention.awaits_origin |= is_awaited;
+            if is_awaited || state == OriginState::Restoring {
+                retention.origins.insert(id.clone());
+            }
+        }
+        retention
+    }
+
+    pub fn unselected_action(&self, hub: &Hub, node: &str) -> UnselectedAction {
+        let is_deliberate = if !self.origins.is_empty() {
+            self.origin_states(hub, node).iter().all(|(_, state)| *state == OriginState::Withdrawn)
+        } else if self.kube_system_hash.is_none() {
+            // Every copy has that Namespace, so this node has nothing to lose.
             true
         } else if hub.syncs.all().is_empty() {
-            !hub.deleted().uids().is_empty()
+            !hub.deleted_syncs().uids().is_empty()
         } else {
-            !self.is_foreign(&hub.graph.lock())
+            !self.is_from_another_cluster(&hub.graph.lock())
         };
-        if is_meant {
+        if is_deliberate {
             hub.missing_since.forget(node);
-            return Dismissal::Erase;
+            return UnselectedAction::EraseCopy;
         }
-        let is_node_awaited = hub.nodes().all.get(&ObjectKey::global(node)).is_none_or(|node| is_young(node.created));
-        Dismissal::Keep { is_restoring: hub.missing_since.is_recent(node) || is_node_awaited }
+        let node_object = hub.nodes().all.get(&ObjectKey::global(node));
+        let is_node_absent_or_new = node_object.is_none_or(|node| is_young(node.created));
+        UnselectedAction::KeepCopy { is_restoring: hub.missing_since.is_within_grace(node) || is_node_absent_or_new }
     }
 }

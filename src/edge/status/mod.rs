@@ -1,4 +1,7 @@
-//! What the controllers of EdgeSyncs and Nodes build their statuses from.
+//! What the controllers remember about edge nodes, and how they turn that into a Node's condition.
 
+pub mod connectivity;
+pub mod history;
 pub mod node_condition;
+pub mod node_patch;
 pub mod outages;

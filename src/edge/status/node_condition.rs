@@ -1,210 +1,247 @@
-//! Decides what a Node's `MoorlineEdgeSynced` condition says.
+//! Plans a Node's condition `MoorlineEdgeSynced`.
 //!
-//! A node has some time to come back before the condition turns False. So a restart of the operator, of the daemon
-//! or of a load balancer writes nothing.
+//! A node gets a grace period to come back before the condition turns False. So a restart of the operator, of the
+//! daemon or of a load balancer causes no write.
 
 use std::time::Duration;
 
+use super::connectivity::Connectivity::{self, Absent, Connected};
 use crate::{
+    api::reasons::edge::EdgeNodeReason as Reason,
     controller::conditions::ConditionUpdate,
     edge::{
-        hub::Synced,
+        hub::SyncedCondition,
         protocol::{Cause, SyncState},
+        spec::Selection,
     },
 };
 
-/// A node pauses for up to 10 s between attempts, and an attempt may take as long again.
-pub const RECONNECT: Duration = Duration::from_secs(30);
-const DAEMON_RESTART: Duration = Duration::from_secs(10);
-/// Lets a daemon that starts with its Node connect first.
-const FIRST_CONTACT: Duration = Duration::from_secs(2);
+/// A node waits for up to 10 s between attempts to connect, and an attempt may take as long again.
+const RECONNECT_GRACE: Duration = Duration::from_secs(30);
+const RESTART_GRACE: Duration = Duration::from_secs(10);
+/// Long enough for a daemon that starts together with its Node to connect.
+const SHORT_GRACE: Duration = Duration::from_secs(2);
 /// The time that an administrator has to stop the daemon of a node that is no longer selected.
-pub const SWITCHING_BACK: Duration = Duration::from_secs(120);
-
-pub const REFUSED: &str = "Refused";
-const NEVER_CONNECTED: &str = "NeverConnected";
-const DAEMON_STOPPED: &str = "DaemonStopped";
-const CONNECTION_CLOSED: &str = "ConnectionClosed";
-const LINK_LOST: &str = "LinkLost";
-const BAD_CREDENTIAL: &str = "The hub does not accept the node's credential, which has expired, was revoked or does not \
-                              match --node-name. See `journalctl -u moorline-edge` on the node.";
-const AWAITS_RESTORE: &str = "No EdgeSync selects the node. It keeps its copy, since the EdgeSync or the node's labels \
-                              may not have been restored yet. Restore them. If the node is to leave the edge, stop \
-                              `moorline edge` and remove its state folder.";
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Selection {
-    Selected,
-    NotSelected,
-    /// An EdgeSync cannot be read, or there is none, as during a restore.
-    Unknown,
-}
-
-/// What the replicas know of a node.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Observed {
-    Connected(SyncState),
-    Absent(Cause),
-}
+pub const DESELECTION_GRACE: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy)]
-pub struct Facts {
+pub struct Input {
     pub selection: Selection,
-    pub observed: Observed,
-    /// For how long `observed` has been the same.
-    pub observed_for: Duration,
+    pub connectivity: Connectivity,
+    /// For how long `connectivity` has been the same.
+    pub unchanged_for: Duration,
     /// For how long this leader has not seen the node in sync.
     pub out_of_sync_for: Duration,
-    /// What is left of [`SWITCHING_BACK`].
-    pub switching_back: Duration,
-    /// An operator that wrote no conditions had sessions, so a node without a condition may have had one too.
+    /// What is left of [`DESELECTION_GRACE`].
+    pub deselection_grace: Duration,
+    /// The previous operator had sessions but wrote no conditions, so a node without one may have been connected.
     pub is_upgrade: bool,
     pub has_hub_url: bool,
 }
 
+/// Why the hub refuses a node. All of these have the reason `Refused`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum RefusedFor {
+    BadCredential,
+    AwaitingRestore,
+    NotSelected,
+    HubNotReady,
+}
+
+impl RefusedFor {
+    const ALL: [Self; 4] = [Self::BadCredential, Self::AwaitingRestore, Self::NotSelected, Self::HubNotReady];
+
+    /// A Node's condition has no other field that could carry the variant to the next leader, so these messages are
+    /// a stored format.
+    fn message(self) -> &'static str {
+        match self {
+            Self::BadCredential => {
+                "The hub does not accept the node's credential, which has expired, was revoked or does not match \
+                 --node-name. See `journalctl -u moorline-edge` on the node."
+            }
+            Self::AwaitingRestore => {
+                "No EdgeSync selects the node. It keeps its copy, since the EdgeSync or the node's labels may not have \
+                 been restored yet. Restore them. If the node is to leave the edge, stop `moorline edge` and remove \
+                 its state folder."
+            }
+            Self::NotSelected => {
+                "The node runs `moorline edge`, but no EdgeSync selects it, so its kube-proxy and CoreDNS get no \
+                 Services. Label the node, apply an EdgeSync, or stop the service."
+            }
+            Self::HubNotReady => {
+                "The hub cannot serve the node, since it cannot read all that the node needs. See Ready in \
+                 `kubectl get edgesync`, and the operator's log."
+            }
+        }
+    }
+
+    fn condition(self) -> ConditionUpdate<Reason> {
+        ConditionUpdate::new_false(Reason::Refused, self.message())
+    }
+}
+
+/// The condition that a Node has, parsed into types. A text that this release does not know gives `None`.
+#[derive(Clone, Copy, Debug)]
+pub struct CurrentCondition {
+    is_true: bool,
+    reason: Option<Reason>,
+    refused_for: Option<RefusedFor>,
+}
+
+impl CurrentCondition {
+    pub fn parse(stored: &SyncedCondition) -> Self {
+        let refused_for = RefusedFor::ALL.into_iter().find(|cause| cause.message() == stored.message);
+        Self { is_true: stored.is_true, reason: stored.reason.parse().ok(), refused_for }
+    }
+
+    /// Whether the condition already says why nothing is heard from the node.
+    fn explains_silence(self) -> bool {
+        let is_down = matches!(self.reason, Some(Reason::DaemonStopped | Reason::ConnectionClosed | Reason::LinkLost));
+        !self.is_true && (is_down || self.refused_for == Some(RefusedFor::BadCredential))
+    }
+}
+
 #[derive(Debug, PartialEq)]
-pub enum Step {
+pub enum Plan {
     Keep,
+    /// Keep the condition until a grace period has passed.
     Wait(Duration),
-    Set(ConditionUpdate),
+    Set(ConditionUpdate<Reason>),
     Remove,
 }
 
-pub fn plan(present: Option<&Synced>, facts: Facts) -> Step {
-    if facts.selection != Selection::Selected
-        && let Some(step) = plan_unselected(present, facts)
-    {
-        return step;
+pub fn plan(current: Option<CurrentCondition>, input: Input) -> Plan {
+    match input.selection {
+        Selection::Selected => plan_selected(current, input),
+        Selection::NotSelected | Selection::Unknown => plan_unselected(current, input),
     }
-    let Some((verdict, patience)) = verdict(present, facts) else { return Step::Keep };
-    // A node that is already known to be out of sync gets another reason only when that reason has lasted.
-    let lasted =
-        if present.is_some_and(|present| !present.is_true) { facts.observed_for } else { facts.out_of_sync_for };
-    if lasted < patience { Step::Wait(patience - lasted) } else { Step::Set(verdict) }
 }
 
-/// `None` if the node is to be treated as selected.
-fn plan_unselected(present: Option<&Synced>, facts: Facts) -> Option<Step> {
-    let was_refused = present.is_some_and(|present| present.reason == REFUSED);
-    let awaited_restore =
-        facts.selection == Selection::Unknown && present.is_some_and(|present| present.message == AWAITS_RESTORE);
-    Some(match facts.observed {
-        Observed::Absent(Cause::AwaitingRestore) => Step::Set(ConditionUpdate::new_false(REFUSED, AWAITS_RESTORE)),
-        _ if present.is_some() && !was_refused && facts.selection == Selection::NotSelected => Step::Remove,
-        Observed::Absent(Cause::NotSelected) if !facts.switching_back.is_zero() => Step::Wait(facts.switching_back),
-        Observed::Absent(Cause::NotSelected) => Step::Set(ConditionUpdate::new_false(
-            REFUSED,
-            "The node runs `moorline edge`, but no EdgeSync selects it, so its kube-proxy and CoreDNS get no Services. \
-             Label the node, apply an EdgeSync, or stop the service.",
-        )),
-        _ if present.is_none() => Step::Keep,
-        // It was an edge node before the restore, and has not been stopped on purpose.
-        Observed::Absent(cause) if awaited_restore && cause != Cause::Stopped => return None,
-        Observed::Absent(_) if was_refused && facts.observed_for < RECONNECT => {
-            Step::Wait(RECONNECT - facts.observed_for)
+fn plan_selected(current: Option<CurrentCondition>, input: Input) -> Plan {
+    let Some((condition, grace)) = diagnose(current, input) else { return Plan::Keep };
+    // A condition that is already False gets another reason only once that reason has lasted.
+    let is_false = current.is_some_and(|current| !current.is_true);
+    let elapsed = if is_false { input.unchanged_for } else { input.out_of_sync_for };
+    if elapsed < grace { Plan::Wait(grace - elapsed) } else { Plan::Set(condition) }
+}
+
+fn plan_unselected(current: Option<CurrentCondition>, input: Input) -> Plan {
+    let is_refused = current.is_some_and(|current| current.reason == Some(Reason::Refused));
+    let is_deselected = input.selection == Selection::NotSelected && current.is_some() && !is_refused;
+    let awaits_restore = input.selection == Selection::Unknown
+        && current.is_some_and(|current| current.refused_for == Some(RefusedFor::AwaitingRestore));
+    match input.connectivity {
+        Absent(Cause::AwaitingRestore) => Plan::Set(RefusedFor::AwaitingRestore.condition()),
+        _ if is_deselected => Plan::Remove,
+        Absent(Cause::NotSelected) if !input.deselection_grace.is_zero() => Plan::Wait(input.deselection_grace),
+        Absent(Cause::NotSelected) => Plan::Set(RefusedFor::NotSelected.condition()),
+        _ if current.is_none() => Plan::Keep,
+        // The node was an edge node before the restore, and nobody has stopped its daemon.
+        Absent(cause) if awaits_restore && cause != Cause::Stopped => plan_selected(current, input),
+        Absent(_) if is_refused && input.unchanged_for < RECONNECT_GRACE => {
+            Plan::Wait(RECONNECT_GRACE - input.unchanged_for)
         }
-        Observed::Absent(_) if was_refused => Step::Remove,
-        _ => return None,
-    })
+        Absent(_) if is_refused => Plan::Remove,
+        _ => plan_selected(current, input),
+    }
 }
 
-/// What to say of a selected node, and how long its state must last first. `None` if nothing new is known.
-fn verdict(present: Option<&Synced>, facts: Facts) -> Option<(ConditionUpdate, Duration)> {
+/// The condition of a selected node, and the grace period before it is set. `None` if nothing new is known.
+fn diagnose(current: Option<CurrentCondition>, input: Input) -> Option<(ConditionUpdate<Reason>, Duration)> {
     let link_lost =
         "The node no longer reaches the hub. Check its uplink and its power, then `journalctl -u moorline-edge`.";
-    let (reason, message, patience) = match facts.observed {
-        Observed::Connected(SyncState::InSync) => {
-            return Some((
-                ConditionUpdate::new_true("InSync", "The node has stored all that the hub has for it."),
-                Duration::ZERO,
-            ));
+    let (reason, message, grace) = match input.connectivity {
+        Connected(SyncState::InSync) => {
+            (Reason::InSync, "The node has stored all that the hub has for it.", Duration::ZERO)
         }
-        Observed::Connected(SyncState::Syncing) => {
-            ("Syncing", "The node is receiving its copy. If that lasts, check its uplink.", RECONNECT)
+        Connected(SyncState::Syncing) => {
+            (Reason::Syncing, "The node is receiving its copy. If that lasts, check its uplink.", RECONNECT_GRACE)
         }
-        Observed::Connected(SyncState::Behind) => (
-            "Behind",
-            "The node has lacked a change for more than 10 seconds. Check its uplink, and Ready in `kubectl get edgesync`.",
+        Connected(SyncState::Behind) => (
+            Reason::Behind,
+            "The node has been missing a change for more than 10 seconds. Check its uplink, and Ready in \
+             `kubectl get edgesync`.",
             Duration::ZERO,
         ),
-        Observed::Connected(SyncState::StoreFailed) => {
-            ("StoreFailed", "The node cannot write all of its copy to its disk. Free some space there.", Duration::ZERO)
-        }
-        Observed::Absent(Cause::Stopped) => (
-            DAEMON_STOPPED,
+        Connected(SyncState::StoreFailed) => (
+            Reason::StoreFailed,
+            "The node cannot write all of its copy to its disk. Free some space there.",
+            Duration::ZERO,
+        ),
+        Absent(Cause::Stopped) => (
+            Reason::DaemonStopped,
             "`moorline edge` has stopped on the node. See `systemctl status moorline-edge` there, and start it.",
-            DAEMON_RESTART,
+            RESTART_GRACE,
         ),
-        Observed::Absent(Cause::Closed) => (
-            CONNECTION_CLOSED,
-            "The connection was closed with no goodbye: `moorline edge` was killed, or a router or load balancer dropped \
-             the link. See `systemctl status moorline-edge` on the node, and check its uplink.",
-            DAEMON_RESTART,
+        Absent(Cause::Closed) => (
+            Reason::ConnectionClosed,
+            "The connection closed unexpectedly: `moorline edge` was killed, or a router or load balancer dropped the \
+             link. See `systemctl status moorline-edge` on the node, and check its uplink.",
+            RESTART_GRACE,
         ),
-        // The silence has lasted for 25 s already.
-        Observed::Absent(Cause::Silent) => (LINK_LOST, link_lost, FIRST_CONTACT),
-        Observed::Absent(Cause::Credential) => (REFUSED, BAD_CREDENTIAL, DAEMON_RESTART),
-        Observed::Absent(Cause::HubNotReady) => (
-            REFUSED,
-            "The hub cannot serve the node, since it cannot read all that the node needs. See Ready in \
-             `kubectl get edgesync`, and the operator's log.",
-            RECONNECT,
-        ),
-        Observed::Absent(cause @ (Cause::Unknown | Cause::NotSelected | Cause::AwaitingRestore)) => match present {
-            Some(present) if has_lasting_cause(present) => return None,
-            Some(present) if present.reason != NEVER_CONNECTED => (LINK_LOST, link_lost, RECONNECT),
+        // The hub has already waited out the read timeout.
+        Absent(Cause::Silent) => (Reason::LinkLost, link_lost, SHORT_GRACE),
+        Absent(Cause::Credential) => return Some((RefusedFor::BadCredential.condition(), RESTART_GRACE)),
+        Absent(Cause::HubNotReady) => return Some((RefusedFor::HubNotReady.condition(), RECONNECT_GRACE)),
+        Absent(cause @ (Cause::Unknown | Cause::NotSelected | Cause::AwaitingRestore)) => match current {
+            Some(current) if current.explains_silence() => return None,
+            Some(current) if current.reason != Some(Reason::NeverConnected) => {
+                (Reason::LinkLost, link_lost, RECONNECT_GRACE)
+            }
             _ => {
-                let message = if facts.has_hub_url {
+                let message = if input.has_hub_url {
                     "The hub has no record of a session with this node. Start `moorline edge` on it, and check that it \
                      reaches the hub's address."
                 } else {
                     "The hub has no record of a session with this node. Set spec.edge.hubURLs in the MoorlineConfig or \
                      pass --hub, and start `moorline edge` on the node."
                 };
-                let is_expected = cause != Cause::Unknown || (facts.is_upgrade && present.is_none());
-                (NEVER_CONNECTED, message, if is_expected { RECONNECT } else { FIRST_CONTACT })
+                let may_be_reconnecting = cause != Cause::Unknown || (input.is_upgrade && current.is_none());
+                (Reason::NeverConnected, message, if may_be_reconnecting { RECONNECT_GRACE } else { SHORT_GRACE })
             }
         },
     };
-    Some((ConditionUpdate::new_false(reason, message), patience))
-}
-
-/// Whether the condition already explains why nothing is heard from the node.
-fn has_lasting_cause(present: &Synced) -> bool {
-    let is_explained = [DAEMON_STOPPED, CONNECTION_CLOSED, LINK_LOST].contains(&&*present.reason);
-    !present.is_true && (is_explained || present.message == BAD_CREDENTIAL)
+    Some((ConditionUpdate { is_true: reason == Reason::InSync, reason, message: message.into() }, grace))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{Observed::*, Selection::*, *};
+    use super::{Selection::*, *};
 
-    /// `present` is a reason, or empty for no condition. Gives the new reason, or the name of the step.
-    fn outcome(present: &str, selection: Selection, observed: Observed, seconds: u64) -> &'static str {
-        let (reason, message) = if present == AWAITS_RESTORE { (REFUSED, present) } else { (present, "") };
-        let condition =
-            Synced { is_true: present == "InSync", reason: reason.into(), message: message.into(), since: None };
-        let lasted = Duration::from_secs(seconds);
-        let facts = Facts {
+    /// The messages with which a running cluster's Nodes may already be marked.
+    const BAD_CREDENTIAL: &str = "The hub does not accept the node's credential, which has expired, was revoked or \
+                                  does not match --node-name. See `journalctl -u moorline-edge` on the node.";
+    const AWAITS_RESTORE: &str = "No EdgeSync selects the node. It keeps its copy, since the EdgeSync or the node's \
+                                  labels may not have been restored yet. Restore them. If the node is to leave the \
+                                  edge, stop `moorline edge` and remove its state folder.";
+
+    /// `current` is a reason, the message of a refusal, or empty for no condition. Returns the new reason, or else
+    /// the name of the plan.
+    fn outcome(current: &str, selection: Selection, connectivity: Connectivity, seconds: u64) -> &'static str {
+        let (reason, message) = if current.contains(' ') { ("Refused", current) } else { (current, "") };
+        let is_true = current == "InSync";
+        let stored = SyncedCondition { is_true, reason: reason.into(), message: message.into(), since: None };
+        let elapsed = Duration::from_secs(seconds);
+        let input = Input {
             selection,
-            observed,
-            observed_for: lasted,
-            out_of_sync_for: lasted,
-            switching_back: SWITCHING_BACK.saturating_sub(lasted),
+            connectivity,
+            unchanged_for: elapsed,
+            out_of_sync_for: elapsed,
+            deselection_grace: DESELECTION_GRACE.saturating_sub(elapsed),
             is_upgrade: false,
             has_hub_url: true,
         };
-        match plan((!present.is_empty()).then_some(&condition), facts) {
-            Step::Keep => "keep",
-            Step::Wait(_) => "wait",
-            Step::Remove => "remove",
-            Step::Set(verdict) => verdict.reason,
+        match plan((!current.is_empty()).then(|| CurrentCondition::parse(&stored)), input) {
+            Plan::Keep => "keep",
+            Plan::Wait(_) => "wait",
+            Plan::Remove => "remove",
+            Plan::Set(condition) => condition.reason.into(),
         }
     }
 
     #[test]
-    fn a_selected_node_gets_its_cause_once_that_has_lasted() {
-        for (present, observed, seconds, expected) in [
+    fn a_selected_node_gets_a_reason_after_its_grace() {
+        for (current, connectivity, seconds, expected) in [
             ("", Absent(Cause::Unknown), 2, "NeverConnected"),
             ("", Absent(Cause::NotSelected), 12, "wait"),
             ("InSync", Absent(Cause::Unknown), 29, "wait"),
@@ -220,14 +257,17 @@ mod tests {
             ("DaemonStopped", Absent(Cause::Unknown), 999, "keep"),
             ("DaemonStopped", Connected(SyncState::InSync), 0, "InSync"),
             ("Behind", Absent(Cause::Unknown), 30, "LinkLost"),
+            (BAD_CREDENTIAL, Absent(Cause::Unknown), 999, "keep"),
+            ("FromALaterRelease", Absent(Cause::Unknown), 30, "LinkLost"),
         ] {
-            assert_eq!(outcome(present, Selected, observed, seconds), expected, "{present} {observed:?} {seconds}");
+            let outcome = outcome(current, Selected, connectivity, seconds);
+            assert_eq!(outcome, expected, "{current} {connectivity:?} {seconds}");
         }
     }
 
     #[test]
-    fn an_unselected_node_has_the_condition_only_while_it_calls() {
-        for (present, selection, observed, seconds, expected) in [
+    fn an_unselected_node_has_the_condition_only_while_it_dials() {
+        for (current, selection, connectivity, seconds, expected) in [
             ("", NotSelected, Absent(Cause::Unknown), 999, "keep"),
             ("InSync", NotSelected, Absent(Cause::NotSelected), 0, "remove"),
             ("", NotSelected, Absent(Cause::NotSelected), 119, "wait"),
@@ -240,7 +280,8 @@ mod tests {
             (AWAITS_RESTORE, Unknown, Absent(Cause::Stopped), 30, "remove"),
             ("InSync", Unknown, Absent(Cause::Unknown), 30, "LinkLost"),
         ] {
-            assert_eq!(outcome(present, selection, observed, seconds), expected, "{present} {observed:?} {seconds}");
+            let outcome = outcome(current, selection, connectivity, seconds);
+            assert_eq!(outcome, expected, "{current} {connectivity:?} {seconds}");
         }
     }
 }

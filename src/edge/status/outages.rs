@@ -1,4 +1,5 @@
-//! Since when each node has been out of sync. The Node's condition and the EdgeSyncs' statuses give the same time.
+//! When each node fell out of sync. Two controllers share this, so that a Node's condition and an EdgeSync's
+//! `status.lagging` give the same time.
 
 use std::collections::HashMap;
 
@@ -11,22 +12,22 @@ use crate::{
     k8s::key::ObjectKey,
 };
 
-/// The time is `None` for a node that this leader has last seen in sync.
+/// The time is `None` for a node that was in sync when this leader last saw it.
 #[derive(Default)]
 pub struct Outages(Mutex<HashMap<Name, Option<Timestamp>>>);
 
 impl Outages {
-    /// Call this only for a node that is out of sync. The first call settles the time.
+    /// The start of a node's outage. Call this only for a node that is out of sync: the first call fixes the time.
     pub fn since(&self, hub: &Hub, node: &Name) -> Timestamp {
         let mut outages = self.0.lock();
         let known = outages.get(node).copied();
         if let Some(Some(since)) = known {
             return since;
         }
-        let condition = hub.nodes().synced.get(&ObjectKey::global(node.clone()));
+        let condition = hub.nodes().conditions.get(&ObjectKey::global(node.clone()));
         let mut since = condition.filter(|condition| !condition.is_true).and_then(|condition| condition.since);
         if since.is_none() && known.is_none() {
-            // An earlier leader may have listed the node without having written its condition.
+            // An earlier leader may have listed the node as lagging without having written its condition.
             let syncs = hub.syncs.all();
             let listed = syncs.iter().flat_map(|sync| &sync.status.lagging).find(|lagging| *lagging.name == **node);
             since = listed.map(|lagging| lagging.since.0);

@@ -1,4 +1,4 @@
-//! Random histories, after each step of which a connected node must hold what a plain model says.
+//! Applies random changes to the graph, and compares what a connected node holds with a simple model.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -8,12 +8,12 @@ use std::{
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 
-use super::{Footing, Graph};
+use super::{CacheState, Graph};
 use crate::{
     edge::{
         hub::{
             batch::Update,
-            catalog::{Rules, Table},
+            catalog::{ShareRules, Table},
         },
         item::Item,
         object::{Id, Object, text},
@@ -27,7 +27,7 @@ use crate::{
 };
 
 const NODE: &str = "a";
-/// Also the names of objects, nodes and EdgeSyncs, and the labels that the EdgeSyncs select.
+/// The names of objects, nodes and EdgeSyncs, and the label values that the EdgeSyncs select.
 const NAMES: [&str; 3] = ["a", "b", "c"];
 
 #[derive(Default)]
@@ -55,32 +55,34 @@ impl World {
         };
     }
 
-    fn settle(&mut self) {
+    fn fetch_everything(&mut self) {
         loop {
-            self.graph.settle();
-            let (fetches, _) = self.graph.wants.take_work();
+            self.graph.recompute_outdated();
+            let (fetches, _) = self.graph.needed.take_work();
             if fetches.is_empty() {
                 return;
             }
-            fetches.iter().for_each(|fetch| self.graph.fetched(fetch));
+            fetches.iter().for_each(|fetch| self.graph.mark_fetched(fetch));
         }
     }
 
     fn connect(&mut self) {
-        self.settle();
+        self.fetch_everything();
         let (session, ours) = (Arc::default(), digest::of(self.held.iter().map(|(id, object)| (id, object.hash))));
         let differing = self.graph.attach(NODE, &session, &ours).unwrap();
-        let in_doubt = self.held.iter().filter(|(id, _)| differing.contains(&digest::bucket(id)));
-        self.session =
-            Some((session, Inventory { held: in_doubt.map(|(id, held)| (id.to_string(), held.hash)).collect() }));
+        let in_differing_buckets = self.held.iter().filter(|(id, _)| differing.contains(&digest::bucket(id)));
+        self.session = Some((
+            session,
+            Inventory { held: in_differing_buckets.map(|(id, held)| (id.to_string(), held.hash)).collect() },
+        ));
     }
 
     fn receive(&mut self) {
         let Some((session, inventory)) = &mut self.session else { return };
-        for Update { id, held, item } in
-            self.graph.take(NODE, session, inventory, &Default::default()).unwrap().unwrap().updates
+        for Update { id, old_hash, item } in
+            self.graph.next_transaction(NODE, session, inventory, &Default::default()).unwrap().unwrap().updates
         {
-            assert_eq!(held, self.held.get(&id).map(|object| object.hash), "the hub is wrong about {id}");
+            assert_eq!(old_hash, self.held.get(&id).map(|object| object.hash), "the hub is wrong about {id}");
             match item {
                 Some(item) => self.held.insert(id, item.object.clone()),
                 None => self.held.remove(&id),
@@ -111,28 +113,29 @@ impl World {
 }
 
 #[test]
-fn whatever_happens_a_node_ends_up_with_its_set_and_never_holds_a_secret_that_its_pods_do_not_name() {
+fn a_node_converges_on_exactly_its_set() {
     for seed in 0..20 {
         let (mut world, mut random) = (World::default(), fastrand::Rng::with_seed(seed));
-        world.graph.set_footing(Footing::Sure);
+        world.graph.set_cache_state(CacheState::Current);
         for name in NAMES {
             let selector = serde_json::from_value(json!({"matchLabels": {"for": name}})).unwrap();
-            world
-                .graph
-                .share(&name.into(), Rules { services: Selector::new(Some(&selector)).unwrap(), ..Rules::default() });
+            world.graph.set_share_rules(
+                &name.into(),
+                ShareRules { services: Selector::new(Some(&selector)).unwrap(), ..ShareRules::default() },
+            );
         }
         for step in 0..300 {
             match if step == 0 { 0 } else { random.u8(..16) } {
                 0 => {
                     world.syncs = [(); 2].map(|()| NAMES[random.usize(..3)].into()).into();
-                    world.graph.select(&NODE.into(), world.syncs.clone());
+                    world.graph.set_selection(&NODE.into(), world.syncs.clone());
                 }
                 1 => world.session.take().into_iter().for_each(|(session, _)| world.graph.detach(NODE, &session)),
                 2 | 3 => world.connect(),
-                4 => world.graph.settle(),
+                4 => world.graph.recompute_outdated(),
                 5 => world.receive(),
                 6 | 7 if world.session.is_some() => {
-                    world.settle();
+                    world.fetch_everything();
                     world.receive();
                     let mut held = world.held.clone();
                     held.retain(|id, _| !id.is(&DESCRIPTION));

@@ -1,6 +1,8 @@
-//! One node's stream. A transaction is sent only when the last is stored, so a slow node builds no queue.
+//! The session with one node. A transaction is sent only once the previous one is stored, so nothing queues up for a
+//! slow node.
 
 mod transaction;
+mod unselected;
 
 use std::{convert::Infallible, io, sync::Arc, time::Duration};
 
@@ -10,83 +12,84 @@ use tokio::{
     sync::{Notify, mpsc, watch},
     time::Instant,
 };
+use transaction::Outcome;
 
 use super::{
     Hub,
     batch::{Backlog, Update},
-    connection::Stream,
-    graph::Transaction,
+    graph::{STILL_READING, Transaction},
     identity::Identity,
-    registry::SeatHandle,
-    restore::{Dismissal, Provenance},
-    session::transaction::Stored,
+    registry::Registration,
+    restore::Provenance,
 };
 use crate::edge::{
     origin::Origin,
     protocol::{
-        Cause, Hello, Inventory, REVISION, Refusal, SyncState, ToHub, ToNode, Trust, VERSION, Welcome, digest, frame,
+        AcceptedStream, Cause, Hello, Inventory, REVISION, Refusal, SyncState, ToHub, ToNode, Trust, VERSION, Welcome,
+        digest, frame,
     },
 };
 
-/// A node that lacks a change for longer is not in sync.
-pub const BEHIND_AFTER: Duration = Duration::from_secs(10);
-const LOOK_FOR_RESTORE_EVERY: Duration = Duration::from_secs(1);
+/// A node that has been missing a change for this long is no longer in sync.
+const BEHIND_AFTER: Duration = Duration::from_secs(10);
 
-pub enum End {
+pub enum SessionEnd {
     Refused(Refusal),
     Broken(io::Error),
     Goodbye,
 }
 
-impl From<Refusal> for End {
+impl From<Refusal> for SessionEnd {
     fn from(refusal: Refusal) -> Self {
         Self::Refused(refusal)
     }
 }
 
-impl From<io::Error> for End {
+impl From<io::Error> for SessionEnd {
     fn from(error: io::Error) -> Self {
         Self::Broken(error)
     }
 }
 
-pub(super) struct Session<'a> {
-    pub hub: &'a Hub,
-    pub node: &'a str,
-    pub revision: u32,
-    pub wake: Arc<Notify>,
-    /// `None` until the node has been asked what it holds.
-    pub provenance: Option<Provenance>,
-    pub output: WriteHalf<&'a mut Stream>,
-    pub input: mpsc::Receiver<ToHub>,
+struct Session<'a> {
+    hub: &'a Hub,
+    node: &'a str,
+    /// The node's protocol revision.
+    revision: u32,
+    /// The graph wakes the session through this, and tells sessions apart by its address.
+    wake: Arc<Notify>,
+    /// `None` until the node has said what it holds.
+    provenance: Option<Provenance>,
+    output: WriteHalf<&'a mut AcceptedStream>,
+    input: mpsc::Receiver<ToHub>,
     identity: watch::Receiver<Option<Arc<Identity>>>,
+    /// What the node was last sent.
     trust: Option<Trust>,
 }
 
-/// Counts a session, and keeps its place in the graph, for as long as its node is served.
-struct Attached<'a> {
+/// Detaches a session from the graph when dropped.
+struct AttachGuard<'a> {
     hub: &'a Hub,
     node: &'a str,
     wake: Arc<Notify>,
 }
 
-impl Drop for Attached<'_> {
+impl Drop for AttachGuard<'_> {
     fn drop(&mut self) {
         self.hub.graph.lock().detach(self.node, &self.wake);
-        self.hub.meters.sessions.dec();
+        self.hub.metrics.sessions.dec();
     }
 }
 
-pub async fn run<'a>(hub: &'a Hub, hello: &'a Hello, stream: &'a mut Stream) -> End {
-    let admitted = hub.graph.lock().admit(&hello.node);
-    // Whether a node that nothing selects is to drop its copy depends on where the copy came from.
-    let is_unselected = admitted.is_err();
-    if let Err(refusal) = admitted
-        && refusal.cause() != Cause::NotSelected
-    {
-        return refusal.into();
-    }
-    let ((reader, output), (sender, input)) = (tokio::io::split(stream), mpsc::channel(1));
+pub async fn run<'a>(hub: &'a Hub, hello: &'a Hello, stream: &'a mut AcceptedStream) -> SessionEnd {
+    let is_unselected = match hub.graph.lock().check_servable(&hello.node) {
+        Ok(()) => false,
+        // Whether such a node must erase its copy depends on where the copy came from, so it is not refused yet.
+        Err(refusal) if refusal.cause() == Cause::NotSelected => true,
+        Err(refusal) => return refusal.into(),
+    };
+    let (reader, output) = tokio::io::split(stream);
+    let (sender, input) = mpsc::channel(1);
     let mut session = Session {
         hub,
         node: &hello.node,
@@ -98,27 +101,32 @@ pub async fn run<'a>(hub: &'a Hub, hello: &'a Hello, stream: &'a mut Stream) -> 
         identity: hub.identity.subscribe(),
         trust: None,
     };
+    // A node that has sent its provenance in the Hello can be refused without a Welcome.
     if is_unselected
         && hello.revision > 0
         && session.provenance.is_some()
-        && let Err(end) = Box::pin(session.dismiss()).await
+        && let Err(end) = Box::pin(session.handle_unselected()).await
     {
         return end;
     }
     tokio::select! {
         biased;
-        Err(end) = listen(reader, sender) => end,
-        Err(end) = session.talk() => end,
+        Err(end) = read_messages(reader, sender) => end,
+        Err(end) = session.serve() => end,
     }
 }
 
-/// Runs beside the writing, so that silence is noticed even while a write is stuck.
-async fn listen(mut reader: ReadHalf<&mut Stream>, sender: mpsc::Sender<ToHub>) -> Result<Infallible, End> {
+/// Runs concurrently with the writes, so that a dead link is noticed even while a write is blocked.
+async fn read_messages(
+    mut reader: ReadHalf<&mut AcceptedStream>,
+    sender: mpsc::Sender<ToHub>,
+) -> Result<Infallible, SessionEnd> {
     loop {
         let message: ToHub = frame::receive(&mut reader, frame::MAX_BYTES).await?;
         if message.goodbye {
-            return Err(End::Goodbye);
+            return Err(SessionEnd::Goodbye);
         } else if message == ToHub::default() {
+            // A heartbeat may be dropped while an earlier message is still waiting.
             let _ = sender.try_send(message);
         } else if sender.send_timeout(message, frame::SILENCE).await.is_err() {
             return Err(frame::malformed("more than it was asked for").into());
@@ -127,174 +135,151 @@ async fn listen(mut reader: ReadHalf<&mut Stream>, sender: mpsc::Sender<ToHub>) 
 }
 
 impl Session<'_> {
-    async fn talk(&mut self) -> Result<Infallible, End> {
-        self.trust = self.identity.borrow_and_update().as_ref().map(|identity| identity.trust.clone());
+    async fn serve(&mut self) -> Result<Infallible, SessionEnd> {
+        self.trust = self.current_trust();
         let time = Timestamp::now().as_microsecond().unsigned_abs();
         let welcome = Welcome { version: VERSION, time, revision: REVISION };
         self.send(ToNode { welcome: Some(welcome), trust: self.trust.clone(), ..ToNode::default() }).await?;
-        let mut digest = self.expect(|message| Some(message.digest).filter(|digest| !digest.is_empty())).await?;
+        let mut digest = self.receive(|message| (!message.digest.is_empty()).then_some(message.digest)).await?;
         loop {
-            // With no digest every bucket differs, so a second round starts from the node's whole inventory.
-            match self.serve(std::mem::take(&mut digest)).await {
-                Err(End::Refused(refusal)) if refusal.cause() == Cause::NotSelected => Box::pin(self.dismiss()).await?,
-                Err(end) => return Err(end),
+            // An empty digest differs in every bucket, so a node that is selected again sends its whole inventory.
+            let Err(end) = self.serve_selected(std::mem::take(&mut digest)).await;
+            if !matches!(&end, SessionEnd::Refused(refusal) if refusal.cause() == Cause::NotSelected) {
+                return Err(end);
             }
+            Box::pin(self.handle_unselected()).await?;
         }
     }
 
-    async fn inventory(&mut self, differing: Vec<u32>) -> io::Result<Inventory> {
-        if differing.is_empty() {
-            return Ok(Inventory::default());
-        }
-        self.send(ToNode { differing, ..ToNode::default() }).await?;
-        self.expect(|message| message.inventory).await
-    }
-
-    async fn serve(&mut self, digest: Vec<u64>) -> Result<Infallible, End> {
+    /// Finds out what the node holds, and keeps it in sync for as long as an EdgeSync selects it.
+    async fn serve_selected(&mut self, digest: Vec<u64>) -> Result<Infallible, SessionEnd> {
         let (hub, node) = (self.hub, self.node);
         let (differing, origins) = {
             let mut graph = hub.graph.lock();
             let differing = graph.attach(node, &self.wake, &digest)?;
-            let is_held = |id: &&_| !differing.contains(&digest::bucket(id));
-            let origins: Vec<_> = graph.origins(node).filter(is_held).cloned().collect();
+            // The node holds everything in the buckets that match, although its inventory will not list those.
+            let origins = graph.origins(node).filter(|id| !differing.contains(&digest::bucket(id)));
+            let origins: Vec<_> = origins.cloned().collect();
             (differing, origins)
         };
-        // A session keeps whatever lives across a wait.
+        // Otherwise the digest would take memory for as long as the session lasts.
         drop(digest);
-        hub.meters.sessions.inc();
-        let (_attached, seat) = (Attached { hub, node, wake: self.wake.clone() }, hub.fleet.seat(node));
-        let mut inventory = self.inventory(differing).await?;
+        hub.metrics.sessions.inc();
+        let _attached = AttachGuard { hub, node, wake: self.wake.clone() };
+        let registration = hub.sessions.register(node);
+
+        let mut inventory = self.request_inventory(differing).await?;
         let mut provenance = Provenance::new(&inventory);
         provenance.origins.extend(origins);
-        let is_foreign = provenance.is_foreign(&hub.graph.lock());
+        let is_from_another_cluster = provenance.is_from_another_cluster(&hub.graph.lock());
         self.provenance = Some(provenance);
-        if is_foreign {
-            Box::pin(self.note_unknown_origins(&mut inventory, seat.handle())).await?;
+        if is_from_another_cluster {
+            Box::pin(self.send_placeholder_origins(&mut inventory, &registration)).await?;
         }
+        self.stream_changes(&mut inventory, &registration).await
+    }
 
-        let (mut owes_commit, mut lacking_since, mut reading_since) = (true, None, None);
-        // A node that lacked room is out of sync until a commit says otherwise, even if nothing is left to send.
-        let mut lacked_room = false;
+    async fn stream_changes(
+        &mut self,
+        inventory: &mut Inventory,
+        registration: &Registration<'_>,
+    ) -> Result<Infallible, SessionEnd> {
+        // A node counts itself in sync only after a commit with nothing more to come, even an empty commit.
+        let mut owes_commit = true;
+        // For the same reason, a node whose disk was full needs a commit even if nothing is left to send.
+        let mut was_disk_full = false;
+        let mut lagging_since = None;
+        let mut incomplete_since = None;
         loop {
-            let Some(transaction) = self.next_transaction(&mut inventory)? else {
-                // With no session the node follows its pods at the API server, which is better than waiting.
-                if reading_since.get_or_insert_with(Instant::now).elapsed() > BEHIND_AFTER {
-                    if !hub.graph.lock().is_throttled {
-                        return Err(Refusal::because(
-                            Cause::HubNotReady,
-                            "this replica is still reading the node's objects",
-                        )
-                        .into());
+            let Some(transaction) = self.next_transaction(inventory)? else {
+                if incomplete_since.get_or_insert_with(Instant::now).elapsed() > BEHIND_AFTER {
+                    // Without a session, the node watches its pods at the API server. That beats waiting here, unless
+                    // the API server is overloaded.
+                    if !self.hub.graph.lock().is_throttled {
+                        return Err(Refusal::because(Cause::HubNotReady, STILL_READING).into());
                     }
-                    seat.handle().fall_behind();
+                    registration.fall_behind();
                 }
                 self.idle(None).await?;
                 continue;
             };
-            reading_since = None;
+            incomplete_since = None;
             let (backlog, retry_at) = (transaction.backlog, transaction.retry_at);
-            let has_work = owes_commit || !transaction.updates.is_empty() || (lacked_room && !backlog.lacks_room);
-            let behind_at = *lacking_since.get_or_insert_with(Instant::now) + BEHIND_AFTER;
+            let has_work = owes_commit || !transaction.updates.is_empty() || (was_disk_full && !backlog.is_disk_full);
+            let behind_at = *lagging_since.get_or_insert_with(Instant::now) + BEHIND_AFTER;
             if has_work {
                 let started = Instant::now();
-                // Boxed, since an idle session is not to hold the memory of a transaction.
-                let stored = Box::pin(self.transact(transaction, seat.handle(), behind_at)).await?;
-                lacked_room = stored == Stored::No || backlog.lacks_room;
-                if stored == Stored::No {
+                // Boxed, so that an idle session does not reserve the memory of this future.
+                let outcome = Box::pin(self.transact(transaction, registration, behind_at)).await?;
+                was_disk_full = outcome == Outcome::Discarded || backlog.is_disk_full;
+                if outcome == Outcome::Discarded {
                     continue;
                 }
-                if !std::mem::replace(&mut owes_commit, backlog.has_more) {
-                    hub.meters.lag.observe(started.elapsed().as_secs_f64());
+                // The initial sync and the later parts of a backlog would distort the lag.
+                if !owes_commit {
+                    self.hub.metrics.lag.observe(started.elapsed().as_secs_f64());
                 }
+                owes_commit = backlog.has_more;
             }
             if backlog == Backlog::default() {
-                lacking_since = None;
-                hub.graph.lock().caught_up(node);
-                seat.handle().set(SyncState::InSync);
-            } else if backlog.lacks_room {
-                seat.handle().set(SyncState::StoreFailed);
+                lagging_since = None;
+                self.hub.graph.lock().record_in_sync(self.node);
+                registration.set(SyncState::InSync);
+            } else if backlog.is_disk_full {
+                registration.set(SyncState::StoreFailed);
             } else if !backlog.has_more && behind_at <= Instant::now() {
-                seat.handle().set(SyncState::Behind);
+                registration.set(SyncState::Behind);
             }
             if !has_work {
-                let turns_behind = lacking_since.map(|_| behind_at).filter(|at| *at > Instant::now());
-                self.idle(retry_at.or(turns_behind)).await?;
+                let will_fall_behind = lagging_since.is_some() && behind_at > Instant::now();
+                self.idle(retry_at.or(will_fall_behind.then_some(behind_at))).await?;
             }
         }
     }
 
-    /// One lock covers the judgement and the choice, so that no EdgeSync can vanish between the two.
+    /// Both steps run under one lock, so that no EdgeSync can vanish after it was decided what the node retains.
     fn next_transaction(&self, inventory: &mut Inventory) -> Result<Option<Transaction>, Refusal> {
         let mut graph = self.hub.graph.lock();
-        let spared = self.provenance.as_ref().map(|provenance| provenance.spared(self.hub, &graph, self.node));
-        graph.take(self.node, &self.wake, inventory, &spared.unwrap_or_default())
+        let retention = self.provenance.as_ref().map(|provenance| provenance.retention(self.hub, &graph, self.node));
+        graph.next_transaction(self.node, &self.wake, inventory, &retention.unwrap_or_default())
     }
 
-    /// Gives a copy from another cluster origins that match no UID, so that later sessions know of the restore too.
-    async fn note_unknown_origins(&mut self, inventory: &mut Inventory, seat: SeatHandle<'_>) -> Result<(), End> {
-        let current: Vec<_> =
-            self.hub.graph.lock().origins(self.node).filter_map(|id| Origin::parse(id.name())).collect();
-        let unknown =
-            |origin: Origin| Origin { sync_uid: "unknown".into(), node_uid: "unknown".into(), ..origin }.object();
+    /// Gives a copy from another cluster origins that match no UID, so that later sessions detect the restore too.
+    async fn send_placeholder_origins(
+        &mut self,
+        inventory: &mut Inventory,
+        registration: &Registration<'_>,
+    ) -> Result<(), SessionEnd> {
         let mut updates = Vec::new();
-        for (id, object) in current.into_iter().filter_map(unknown) {
+        for origin in self.hub.graph.lock().origins(self.node).filter_map(|id| Origin::parse(id.name())) {
+            let placeholder = Origin { sync_uid: "unknown".into(), node_uid: "unknown".into(), ..origin };
+            let Some((id, object)) = placeholder.object() else { continue };
             inventory.held.insert(id.to_string(), object.hash);
-            updates.push(Update { id, held: None, item: Some(Arc::new(object.into())) });
+            updates.push(Update { id, old_hash: None, item: Some(Arc::new(object.into())) });
         }
         let backlog = Backlog { has_more: true, ..Backlog::default() };
         let transaction = Transaction { updates, backlog, is_first_copy: false, retry_at: None };
-        self.transact(transaction, seat, Instant::now() + BEHIND_AFTER).await.map(drop)
+        self.transact(transaction, registration, Instant::now() + BEHIND_AFTER).await.map(drop)
     }
 
-    /// Deals with a node that nothing selects. Returns `Ok` if it comes to be selected.
-    async fn dismiss(&mut self) -> Result<(), End> {
-        let (hub, node) = (self.hub, self.node);
-        let provenance = match self.provenance.take() {
-            Some(provenance) => provenance,
-            None => Provenance::new(&self.inventory((0..digest::BUCKETS as u32).collect()).await?),
-        };
-        let known = async { tokio::join!(hub.nodes().all.synced(), hub.deleted().synced()) };
-        if tokio::time::timeout(BEHIND_AFTER, known).await.is_err() {
-            return Err(
-                Refusal::because(Cause::HubNotReady, "this replica is still reading the cluster's Nodes").into()
-            );
+    async fn request_inventory(&mut self, buckets: Vec<u32>) -> io::Result<Inventory> {
+        if buckets.is_empty() {
+            return Ok(Inventory::default());
         }
-        loop {
-            let Err(refusal) = hub.graph.lock().admit(node) else { return Ok(()) };
-            if refusal.cause() == Cause::NotSelected {
-                let Dismissal::Keep { is_restoring } = provenance.dismissal(hub, node) else {
-                    return Err(refusal.into());
-                };
-                // A node of the first release would follow the API server once refused, and drop the pods that are
-                // not back yet. So its connection is held open.
-                if self.revision > 0 || !is_restoring {
-                    let message = format!(
-                        "no EdgeSync selects the node {node}, which keeps its copy in case a restore is under way; \
-                         restore the EdgeSync and the node's labels"
-                    );
-                    return Err(Refusal { is_restoring, ..Refusal::because(Cause::AwaitingRestore, message) }.into());
-                }
-            } else if self.revision > 0 {
-                return Err(refusal.into());
-            }
-            let noted = hub.fleet.absences.borrow().get(node).copied();
-            if noted.is_none_or(|(_, at)| at.elapsed() > BEHIND_AFTER) {
-                let is_unselected = refusal.cause() == Cause::NotSelected;
-                hub.fleet.note_absence(node, if is_unselected { Cause::AwaitingRestore } else { refusal.cause() });
-            }
-            self.idle(Some(Instant::now() + LOOK_FOR_RESTORE_EVERY)).await?;
-        }
+        self.send(ToNode { differing: buckets, ..ToNode::default() }).await?;
+        self.receive(|message| message.inventory).await
     }
 
-    /// Waits for something to do. A heartbeat ends the wait too, so what depends on the time is looked at regularly.
+    /// Waits for work. A heartbeat ends the wait too, so the caller regularly checks what depends on the time.
     async fn idle(&mut self, until: Option<Instant>) -> io::Result<()> {
         tokio::select! {
             () = self.wake.notified() => {}
             () = tokio::time::sleep_until(until.unwrap_or_else(Instant::now)), if until.is_some() => {}
-            Some(_) = self.input.recv() => self.send(ToNode::default()).await?,
+            Some(_) = self.input.recv() => self.send_heartbeat().await?,
             Ok(()) = self.identity.changed() => {
-                let new = self.identity.borrow_and_update().as_ref().map(|identity| identity.trust.clone());
-                if std::mem::replace(&mut self.trust, new) != self.trust {
+                let trust = self.current_trust();
+                if trust != self.trust {
+                    self.trust = trust;
                     self.send(ToNode { trust: self.trust.clone(), ..ToNode::default() }).await?;
                 }
             }
@@ -302,24 +287,32 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// Answers heartbeats until a message comes from which `pick` takes something.
-    pub async fn expect<T>(&mut self, pick: impl Fn(ToHub) -> Option<T>) -> io::Result<T> {
+    fn current_trust(&mut self) -> Option<Trust> {
+        self.identity.borrow_and_update().as_ref().map(|identity| identity.trust.clone())
+    }
+
+    /// Waits for a message for which `extract` returns a value, and answers heartbeats meanwhile.
+    async fn receive<T>(&mut self, extract: impl Fn(ToHub) -> Option<T>) -> io::Result<T> {
         loop {
-            match pick(self.input.recv().await.ok_or(io::ErrorKind::UnexpectedEof)?) {
-                Some(picked) => return Ok(picked),
-                None => self.send(ToNode::default()).await?,
+            match extract(self.input.recv().await.ok_or(io::ErrorKind::UnexpectedEof)?) {
+                Some(value) => return Ok(value),
+                None => self.send_heartbeat().await?,
             }
         }
     }
 
-    pub async fn send(&mut self, message: ToNode) -> io::Result<()> {
+    async fn send_heartbeat(&mut self) -> io::Result<()> {
+        self.write(&frame::encode(&ToNode::default())).await
+    }
+
+    async fn send(&mut self, message: ToNode) -> io::Result<()> {
         let frame = frame::encode(&message);
         drop(message);
         self.write(&frame).await
     }
 
-    pub async fn write(&mut self, frame: &[u8]) -> io::Result<()> {
-        self.hub.meters.sent_bytes.inc_by(frame.len() as u64);
+    async fn write(&mut self, frame: &[u8]) -> io::Result<()> {
+        self.hub.metrics.sent_bytes.inc_by(frame.len() as u64);
         frame::write(&mut self.output, frame).await
     }
 }
