@@ -11,12 +11,14 @@ use support::{
 
 use super::site::*;
 
+/// Waits for the writes to settle first, since the audit log records a write only after it has become visible.
+#[track_caller]
 fn node_writes(cluster: &Cluster) -> usize {
-    cluster.operator_writes().iter().filter(|write| write.contains("/nodes/")).count()
+    cluster.settled_writes().iter().filter(|write| write.contains("/nodes/")).count()
 }
 
 #[test]
-fn each_cause_has_its_reason_on_a_replica_that_does_not_lead() {
+fn each_cause_has_its_reason_via_a_standby() {
     let site = Site::start();
     let (cluster, standby) = (&site.cluster, Operator::start(&site.cluster, EDGE_ONLY));
     let [mut stopped, mut killed, silent] = ["stopped", "killed", "silent"].map(|node| {
@@ -42,18 +44,19 @@ fn each_cause_has_its_reason_on_a_replica_that_does_not_lead() {
     ] {
         wait_for_synced(cluster, node, &format!("False/{reason}"));
         wait::until("the Event", || cluster.events(node).contains(&format!("Warning/{reason}")));
-        assert_eq!(site.operator.metric(&format!(r#"edge_node_out_of_sync{{node="{node}",reason="{reason}"}}"#)), 1.0);
+        let series = format!(r#"edge_node_out_of_sync{{node="{node}",reason="{reason}"}}"#);
+        wait::until_eq(&series, || site.operator.metric(&series), 1.0);
     }
     assert_eq!(standby.metric("edge_node_out_of_sync"), 0.0);
 
     stopped.restart();
     wait_for_synced(cluster, "stopped", "True/InSync");
     wait::until("the Event", || cluster.events("stopped").contains(&"Normal/InSync".into()));
-    assert_eq!(site.operator.metric("edge_node_out_of_sync"), 4.0);
+    wait::until_eq("the gauges", || site.operator.metric("edge_node_out_of_sync"), 4.0);
 }
 
 #[test]
-fn three_hundred_nodes_that_are_down_keep_their_times_over_a_restart() {
+fn transition_times_survive_a_restart() {
     let mut site = Site::start();
     wait_for_synced(&site.cluster, NODE, "True/InSync");
     (100..400).for_each(|number| add_edge_node(&site.cluster, &format!("down-{number}")));
@@ -61,20 +64,20 @@ fn three_hundred_nodes_that_are_down_keep_their_times_over_a_restart() {
     let conditions = |cluster: &Cluster| -> Vec<Value> {
         cluster.list("/api/v1/nodes").iter().map(|node| condition(node, EDGE_SYNCED).clone()).collect()
     };
-    let before = conditions(&site.cluster);
-    assert_eq!(before.iter().filter(|condition| condition["reason"] == "NeverConnected").count(), 300);
+    let count = |reason: &str| conditions(&site.cluster).iter().filter(|found| found["reason"] == reason).count();
+    wait::until_eq("the conditions", || (count("NeverConnected"), count("InSync")), (300, 1));
     site.wait_for_counts([301, 1, 1]);
     let table = site.cluster.kubectl("get edgesync shops -o wide");
     assert!(table.contains("False") && table.contains("300 of 301 nodes are not current"), "{table}");
 
     let writes = node_writes(&site.cluster);
+    let before = conditions(&site.cluster);
     site.operator.relaunch();
     site.operator.wait_until_ready();
     wait::until_eq("the gauges", || site.operator.metric("edge_node_out_of_sync"), 300.0);
     site.add_pod_with_secret("till", "1234");
     site.local.wait_for_names(PODS, &["till"]);
-    site.cluster.settled_writes();
-    assert_eq!((conditions(&site.cluster), node_writes(&site.cluster)), (before.clone(), writes));
+    assert_eq!((node_writes(&site.cluster), conditions(&site.cluster)), (writes, before.clone()));
 
     // A node that enters the list later is given the time at which it went down.
     site.cluster.delete("/api/v1/nodes/down-100");
@@ -100,12 +103,13 @@ fn the_condition_outlasts_other_writers() {
 }
 
 #[test]
-fn the_condition_goes_with_the_label_or_the_edge_sync() {
+fn deselection_removes_the_condition() {
     let site = Site::start();
     let cluster = &site.cluster;
     add_edge_node(cluster, "down");
     wait_for_synced(cluster, NODE, "True/InSync");
     wait_for_synced(cluster, "down", "False/NeverConnected");
+    wait::until_eq("the gauges", || site.operator.metric("edge_node_out_of_sync"), 1.0);
     cluster.kubectl(&format!("label node {NODE} {EDGE_LABEL}-"));
     wait_for_synced(cluster, NODE, "/");
     cluster.kubectl("delete edgesync shops");

@@ -25,12 +25,12 @@ fn bulky_pod(cluster: &Cluster, count: usize) -> Value {
 }
 
 #[test]
-fn a_small_change_passes_large_ones_on_the_uplink() {
+fn a_small_change_overtakes_large_ones() {
     let site = Site::start();
     site.add_pod_with_secret("till", "old");
     site.wait_for_value(&format!("{PODS}/till"), "/spec/tolerations/0/tolerationSeconds", &json!(86_400));
     let bulky = bulky_pod(&site.cluster, 12);
-    // The namespace's own small objects go now. The hub would send them first, and wait for the node's answer.
+    // Deliver the namespace's small objects now. Otherwise the hub would send them first, and wait for the node.
     site.cluster.create(&format!("{BULK}/pods"), &pod("modest", NODE, &json!({})));
     site.wait_for_value(&format!("{BULK}/pods/modest"), "/spec/tolerations/0/tolerationSeconds", &json!(86_400));
     site.cluster.settled_writes();
@@ -48,7 +48,7 @@ fn a_small_change_passes_large_ones_on_the_uplink() {
     site.local.wait_for_names(&format!("{BULK}/pods"), &["bulky", "modest"]);
     site.wait_for_value(&format!("{SECRETS}/till"), "/data/key", &json!(encoded("new")));
 
-    // The node's own versions tell in which order it stored them.
+    // The local resource versions show in which order it stored them.
     let maps = site.local.get(&format!("{BULK}/configmaps"));
     let maps: Vec<u64> = maps["items"].as_array().unwrap().iter().map(version_of).collect();
     let secret = version_of(&site.local.get(&format!("{SECRETS}/till")));
@@ -58,7 +58,7 @@ fn a_small_change_passes_large_ones_on_the_uplink() {
 }
 
 #[test]
-fn a_namespace_over_its_limit_is_named_and_holds_up_only_its_own_pod() {
+fn a_namespace_over_its_limit_delays_only_itself() {
     let site = Site::start();
     let set_limit = |limit: u32| site.cluster.patch(SHOPS, &json!({"spec": {"namespaceLimitMiB": limit}}));
     set_limit(1);

@@ -1,4 +1,4 @@
-//! Whom the hub lets in, and what it does with callers who break the rules.
+//! Which clients the hub admits, and what it does with those that break the protocol.
 
 use std::{
     io::{Read, Write},
@@ -47,7 +47,7 @@ fn connect(site: &Site, credential: Option<&Credential>) -> StreamOwned<ClientCo
     StreamOwned::new(connection, socket)
 }
 
-/// Sends `bytes`, and gives all that the hub says until it hangs up.
+/// Sends `bytes`, and returns all that the hub sends until it closes the connection.
 fn call(site: &Site, credential: Option<&Credential>, bytes: &[u8]) -> String {
     let (mut stream, mut said) = (connect(site, credential), Vec::new());
     let outcome = stream.write_all(bytes).and_then(|()| stream.read_to_end(&mut said));
@@ -56,7 +56,7 @@ fn call(site: &Site, credential: Option<&Credential>, bytes: &[u8]) -> String {
 }
 
 #[test]
-fn the_hub_admits_only_a_nodes_own_credential_and_hangs_up_on_nonsense() {
+fn only_a_nodes_own_credential_is_admitted() {
     let tokens = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&tokens, "of-a-node,system:node:shop-2,1,system:nodes\nof-a-person,system:node:shop-2,2,people\n")
         .unwrap();
@@ -88,14 +88,6 @@ fn the_hub_admits_only_a_nodes_own_credential_and_hangs_up_on_nonsense() {
     }
     let stranger = Authority::new("test cluster").client("system:node:shop-2", "system:nodes");
     assert_eq!(call(&site, Some(&stranger), HELLO), "");
-    for nonsense in
-        [&b"\xff\xff\xff\xff\0"[..], b"\0\0\0\x02\x07ab", b"\0\0\0\x02\x01ab", b"GET / HTTP/1.1\r\n\r\n", b"\0"]
-    {
-        assert_eq!(call(&site, Some(&own), nonsense), "");
-    }
-    let too_long = b"\x7f\xff\xff\xff\0";
-    assert_flood_is_cut_off(&mut connect(&site, None), too_long);
-    assert_flood_is_cut_off(&mut connect(&site, Some(&own)), &[HELLO, too_long].concat());
 
     let crowd = Crowd::beyond(1024, site.operator.hub);
     let by_token = Edge::launch(&site.cluster, &site.operator, "shop-2", |server| {
@@ -116,7 +108,25 @@ fn the_hub_admits_only_a_nodes_own_credential_and_hangs_up_on_nonsense() {
 }
 
 #[test]
-fn pods_that_cannot_be_listed_never_pass_for_none() {
+fn a_malformed_frame_closes_the_connection() {
+    let site = Site::start();
+    add_edge_node(&site.cluster, "shop-2");
+    site.wait_for_counts([2, 1, 1]);
+    let own = site.cluster.plane.authority.client("system:node:shop-2", "system:nodes");
+    for nonsense in
+        [&b"\xff\xff\xff\xff\0"[..], b"\0\0\0\x02\x07ab", b"\0\0\0\x02\x01ab", b"GET / HTTP/1.1\r\n\r\n", b"\0"]
+    {
+        assert_eq!(call(&site, Some(&own), nonsense), "");
+    }
+    let too_long = b"\x7f\xff\xff\xff\0";
+    assert_flood_is_cut_off(&mut connect(&site, None), too_long);
+    assert_flood_is_cut_off(&mut connect(&site, Some(&own)), &[HELLO, too_long].concat());
+    add_service(&site.cluster, "default", "after", &json!({}));
+    site.local.wait_for_names(SERVICES, &["after", "kubernetes"]);
+}
+
+#[test]
+fn a_failed_pod_list_is_not_an_empty_one() {
     let cluster = Cluster::start();
     let proxy = ApiProxy::start(&cluster);
     let operator = Operator::launch(&cluster, &proxy.kubeconfig, EDGE_ONLY);

@@ -1,11 +1,16 @@
-//! Restores and mistakes: what is only absent from the cluster stays on the node.
+//! Restores and mistakes. An object that the cluster lacks, but that nobody deleted, stays on the node.
 
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
-use support::{cluster::Cluster, link::State, operator::Operator, wait};
+use support::{
+    cluster::{Cluster, text},
+    link::State,
+    operator::Operator,
+    wait,
+};
 
-use super::site::*;
+use super::{client::version_of, site::*};
 
 /// A site with a pod, its Secret and a Service, and a snapshot of the cluster from before any of it existed.
 fn site_and_empty_cluster() -> (Site, PathBuf) {
@@ -24,7 +29,7 @@ fn with_till(site: Site) -> Site {
 }
 
 #[track_caller]
-fn assert_copy_is_whole(site: &Site) {
+fn assert_copy_is_intact(site: &Site) {
     assert!(site.edge.has_on_disk(&encoded("1234")), "the Secret has left the disk");
     for collection in [PODS, SECRETS, SERVICES] {
         assert!(site.local.names(collection).contains(&"till".into()), "{collection}");
@@ -36,14 +41,14 @@ fn wait_for_erasure(site: &Site) {
     wait::until("the Secret to leave the disk", || !site.edge.has_on_disk(&encoded("1234")));
 }
 
-/// Restarts the operator around `meanwhile`, and waits until the node has called the new one.
+/// Restarts the operator around `meanwhile`, and waits until the node has dialled the new one.
 fn restart_operator(site: &mut Site, meanwhile: impl FnOnce(&mut Cluster)) {
     site.edge.set_uplink(State::Cut);
     site.operator.process.stop();
     meanwhile(&mut site.cluster);
     site.operator.relaunch();
     site.cluster.settled_writes();
-    // It then calls at once.
+    // A restarted daemon dials at once, with no backoff.
     site.edge.process.kill();
     site.edge.set_uplink(State::Up);
     site.edge.restart();
@@ -54,9 +59,9 @@ fn restart_operator(site: &mut Site, meanwhile: impl FnOnce(&mut Cluster)) {
     site.cluster.settled_writes();
 }
 
-/// A Service that is made now reaches the node only after all that the hub had to say before.
+/// Creates a Service as a marker. It reaches the node only after everything that the hub had to send before.
 #[track_caller]
-fn wait_for_the_hubs_word(site: &Site, service: &str) {
+fn wait_for_marker(site: &Site, service: &str) {
     add_service(&site.cluster, "default", service, &json!({}));
     wait::until("a new Service", || site.local.names(SERVICES).contains(&service.into()));
 }
@@ -67,7 +72,7 @@ fn a_restore_that_begins_with_the_edge_sync_erases_nothing() {
     let mut pod = site.cluster.get(&format!("{PODS}/till"));
     pod["metadata"] = json!({"name": "till", "annotations": pod["metadata"]["annotations"]});
     restart_operator(&mut site, |cluster| cluster.restore_etcd(&empty));
-    assert_copy_is_whole(&site);
+    assert_copy_is_intact(&site);
 
     add_edge_sync(&site.cluster, "shops", &json!({}));
     site.wait_for_counts([0, 0, 0]);
@@ -75,13 +80,18 @@ fn a_restore_that_begins_with_the_edge_sync_erases_nothing() {
     site.cluster.create(PODS, &pod);
     site.cluster.add_node(NODE, "192.0.2.17", &json!({}));
     wait_for_synced(&site.cluster, NODE, "False/Refused");
-    assert_copy_is_whole(&site);
+    assert_copy_is_intact(&site);
     assert_eq!(toleration_of(&site.cluster, "till"), 86_400);
 
     site.cluster.kubectl(&format!("label node {NODE} {EDGE_LABEL}="));
-    wait_for_the_hubs_word(&site, "first");
-    assert_copy_is_whole(&site);
-    site.cluster.settled_writes();
+    wait_for_marker(&site, "first");
+    assert_copy_is_intact(&site);
+    // Removing the label restores the toleration only once the pod names the restored EdgeSync as its origin.
+    let sync_uid = text(&site.cluster.get(SHOPS)["metadata"]["uid"]).to_owned();
+    wait::until("the pod's new origin", || {
+        let pod = site.cluster.get(&format!("{PODS}/till"));
+        text(&pod["metadata"]["annotations"]["moorline.dev/tolerations-origin"]).contains(&sync_uid)
+    });
 
     site.cluster.kubectl(&format!("label node {NODE} {EDGE_LABEL}-"));
     wait_for_erasure(&site);
@@ -97,13 +107,13 @@ fn a_restore_that_ends_with_the_pods_erases_nothing() {
     });
     wait_for_synced(&site.cluster, NODE, "False/Refused");
     add_edge_sync(&site.cluster, "shops", &json!({}));
-    wait_for_the_hubs_word(&site, "first");
-    assert_copy_is_whole(&site);
+    wait_for_marker(&site, "first");
+    assert_copy_is_intact(&site);
     restart_operator(&mut site, |_| {});
-    wait_for_the_hubs_word(&site, "second");
-    assert_copy_is_whole(&site);
+    wait_for_marker(&site, "second");
+    assert_copy_is_intact(&site);
 
-    // What has come back is followed as ever, its deletion included.
+    // An object that has been restored is synced as usual, including its deletion.
     site.cluster.add_namespace("default");
     site.add_pod_with_secret("till", "5678");
     site.wait_for_value(&format!("{SECRETS}/till"), "/data/key", &json!(encoded("5678")));
@@ -112,8 +122,7 @@ fn a_restore_that_ends_with_the_pods_erases_nothing() {
 }
 
 #[test]
-fn a_restored_service_loses_its_old_endpoints_once_it_has_new_ones() {
-    const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
+fn new_endpoints_replace_a_restored_services_old_ones() {
     let add_slice = |cluster: &Cluster, name: &str, endpoints: &[Value]| {
         let metadata = json!({"name": name, "labels": {"kubernetes.io/service-name": "till"}});
         cluster.create(SLICES, &json!({"metadata": metadata, "addressType": "IPv4", "endpoints": endpoints}));
@@ -138,7 +147,7 @@ fn a_restored_service_loses_its_old_endpoints_once_it_has_new_ones() {
 }
 
 #[test]
-fn with_no_hub_a_node_keeps_the_pods_that_a_new_cluster_lacks() {
+fn without_a_hub_a_restore_erases_no_pod() {
     let (mut site, empty) = site_and_empty_cluster();
     site.operator.process.stop();
     site.cluster.restore_etcd(&empty);
@@ -148,30 +157,30 @@ fn with_no_hub_a_node_keeps_the_pods_that_a_new_cluster_lacks() {
     site.local.wait_for_names(PODS, &["new", "till"]);
     remove_pod(&site.cluster, "new");
     site.local.wait_for_names(PODS, &["till"]);
-    assert_copy_is_whole(&site);
+    assert_copy_is_intact(&site);
 }
 
 #[test]
-fn a_deleted_crd_takes_no_copy_and_no_toleration() {
+fn a_deleted_crd_erases_nothing() {
     let mut site = with_till(Site::start());
     site.cluster.kubectl("delete crd edgesyncs.moorline.dev --timeout=60s");
-    wait_for_the_hubs_word(&site, "first");
-    assert_copy_is_whole(&site);
+    wait_for_marker(&site, "first");
+    assert_copy_is_intact(&site);
     restart_operator(&mut site, |_| {});
     wait_for_synced(&site.cluster, NODE, "False/Refused");
-    assert_copy_is_whole(&site);
+    assert_copy_is_intact(&site);
 
     site.cluster.install();
     add_edge_sync(&site.cluster, "shops", &json!({}));
-    wait_for_the_hubs_word(&site, "second");
-    assert_copy_is_whole(&site);
+    wait_for_marker(&site, "second");
+    assert_copy_is_intact(&site);
     assert_eq!(toleration_of(&site.cluster, "till"), 86_400);
     site.cluster.kubectl("delete edgesync shops");
     wait_for_erasure(&site);
 }
 
 #[test]
-fn one_missing_edge_sync_of_two_keeps_its_services_and_its_toleration() {
+fn one_missing_edge_sync_of_two_erases_nothing() {
     let mut site = with_till(Site::start());
     let narrow =
         json!({"services": {"selector": {"matchLabels": {"at": "shop"}}}, "autonomy": {"tolerationSeconds": 600}});
@@ -187,7 +196,7 @@ fn one_missing_edge_sync_of_two_keeps_its_services_and_its_toleration() {
 }
 
 #[test]
-fn an_edge_sync_that_was_deleted_during_an_outage_takes_the_copy_afterwards() {
+fn a_deletion_during_an_outage_erases_the_copy() {
     let mut site = with_till(Site::start());
     site.edge.set_uplink(State::Cut);
     site.cluster.kubectl("delete edgesync shops");
@@ -196,7 +205,7 @@ fn an_edge_sync_that_was_deleted_during_an_outage_takes_the_copy_afterwards() {
 }
 
 #[test]
-fn a_node_that_joins_again_drops_what_was_deleted_meanwhile() {
+fn a_rejoined_node_drops_deleted_objects() {
     let mut site = with_till(Site::start());
     let mut node = site.cluster.get(&format!("/api/v1/nodes/{NODE}"));
     node = json!({"metadata": {"name": NODE, "labels": node["metadata"]["labels"]}});
@@ -211,7 +220,7 @@ fn a_node_that_joins_again_drops_what_was_deleted_meanwhile() {
 }
 
 #[test]
-fn the_copy_follows_a_restored_etcd_whose_versions_have_passed_the_old_ones() {
+fn the_copy_follows_an_etcd_rollback() {
     let mut site = with_till(Site::start());
     let secret = format!("{SECRETS}/till");
     let set_secret = |cluster: &Cluster, value: &str| cluster.patch(&secret, &json!({"data": {"key": encoded(value)}}));
@@ -221,7 +230,7 @@ fn the_copy_follows_a_restored_etcd_whose_versions_have_passed_the_old_ones() {
     let snapshot = site.cluster.snapshot_etcd();
     narrow_to(&site.cluster, "bank");
     add_pod(&site.cluster, "lost", NODE, &json!({}));
-    let lost_version = super::client::version_of(&set_secret(&site.cluster, "lost"));
+    let lost_version = version_of(&set_secret(&site.cluster, "lost"));
     site.wait_for_value(&secret, "/data/key", &json!(encoded("lost")));
     site.local.wait_for_names(PODS, &["lost", "till"]);
     site.local.wait_for_names(SERVICES, &["kubernetes"]);
@@ -234,7 +243,7 @@ fn the_copy_follows_a_restored_etcd_whose_versions_have_passed_the_old_ones() {
     add_service(&site.cluster, "default", "shop", &json!({"at": "shop"}));
     set_secret(&site.cluster, "restored");
     wait::until("the versions to pass", || {
-        super::client::version_of(&site.cluster.patch(
+        version_of(&site.cluster.patch(
             "/api/v1/namespaces/default",
             &json!({"metadata": {"labels": {"n": fastrand::u32(..).to_string()}}}),
         )) > lost_version

@@ -11,8 +11,8 @@ fn container(name: &str, more: Value) -> Value {
     container
 }
 
-/// For each way to name a Secret or a ConfigMap: a name, and the part of a pod's spec that uses it.
-fn ways() -> Vec<(&'static str, &'static str, Value)> {
+/// For each way to refer to a Secret or a ConfigMap: its collection, its name, and the part of a pod's spec.
+fn references() -> Vec<(&'static str, &'static str, Value)> {
     let volume = |source: Value| {
         let mut volume = json!({"name": "a"});
         json_patch::merge(&mut volume, &source);
@@ -48,11 +48,11 @@ fn ways() -> Vec<(&'static str, &'static str, Value)> {
 }
 
 #[test]
-fn each_way_to_name_a_secret_or_config_map_brings_it_and_a_mirror_pod_brings_none() {
+fn a_node_gets_exactly_what_its_pods_refer_to() {
     let site = Site::start();
     let cluster = &site.cluster;
     let mut named = Vec::new();
-    for (number, (collection, name, spec)) in ways().into_iter().enumerate() {
+    for (number, (collection, name, spec)) in references().into_iter().enumerate() {
         if collection == SECRETS {
             add_secret(cluster, name, "old")
         } else {
@@ -82,7 +82,7 @@ fn each_way_to_name_a_secret_or_config_map_brings_it_and_a_mirror_pod_brings_non
     assert_eq!(site.local.names(SECRETS).len() + site.local.names(CONFIG_MAPS).len(), named.len());
 
     a_pod_is_never_shown_before_its_secret(&site);
-    volumes_bring_the_secrets_that_mounting_takes(&site);
+    volumes_bring_their_node_secrets(&site);
     one_node_never_reads_anothers_secrets(&site);
 }
 
@@ -97,7 +97,7 @@ fn a_pod_is_never_shown_before_its_secret(site: &Site) {
     }
 }
 
-fn volumes_bring_the_secrets_that_mounting_takes(site: &Site) {
+fn volumes_bring_their_node_secrets(site: &Site) {
     let cluster = &site.cluster;
     cluster.add_namespace("storage");
     let size = json!({"storage": "1Gi"});
@@ -127,8 +127,8 @@ fn volumes_bring_the_secrets_that_mounting_takes(site: &Site) {
         );
     }
     site.local.wait_for_names("/api/v1/persistentvolumeclaims", &["mine", "theirs"]);
-    assert_eq!(site.local.names("/api/v1/persistentvolumes"), ["mine"]);
-    assert_eq!(site.local.names("/api/v1/namespaces/storage/secrets"), ["mine-node"]);
+    site.local.wait_for_names("/api/v1/persistentvolumes", &["mine"]);
+    site.local.wait_for_names("/api/v1/namespaces/storage/secrets", &["mine-node"]);
 }
 
 fn one_node_never_reads_anothers_secrets(site: &Site) {
@@ -144,7 +144,7 @@ fn one_node_never_reads_anothers_secrets(site: &Site) {
     let of_the_second = second.kubelet_kubeconfig();
     assert_eq!(Client::trusting(&of_the_second, &site.edge).code(&format!("{SECRETS}/volume")), 401);
 
-    // The API server's own authorizer is the judge of every Secret that the node was given.
+    // The API server's own node authorizer must allow every Secret that the node was sent.
     let as_the_node = Client::new(&cluster.node_kubeconfig(NODE, &cluster.plane.url()));
     for secret in site.local.get("/api/v1/secrets")["items"].as_array().unwrap() {
         let [namespace, name] = ["namespace", "name"].map(|field| text(&secret["metadata"][field]));

@@ -1,9 +1,9 @@
-//! The stream: what it costs, several replicas, a change of CA, and no hub at all.
+//! The stream from the hub: its cost, several replicas, CA rotation, and running with no hub.
 
 use serde_json::{Value, json};
 use support::{
     authority::Authority,
-    cluster::{NAMESPACE, text},
+    cluster::{NAMESPACE, condition, text},
     edge::Edge,
     link::State,
     operator::Operator,
@@ -17,6 +17,9 @@ use super::{client::Client, site::*};
 #[test]
 fn only_differences_travel() {
     let mut site = Site::start();
+    // The condition changes the Node, and that change must not be counted below.
+    let local_node = || site.local.get(&format!("/api/v1/nodes/{NODE}"));
+    wait::until("the condition to reach the node", || condition(&local_node(), EDGE_SYNCED)["status"] == "True");
     let slice = |unready: usize| {
         let one = |n: usize| {
             endpoint(
@@ -54,35 +57,49 @@ fn only_differences_travel() {
         restart < 1000.0 && first_sync > 20_000.0,
         "a restart took {restart} bytes, and the first sync {first_sync}"
     );
-
-    with_no_hub_the_node_follows_its_pods_at_the_api_server(&mut site);
 }
 
-fn with_no_hub_the_node_follows_its_pods_at_the_api_server(site: &mut Site) {
+#[test]
+fn without_a_hub_the_node_watches_its_own_pods() {
+    let mut site = Site::start();
+    for name in ["s0", "s1"] {
+        add_service(&site.cluster, "default", name, &json!({}));
+        add_slice(&site.cluster, name, &[]);
+    }
+    site.local.wait_for_names(SLICES, &["s0", "s1"]);
     site.add_pod_with_secret("old", "old");
     site.local.wait_for_names(PODS, &["old"]);
     site.operator.process.stop();
     site.add_pod_with_secret("new", "1");
     remove_pod(&site.cluster, "old");
     site.local.wait_for_names(PODS, &["new"]);
-    assert_eq!(site.local.names(SECRETS), ["new"]);
+    assert!(site.local.names(SECRETS).contains(&"new".into()), "the pod arrived before its Secret");
+    site.local.wait_for_names(SECRETS, &["new"]);
     site.cluster.patch(&format!("{SECRETS}/new"), &json!({"data": {"key": encoded("2")}}));
     site.wait_for_value(&format!("{SECRETS}/new"), "/data/key", &json!(encoded("2")));
-    assert_eq!(site.local.names(SLICES).len(), 20);
+    assert_eq!(site.local.names(SLICES), ["s0", "s1"]);
 
     site.cluster.delete(&format!("{SLICES}/s1"));
     site.operator.relaunch();
-    wait::until_eq("the slices", || site.local.names(SLICES).len(), 19);
+    site.local.wait_for_names(SLICES, &["s0"]);
 }
 
-#[test]
-fn replicas_share_the_nodes_and_the_hubs_ca_changes_with_overlap() {
-    let mut site = Site::start();
-    let mut standby = Operator::start(&site.cluster, EDGE_ONLY);
+/// A site whose second node is connected to a standby replica.
+fn two_replicas() -> (Site, Operator, Edge) {
+    let site = Site::start();
+    let standby = Operator::start(&site.cluster, EDGE_ONLY);
     add_edge_node(&site.cluster, "shop-2");
     let second = Edge::start(&site.cluster, &standby, "shop-2");
     site.wait_for_counts([2, 2, 2]);
+    (site, standby, second)
+}
 
+#[test]
+fn the_status_counts_both_replicas_with_few_writes() {
+    let (mut site, mut standby, _second) = two_replicas();
+    for node in [NODE, "shop-2"] {
+        wait_for_synced(&site.cluster, node, "True/InSync");
+    }
     let writes = site.cluster.settled_writes().len();
     let started = std::time::Instant::now();
     for _ in 0..5 {
@@ -90,16 +107,19 @@ fn replicas_share_the_nodes_and_the_hubs_ca_changes_with_overlap() {
         site.edge.process.wait_for_log("in sync with the hub");
     }
     site.wait_for_counts([2, 2, 2]);
-    let flapping = site.cluster.operator_writes().len() - writes;
-    assert!(flapping as u64 <= 1 + started.elapsed().as_secs() / 5, "{flapping} writes in {:?}", started.elapsed());
+    let flapping = site.cluster.operator_writes().split_off(writes);
+    let seconds = started.elapsed().as_secs();
+    // Restarts that outlast the 10 s of grace may rightly change the Node's condition too.
+    let counted = flapping.iter().filter(|write| seconds < 10 || write.contains("/edgesyncs/")).count();
+    assert!(counted as u64 <= 1 + seconds / 5, "in {seconds} s: {flapping:?}");
 
-    the_ca_changes_with_overlap(&mut site, &second);
     standby.process.kill();
     site.wait_for_counts([2, 1, 1]);
-    the_hubs_address_comes_from_the_config(&site);
 }
 
-fn the_ca_changes_with_overlap(site: &mut Site, second: &Edge) {
+#[test]
+fn the_ca_rotates_with_overlap() {
+    let (mut site, _standby, second) = two_replicas();
     let (secret, next) = (format!("/api/v1/namespaces/{NAMESPACE}/secrets/moorline-hub-ca"), Authority::new("next"));
     // From here on the node can learn a CA only from the hub itself.
     site.edge.api_link.set(State::Cut);
@@ -117,14 +137,19 @@ fn the_ca_changes_with_overlap(site: &mut Site, second: &Edge) {
     site.edge.restart();
     second.hub_link.set(State::Up);
     add_service(&site.cluster, "default", "after", &json!({}));
-    for edge in [&site.edge, second] {
+    for edge in [&site.edge, &second] {
         Client::new(&edge.kubelet_kubeconfig()).wait_for_names(SERVICES, &["after", "kubernetes"]);
     }
+    site.wait_for_counts([2, 2, 2]);
     site.cluster.delete(&published);
     wait::until("the ConfigMap to be put back", || !site.cluster.get(&published).is_null());
 }
 
-fn the_hubs_address_comes_from_the_config(site: &Site) {
+#[test]
+fn the_hubs_address_comes_from_the_config() {
+    let site = Site::start();
+    add_edge_node(&site.cluster, "shop-2");
+    site.wait_for_counts([2, 1, 1]);
     let mut command = programs::moorline();
     let (cluster, folder) = (&site.cluster, site.cluster.plane.folder());
     command.arg("edge").arg("--kubeconfig").arg(cluster.node_kubeconfig("shop-2", &cluster.plane.url()));
