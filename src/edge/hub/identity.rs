@@ -81,8 +81,8 @@ pub async fn keep_current(hub: &Hub) {
             .map(|secret| Identity::new(&secret, client_authorities, &settings.borrow_and_update()));
         problem.set(match &built {
             Some(Err(error)) => Some(format!(
-                "the Secret {secret_key} holds no usable CA ({error}); put a certificate in tls.crt and its PKCS #8 key \
-                 in tls.key, or delete the Secret to have a new one made"
+                "the Secret {secret_key} holds no usable CA ({error}); put a certificate in tls.crt and its PKCS #8 \
+                 key in tls.key, or delete the Secret to have a new one made"
             )),
             _ => None,
         });

@@ -47,7 +47,7 @@ impl World {
             "metadata": {"namespace": "shop", "name": name, "labels": {"for": first, "kubernetes.io/service-name": first}},
             "spec": {"nodeName": first, "imagePullSecrets": [{"name": second}]},
         });
-        let (id, value) = (Id::new(kind, "shop", name), Some(value).filter(|_| random.u8(..4) > 0));
+        let (id, value) = (Id::new(kind, "shop", name), (random.u8(..4) > 0).then_some(value));
         self.graph.put(Table::Main, &id, value.clone().map(|value| Arc::new(Item::new(kind, value).unwrap())));
         match value {
             Some(value) => self.cluster.insert(id, (kind, value)),
