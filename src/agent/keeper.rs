@@ -10,11 +10,7 @@ use tokio::sync::watch;
 use super::{
     Options,
     fault::{Fault, Faults, Part},
-    host::{
-        cni, iptables,
-        nftables::{self, Nftables},
-        subnet_env, sysctl,
-    },
+    host::{cni, iptables, nftables::Nftables, ruleset::Ruleset, subnet_env, sysctl},
     inbox::{Inbox, News},
     kernel::{self, Netlink, events::Events, survey},
     meters::Meters,
@@ -86,7 +82,7 @@ pub struct Keeper {
     unsaved: Option<PeerChanges>,
     router: Router,
     nftables: Nftables,
-    script: String,
+    ruleset: Ruleset,
     due: Due,
     has_heard: bool,
     /// The machine has been as it is wanted now, so whatever differs is damage.
@@ -115,7 +111,7 @@ impl Keeper {
             due: Due::at(Instant::now() + HEAD_START),
             ready: Some(ready),
             unsaved: None,
-            script: String::new(),
+            ruleset: Ruleset::default(),
             has_heard: false,
             is_settled: false,
             options,
@@ -268,12 +264,12 @@ impl Keeper {
     }
 
     fn keep_rules(&mut self, local: &Local, routes_changed: bool) {
-        let script = routes_changed
-            .then(|| nftables::script(local, self.router.direct_subnets(), &self.router.stranded_subnets()));
-        let is_new = script.filter(|script| *script != self.script).map(|script| self.script = script).is_some();
+        let ruleset =
+            routes_changed.then(|| Ruleset::new(local, self.router.direct_subnets(), &self.router.stranded_subnets()));
+        let is_new = ruleset.filter(|ruleset| *ruleset != self.ruleset).map(|ruleset| self.ruleset = ruleset).is_some();
         let is_due = self.due.rules <= Instant::now();
         if is_new || is_due {
-            let changed = self.faults.note(Part::Rules, self.nftables.ensure(&self.script));
+            let changed = self.faults.note(Part::Rules, self.nftables.ensure(&self.ruleset));
             self.count("rules", changed.filter(|_| !is_new));
         }
         if is_due {

@@ -5,5 +5,6 @@ pub mod cni;
 pub mod iptables;
 pub mod nftables;
 mod program;
+pub mod ruleset;
 pub mod subnet_env;
 pub mod sysctl;

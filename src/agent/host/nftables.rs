@@ -1,23 +1,30 @@
-//! The table `inet moorline`: masquerade and forwarding.
+//! Loads a [`Ruleset`] into the kernel, and notices when another program changes the table.
+//!
+//! The `nftables` crate builds the transactions, but does not run them: its helper has no deadline. The table is read
+//! back as text, because the crate's types leave out changes that matter, such as the table flag `dormant`.
 
-use std::path::PathBuf;
+use std::{net::IpAddr, path::PathBuf};
 
 use ipnet::IpNet;
+use nftables::batch::Batch;
 
-use super::program;
-use crate::agent::{
-    fault::Fault,
-    wanted::{Family, Local},
+use super::{
+    program,
+    ruleset::{self, Ruleset, TABLE},
 };
+use crate::agent::fault::Fault;
 
-/// Adding first lets the deletion succeed when there is no table. One script is one transaction.
-const DELETE: &str = "add table inet moorline\ndelete table inet moorline\n";
-const ATTEMPTS: usize = 4;
+const MAX_LOAD_ATTEMPTS: usize = 4;
 
 pub struct Nftables {
     nft: PathBuf,
-    /// The last script, and how this version of nft lists its result.
-    loaded: Option<(String, String)>,
+    loaded: Option<Loaded>,
+}
+
+struct Loaded {
+    ruleset: Ruleset,
+    /// How this machine's version of nft lists the ruleset.
+    listing: String,
 }
 
 impl Nftables {
@@ -26,99 +33,132 @@ impl Nftables {
         Ok(Self { nft: program::find("nft").ok_or_else(missing)?, loaded: None })
     }
 
-    fn load(&self, script: &str) -> Result<(), Fault> {
-        program::run(&self.nft, &["-f", "-"], script).map(drop).map_err(|cause| {
-            let cure = "the agent needs NET_ADMIN, and Linux 5.2 or later with nftables and its NAT modules";
-            Fault::new("RulesError", format!("nft refuses the table inet moorline ({cause}); {cure}"))
-        })
-    }
-
-    fn list(&self) -> Option<String> {
-        program::run(&self.nft, &["list", "table", "inet", "moorline"], "").ok()
-    }
-
-    pub fn ensure(&mut self, script: &str) -> Result<usize, Fault> {
-        if self
-            .loaded
-            .as_ref()
-            .is_some_and(|(loaded, listing)| loaded == script && self.list().as_ref() == Some(listing))
-        {
-            return Ok(0);
-        }
-        self.loaded = None;
-        let mut last = None;
-        // A listing is trusted once two loads agree on it, since damage may come between a load and its listing.
-        for _ in 0..ATTEMPTS {
-            self.load(script)?;
-            match self.list() {
-                Some(listing) if last.as_ref() == Some(&listing) => {
-                    self.loaded = Some((script.into(), listing));
-                    break;
-                }
-                listing => last = listing,
+    /// Returns 1 if the table had to be changed, and 0 otherwise.
+    pub fn ensure(&mut self, desired: &Ruleset) -> Result<usize, Fault> {
+        let listing = match self.loaded.take() {
+            Some(loaded) if loaded.ruleset != *desired => self.update_sets(&loaded, desired),
+            Some(loaded) if self.list().as_ref() == Some(&loaded.listing) => {
+                self.loaded = Some(loaded);
+                return Ok(0);
             }
-        }
+            _ => None,
+        };
+        let listing = if listing.is_some() { listing } else { self.replace_table(desired)? };
+        self.loaded = listing.map(|listing| Loaded { ruleset: desired.clone(), listing });
         Ok(1)
     }
 
     pub fn remove(&self) -> Result<(), Fault> {
-        self.load(DELETE)
+        self.apply(ruleset::delete_table())
+    }
+
+    /// Returns the new listing, or `None` if the table must be replaced: its rules differ, or it was tampered with.
+    fn update_sets(&self, loaded: &Loaded, desired: &Ruleset) -> Option<String> {
+        self.apply(desired.update_sets(&loaded.ruleset)?).ok()?;
+        let listing = self.list()?;
+        let (before, after) = (Listing::parse(&loaded.listing)?, Listing::parse(&listing)?);
+        let is_as_desired = after.other_lines == before.other_lines && after.has_elements_of(desired);
+        is_as_desired.then_some(listing)
+    }
+
+    /// Another program may change the table between a load and its listing. So a listing is returned only once two
+    /// loads in a row agree on it.
+    fn replace_table(&self, desired: &Ruleset) -> Result<Option<String>, Fault> {
+        let mut previous = None;
+        for _ in 0..MAX_LOAD_ATTEMPTS {
+            self.apply(desired.replace_table())?;
+            let listing = self.list();
+            if listing.is_some() && listing == previous {
+                return Ok(listing);
+            }
+            previous = listing;
+        }
+        Ok(None)
+    }
+
+    fn apply(&self, batch: Batch) -> Result<(), Fault> {
+        let json = serde_json::to_string(&batch.to_nftables()).map_err(|error| error.to_string());
+        json.and_then(|json| program::run(&self.nft, &["--json", "--file", "-"], &json)).map(drop).map_err(|cause| {
+            let remedy = "the agent needs NET_ADMIN, an nft with JSON support, and Linux 5.2 or later with nftables \
+                          and its NAT modules";
+            Fault::new("RulesError", format!("nft refuses the table inet {TABLE} ({cause}); {remedy}"))
+        })
+    }
+
+    fn list(&self) -> Option<String> {
+        program::run(&self.nft, &["list", "table", "inet", TABLE], "").ok()
     }
 }
 
-/// Peers behind the tunnel are known by its name, so only the `direct` ones can change the script.
-/// `stranded` are the peers' subnets whose routes have gone with the uplink.
-pub fn script(local: &Local, direct: impl Iterator<Item = IpNet>, stranded: &[IpNet]) -> String {
-    let pods = IpNet::aggregate(&direct.chain(local.known_pod_ranges()).collect());
-    let exempt = IpNet::aggregate(&local.non_masquerade);
-    let (mut sets, mut forward, mut postrouting) = (String::new(), String::new(), String::new());
-    for own in &local.subnets {
-        let family = Family::of(own.addr());
-        let (ip, v, multicast) = family.pick(("ip", 4, "224.0.0.0/4"), ("ip6", 6, "ff00::/8"));
-        for (name, ranges) in [("pods", &pods), ("exempt", &exempt)] {
-            let ranges = family.among(ranges).map(|range| range.to_string()).collect::<Vec<_>>().join(", ");
-            let elements = if ranges.is_empty() { ranges } else { format!("elements = {{ {ranges} }};") };
-            sets += &format!("set {name}{v} {{ type ipv{v}_addr; flags interval; {elements} }}\n");
-        }
-        forward += &format!("{ip} saddr @pods{v} accept\n{ip} daddr @pods{v} accept\n");
-
-        // A stranger's packet to another node's pod is masqueraded, so that the answer returns this way.
-        let stranger = format!("{ip} saddr != @pods{v}");
-        if let Some(tunnel) = local.tunnel_name(family) {
-            postrouting += &format!("oifname \"{tunnel}\" {stranger} masquerade fully-random\n");
-            postrouting += &format!("oifname \"{tunnel}\" return\n");
-        }
-        postrouting += &format!(
-            "{ip} daddr {own} return
-            {ip} daddr @pods{v} {stranger} masquerade fully-random
-            {ip} daddr @pods{v} return
-            {ip} daddr @exempt{v} return
-            {ip} saddr {own} {ip} daddr != {multicast} masquerade fully-random\n"
-        );
-    }
-    let forward = format!("chain forward {{\ntype filter hook forward priority 0; policy accept;\n{forward}}}\n");
-    // It runs after kube-proxy's chain, and leaves alone what that has marked for itself.
-    let postrouting = format!(
-        "chain postrouting {{
-        type nat hook postrouting priority 110; policy accept;
-        meta mark & 0x4000 != 0 return
-        {postrouting}}}\n"
-    );
-    let postrouting = if local.masquerade { &postrouting } else { "" };
-    format!("{DELETE}table inet moorline {{\n{sets}{forward}{postrouting}{}}}\n", stranded_chain(stranded))
+/// The output of `nft list table`, split into the elements of the named sets and everything else.
+#[derive(Default)]
+struct Listing<'a> {
+    /// Each range with the name of its set.
+    elements: Vec<(&'a str, IpNet)>,
+    other_lines: Vec<&'a str>,
 }
 
-/// Without it, packets for these subnets would leave by the default route, in clear.
-fn stranded_chain(subnets: &[IpNet]) -> String {
-    let (subnets, mut rules) = (IpNet::aggregate(&subnets.to_vec()), String::new());
-    for family in Family::BOTH {
-        let ranges = family.among(&subnets).map(|range| range.to_string()).collect::<Vec<_>>().join(", ");
-        if !ranges.is_empty() {
-            rules += &format!("{} daddr {{ {ranges} }} drop\n", family.pick("ip", "ip6"));
+impl<'a> Listing<'a> {
+    /// `None` if an element is neither a prefix nor an address.
+    fn parse(text: &'a str) -> Option<Self> {
+        let (mut listing, mut set, mut is_in_elements) = (Self::default(), "", false);
+        for line in text.lines().map(str::trim) {
+            is_in_elements |= line.starts_with("elements = {");
+            if !is_in_elements {
+                set = line.strip_prefix("set ").map_or(set, |rest| rest.trim_end_matches(" {"));
+                listing.other_lines.push(line);
+                continue;
+            }
+            for element in line.trim_start_matches("elements = {").trim_end_matches(['}', ',']).split(',') {
+                let element = element.trim();
+                let range = element.parse().or_else(|_| element.parse::<IpAddr>().map(IpNet::from)).ok()?;
+                listing.elements.push((set, range));
+            }
+            is_in_elements = !line.ends_with('}');
+        }
+        listing.elements.sort_unstable();
+        Some(listing)
+    }
+
+    fn has_elements_of(&self, ruleset: &Ruleset) -> bool {
+        let mut desired = Vec::new();
+        for set in &ruleset.sets {
+            desired.extend(set.ranges.iter().map(|range| (set.name, *range)));
+        }
+        desired.sort_unstable();
+        self.elements == desired
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::agent::wanted::Local;
+
+    const LISTING: &str = "table inet moorline {
+        set pods4 {
+            elements = { 10.1.0.0/24, 10.2.0.7,
+                         10.244.0.0/16 }
+        }
+        set pods6 {
+            elements = { fd00:244:0:1::/64 }
+        }
+    }";
+
+    #[test]
+    fn a_listing_matches_only_with_the_same_elements() {
+        let direct = ["10.1.0.0/24", "10.2.0.7/32"].map(|subnet| subnet.parse().unwrap());
+        let ruleset = Ruleset::new(&Local::sample(), direct.into_iter(), &[]);
+        let matches = |text: &str| Listing::parse(text).is_some_and(|listing| listing.has_elements_of(&ruleset));
+        assert!(matches(LISTING));
+        for (old, new) in [(" 10.2.0.7,", ""), ("10.2.0.7", "10.2.0.7-10.2.0.9"), ("pods6", "exempt6")] {
+            assert!(!matches(&LISTING.replace(old, new)), "{old} replaced by {new}");
         }
     }
-    if rules.is_empty() {
-        return rules;
+
+    #[test]
+    fn elements_are_kept_apart_from_the_other_lines() {
+        let other_lines = Listing::parse(LISTING).unwrap().other_lines;
+        assert_eq!(other_lines, ["table inet moorline {", "set pods4 {", "}", "set pods6 {", "}", "}"]);
     }
-    format!("chain stranded {{\ntype filter hook postrouting priority 0; policy accept;\n{rules}}}\n")
 }
