@@ -1,65 +1,65 @@
-//! Takes back what the agent added to the machine.
+//! `moorline agent --cleanup`: removes what the agent added to the machine.
 
 use ipnet::IpNet;
 
 use super::{
-    Paths,
-    fault::Fault,
-    host::{atomic, cni, iptables, nftables::Nftables},
-    kernel::{self, Netlink, entries, survey, tunnel},
-    plan::{
-        entry::Step,
-        interfaces::{self, POD_BRIDGE},
-    },
-    state::Store,
+    Paths, backend,
+    error::HostError,
+    firewall::{iptables, nftables::Nftables},
+    host::{cni, files},
+    netlink::{self, Netlink, entries, entry::Step, link, snapshot::Snapshot},
+    state::StateFile,
+    uplink::interfaces::{self, POD_BRIDGE},
 };
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Extent {
     Everything,
-    /// Leaves what flannel takes over in place, so that pods keep their connections.
+    /// Leaves in place what flannel can take over, so that pods keep their connections.
     ForFlannel,
 }
 
-/// It can be run again after a failure. Running pods keep their bridge and its addresses.
-pub fn clean_machine(paths: &Paths, extent: Extent) -> Result<(), Fault> {
-    kernel::check_privileges()?;
-    let store = Store::open(&paths.state_dir)?;
-    atomic::remove(&paths.cni_conf_dir.join(cni::LIST))?;
+/// Safe to run again after a failure. Running pods keep their bridge and its addresses.
+pub fn clean_machine(paths: &Paths, extent: Extent) -> Result<(), HostError> {
+    netlink::check_privileges()?;
+    let state_file = StateFile::open(&paths.state_dir)?;
+    files::remove(&paths.cni_conf_dir.join(cni::CONFLIST))?;
     Nftables::find()?.remove()?;
     iptables::remove()?;
 
     let mut netlink = Netlink::open()?;
-    let survey = survey::take(&mut netlink)?;
-    for link in survey.links.iter().filter(|link| tunnel::is_ours(link)) {
+    let snapshot = Snapshot::read(&mut netlink)?;
+    for tunnel in snapshot.links.iter().filter(|link| backend::is_own_tunnel(link)) {
         match extent {
-            Extent::Everything => tunnel::remove(&mut netlink, link)?,
-            Extent::ForFlannel => tunnel::disown(&mut netlink, link)?,
+            Extent::Everything => link::remove(&mut netlink, tunnel)?,
+            Extent::ForFlannel => link::clear_alias(&mut netlink, tunnel)?,
         }
     }
-    let saved = store.load().map(|(header, _)| header).unwrap_or_default();
-    let bridge = survey.link_named(POD_BRIDGE).map(|bridge| bridge.index);
-    let has_pods = bridge.is_some() && survey.links.iter().any(|link| link.controller == bridge);
+    let saved = state_file.load().map(|(state, _)| state).unwrap_or_default();
+    let bridge = snapshot.link_named(POD_BRIDGE).map(|bridge| bridge.index);
+    let has_pods = bridge.is_some() && snapshot.links.iter().any(|link| link.controller == bridge);
     if !has_pods {
         clean_bridge(&[])?;
-    } else if let Some(local) = &saved.local {
-        clean_bridge(&local.subnets)?;
+    } else if let Some(config) = &saved.config {
+        clean_bridge(&config.subnets)?;
     }
     if extent == Extent::Everything {
-        let routes = entries::read(&mut netlink, &[], |entry| entry.is_ours(&[]))?;
+        let routes = entries::read_own_routes(&mut netlink)?;
         entries::apply(&mut netlink, routes.into_iter().map(Step::Remove))?;
-        atomic::remove(&paths.subnet_file)?;
-        let installed = saved.installed_plugins;
-        for plugin in cni::PLUGINS.into_iter().filter(|plugin| installed.iter().any(|name| name == plugin)) {
-            atomic::remove(&paths.cni_bin_dir.join(plugin))?;
+        files::remove(&paths.subnet_file)?;
+        // Only known names are removed, whatever the state file says.
+        for plugin in cni::PLUGINS {
+            if saved.installed_plugins.iter().any(|installed| installed == plugin) {
+                files::remove(&paths.cni_bin_dir.join(plugin))?;
+            }
         }
     }
-    store.remove()
+    state_file.remove()
 }
 
-/// Removes the gateway addresses of all but `subnets` from the pods' bridge.
-pub fn clean_bridge(subnets: &[IpNet]) -> Result<(), Fault> {
+/// Removes every gateway address from the pod bridge, except those of `subnets`.
+pub fn clean_bridge(subnets: &[IpNet]) -> Result<(), HostError> {
     let mut netlink = Netlink::open()?;
-    let stale = interfaces::stale_gateways(&survey::take(&mut netlink)?, subnets);
-    tunnel::remove_addresses(&mut netlink, &stale)
+    let stale = interfaces::stale_gateways(&Snapshot::read(&mut netlink)?, subnets);
+    link::remove_stale_addresses(&mut netlink, &stale)
 }

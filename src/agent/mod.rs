@@ -1,36 +1,41 @@
-//! Turns SubnetLeases into routes, rules and CNI files on one node.
+//! The node agent, which turns SubnetLeases into routes, firewall rules and CNI files on one machine.
 //!
 //! ```text
-//! API server ──▶ cluster::follow ──Inbox──▶ Keeper ──Report──▶ cluster::announce ──▶ own Node
-//!                                          ▲  │  ▲
-//!                        saved state ◀─────┘  │  └── netlink events, timers
-//!                                             ▼
-//!                          plan ──▶ kernel (tunnel, routes), host (rules, sysctls, files)
-//!                            └──▶ probe ◀──▶ a few peers; its findings go to cluster::announce
+//! API server ──▶ NodeReconciler ──── Update ────▶ HostReconciler ◀── netlink events, timers, saved state
+//!     ▲            │   ▲   ▲                        │  │  │
+//!     └─ own Node ─┘   │   └────── HostStatus ──────┘  │  └──▶ routing (uplink, backend, netlink), firewall, host
+//!                      └── ProbeResults ── probe ◀── ProbePlan
 //! ```
 //!
-//! The keeper has a thread of its own and never waits for the API server.
+//! The two controllers are in [`controllers`]. The host controller has its own thread and never waits for the API
+//! server, so the pod network is repaired during an outage too.
 #![cfg(target_os = "linux")]
 
+mod backend;
 mod cleanup;
-mod cluster;
-mod fault;
+mod controllers;
+mod desired;
+mod error;
+mod family;
+mod firewall;
 mod host;
-mod inbox;
-mod keeper;
-mod kernel;
-mod meters;
-mod plan;
+mod metrics;
+mod netlink;
 mod probe;
-mod router;
+mod routing;
 mod state;
-mod wanted;
+mod uplink;
 
 use std::{path::PathBuf, sync::Arc};
 
 pub use cleanup::{Extent, clean_bridge, clean_machine};
-pub use cluster::retract;
-pub use fault::Fault;
+pub use controllers::node::retract;
+use controllers::{
+    channels,
+    host::HostReconciler,
+    node::{NodeReconciler, SavedState},
+};
+use metrics::AgentMetrics;
 use tokio::sync::{oneshot, watch};
 
 use crate::{
@@ -39,7 +44,10 @@ use crate::{
         metrics::Metrics,
     },
     k8s::cluster::Cluster,
+    util::error::Error,
 };
+
+const STOPPED_UNEXPECTEDLY: &str = "a part of the agent stopped unexpectedly; restart the agent, and report this log";
 
 /// Where the agent reads and writes on its machine.
 #[derive(Clone)]
@@ -54,12 +62,12 @@ pub struct Paths {
 
 pub struct Options {
     pub node: Arc<str>,
-    /// Overrides the cluster's setting.
+    /// Overrides `network.agent.iface` of the MoorlineConfig.
     pub iface: Option<String>,
     pub paths: Paths,
 }
 
-/// Runs until `stop` ends, which changes nothing on the machine. The error is what keeps it from working at all.
+/// Runs until `stop` completes. Stopping changes nothing on the machine. An error means that the agent cannot work.
 pub async fn run(
     options: Options,
     cluster: Cluster,
@@ -67,26 +75,24 @@ pub async fn run(
     ready: ReadinessCheck,
     metrics: Metrics,
     stop: impl Future,
-) -> Result<(), Fault> {
-    let meters = meters::Meters::new(&metrics);
-    let inbox = Arc::new(inbox::Inbox::default());
-    let (reporter, reports) = watch::channel(None);
-    let (probe_plans, plans) = watch::channel(None);
-    let (prober, findings) = watch::channel(None);
-    let node = options.node.clone();
-    let (end, ended) = oneshot::channel();
-    let wiring =
-        keeper::Wiring { inbox: inbox.clone(), reporter, probe_plans, health: health.clone(), meters: meters.clone() };
-    let keeper = keeper::Keeper::new(options, wiring, ready)?;
-    let connection = cluster::Connection::new(cluster, node, keeper.saved(), inbox, health, metrics, meters);
-    std::thread::spawn(move || end.send(keeper.run()));
-    let work = async { tokio::join!(connection.run(reports, findings), probe::run(plans, prober)) };
-    let unexplained = || Fault::new("Ended", "a part of the agent has ended; restart it, and report this log");
-    let outcome = tokio::select! {
-        fault = ended => Err(fault.unwrap_or_else(|_| unexplained())),
-        _ = work => Err(unexplained()),
+) -> Result<(), Error> {
+    let agent_metrics = AgentMetrics::new(&metrics);
+    let (probe_plan_sender, probe_plans) = watch::channel(None);
+    let (probe_result_sender, probe_results) = watch::channel(None);
+    let (host_side, node_side) = channels::new(probe_plan_sender, probe_results);
+    let node_name = options.node.clone();
+    let host = HostReconciler::new(options, host_side, health.clone(), ready, agent_metrics.clone())?;
+    let saved = SavedState { config: host.config().cloned(), peers: host.peers().clone() };
+    let node = NodeReconciler::new(cluster, node_name, saved, node_side, health, metrics, agent_metrics);
+
+    let (host_error_sender, host_error) = oneshot::channel();
+    std::thread::spawn(move || host_error_sender.send(host.run()));
+    let tasks = async { tokio::join!(node.run(), probe::run(probe_plans, probe_result_sender)) };
+    let result = tokio::select! {
+        error = host_error => Err(error.map_or(STOPPED_UNEXPECTEDLY.into(), Error::from)),
+        _ = tasks => Err(STOPPED_UNEXPECTEDLY.into()),
         _ = stop => Ok(()),
     };
-    connection.sign_off().await;
-    outcome
+    node.announce_shutdown().await;
+    result
 }

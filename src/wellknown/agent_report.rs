@@ -5,11 +5,11 @@ use std::{net::IpAddr, sync::Arc};
 use serde::{Deserialize, Serialize};
 
 pub const ANNOTATION: &str = "moorline.dev/agent-report";
-/// The reason of the fault of an agent that cannot send probes.
+/// [`ReportedFault::reason`] when the agent cannot send probes.
 pub const PROBE_ERROR: &str = "ProbeError";
 pub const MAX_INTERFACES: usize = 16;
 pub const MAX_ADDRESSES: usize = 8;
-/// Of each list in [`PeerReport`].
+/// The limit for each list in [`PeerReport`].
 pub const MAX_PEERS: usize = 8;
 pub const MAX_MESSAGE_BYTES: usize = 400;
 /// A longer annotation is ignored, so one node cannot fill the operator's memory.
@@ -27,7 +27,7 @@ pub struct AgentReport {
     /// The agent runs with `--iface`, so the cluster's `agent.iface` and `agent.ifaces` do not apply to it.
     #[serde(skip_serializing_if = "is_false")]
     pub has_iface_flag: bool,
-    /// A fault that does not keep new pods off the node. The Node's `NetworkUnavailable` has those that do.
+    /// An error in spite of which new pods can start. Other errors go into the Node's `NetworkUnavailable` condition.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fault: Option<ReportedFault>,
     /// `None` until the agent's first probes have ended.
@@ -39,7 +39,7 @@ pub struct AgentReport {
 #[serde(default)]
 pub struct Interface {
     pub name: String,
-    /// Of global scope, and without temporary ones.
+    /// The addresses of global scope, without temporary ones.
     pub addresses: Vec<IpAddr>,
     /// The link's own MTU, whatever the MoorlineConfig says.
     pub mtu: u32,
@@ -55,14 +55,14 @@ pub struct ReportedFault {
     pub message: String,
 }
 
-/// How the agent reaches other nodes. Healthy peers are not named, so their coming and going causes no write.
+/// How the agent reaches other nodes. Healthy peers are not named, so a peer that joins or leaves causes no write.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct PeerReport {
     /// At least one peer answers probes.
     #[serde(skip_serializing_if = "is_false")]
     pub reaches_any: bool,
-    /// At least one peer's agent answers. That agent probes this node in turn, and would notice this agent's end.
+    /// At least one peer's agent answers. That agent probes this node in turn, and would notice if its agent died.
     #[serde(skip_serializing_if = "is_false")]
     pub watched: bool,
     /// Probed peers that give no answer.
@@ -71,7 +71,7 @@ pub struct PeerReport {
     /// Probed peers on which only the kernel answers. They run flannel, an agent of release 0.1, or no agent.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub kernel_only: Vec<Arc<str>>,
-    /// Peers with a sound SubnetLease to which this node can make no route.
+    /// Peers whose SubnetLease is in order, but to which this node cannot route.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub skipped: Vec<PeerProblem>,
 }
@@ -111,7 +111,7 @@ impl AgentReport {
             peers.kernel_only.truncate(MAX_PEERS);
             peers.skipped.truncate(MAX_PEERS);
         }
-        // A copy has none of the spare room that its lists got while they were read.
+        // The operator caches one report for each node. Cloning drops the spare capacity that parsing left in the lists.
         (version == VERSION).then(|| report.clone())
     }
 

@@ -1,4 +1,4 @@
-//! The names of claims: the Leases that stand for held subnets. They are a stored format.
+//! The names of subnet claims. A claim is a `coordination.k8s.io` Lease that reserves one subnet, and is named for it.
 
 use ipnet::IpNet;
 
@@ -9,6 +9,7 @@ pub fn name(subnet: IpNet) -> String {
     format!("{PREFIX}{subnet}").replace(['.', ':', '/'], "-")
 }
 
+/// `None` unless `claim` is exactly what [`name`] gives for some subnet.
 pub fn subnet(claim: &str) -> Option<IpNet> {
     let (address, length) = claim.strip_prefix(PREFIX)?.rsplit_once('-')?;
     let parse = |separator| format!("{}/{length}", address.replace('-', separator)).parse::<IpNet>().ok();

@@ -15,7 +15,7 @@ pub const PUBLIC_IPV6: &str = "flannel.alpha.coreos.com/public-ipv6";
 
 pub type Mac = [u8; 6];
 
-/// Whether an annotation has the node announce another address than its own.
+/// Whether the annotation makes a node announce an address other than its own, as behind NAT.
 pub fn is_address_overwrite(key: &str) -> bool {
     key.strip_suffix("-overwrite").is_some_and(|overwritten| [PUBLIC_IP, PUBLIC_IPV6].contains(&overwritten))
 }
@@ -25,7 +25,7 @@ pub fn gateway(subnet: IpNet) -> IpAddr {
     subnet.hosts().find(|host| *host != subnet.network()).unwrap_or(subnet.network())
 }
 
-/// The tunnel's MAC address in vxlan backend data, if that is well formed and names one interface.
+/// The tunnel's MAC address in VXLAN backend data. `None` if the data is malformed, or the address is not unicast.
 pub fn vtep_mac(data: &str) -> Option<Mac> {
     #[derive(Deserialize)]
     struct Data {
@@ -34,8 +34,9 @@ pub fn vtep_mac(data: &str) -> Option<Mac> {
     }
     let text = serde_json::from_str::<Data>(data).ok()?.mac;
     let octet = |digits: &str| {
+        // `from_str_radix` alone would accept a sign.
         let is_hex = digits.len() == 2 && digits.bytes().all(|digit| digit.is_ascii_hexdigit());
-        u8::from_str_radix(digits, 16).ok().filter(|_| is_hex)
+        if is_hex { u8::from_str_radix(digits, 16).ok() } else { None }
     };
     let mac: Mac = text.split([':', '-']).map(octet).collect::<Option<Vec<_>>>()?.try_into().ok()?;
     let is_multicast = mac[0] & 1 == 1;
@@ -54,7 +55,7 @@ mod tests {
     }
 
     #[test]
-    fn what_is_not_one_interface_s_mac_is_refused() {
+    fn a_malformed_or_multicast_mac_is_refused() {
         for mac in ["", "02:aa", "00:00:00:00:00:00", "ff:ff:ff:ff:ff:ff", "02:+a:00:00:00:01", "02:aa:0:0:0:1"] {
             assert_eq!(vtep_mac(&format!(r#"{{"VtepMAC":"{mac}"}}"#)), None, "{mac}");
         }

@@ -1,4 +1,4 @@
-//! The CNI list, and the standard plugins that it calls.
+//! The CNI configuration, and the standard plugins that it calls.
 
 use std::{
     fs::{self, File},
@@ -9,16 +9,26 @@ use std::{
 
 use ipnet::IpNet;
 
-use super::atomic;
-use crate::agent::{Paths, fault::Fault};
+use super::files;
+use crate::{
+    agent::{Paths, error::HostError},
+    api::reasons::agent::AgentReason,
+};
 
-/// Runtimes use the first list by name, and flannel's starts with 10.
-pub const LIST: &str = "05-moorline.conflist";
-/// The list does not call `loopback`, but containerd does.
+/// Container runtimes use the file whose name sorts first, and flannel's name starts with 10.
+pub const CONFLIST: &str = "05-moorline.conflist";
+/// The configuration does not call `loopback`, but containerd does.
 pub const PLUGINS: [&str; 4] = ["bridge", "host-local", "portmap", "loopback"];
 
-/// The network's name is flannel's, since host-local files its address leases under it.
-fn list(subnets: &[IpNet], mtu: u32) -> String {
+/// Adds the names of the plugins that it copies to `installed`.
+pub fn ensure(paths: &Paths, subnets: &[IpNet], mtu: u32, installed: &mut Vec<String>) -> Result<usize, HostError> {
+    let copied = copy_missing_plugins(paths, installed)?;
+    Ok(copied + files::ensure(&paths.cni_conf_dir.join(CONFLIST), &conflist(subnets, mtu))?)
+}
+
+/// The network has flannel's name, because host-local stores its address allocations under that name. With another
+/// name, a node that moves from flannel would hand out the addresses of running pods again.
+fn conflist(subnets: &[IpNet], mtu: u32) -> String {
     let ranges: Vec<_> = subnets.iter().map(|subnet| format!(r#"[{{"subnet": "{subnet}"}}]"#)).collect();
     let ranges = ranges.join(", ");
     format!(
@@ -43,18 +53,13 @@ fn list(subnets: &[IpNet], mtu: u32) -> String {
     )
 }
 
-pub fn ensure_list(paths: &Paths, subnets: &[IpNet], mtu: u32) -> Result<usize, Fault> {
-    atomic::ensure(&paths.cni_conf_dir.join(LIST), &list(subnets, mtu))
-}
-
-fn is_program(path: &Path) -> bool {
+fn is_executable(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|file| file.is_file() && file.len() > 0 && file.permissions().mode() & 0o111 != 0)
 }
 
-/// Copies only those that are missing, and adds their names to `installed`.
-pub fn ensure_plugins(paths: &Paths, installed: &mut Vec<String>) -> Result<usize, Fault> {
+fn copy_missing_plugins(paths: &Paths, installed: &mut Vec<String>) -> Result<usize, HostError> {
     let mut copied = 0;
-    for plugin in PLUGINS.into_iter().filter(|plugin| !is_program(&paths.cni_bin_dir.join(plugin))) {
+    for plugin in PLUGINS.into_iter().filter(|plugin| !is_executable(&paths.cni_bin_dir.join(plugin))) {
         let mut source = match File::open(paths.cni_plugin_source.join(plugin)) {
             Ok(source) => source,
             Err(_) if plugin == "loopback" => continue,
@@ -62,11 +67,11 @@ pub fn ensure_plugins(paths: &Paths, installed: &mut Vec<String>) -> Result<usiz
                 let (bin, source) = (paths.cni_bin_dir.display(), paths.cni_plugin_source.display());
                 let cause =
                     format!("the CNI plugin {plugin} is not in {bin}, and cannot be read in {source} ({error})");
-                let cure = "install the standard CNI plugins, or name their folder with --cni-plugin-source";
-                return Err(Fault::new("PluginMissing", format!("{cause}; {cure}")));
+                let remedy = "install the standard CNI plugins, or name their folder with --cni-plugin-source";
+                return Err(HostError::new(AgentReason::PluginMissing, format!("{cause}; {remedy}")));
             }
         };
-        atomic::replace(&paths.cni_bin_dir.join(plugin), 0o755, |file| io::copy(&mut source, file).map(drop))?;
+        files::replace(&paths.cni_bin_dir.join(plugin), 0o755, |file| io::copy(&mut source, file).map(drop))?;
         if !installed.iter().any(|known| known == plugin) {
             installed.push(plugin.into());
         }

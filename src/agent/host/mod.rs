@@ -1,10 +1,6 @@
-//! What the agent keeps on the machine besides routes. Each `ensure` returns how many things it had to change.
+//! The files and sysctls that the agent keeps on the machine. Each `ensure` returns how many things it had to change.
 
-pub mod atomic;
 pub mod cni;
-pub mod iptables;
-pub mod nftables;
-mod program;
-pub mod ruleset;
+pub mod files;
 pub mod subnet_env;
 pub mod sysctl;

@@ -1,6 +1,7 @@
-//! Probes a few peers over the pods' own path, and answers the probes of others.
+//! Probes a few peers over the same path that pod traffic takes, and answers other agents' probes.
 
 mod packet;
+pub mod plan;
 mod tracker;
 
 use std::{
@@ -10,6 +11,7 @@ use std::{
 };
 
 use packet::{Kind, Packet};
+use plan::ProbePlan;
 use socket2::{Domain, Protocol, Socket, Type};
 use tokio::{
     net::UdpSocket,
@@ -18,64 +20,66 @@ use tokio::{
 };
 use tracker::Tracker;
 
-use super::{fault::Fault, plan::sample::ProbePlan, wanted::Family};
-use crate::wellknown::agent_report::{PROBE_ERROR, PeerReport};
+use super::{error::HostError, family::Family};
+use crate::{api::reasons::agent::AgentReason, wellknown::agent_report::PeerReport};
 
 const INTERVAL: Duration = Duration::from_secs(15);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
-/// Bounds the probes and the reports while the peers keep changing.
-const SHORTEST_INTERVAL: Duration = Duration::from_millis(500);
-/// After so many rounds the findings are reported, even if some peer is still undecided.
+/// Limits the rate of probes and reports while the peers keep changing.
+const MIN_INTERVAL: Duration = Duration::from_millis(500);
+/// After this many rounds the results are reported, even if some peer is still undecided.
 const MAX_UNREPORTED_ROUNDS: u32 = 8;
 
-/// What the probes have shown.
 #[derive(Clone, Default, PartialEq)]
-pub struct Findings {
-    /// `None` while this node has no path to send probes on.
+pub struct ProbeResults {
+    /// `None` while this node has no datapath to send probes on.
     pub peers: Option<PeerReport>,
-    pub fault: Option<Fault>,
+    pub error: Option<HostError>,
 }
 
 #[derive(Default)]
 struct Prober {
-    /// Raw ICMP sockets, each with the address that it is bound to. tokio has no type of their own for them.
+    /// Raw ICMP sockets, each with the address that it is bound to. tokio has no raw socket type, and
+    /// `UdpSocket` makes the same system calls.
     sockets: Vec<(IpAddr, UdpSocket)>,
     tracker: Tracker,
     identifier: u16,
     sequence: u16,
 }
 
-/// Runs until the sender of `plans` is dropped. `findings` stays `None` until the first probes have ended.
-pub async fn run(mut plans: watch::Receiver<Option<ProbePlan>>, findings: watch::Sender<Option<Findings>>) {
+/// Runs until the sender of `plans` is dropped. `results` stays `None` until the first probes have ended.
+pub async fn run(mut plans: watch::Receiver<Option<ProbePlan>>, results: watch::Sender<Option<ProbeResults>>) {
     let mut prober = Prober { identifier: fastrand::u16(..), ..Prober::default() };
     let mut unreported_rounds = 0;
     loop {
-        let Ok(plan) = plans.wait_for(Option::is_some).await.map(|plan| plan.clone().unwrap_or_default()) else {
-            return;
+        let plan = match plans.wait_for(Option::is_some).await {
+            Ok(plan) => plan.clone().unwrap_or_default(),
+            Err(_) => return,
         };
         let started = Instant::now();
-        let (found, is_final) = match prober.bind(&plan.sources) {
-            Err(fault) => (Findings { peers: None, fault: Some(fault) }, true),
+        let (latest, is_final) = match prober.bind(&plan.sources) {
+            Err(error) => (ProbeResults { peers: None, error: Some(error) }, true),
             Ok(()) if plan.sources.is_empty() => {
                 prober.tracker = Tracker::default();
-                (Findings::default(), true)
+                (ProbeResults::default(), true)
             }
             Ok(()) => {
                 let (peers, is_final) = prober.round(&plan).await;
-                (Findings { peers: Some(peers), fault: None }, is_final)
+                (ProbeResults { peers: Some(peers), error: None }, is_final)
             }
         };
         unreported_rounds += 1;
         if is_final || unreported_rounds >= MAX_UNREPORTED_ROUNDS {
             unreported_rounds = 0;
-            findings.send_if_modified(|known| known.replace(found) != *known);
+            results.send_if_modified(|current| current.replace(latest) != *current);
         }
         let pause = async {
-            sleep_until(started + SHORTEST_INTERVAL).await;
+            sleep_until(started + MIN_INTERVAL).await;
             if is_final {
                 let _ = tokio::time::timeout_at(started + INTERVAL, plans.changed()).await;
             }
         };
+        // Other agents' probes are answered during the pause too.
         tokio::select! {
             () = pause => {}
             () = prober.receive_until(|_| false) => {}
@@ -93,7 +97,7 @@ fn open_socket(address: IpAddr) -> io::Result<UdpSocket> {
 }
 
 impl Prober {
-    fn bind(&mut self, sources: &[IpAddr]) -> Result<(), Fault> {
+    fn bind(&mut self, sources: &[IpAddr]) -> Result<(), HostError> {
         self.sockets.retain(|(address, _)| sources.contains(address));
         for source in sources {
             if self.sockets.iter().any(|(address, _)| address == source) {
@@ -105,21 +109,22 @@ impl Prober {
                 Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => {}
                 Err(error) => {
                     let message = format!("cannot probe other nodes ({error}); give the agent the capability NET_RAW");
-                    return Err(Fault::new(PROBE_ERROR, message));
+                    return Err(HostError::new(AgentReason::ProbeError, message));
                 }
             }
         }
         Ok(())
     }
 
-    /// A packet that cannot be sent is as good as lost.
+    /// A packet that cannot be sent counts as lost.
     async fn send(&self, packet: Packet, to: IpAddr) {
         let family = Family::of(to);
         if let Some((_, socket)) = self.sockets.iter().find(|(address, _)| Family::of(*address) == family) {
-            let _ = tokio::time::timeout(SHORTEST_INTERVAL, socket.send_to(&packet.encode(family), (to, 0))).await;
+            let _ = tokio::time::timeout(MIN_INTERVAL, socket.send_to(&packet.encode(family), (to, 0))).await;
         }
     }
 
+    /// Returns the report, and whether it is final.
     async fn round(&mut self, plan: &ProbePlan) -> (PeerReport, bool) {
         self.sequence = self.sequence.wrapping_add(1);
         let echo = (u32::from(self.identifier) << 16 | u32::from(self.sequence)).to_be_bytes();
@@ -130,18 +135,18 @@ impl Prober {
         self.tracker.end_round(plan)
     }
 
-    /// Answers requests and notes replies.
+    /// Answers requests and records replies.
     async fn receive_until(&mut self, is_done: impl Fn(&Tracker) -> bool) {
         while !is_done(&self.tracker) {
             let Some((packet, from)) = self.receive().await else { continue };
             match packet.kind {
                 Kind::Request => self.send(Packet { kind: Kind::AgentReply, ..packet }, from).await,
-                kind => self.tracker.note_answer(packet.token, Family::of(from), kind == Kind::AgentReply),
+                kind => self.tracker.record_answer(packet.token, Family::of(from), kind == Kind::AgentReply),
             }
         }
     }
 
-    /// `None` for any other ICMP message.
+    /// `None` for an ICMP message that is not a probe. There is at most one socket for each family.
     async fn receive(&self) -> Option<(Packet, IpAddr)> {
         let receive_on = async |index: usize| {
             let Some((_, socket)) = self.sockets.get(index) else { return std::future::pending().await };

@@ -1,9 +1,9 @@
-//! A probe is an ICMP echo request, which every kernel answers. An agent sends a second reply with a mark of its own.
-//! So no port is needed, and one packet tells a broken path from a dead agent.
+//! The probe packet. A probe is an ICMP echo request, so it needs no port, and every kernel answers it. A running
+//! agent sends a second, marked reply. One probe therefore tells a broken path from a dead agent.
 
-use crate::agent::wanted::Family;
+use crate::agent::family::Family;
 
-/// It ends in the format's version.
+/// The last character is the format's version.
 const MAGIC: &[u8; 7] = b"moorln1";
 const HEADER_BYTES: usize = 8;
 const LENGTH: usize = HEADER_BYTES + MAGIC.len() + 1 + 8;
@@ -20,7 +20,7 @@ pub enum Kind {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Packet {
     pub kind: Kind,
-    /// The echo's identifier and sequence number, by which a stateful firewall knows a reply.
+    /// The echo's identifier and sequence number, by which a stateful firewall recognises a reply.
     pub echo: [u8; 4],
     /// Chosen by the prober for one peer, and copied into the replies.
     pub token: u64,
@@ -48,7 +48,7 @@ impl Packet {
         bytes
     }
 
-    /// Takes what a raw socket has received, which for IPv4 starts with the IP header.
+    /// `received` comes from a raw socket, which includes the IP header for IPv4 but not for IPv6.
     pub fn decode(family: Family, received: &[u8]) -> Option<Self> {
         let start = family.pick(usize::from(received.first()? & 0x0f) * 4, 0);
         let bytes: &[u8; LENGTH] = received.get(start..)?.try_into().ok()?;
@@ -62,6 +62,7 @@ impl Packet {
     }
 }
 
+/// The Internet checksum of RFC 1071, for an even number of bytes.
 fn checksum(bytes: &[u8]) -> u16 {
     let words = bytes.as_chunks().0.iter().map(|word| u16::from_be_bytes(*word));
     !words.fold(0, |sum: u16, word| {

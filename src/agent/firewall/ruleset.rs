@@ -1,0 +1,292 @@
+//! The desired contents of the table `inet moorline`, and the nftables transactions that produce them.
+//!
+//! The names of the table, its chains and its sets are released.
+
+use ipnet::IpNet;
+use nftables::{
+    batch::Batch,
+    expr::{BinaryOperation, Expression, Meta, MetaKey, NamedExpression, Payload, PayloadField, Prefix, SetItem},
+    schema::{self, NfListObject, SetFlag, SetType, SetTypeValue},
+    stmt::{Match, NAT, NATFlag, Operator, Statement},
+    types::{NfChainPolicy, NfChainType, NfFamily, NfHook},
+};
+
+use crate::agent::{backend, desired::NodeConfig, family::Family};
+
+pub const TABLE: &str = "moorline";
+/// kube-proxy sets this bit on the packets that it masquerades itself.
+const KUBE_PROXY_MARK: u32 = 0x4000;
+/// kube-proxy's own NAT chain has the priority 100.
+const AFTER_KUBE_PROXY: i32 = 110;
+const ACCEPT: Statement = Statement::Accept(None);
+const RETURN: Statement = Statement::Return(None);
+
+type Rule = Vec<Statement<'static>>;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Ruleset {
+    pub sets: Vec<AddressSet>,
+    chains: Vec<Chain>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct AddressSet {
+    pub name: &'static str,
+    family: Family,
+    /// Sorted, and without overlaps.
+    pub ranges: Vec<IpNet>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Chain {
+    name: &'static str,
+    type_: NfChainType,
+    hook: NfHook,
+    priority: i32,
+    rules: Vec<Rule>,
+}
+
+impl Ruleset {
+    /// `direct` are the peers' subnets that are routed outside the tunnel. The rules match all other peers by the
+    /// tunnel's name, so those never change the ruleset. `stranded` are the subnets whose uplink is gone.
+    pub fn new(config: &NodeConfig, direct: impl Iterator<Item = IpNet>, stranded: &[IpNet]) -> Self {
+        let backend = backend::for_config(config);
+        let pod_ranges = IpNet::aggregate(&direct.chain(config.known_pod_ranges()).collect());
+        let exempt_ranges = IpNet::aggregate(&config.non_masquerade);
+        let (mut sets, mut forward, mut nat) = (Vec::new(), Vec::new(), vec![vec![has_kube_proxy_mark(), RETURN]]);
+        for subnet in &config.subnets {
+            let family = Family::of(subnet.addr());
+            let set = |name, ranges| AddressSet { name, family, ranges: family.among(ranges).collect() };
+            let pods = set(family.pick("pods4", "pods6"), &pod_ranges);
+            let exempt = set(family.pick("exempt4", "exempt6"), &exempt_ranges);
+            forward.push(vec![is(source(family), pods.reference()), ACCEPT]);
+            forward.push(vec![is(destination(family), pods.reference()), ACCEPT]);
+            nat.extend(masquerade_rules(*subnet, backend.tunnel_name(family), &pods, &exempt));
+            sets.extend([pods, exempt]);
+        }
+
+        let chain = |name, type_, hook, priority, rules| Chain { name, type_, hook, priority, rules };
+        let mut chains = vec![chain("forward", NfChainType::Filter, NfHook::Forward, 0, forward)];
+        if config.masquerade {
+            chains.push(chain("postrouting", NfChainType::NAT, NfHook::Postrouting, AFTER_KUBE_PROXY, nat));
+        }
+        if !stranded.is_empty() {
+            chains.push(chain("stranded", NfChainType::Filter, NfHook::Postrouting, 0, drop_rules(stranded)));
+        }
+        Self { sets, chains }
+    }
+
+    /// Replaces whatever the table holds. The kernel commits a batch atomically, so no packet sees a partial table.
+    pub fn replace_table(&self) -> Batch<'static> {
+        let mut batch = delete_table();
+        batch.add(table());
+        for set in &self.sets {
+            batch.add(set.declaration());
+            if let Some(elements) = set.elements(&set.ranges) {
+                batch.add(elements);
+            }
+        }
+        for chain in &self.chains {
+            chain.add_to(&mut batch);
+        }
+        batch
+    }
+
+    /// Adds and deletes only the set elements that differ from `old`. `None` if anything else differs too.
+    pub fn update_sets(&self, old: &Self) -> Option<Batch<'static>> {
+        let has_same_sets = self.sets.iter().map(|set| set.name).eq(old.sets.iter().map(|set| set.name));
+        if !has_same_sets || self.chains != old.chains {
+            return None;
+        }
+        let mut batch = Batch::new();
+        for (new, old) in self.sets.iter().zip(&old.sets) {
+            // Deletions go first, because a new range may overlap one that it replaces.
+            if let Some(removed) = old.elements(&old.ranges_missing_from(new)) {
+                batch.delete(removed);
+            }
+            if let Some(added) = new.elements(&new.ranges_missing_from(old)) {
+                batch.add(added);
+            }
+        }
+        Some(batch)
+    }
+}
+
+/// Succeeds even if there is no table, because it adds the table first.
+pub fn delete_table() -> Batch<'static> {
+    let mut batch = Batch::new();
+    batch.add(table());
+    batch.delete(table());
+    batch
+}
+
+fn masquerade_rules(subnet: IpNet, tunnel: Option<String>, pods: &AddressSet, exempt: &AddressSet) -> Vec<Rule> {
+    let family = pods.family;
+    let multicast = family.pick(prefix("224.0.0.0".into(), 4), prefix("ff00::".into(), 8));
+    let to = |addresses| is(destination(family), addresses);
+    // A packet from outside to another node's pod is masqueraded, so that the reply returns through this node.
+    let not_from_pod = || is_not(source(family), pods.reference());
+    let mut rules = Vec::new();
+    if let Some(tunnel) = tunnel {
+        let into_tunnel = is(meta(MetaKey::Oifname), Expression::String(tunnel.into()));
+        rules.extend([vec![into_tunnel.clone(), not_from_pod(), masquerade()], vec![into_tunnel, RETURN]]);
+    }
+    rules.extend([
+        vec![to(range(subnet)), RETURN],
+        vec![to(pods.reference()), not_from_pod(), masquerade()],
+        vec![to(pods.reference()), RETURN],
+        vec![to(exempt.reference()), RETURN],
+        vec![is(source(family), range(subnet)), is_not(destination(family), multicast), masquerade()],
+    ]);
+    rules
+}
+
+/// Without these rules, packets to subnets that have lost their route would leave by the default route, unencrypted.
+fn drop_rules(subnets: &[IpNet]) -> Vec<Rule> {
+    let (subnets, mut rules) = (IpNet::aggregate(&subnets.to_vec()), Vec::new());
+    for family in Family::BOTH {
+        let items: Vec<_> = family.among(&subnets).map(|subnet| SetItem::Element(range(subnet))).collect();
+        if !items.is_empty() {
+            let subnets = Expression::Named(NamedExpression::Set(items));
+            rules.push(vec![is(destination(family), subnets), Statement::Drop(None)]);
+        }
+    }
+    rules
+}
+
+impl AddressSet {
+    fn reference(&self) -> Expression<'static> {
+        Expression::String(format!("@{}", self.name).into())
+    }
+
+    fn ranges_missing_from(&self, other: &Self) -> Vec<IpNet> {
+        self.ranges.iter().copied().filter(|range| other.ranges.binary_search(range).is_err()).collect()
+    }
+
+    fn declaration(&self) -> NfListObject<'static> {
+        NfListObject::Set(Box::new(schema::Set {
+            family: NfFamily::INet,
+            table: TABLE.into(),
+            name: self.name.into(),
+            set_type: SetTypeValue::Single(self.family.pick(SetType::Ipv4Addr, SetType::Ipv6Addr)),
+            flags: Some([SetFlag::Interval].into()),
+            ..schema::Set::default()
+        }))
+    }
+
+    /// `None` if there are no ranges, because nft rejects an empty list of elements.
+    fn elements(&self, ranges: &[IpNet]) -> Option<NfListObject<'static>> {
+        let elem = ranges.iter().copied().map(range).collect();
+        let elements = schema::Element { family: NfFamily::INet, table: TABLE.into(), name: self.name.into(), elem };
+        (!ranges.is_empty()).then_some(NfListObject::Element(elements))
+    }
+}
+
+impl Chain {
+    fn add_to(&self, batch: &mut Batch<'static>) {
+        batch.add(NfListObject::Chain(schema::Chain {
+            family: NfFamily::INet,
+            table: TABLE.into(),
+            name: self.name.into(),
+            _type: Some(self.type_),
+            hook: Some(self.hook),
+            prio: Some(self.priority),
+            policy: Some(NfChainPolicy::Accept),
+            ..schema::Chain::default()
+        }));
+        for rule in &self.rules {
+            batch.add(NfListObject::Rule(schema::Rule {
+                family: NfFamily::INet,
+                table: TABLE.into(),
+                chain: self.name.into(),
+                expr: rule.clone().into(),
+                ..schema::Rule::default()
+            }));
+        }
+    }
+}
+
+fn table() -> NfListObject<'static> {
+    NfListObject::Table(schema::Table { family: NfFamily::INet, name: TABLE.into(), handle: None })
+}
+
+fn is(left: Expression<'static>, right: Expression<'static>) -> Statement<'static> {
+    Statement::Match(Match { left, right, op: Operator::EQ })
+}
+
+fn is_not(left: Expression<'static>, right: Expression<'static>) -> Statement<'static> {
+    Statement::Match(Match { left, right, op: Operator::NEQ })
+}
+
+fn has_kube_proxy_mark() -> Statement<'static> {
+    let bit = BinaryOperation::AND(meta(MetaKey::Mark), Expression::Number(KUBE_PROXY_MARK));
+    is_not(Expression::BinaryOperation(Box::new(bit)), Expression::Number(0))
+}
+
+fn masquerade() -> Statement<'static> {
+    Statement::Masquerade(Some(NAT {
+        addr: None,
+        family: None,
+        port: None,
+        flags: Some([NATFlag::FullyRandom].into()),
+    }))
+}
+
+fn source(family: Family) -> Expression<'static> {
+    ip_header(family, "saddr")
+}
+
+fn destination(family: Family) -> Expression<'static> {
+    ip_header(family, "daddr")
+}
+
+fn ip_header(family: Family, field: &'static str) -> Expression<'static> {
+    let field = PayloadField { protocol: family.pick("ip", "ip6").into(), field: field.into() };
+    Expression::Named(NamedExpression::Payload(Payload::PayloadField(field)))
+}
+
+fn meta(key: MetaKey) -> Expression<'static> {
+    Expression::Named(NamedExpression::Meta(Meta { key }))
+}
+
+fn range(range: IpNet) -> Expression<'static> {
+    prefix(range.addr().to_string(), range.prefix_len())
+}
+
+fn prefix(address: String, length: u8) -> Expression<'static> {
+    let addr = Box::new(Expression::String(address.into()));
+    Expression::Named(NamedExpression::Prefix(Prefix { addr, len: length.into() }))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn with_direct_peers(config: &NodeConfig, subnets: &[&str]) -> Ruleset {
+        Ruleset::new(config, subnets.iter().map(|subnet| subnet.parse().unwrap()), &[])
+    }
+
+    #[test]
+    fn a_peer_changes_only_its_own_elements() {
+        let old = with_direct_peers(&NodeConfig::sample(), &["10.1.0.0/24", "10.9.0.0/24"]);
+        let new = with_direct_peers(&NodeConfig::sample(), &["10.1.0.0/24", "10.1.1.0/24", "10.9.0.0/24"]);
+        let element = |length: u8| {
+            let elem = json!([{"prefix": {"addr": "10.1.0.0", "len": length}}]);
+            json!({"element": {"family": "inet", "table": "moorline", "name": "pods4", "elem": elem}})
+        };
+        let update = json!(new.update_sets(&old).unwrap().to_nftables());
+        assert_eq!(update, json!({"nftables": [{"delete": element(24)}, {"add": element(23)}]}));
+    }
+
+    #[test]
+    fn a_changed_rule_is_no_set_update() {
+        let old = with_direct_peers(&NodeConfig::sample(), &[]);
+        for config in
+            [NodeConfig { masquerade: false, ..NodeConfig::sample() }, NodeConfig { vni: 2, ..NodeConfig::sample() }]
+        {
+            assert!(with_direct_peers(&config, &[]).update_sets(&old).is_none());
+        }
+    }
+}

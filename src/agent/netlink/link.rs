@@ -1,0 +1,66 @@
+//! Changes links and their addresses.
+
+use std::{io, net::IpAddr};
+
+use ipnet::IpNet;
+use rtnetlink::{
+    LinkUnspec,
+    packet_core::{NLM_F_CREATE, NLM_F_REPLACE},
+    packet_route::{
+        RouteNetlinkMessage as Message,
+        address::{AddressAttribute, AddressHeaderFlags, AddressMessage},
+    },
+};
+
+use super::{
+    Netlink, address_family,
+    snapshot::{Address, Link, Snapshot},
+};
+use crate::agent::{error::HostError, family::Family};
+
+pub fn remove(netlink: &mut Netlink, link: &Link) -> Result<(), HostError> {
+    let request = Message::DelLink(LinkUnspec::new_with_index(link.index).build());
+    netlink.request(request, 0).map_err(|error| HostError::kernel(&format!("remove {}", link.name), &error))
+}
+
+/// Leaves the device working, but no longer marked as the agent's.
+pub fn clear_alias(netlink: &mut Netlink, link: &Link) -> Result<(), HostError> {
+    let request = Message::SetLink(LinkUnspec::new_with_index(link.index).alias("").build());
+    netlink.request(request, 0).map_err(|error| HostError::kernel(&format!("hand over {}", link.name), &error))
+}
+
+/// Makes `address` the link's only global address. Returns whether anything had to change.
+pub fn ensure_only_address(netlink: &mut Netlink, snapshot: &Snapshot, link: u32, address: IpAddr) -> io::Result<bool> {
+    let desired = IpNet::from(address);
+    let observed: Vec<_> = snapshot.addresses_of(link).map(|address| address.net).collect();
+    // The kernel would choose the address of an earlier subnet as the source of the node's own packets.
+    for stale in observed.iter().filter(|net| **net != desired) {
+        netlink.request(Message::DelAddress(address_message(link, *stale)), 0)?;
+    }
+    if !observed.contains(&desired) {
+        netlink.request(Message::NewAddress(address_message(link, desired)), NLM_F_CREATE | NLM_F_REPLACE)?;
+    }
+    Ok(observed != [desired])
+}
+
+pub fn remove_stale_addresses(netlink: &mut Netlink, addresses: &[Address]) -> Result<(), HostError> {
+    for Address { link, net, .. } in addresses {
+        match netlink.request(Message::DelAddress(address_message(*link, *net)), 0) {
+            Err(error) if error.kind() != io::ErrorKind::AddrNotAvailable => {
+                return Err(HostError::kernel(&format!("remove the address {net}"), &error));
+            }
+            _ => tracing::info!(address = %net, "removed an address that this node no longer needs"),
+        }
+    }
+    Ok(())
+}
+
+fn address_message(link: u32, net: IpNet) -> AddressMessage {
+    let mut message = AddressMessage::default();
+    message.header.family = address_family(Family::of(net.addr()));
+    message.header.index = link;
+    message.header.prefix_len = net.prefix_len();
+    message.header.flags.set(AddressHeaderFlags::Nodad, net.addr().is_ipv6());
+    message.attributes = vec![AddressAttribute::Local(net.addr()), AddressAttribute::Address(net.addr())];
+    message
+}
