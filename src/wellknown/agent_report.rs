@@ -111,7 +111,7 @@ impl AgentReport {
             peers.kernel_only.truncate(MAX_PEERS);
             peers.skipped.truncate(MAX_PEERS);
         }
-        // The operator caches one report for each node. Cloning drops the spare capacity that parsing left in the lists.
+        // The operator caches a report for each node. Cloning drops the spare capacity that parsing left in the lists.
         (version == VERSION).then(|| report.clone())
     }
 

@@ -6,8 +6,8 @@
 //! - **Writes** nothing to the API server. It sends a [`HostStatus`] to the node controller, and a plan to the prober.
 //!
 //! It does not implement [`Reconciler`](crate::controller::Reconciler). Its netlink calls and child processes block, so
-//! it needs its own thread. Its parts retry at fixed intervals, where a work queue would back off. And a queue would add
-//! `moorline_reconciles_total` series that count a file check every second.
+//! it needs its own thread. Its parts retry at fixed intervals, where a work queue would back off. And a queue would
+//! add `moorline_reconciles_total` series that count a file check every second.
 
 use std::{
     convert::Infallible,

@@ -61,7 +61,7 @@ fn overwrite(observed: &Annotations, family: Family) -> Option<IpAddr> {
     let value = observed.get(&annotation).map(|value| value.trim()).filter(|value| !value.is_empty())?;
     let address = value.parse().ok().filter(|address| Family::of(*address) == family && is_unicast(*address));
     if address.is_none() {
-        tracing::warn!(%annotation, value, "ignoring an annotation that is no node's {family} address; fix or remove it");
+        tracing::warn!(%annotation, value, "ignoring a value that is no node's {family} address; fix or remove it");
     }
     address
 }

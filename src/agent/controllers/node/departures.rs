@@ -1,8 +1,8 @@
 //! Sends the peers to the host controller, and removes a peer only once its Node is known to be deleted.
 //!
 //! A missing SubnetLease is the only reason for which the agent asks about another Node. Usually the lease is gone
-//! because the Node is, and one request confirms that. If a Node outlives its lease, or many leases go at once, a single
-//! watch of all Nodes' metadata is used instead.
+//! because the Node is, and one request confirms that. If a Node outlives its lease, or many leases go at once, a
+//! single watch of all Nodes' metadata is used instead.
 
 use std::{sync::Arc, time::Duration};
 
