@@ -66,7 +66,7 @@ impl Machine {
         self.run(&format!("ip -6 route add default via {IPV6}"));
     }
 
-    /// Plugs it into a second network as well, under the name `link`. Each name of a link is one network.
+    /// Adds an interface named `link`. All machines' interfaces of that name share one network.
     pub fn add_link(&self, link: &str, address: &str) {
         let (bridge, port, name) = (format!("net-{link}"), format!("{link}-{}", self.number), &self.namespace.name);
         if run_line("ip -brief link").lines().all(|line| !line.starts_with(&bridge)) {
@@ -79,7 +79,7 @@ impl Machine {
         self.run(&format!("ip address add {address} dev {link}"));
     }
 
-    /// From now on its packets vanish, while its link still looks up.
+    /// Drops all of the machine's packets, while its link stays up.
     pub fn drop_uplink(&self) {
         self.connected.store(false, Ordering::Relaxed);
         run_line(&format!("ip link set {} nomaster", self.port));

@@ -26,13 +26,13 @@ pub const BRIDGE: &str = "lab0";
 pub const IPV4: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 pub const IPV6: Ipv6Addr = Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1);
 
-/// Only [`run`] makes one, so whoever holds it cannot touch the real machine's network.
+/// Only [`run`] creates a `Lab`, so code that has one cannot touch the real machine's network.
 pub struct Lab {
     machines: AtomicU8,
 }
 
 /// Runs the calling test again in new network, mount and process namespaces with an empty `/run`, and
-/// there calls `test`. It must be all that the test does. Without root the test is skipped.
+/// there calls `test`. A test must do nothing outside this call. Without root the test is skipped.
 #[track_caller]
 pub fn run(test: impl FnOnce(&Lab)) {
     isolation::isolated(|| {
@@ -86,7 +86,7 @@ fn try_line(command: impl FnOnce(&str) -> Command, line: &str) -> Result<String,
     output_of(command(words.next().unwrap()).args(words))
 }
 
-/// Gives a command's output, or all that it said on failing.
+/// Returns a command's stdout, or its stderr and stdout if it fails.
 pub fn output_of(command: &mut Command) -> Result<String, String> {
     let output = command.output().unwrap();
     let [out, error] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
@@ -94,7 +94,7 @@ pub fn output_of(command: &mut Command) -> Result<String, String> {
 }
 
 #[test]
-fn a_machine_loses_and_regains_its_uplink_and_reboots_clean() {
+fn a_dropped_uplink_outlasts_a_reboot() {
     run(|lab| {
         let (first, second) = (lab.machine("first"), lab.machine("second"));
         let reaches = |to: std::net::IpAddr| first.try_run(&format!("ping -c 1 -W 2 {to}")).is_ok();
@@ -112,7 +112,7 @@ fn a_machine_loses_and_regains_its_uplink_and_reboots_clean() {
         first.reboot();
         assert!(!sleeper.wait().unwrap().success());
         assert!(first.try_run("ip link show leftover").is_err());
-        assert!(!reaches(IPV4.into()), "a reboot does not mend the uplink");
+        assert!(!reaches(IPV4.into()), "a reboot does not restore the uplink");
 
         first.restore_uplink();
         support::wait::until("the uplink", || reaches(IPV4.into()));

@@ -16,7 +16,7 @@ use support::{programs, wait};
 
 use super::{run_line, try_line};
 
-/// It lasts until the lab ends.
+/// A namespace lasts until the lab ends.
 #[derive(Clone)]
 pub struct Namespace {
     pub name: String,
@@ -36,7 +36,7 @@ impl Namespace {
         self.set_sysctl("ipv4/ip_forward", "0");
     }
 
-    /// Kills the processes in it, and puts an empty namespace in its place.
+    /// Kills the namespace's processes, and puts an empty namespace in its place.
     pub(super) fn remake(&self) {
         wait::until("the namespace's processes to end", || {
             let processes = self.processes();
@@ -58,7 +58,7 @@ impl Namespace {
         ids.lines().filter_map(|id| Pid::from_raw(id.parse().ok()?)).collect()
     }
 
-    /// A program that will run in it, given by name or by path. The child's ID is the program's own.
+    /// A program that will run in the namespace, given by name or by path. The child's ID is the program's own.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let program = program.as_ref();
         let mut command = programs::command("nsenter");
@@ -77,7 +77,7 @@ impl Namespace {
         try_line(|program| self.command(program), line)
     }
 
-    /// Calls `work` on a thread inside. Sockets that it makes stay inside, and children start there.
+    /// Calls `work` on a thread in the namespace. Its sockets and child processes stay in the namespace.
     pub fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         let handle = File::open(self.path()).unwrap();
         let inside = || {

@@ -15,8 +15,8 @@ use support::{
 
 use crate::lab::Machine;
 
-/// On the machine's own loopback.
-const METRICS: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 10490));
+/// Where each agent serves its metrics, on its machine's own loopback.
+pub const METRICS: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 10490));
 pub const CAPABILITIES: &str = "--bounding-set=-all,+net_admin,+net_raw";
 
 /// For `if !agent::can_run() { return; }`.
@@ -53,7 +53,7 @@ impl Disk {
     }
 }
 
-/// The agent of the Node that is named as the machine. `capabilities` is an option of setpriv.
+/// The agent for the Node that has the machine's name. `capabilities` is an option of setpriv.
 pub fn command(machine: &Machine, disk: &Disk, kubeconfig: &Path, capabilities: &str) -> Command {
     let mut command = machine.command("setpriv");
     command.arg(capabilities).arg(programs::moorline().get_program()).arg("agent");
@@ -80,8 +80,8 @@ pub struct Agent {
 }
 
 impl Agent {
-    /// Starts one under the shipped service account, and waits until its machine's network is whole.
-    /// That takes a Node of the machine's name with a podCIDR or a pool, and a running operator.
+    /// Starts an agent under the shipped service account, and waits until it is ready. That needs a running operator,
+    /// and a Node with the machine's name that has a podCIDR or a pool.
     #[track_caller]
     pub fn start(cluster: &Cluster, machine: &Machine, flags: &[&str]) -> Self {
         let kubeconfig = cluster.account_kubeconfig("moorline-agent");
@@ -97,7 +97,7 @@ impl Agent {
         Self { process, machine: machine.clone(), disk, kubeconfig: kubeconfig.into(), command }
     }
 
-    /// Stops it cleanly if it runs, and starts it again, also after a reboot. Does not wait.
+    /// Stops the agent cleanly if it runs, and starts it again. Works after a reboot too. Does not wait.
     pub fn relaunch(&mut self) {
         self.process.stop();
         self.process = Process::start("agent", &self.disk.root, &mut self.command);

@@ -6,9 +6,7 @@ use support::{cluster::API, process::Signal, wait};
 use super::{
     agent::{Agent, Disk},
     flannel::FlannelNode,
-    site::{
-        Site, dual_stack, ipv4, {self},
-    },
+    site::{self, Site, dual_stack, ipv4},
 };
 use crate::lab::{BRIDGE, UPLINK};
 
@@ -42,7 +40,7 @@ fn a_blocked_port_is_blamed_on_the_blocked_node() {
     site::run(&[], |site| {
         let [_a, _b, c] = connected_nodes(&site, ["a", "b", "c"], ipv4);
         c.machine.run("iptables -A INPUT -p udp --dport 8472 -j DROP");
-        assert!(site.wait_for_connected("c", "False/PeersUnreachable").contains("UDP port 8472"));
+        site.wait_for_connected_message("c", "False/PeersUnreachable", "UDP port 8472");
         let unconnected = |labels: &str| site.operator.metric(&format!("node_unconnected{{{labels}"));
         wait::until_eq("the gauge", || unconnected(r#"node="c",reason="PeersUnreachable"}"#), 1.0);
         assert!(site.cluster.kubectl("get subnetleases c").contains("PeersUnreachable"));
@@ -50,7 +48,7 @@ fn a_blocked_port_is_blamed_on_the_blocked_node() {
         c.machine.run("iptables -F INPUT");
         site.wait_for_connected("c", CONNECTED);
         wait::until_eq("the gauge", || unconnected(""), 0.0);
-        assert!(site.cluster.events("c").contains(&"Warning/PeersUnreachable".into()));
+        wait::until("the Event", || site.cluster.events("c").contains(&"Warning/PeersUnreachable".into()));
         ["a", "b"].into_iter().for_each(|name| assert_never_blamed(&site, name));
     });
 }
@@ -95,7 +93,7 @@ fn agents_that_all_stop_at_once_are_down() {
         let mut agents = connected_nodes(&site, ["a", "b"], ipv4);
         agents.iter_mut().for_each(|agent| agent.process.signal(Signal::TERM));
         for name in ["a", "b"] {
-            assert!(site.wait_for_connected(name, "False/AgentDown").contains("was stopped"));
+            site.wait_for_connected_message(name, "False/AgentDown", "was stopped");
         }
     });
 }
@@ -109,12 +107,17 @@ fn healthy_agents_probe_but_write_nothing() {
             let by_agents = site.cluster.requests_by(":moorline-agent").into_iter();
             (by_agents.filter(|request| request.starts_with("patch")).count(), site.cluster.operator_writes())
         };
+        let wait_for_a_probe = || {
+            let probes = || b.machine.run("iptables -v -S INPUT 1");
+            let counted = probes();
+            wait::until("a probe", || probes() != counted);
+        };
+        // An agent renews its claim once more when the operator stops asking for heartbeats.
+        wait_for_a_probe();
         site.cluster.settled_writes();
         let before = writes();
         a.machine.run(&format!("ip address add 2001:db8::77/64 dev {UPLINK} nodad preferred_lft 0"));
-        let probes = || b.machine.run("iptables -v -S INPUT 1");
-        let counted = probes();
-        wait::until("a probe", || probes() != counted);
+        wait_for_a_probe();
         site.cluster.settled_writes();
         assert_eq!(writes(), before);
     });
@@ -139,18 +142,18 @@ fn a_restart_writes_nothing_to_the_node() {
 }
 
 #[test]
-fn an_agent_s_own_fault_shows_on_its_lease() {
+fn a_host_error_shows_on_the_lease() {
     site::run(&[], |site| {
         let machine = site.machine("no-ipv6", &dual_stack(1));
         machine.run(&format!("ip -6 address flush dev {UPLINK}"));
         let _agents = [site.launch_agent(&machine), site.node("b", &ipv4(2))];
-        assert!(site.wait_for_connected("no-ipv6", "False/NoUplink").contains("no IPv6 address"));
+        site.wait_for_connected_message("no-ipv6", "False/NoUplink", "no IPv6 address");
         // A setting that fits no node would be refused.
         machine.add_link("eth9", "198.51.100.1/24");
         machine.run("ip address add 2001:db8:9::1/64 dev eth9 nodad");
         wait::until("the report", || site.cluster.get("/api/v1/nodes/no-ipv6").to_string().contains("2001:db8:9::1"));
         site.configure(&json!({"agent": {"iface": "eth9"}}));
-        assert!(site.wait_for_connected("b", "False/NoUplink").contains("no interface \"eth9\""));
+        site.wait_for_connected_message("b", "False/NoUplink", "no interface \"eth9\"");
     });
 }
 
@@ -164,7 +167,7 @@ fn with_host_gw_the_node_on_another_link_is_blamed() {
         far.run(&format!("ip address add 198.51.100.2/24 dev {UPLINK}"));
         far.run("ip route add default via 198.51.100.1");
         let _far = Agent::start(&site.cluster, &far, &[]);
-        assert!(site.wait_for_connected("far", "False/PeersSkipped").contains("use vxlan"));
+        site.wait_for_connected_message("far", "False/PeersSkipped", "use vxlan");
         for name in ["a", "b"] {
             wait::until("the report", || {
                 site.cluster.get(&format!("/api/v1/nodes/{name}")).to_string().contains("skipped")
@@ -185,8 +188,9 @@ fn a_shared_address_is_named_with_its_remedy() {
             Agent::start(&site.cluster, &machine, &[])
         });
         for name in ["a", "b"] {
-            let message = site.wait_for_connected(name, "False/SharedAddress");
-            assert!(message.contains("10.0.2.15") && message.contains("agent.iface"), "{message}");
+            for words in ["10.0.2.15", "agent.iface"] {
+                site.wait_for_connected_message(name, "False/SharedAddress", words);
+            }
         }
         site.configure(&json!({"agent": {"iface": UPLINK}}));
         for name in ["a", "b"] {
@@ -196,7 +200,7 @@ fn a_shared_address_is_named_with_its_remedy() {
 }
 
 #[test]
-fn a_node_that_answers_only_by_its_kernel_is_no_outage() {
+fn a_peer_without_a_probing_agent_is_no_outage() {
     site::run(&[], |site| {
         let _agent = site.node("a", &dual_stack(1));
         for (name, number) in [("flannel", 2), ("older", 3)] {

@@ -31,7 +31,7 @@ fn names(subnet: IpNet) -> [&'static str; 3] {
 }
 
 impl<'a> FlannelNode<'a> {
-    /// A dual-stack one. Its CNI list is what flannel's plugin hands on to the bridge plugin.
+    /// A dual-stack node. Its CNI configuration is what flannel's plugin hands on to the bridge plugin.
     pub fn new(site: &'a Site, name: &str, subnets: &[String]) -> Self {
         let machine = site.machine(name, subnets);
         let disk = Disk::of(&site.cluster, &machine);
@@ -111,7 +111,7 @@ impl<'a> FlannelNode<'a> {
         }
     }
 
-    /// Waits until it has reported the network up.
+    /// Waits until flanneld has reported the network up.
     pub fn start_real(&self, flanneld: &Path) -> Process {
         let config = self.disk.root.join("net-conf.json");
         let settings = json!({

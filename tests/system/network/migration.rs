@@ -1,18 +1,16 @@
-use std::{io::Write, path::PathBuf};
+//! Moving a node from flannel and back, and `moorline agent --cleanup`.
 
-use support::{cluster::condition, process::Process};
+use std::path::PathBuf;
+
+use support::{cluster::condition, process::Process, wait};
 
 use super::{
-    agent::{
-        Agent, CAPABILITIES, {self},
-    },
+    agent::{self, Agent, CAPABILITIES},
     flannel::FlannelNode,
     pod::Connection,
-    site::{
-        Site, device, dual_stack, {self},
-    },
+    site::{self, Site, device, dual_stack},
 };
-use crate::lab::{Machine, output_of};
+use crate::lab::{Machine, UPLINK, output_of};
 
 fn clean_up(agent: &mut Agent, flags: &[&str]) {
     agent.process.stop();
@@ -22,7 +20,7 @@ fn clean_up(agent: &mut Agent, flags: &[&str]) {
 
 /// Moves a node from flannel to Moorline and back, beside one of each, while its pod talks to theirs.
 /// `start_flannel` gives flanneld's process, if it has one.
-fn there_and_back(site: &Site, start_flannel: impl Fn(&FlannelNode) -> Option<Process>) {
+fn migrate_and_return(site: &Site, start_flannel: impl Fn(&FlannelNode) -> Option<Process>) {
     let moorline = site.node("moorline", &dual_stack(1));
     let [staying, moving] =
         [("staying", 2), ("moving", 3)].map(|(name, n)| FlannelNode::new(site, name, &dual_stack(n)));
@@ -30,7 +28,9 @@ fn there_and_back(site: &Site, start_flannel: impl Fn(&FlannelNode) -> Option<Pr
     let is_by_hand = flanneld.is_none();
     let route_by_hand = || {
         let routes = [(&staying, "moorline"), (&staying, "moving"), (&moving, "moorline"), (&moving, "staying")];
-        routes.into_iter().filter(|_| is_by_hand).for_each(|(node, peer)| node.route_by_hand(peer));
+        if is_by_hand {
+            routes.into_iter().for_each(|(node, peer)| node.route_by_hand(peer));
+        }
     };
     route_by_hand();
     let (others, pod) = ([site.pod(&moorline), staying.pod()], moving.pod());
@@ -66,7 +66,7 @@ fn there_and_back(site: &Site, start_flannel: impl Fn(&FlannelNode) -> Option<Pr
         stream.assert_nothing_was_lost();
     }
 
-    // The long way back leaves flannel nothing to take over, and costs a pause.
+    // A full cleanup leaves flannel nothing to take over, so traffic pauses until flannel has started.
     flanneld.as_mut().map(Process::stop);
     agent.relaunch();
     site.wait_for_unavailable("moving", "False/MoorlineIsUp");
@@ -81,9 +81,9 @@ fn there_and_back(site: &Site, start_flannel: impl Fn(&FlannelNode) -> Option<Pr
 }
 
 #[test]
-fn a_node_set_up_as_flannel_does_it_is_taken_over_in_place_and_handed_back() {
+fn a_simulated_flannel_node_migrates_in_place() {
     site::run(&[], |site| {
-        there_and_back(&site, |node| {
+        migrate_and_return(&site, |node| {
             node.start_by_hand();
             None
         });
@@ -91,12 +91,10 @@ fn a_node_set_up_as_flannel_does_it_is_taken_over_in_place_and_handed_back() {
 }
 
 #[test]
-fn a_real_flanneld_s_node_is_taken_over_in_place_and_handed_back() {
-    let Some(flanneld) = std::env::var_os("FLANNELD").filter(|path| !path.is_empty()).map(PathBuf::from) else {
-        // Past the test runner's capture. flanneld is not packaged, so CI does without.
-        return writeln!(std::io::stderr(), "\n*** NOT RUN: set FLANNELD to test against a real flanneld").unwrap();
-    };
-    site::run(&[], |site| there_and_back(&site, |node| Some(node.start_real(&flanneld))));
+#[ignore = "it needs flanneld, which is not packaged; name the binary in FLANNELD"]
+fn a_real_flannel_node_migrates_in_place() {
+    let flanneld = PathBuf::from(std::env::var_os("FLANNELD").expect("FLANNELD must name a flanneld binary"));
+    site::run(&[], |site| migrate_and_return(&site, |node| Some(node.start_real(&flanneld))));
 }
 
 fn everything_on(machine: &Machine) -> Vec<String> {
@@ -112,7 +110,7 @@ fn everything_on(machine: &Machine) -> Vec<String> {
 }
 
 #[test]
-fn cleanup_takes_back_all_that_the_agent_added() {
+fn cleanup_removes_all_that_the_agent_added() {
     site::run(&["--direct-routing"], |site| {
         let _peer = site.node("peer", &dual_stack(1));
         let node = FlannelNode::new(&site, "a", &dual_stack(2));
@@ -122,6 +120,10 @@ fn cleanup_takes_back_all_that_the_agent_added() {
             let listed = [&node.disk.cni_conf_dir, &node.disk.cni_bin_dir].map(|folder| folder.read_dir().unwrap());
             listed.into_iter().flatten().map(|file| file.unwrap().path()).collect::<std::collections::BTreeSet<_>>()
         };
+        // The kernel marks a new link as up, and gives it its link-local route, only after a moment.
+        wait::until("the uplink to come up", || {
+            device(&node.machine, UPLINK)["operstate"] == "UP" && node.machine.run("ip -6 route").contains("fe80::/64")
+        });
         let before = (everything_on(&node.machine), files());
 
         let mut agent = Agent::start(&site.cluster, &node.machine, &[]);

@@ -2,15 +2,15 @@
 
 pub mod agent;
 mod connected;
-mod faults;
+mod firewall;
 mod flannel;
-mod healing;
+mod host_errors;
 mod migration;
 mod offline;
 mod peers;
 pub mod pod;
 mod recovery;
-mod rules;
-mod site;
+mod repair;
+pub mod site;
 mod traffic;
 mod uplink;

@@ -1,22 +1,20 @@
+//! Starting from the saved state, with no API server.
+
 use serde_json::json;
 use support::wait;
 
 use super::{
-    agent::{
-        Agent, Disk, {self},
-    },
+    agent::{self, Agent, Disk},
     pod::Connection,
-    site::{
-        device, dual_stack, ipv4, route_device, {self},
-    },
+    site::{self, device, dual_stack, ipv4, route_device},
 };
 use crate::lab;
 
 #[test]
-fn after_a_reboot_with_no_api_server_the_network_is_rebuilt_from_saved_state() {
+fn a_reboot_rebuilds_the_network_from_saved_state() {
     site::run(&["--vni=9"], |mut site| {
         let (mut a, b) = (site.node("a", &dual_stack(1)), site.node("b", &dual_stack(2)));
-        site.phantom("leaving", &ipv4(3)[0], 103);
+        site.fake_peer("leaving", &ipv4(3)[0], 103);
         let state = a.disk.state_dir.join("state.jsonl");
         wait::until("the peers to be saved", || {
             let saved = std::fs::read_to_string(&state).unwrap();
@@ -54,7 +52,7 @@ fn after_a_reboot_with_no_api_server_the_network_is_rebuilt_from_saved_state() {
 
 /// More entries than fit into one batch, one datagram of a dump, or the buffer for the kernel's events.
 #[test]
-fn five_thousand_saved_peers_are_routed_and_mended() {
+fn five_thousand_saved_peers_stay_routed() {
     lab::run(|lab| {
         if !agent::can_run() {
             return;

@@ -1,23 +1,23 @@
+//! Peers that are broken, in conflict or behind NAT.
+
 use serde_json::json;
 use support::{cluster::API, wait};
 
-use super::site::{
-    dual_stack, ipv4, route_device, {self},
-};
+use super::site::{self, dual_stack, ipv4, route_device};
 
 #[test]
-fn a_single_stack_peer_is_routed_and_a_broken_one_reported() {
+fn only_broken_peers_are_skipped() {
     site::run(&[], |site| {
         let (a, b, single) =
             (site.node("a", &dual_stack(1)), site.node("b", &dual_stack(2)), site.node("single", &ipv4(3)));
-        site.phantom("broken", &ipv4(4)[0], 104);
-        site.phantom("other", &ipv4(5)[0], 105);
+        site.fake_peer("broken", &ipv4(4)[0], 104);
+        site.fake_peer("other", &ipv4(5)[0], 105);
         a.wait_for_peers(4, 0);
         site.annotate("broken", &json!({"backend-data": r#"{"VNI":1,"VtepMAC":"#}));
         site.annotate("other", &json!({"backend-type": "wireguard"}));
         a.wait_for_peers(2, 2);
-        a.process.wait_for_log("skipping the peer broken: its SubnetLease is not Announced: BadAnnouncement");
-        a.process.wait_for_log("skipping the peer other: its backend is \"wireguard\"");
+        a.process.wait_for_log("skipping a peer peer=broken reason=its SubnetLease is not Announced: BadAnnouncement");
+        a.process.wait_for_log("skipping a peer peer=other reason=its backend is \"wireguard\"");
         assert_eq!([4, 5].map(|number| route_device(&a.machine, &ipv4(number)[0])), ["", ""]);
         let pod = site.pod(&a);
         pod.assert_reaches(&site.pod(&b));
@@ -26,7 +26,7 @@ fn a_single_stack_peer_is_routed_and_a_broken_one_reported() {
 }
 
 #[test]
-fn of_two_nodes_with_one_pod_cidr_the_older_keeps_its_route_throughout() {
+fn the_older_node_keeps_a_contested_route() {
     site::run(&[], |site| {
         let (a, older) = (site.node("a", &ipv4(1)), site.node("older", &ipv4(2)));
         let (here, there) = (site.pod(&a), site.pod(&older));
@@ -35,10 +35,8 @@ fn of_two_nodes_with_one_pod_cidr_the_older_keeps_its_route_throughout() {
 
         let newer = site.launch_agent(&site.machine("newer", &ipv4(2)));
         site.cluster.wait_for_condition(&format!("{API}/subnetleases/newer"), "Ready", "False/Conflict");
-        wait::until("the conflict in the Node's condition", || {
-            site.wait_for_unavailable("newer", "True/MoorlineLeaseNotReady").contains("Conflict")
-        });
-        a.process.wait_for_log("skipping the peer newer: its SubnetLease is not Ready: Conflict");
+        site.wait_for_unavailable_message("newer", "True/MoorlineLeaseNotReady", "Conflict");
+        a.process.wait_for_log("skipping a peer peer=newer reason=its SubnetLease is not Ready: Conflict");
         assert!(!newer.disk.cni_list().exists(), "its pods would get the older node's addresses");
 
         site.cluster.delete("/api/v1/nodes/newer");
@@ -48,7 +46,7 @@ fn of_two_nodes_with_one_pod_cidr_the_older_keeps_its_route_throughout() {
 }
 
 #[test]
-fn a_node_behind_nat_announces_its_public_ip_overwrite_until_that_is_removed() {
+fn a_node_behind_nat_announces_its_overwrite() {
     site::run(&[], |site| {
         let (a, mut b) = (site.node("a", &ipv4(1)), site.node("b", &ipv4(2)));
         let (here, there) = (site.pod(&a), site.pod(&b));
@@ -74,7 +72,8 @@ fn a_node_behind_nat_announces_its_public_ip_overwrite_until_that_is_removed() {
         assert_reached_at("192.0.2.12");
 
         site.annotate("b", &json!({"public-ip-overwrite": "nat.example.com"}));
-        b.process.wait_for_log("\"nat.example.com\" is no node's IPv4 address");
+        b.process.wait_for_log("is no node's IPv4 address");
+        b.process.wait_for_log("value=\"nat.example.com\"");
         assert_reached_at("192.0.2.12");
     });
 }

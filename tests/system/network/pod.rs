@@ -8,9 +8,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, AtomicU32, Ordering},
     },
-    thread::{
-        JoinHandle, {self},
-    },
+    thread::{self, JoinHandle},
     time::Duration,
 };
 
@@ -37,7 +35,7 @@ impl Deref for Pod {
 }
 
 impl Pod {
-    /// By the first CNI list on the disk, as a container runtime would.
+    /// Uses the first CNI configuration on the disk, as a container runtime would.
     #[track_caller]
     pub fn plug_in(lab: &Lab, machine: &Machine, disk: &Disk) -> Self {
         Self::plug_in_with(lab, machine, disk, &json!({}))
@@ -84,8 +82,11 @@ impl Pod {
             let size = self.mtu().min(other.mtu()) - if own.is_ipv4() { 28 } else { 48 };
             let ping = format!("ping -n -c 1 -W 1 -M do -s {size} {theirs}");
             wait::until_ok(&format!("{ping} in {}", self.name), || self.try_run(&ping));
-            let mut connection = Connection::open(self, other, theirs);
-            assert_eq!(connection.source(), own);
+            // A direct route is added a moment before the firewall stops masquerading the traffic that takes it.
+            let mut connection = wait::until_ok(&format!("a connection from {own}"), || {
+                let connection = Connection::open(self, other, theirs);
+                if connection.source() == own { Ok(connection) } else { Err(connection.source()) }
+            });
             connection.assert_carries_bulk();
         }
     }

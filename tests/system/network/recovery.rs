@@ -5,9 +5,7 @@ use support::{cluster::API, wait};
 
 use super::{
     agent::Agent,
-    site::{
-        Site, device, ipv4, route_device, {self},
-    },
+    site::{self, Site, device, ipv4, route_device},
 };
 
 fn requests_about_other_nodes(site: &Site) -> Vec<String> {
@@ -27,11 +25,11 @@ fn wait_for_route(agent: &Agent, number: u8, device: &str) {
 }
 
 #[test]
-fn routes_stay_while_their_nodes_live_whatever_happens_to_the_leases() {
+fn routes_outlive_their_leases() {
     site::run(&[], |mut site| {
         let (mut a, b) = (site.node("a", &ipv4(1)), site.node("b", &ipv4(2)));
         for number in 3..43 {
-            site.phantom(&format!("phantom-{number}"), &ipv4(number)[0], 100 + number);
+            site.fake_peer(&format!("fake-{number}"), &ipv4(number)[0], 100 + number);
         }
         a.wait_for_peers(41, 0);
         let (here, there) = (site.pod(&a), site.pod(&b));
@@ -40,7 +38,7 @@ fn routes_stay_while_their_nodes_live_whatever_happens_to_the_leases() {
         assert_eq!(requests_about_other_nodes(&site), [""; 0]);
         // The route of a deleted Node goes, which also shows that the agent has seen all that came before.
         let delete_node = |site: &Site, a: &Agent, number: u8| {
-            site.cluster.delete(&format!("/api/v1/nodes/phantom-{number}"));
+            site.cluster.delete(&format!("/api/v1/nodes/fake-{number}"));
             wait_for_route(a, number, "");
             a.wait_for_peers(43 - u32::from(number), 0);
         };
@@ -70,11 +68,11 @@ fn routes_stay_while_their_nodes_live_whatever_happens_to_the_leases() {
 }
 
 #[test]
-fn a_kept_route_goes_when_its_subnet_has_another_holder() {
+fn a_retained_route_yields_to_a_new_holder() {
     site::run(&[], |mut site| {
         let a = site.node("a", &ipv4(1));
-        site.phantom("old", &ipv4(2)[0], 102);
-        site.phantom("new", &ipv4(2)[0], 103);
+        site.fake_peer("old", &ipv4(2)[0], 102);
+        site.fake_peer("new", &ipv4(2)[0], 103);
         site.cluster.wait_for_condition(&format!("{API}/subnetleases/new"), "Ready", "False/Conflict");
         // The operator is about to stop, and the conflict can show before the Node's annotations do.
         site.cluster.wait_for_condition(&format!("{API}/subnetleases/new"), "Announced", "True");
@@ -95,22 +93,25 @@ fn a_kept_route_goes_when_its_subnet_has_another_holder() {
 }
 
 #[test]
-fn rules_and_settings_outlive_the_pool_and_config_crds() {
+fn the_config_outlives_its_crds() {
     site::run(&[], |mut site| {
         site.configure(&json!({"vni": 7, "nonMasqueradeCIDRs": ["198.51.100.0/24"]}));
         site.cluster.apply(
             "{apiVersion: moorline.dev/v1alpha1, kind: SubnetPool, metadata: {name: all}, spec: {cidrs: [10.244.0.0/16]}}",
         );
         let mut a = site.node("a", &[]);
-        site.phantom("first", &ipv4(2)[0], 102);
-        site.phantom("second", &ipv4(3)[0], 103);
-        let picture = |a: &Agent| {
+        site.fake_peer("first", &ipv4(2)[0], 102);
+        site.fake_peer("second", &ipv4(3)[0], 103);
+        let rules_and_files = |a: &Agent| {
             let subnet_file = std::fs::read_to_string(&a.disk.subnet_file).unwrap();
-            [a.machine.run("nft list table inet moorline"), a.machine.run("iptables -S"), subnet_file]
+            [site::nft_table(&a.machine), a.machine.run("iptables -S"), subnet_file]
         };
-        wait::until("the pool's range", || picture(&a).iter().all(|text| text.contains("10.244.0.0/16")));
+        wait::until("the pool's range", || rules_and_files(&a).iter().all(|text| text.contains("10.244.0.0/16")));
+        wait_for_route(&a, 2, "flannel.7");
         wait_for_route(&a, 3, "flannel.7");
-        let before = picture(&a);
+        // The rules follow a new VNI a moment after the routes.
+        wait::until("the rules for the new VNI", || site::nft_table(&a.machine).contains("flannel.7"));
+        let before = rules_and_files(&a);
 
         site.operator.process.stop();
         site.cluster.patch(&format!("{API}/subnetpools/all"), &json!({"metadata": {"finalizers": null}}));
@@ -121,7 +122,7 @@ fn rules_and_settings_outlive_the_pool_and_config_crds() {
             site.cluster.delete(&format!("/api/v1/nodes/{name}"));
             site.cluster.delete(&format!("{API}/subnetleases/{name}"));
             wait_for_route(&a, number, "");
-            assert_eq!(picture(&a), before);
+            assert_eq!(rules_and_files(&a), before);
             assert!(!device(&a.machine, "flannel.7").is_null());
             a.relaunch();
         }
@@ -129,7 +130,7 @@ fn rules_and_settings_outlive_the_pool_and_config_crds() {
 }
 
 #[test]
-fn agents_follow_an_etcd_restore_even_if_they_were_offline() {
+fn agents_follow_an_etcd_restore() {
     site::run(&[], |mut site| {
         let (online, offline) = (site.node("a", &ipv4(1)), site.node("b", &ipv4(2)));
         online.wait_for_peers(1, 0);
@@ -141,15 +142,16 @@ fn agents_follow_an_etcd_restore_even_if_they_were_offline() {
         for _ in 0..100 {
             write(&site);
         }
-        site.phantom("lost", &ipv4(3)[0], 103);
-        site.phantom("also-lost", &ipv4(4)[0], 104);
+        site.fake_peer("lost", &ipv4(3)[0], 103);
+        site.fake_peer("also-lost", &ipv4(4)[0], 104);
+        online.wait_for_peers(3, 0);
         offline.wait_for_peers(3, 0);
         let old_version = write(&site);
 
         let port = site.cluster.plane.address.port();
         offline.machine.run(&format!("iptables -A OUTPUT -p tcp --dport {port} -j REJECT --reject-with tcp-reset"));
         site.cluster.restore_etcd(&snapshot);
-        site.phantom("new", &ipv4(3)[0], 105);
+        site.fake_peer("new", &ipv4(3)[0], 105);
         let follows = |agent: &Agent| {
             wait_for_route(agent, 4, "");
             wait::until("the new holder alone", || {

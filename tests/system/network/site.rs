@@ -10,14 +10,10 @@ use support::{
 };
 
 use super::{
-    agent::{
-        Agent, Disk, {self},
-    },
+    agent::{self, Agent, Disk},
     pod::Pod,
 };
-use crate::lab::{
-    Lab, Machine, {self},
-};
+use crate::lab::{self, Lab, Machine};
 
 pub const FLANNEL: &str = "flannel.alpha.coreos.com";
 
@@ -75,7 +71,7 @@ impl Site<'_> {
     }
 
     /// A Node with an IPv4 subnet and no machine, announced as flannel would.
-    pub fn phantom(&self, name: &str, subnet: &str, number: u8) {
+    pub fn fake_peer(&self, name: &str, subnet: &str, number: u8) {
         let address = format!("192.0.2.{number}");
         self.cluster.add_node(name, &address, &json!({"spec": {"podCIDRs": [subnet]}}));
         let data = backend_data(&format!("02:aa:00:00:00:{number:02x}"));
@@ -106,26 +102,41 @@ impl Site<'_> {
         });
     }
 
-    /// Waits until the lease's `Connected` reads as `expected`, such as `False/AgentDown`. Returns its message.
+    /// Waits until the lease's `Connected` reads as `expected`, such as `False/AgentDown`.
     #[track_caller]
-    pub fn wait_for_connected(&self, node: &str, expected: &str) -> String {
-        let lease = self.cluster.wait_for_condition(&format!("{API}/subnetleases/{node}"), "Connected", expected);
-        text(&condition(&lease, "Connected")["message"]).into()
+    pub fn wait_for_connected(&self, node: &str, expected: &str) {
+        self.wait_for_connected_message(node, expected, "");
     }
 
-    /// Waits until `NetworkUnavailable` reads as `expected`, such as `False/MoorlineIsUp`. Returns its message.
+    /// Also waits until the message contains `words`, since a message can change while the reason stays.
     #[track_caller]
-    pub fn wait_for_unavailable(&self, node: &str, expected: &str) -> String {
-        wait::until_ok(&format!("NetworkUnavailable={expected} on {node}"), || {
-            let node = self.cluster.get(&format!("/api/v1/nodes/{node}"));
-            let found = condition(&node, "NetworkUnavailable");
-            let holds = format!("{}/{}", text(&found["status"]), text(&found["reason"])) == expected;
-            if holds { Ok(text(&found["message"]).to_owned()) } else { Err(found.clone()) }
-        })
+    pub fn wait_for_connected_message(&self, node: &str, expected: &str, words: &str) {
+        self.wait_for_condition(&format!("{API}/subnetleases/{node}"), "Connected", expected, words);
+    }
+
+    /// Waits until the Node's `NetworkUnavailable` reads as `expected`, such as `False/MoorlineIsUp`.
+    #[track_caller]
+    pub fn wait_for_unavailable(&self, node: &str, expected: &str) {
+        self.wait_for_unavailable_message(node, expected, "");
+    }
+
+    #[track_caller]
+    pub fn wait_for_unavailable_message(&self, node: &str, expected: &str, words: &str) {
+        self.wait_for_condition(&format!("/api/v1/nodes/{node}"), "NetworkUnavailable", expected, words);
+    }
+
+    #[track_caller]
+    fn wait_for_condition(&self, path: &str, type_: &str, expected: &str, words: &str) {
+        wait::until_ok(&format!("{type_}={expected} with {words:?} on {path}"), || {
+            let object = self.cluster.request("GET", path, &Value::Null).unwrap_or_default();
+            let found = condition(&object, type_);
+            let state = format!("{}/{}", text(&found["status"]), text(&found["reason"]));
+            if state == expected && text(&found["message"]).contains(words) { Ok(()) } else { Err(found.clone()) }
+        });
     }
 }
 
-/// It names a port on the lab's bridge where nothing listens.
+/// Writes a kubeconfig that names a port on the lab's bridge where nothing listens.
 pub fn kubeconfig_of_no_cluster(folder: &Path) -> PathBuf {
     let kubeconfig = json!({
         "current-context": "lab",
@@ -139,6 +150,16 @@ pub fn kubeconfig_of_no_cluster(folder: &Path) -> PathBuf {
 
 pub fn backend_data(mac: &str) -> String {
     format!(r#"{{"VNI":1,"VtepMAC":"{mac}"}}"#)
+}
+
+pub fn nft_table(machine: &Machine) -> String {
+    machine.run("nft list table inet moorline")
+}
+
+/// The kernel gives the table a new handle each time that it is replaced.
+pub fn nft_table_handle(machine: &Machine) -> u64 {
+    let listing = machine.run("nft --handle list table inet moorline");
+    listing.lines().next().unwrap().rsplit(' ').next().unwrap().parse().unwrap()
 }
 
 /// `Null` if there is no such device.

@@ -1,17 +1,17 @@
+//! Pod traffic on each backend and IP family.
+
 use serde_json::json;
 use support::{cluster::NAMESPACE, wait};
 
 use super::{
     agent::Agent,
     pod::Connection,
-    site::{
-        device, dual_stack, ipv4, ipv6, route_device, {self},
-    },
+    site::{self, device, dual_stack, ipv4, ipv6, route_device},
 };
 use crate::lab::{BRIDGE, UPLINK};
 
 #[test]
-fn pods_exchange_full_size_pings_and_tcp_on_each_backend_and_family() {
+fn pods_reach_each_other_on_every_backend() {
     site::run(&[], |site| {
         let subnets = [("a", dual_stack(1)), ("b", dual_stack(2)), ("v4", ipv4(3)), ("v6", ipv6(4))];
         let agents = subnets.each_ref().map(|(name, subnets)| site.node(name, subnets));
@@ -59,8 +59,8 @@ fn pods_exchange_full_size_pings_and_tcp_on_each_backend_and_family() {
 }
 
 #[test]
-fn dual_stack_passes_full_size_pings_over_an_mtu_of_1414() {
-    site::run(&["--lease-duration=4s"], |site| {
+fn dual_stack_works_over_an_mtu_of_1414() {
+    site::run(&[], |site| {
         let agents = [("a", 1), ("b", 2)].map(|(name, number)| {
             let machine = site.machine(name, &dual_stack(number));
             machine.run(&format!("ip link set {UPLINK} mtu 1414"));
@@ -77,7 +77,13 @@ fn dual_stack_passes_full_size_pings_over_an_mtu_of_1414() {
             FLANNEL_IPV6_NETWORK=fd00:244:0:1::/64\nFLANNEL_IPV6_SUBNET=fd00:244:0:1::1/64\n\
             FLANNEL_MTU=1344\nFLANNEL_IPMASQ=true\n";
         assert_eq!(std::fs::read_to_string(&a.disk.subnet_file).unwrap(), expected);
+    });
+}
 
+#[test]
+fn the_agent_renews_each_claim() {
+    site::run(&["--lease-duration=4s"], |site| {
+        let _agent = site.node("a", &dual_stack(1));
         for claim in ["subnet-10-244-1-0-24", "subnet-fd00-244-0-1---64"] {
             let path = format!("/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases/{claim}");
             let renewed = || site.cluster.get(&path)["spec"]["renewTime"].take();
@@ -88,7 +94,7 @@ fn dual_stack_passes_full_size_pings_over_an_mtu_of_1414() {
 }
 
 #[test]
-fn direct_routing_keeps_the_tunnel_for_a_node_behind_a_router() {
+fn direct_routing_tunnels_to_a_node_behind_a_router() {
     site::run(&["--direct-routing"], |site| {
         site.lab.run(&format!("ip address add 198.51.100.1/24 dev {BRIDGE}"));
         std::fs::write("/proc/sys/net/ipv4/ip_forward", "1").unwrap();

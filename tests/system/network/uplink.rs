@@ -1,15 +1,11 @@
-//! Machines with several interfaces, changing addresses and a past.
+//! Machines with several interfaces, changing addresses, or leftovers from an earlier subnet.
 
 use serde_json::json;
 use support::{cluster::API, wait};
 
 use super::{
-    agent::{
-        Agent, CAPABILITIES, {self},
-    },
-    site::{
-        Site, device, dual_stack, ipv4, {self},
-    },
+    agent::{self, Agent, CAPABILITIES},
+    site::{self, Site, device, dual_stack, ipv4},
 };
 use crate::lab::{UPLINK, output_of};
 
@@ -38,7 +34,7 @@ fn pod_traffic_waits_for_a_vpn_that_goes_away() {
         here.assert_reaches(&there);
         let assert_waits = |a: &Agent| {
             a.process.wait_for_log("pod traffic waits for it");
-            assert!(site.wait_for_unavailable("a", "True/MoorlineNoUplink").contains("10.8.0.1"));
+            site.wait_for_unavailable_message("a", "True/MoorlineNoUplink", "10.8.0.1");
             assert!(device(&a.machine, "flannel.1").is_null());
             assert_eq!(site.annotation("a", "public-ip"), "10.8.0.1");
         };
@@ -72,17 +68,17 @@ fn plain_routes_that_go_with_a_vpn_leak_nothing() {
         let (here, there) = (site.pod(&a), site.pod(&b));
         site.lab.run("iptables -t raw -A PREROUTING -d 10.244.0.0/16");
         let leaked = || site.lab.run("iptables -t raw -v -S PREROUTING 1");
-        for (fault, repair) in [
+        for (damage, repair) in [
             ("ip link set wg0 down", Some("ip link set wg0 up")),
             ("ip address flush dev wg0", Some("ip address add 10.8.0.1/24 dev wg0")),
             ("ip link delete wg0", None),
         ] {
             here.assert_reaches(&there);
-            a.machine.run(fault);
-            wait::until("the guard", || a.machine.run("nft list table inet moorline").contains("chain stranded"));
+            a.machine.run(damage);
+            wait::until("the drop rules", || site::nft_table(&a.machine).contains("chain stranded"));
             let before = leaked();
             assert!(here.try_run(&format!("ping -n -c 1 -W 1 {}", there.addresses[0])).is_err());
-            assert_eq!(leaked(), before, "after `{fault}`, a pod's packet has left by the default route");
+            assert_eq!(leaked(), before, "after `{damage}`, a pod's packet has left by the default route");
             if let Some(repair) = repair {
                 a.machine.run(repair);
             }
@@ -97,7 +93,7 @@ fn direct_routes_that_go_with_a_vpns_address_leak_nothing() {
         let (here, there) = (site.pod(&a), site.pod(&b));
         here.assert_reaches(&there);
         a.machine.run("ip address flush dev wg0");
-        wait::until("the guard", || a.machine.run("nft list table inet moorline").contains("chain stranded"));
+        wait::until("the drop rules", || site::nft_table(&a.machine).contains("chain stranded"));
         a.machine.run("ip address add 10.8.0.1/24 dev wg0");
         here.assert_reaches(&there);
     });
@@ -120,7 +116,7 @@ fn a_node_whose_address_changes_recovers() {
 }
 
 #[test]
-fn each_node_takes_the_first_entry_of_ifaces_that_it_has() {
+fn each_node_takes_its_first_match_in_ifaces() {
     site::run(&[], |site| {
         let nodes =
             [("a", "lan0", ""), ("b", "enp1s0", ""), ("annotated", "lan0", ""), ("flagged", "lan0", "--iface=eth0")];
@@ -136,8 +132,10 @@ fn each_node_takes_the_first_entry_of_ifaces_that_it_has() {
         for (name, address) in
             [("a", "172.20.0.1"), ("b", "172.20.0.2"), ("annotated", "192.0.2.13"), ("flagged", "192.0.2.14")]
         {
-            wait::until("the new settings", || site.annotation(name, "backend-data").contains(r#""VNI":2"#));
-            assert_eq!(site.annotation(name, "public-ip"), address);
+            // The annotation and the settings reach an agent by separate watches, in either order.
+            let announced =
+                || (site.annotation(name, "backend-data").contains(r#""VNI":2"#), site.annotation(name, "public-ip"));
+            wait::until_eq("the address under the new settings", announced, (true, address.to_owned()));
         }
     });
 }
@@ -169,7 +167,7 @@ fn a_node_that_lists_its_pod_bridge_stays_routed() {
 }
 
 #[test]
-fn a_node_that_joins_again_reaches_the_holder_of_its_old_subnets() {
+fn a_rejoined_node_reaches_its_old_subnets() {
     site::run(&[], |site| {
         let a = site.node("a", &dual_stack(1));
         site.pod(&a).run("ip link delete eth0");
@@ -182,7 +180,7 @@ fn a_node_that_joins_again_reaches_the_holder_of_its_old_subnets() {
 }
 
 #[test]
-fn cleanup_takes_the_addresses_off_a_bridge_with_no_pods() {
+fn cleanup_clears_a_bridge_with_no_pods() {
     site::run(&[], |site| {
         let mut a = site.node("a", &dual_stack(1));
         site.pod(&a).run("ip link delete eth0");

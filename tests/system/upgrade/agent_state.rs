@@ -1,6 +1,6 @@
 //! The present agent, on the disk that a released agent left.
 
-use std::{fs, net::SocketAddr};
+use std::fs;
 
 use serde_json::{Value, json};
 use support::{
@@ -11,18 +11,12 @@ use support::{
 };
 
 use crate::{
-    lab::{
-        Machine, {self},
-    },
-    network::agent::{
-        Agent, Disk, {self},
+    lab::{self, Machine},
+    network::{
+        agent::{self, Agent, Disk},
+        site,
     },
 };
-
-/// Where the lab's agents listen, on their machine's own loopback.
-pub fn metrics_address() -> SocketAddr {
-    ([127, 0, 0, 1], 10490).into()
-}
 
 /// The tunnels with their addresses, and the entries that lead to the peers.
 pub fn kernel_state(machine: &Machine) -> Vec<String> {
@@ -50,7 +44,7 @@ pub fn kernel_state(machine: &Machine) -> Vec<String> {
 }
 
 #[test]
-fn released_state_restores_the_same_network_with_no_api_server() {
+fn released_state_restores_the_same_network() {
     lab::run(|lab| {
         if !agent::can_run() {
             return;
@@ -58,14 +52,8 @@ fn released_state_restores_the_same_network_with_no_api_server() {
         let machine = lab.machine(NODE);
         for release in releases() {
             let folder = tempfile::tempdir().unwrap();
-            let (disk, kubeconfig) = (Disk::at(folder.path()), folder.path().join("kubeconfig"));
+            let (disk, kubeconfig) = (Disk::at(folder.path()), site::kubeconfig_of_no_cluster(folder.path()));
             release.restore_folder("agent/state", &disk.state_dir);
-            let nowhere = json!({
-                "current-context": "lab",
-                "contexts": [{"name": "lab", "context": {"cluster": "lab"}}],
-                "clusters": [{"name": "lab", "cluster": {"server": format!("http://{}:6443", lab::IPV4)}}],
-            });
-            fs::write(&kubeconfig, nowhere.to_string()).unwrap();
 
             let agent = Agent::launch(&machine, disk, &kubeconfig, &[]);
             agent.wait_until_ready();
@@ -90,7 +78,7 @@ fn the_agent_keeps_its_released_metrics() {
         cluster.add_node(NODE, &machine.ipv4.to_string(), &json!({"spec": {"podCIDRs": ["10.80.0.0/24"]}}));
         let _agent = Agent::start(&cluster, &machine, &[]);
         for release in releases() {
-            machine.enter(|| outputs::wait_for_released_metrics(&release, "agent", metrics_address()));
+            machine.enter(|| outputs::wait_for_released_metrics(&release, "agent", agent::METRICS));
         }
     });
 }

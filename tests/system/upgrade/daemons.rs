@@ -10,9 +10,7 @@ use std::{
 use serde_json::Value;
 use support::{cluster::Cluster, operator::Operator, process::Process, programs, recording::local_api::LocalApi, wait};
 
-use crate::lab::{
-    Machine, {self},
-};
+use crate::lab::{self, Machine};
 
 /// A link to the binary that one daemon runs at its next start.
 pub struct Binary(pub PathBuf);

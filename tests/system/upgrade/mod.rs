@@ -2,6 +2,7 @@
 
 mod agent_state;
 mod daemons;
+mod nftables;
 mod recorder;
 mod rolling;
 mod traffic;

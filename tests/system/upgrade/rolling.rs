@@ -20,9 +20,7 @@ use super::{
     traffic::Probe,
 };
 use crate::{
-    lab::{
-        Lab, {self},
-    },
+    lab::{self, Lab},
     network::{
         agent::{Agent, Disk},
         pod::Pod,
@@ -31,7 +29,7 @@ use crate::{
 
 const RELEASE_BINARY: &str = "MOORLINE_RELEASE_BINARY";
 const SECRET: &str = "/api/v1/namespaces/default/secrets/safe";
-const SCENE: &str = r#"
+const OBJECTS: &str = r#"
 apiVersion: v1
 kind: List
 items:
@@ -53,7 +51,7 @@ struct Node {
     pod: Pod,
 }
 
-struct Stage<'a> {
+struct Deployment<'a> {
     replicas: Vec<(Operator, Binary)>,
     nodes: Vec<Node>,
     edges: Vec<(EdgeNode, Binary)>,
@@ -67,30 +65,36 @@ struct Stage<'a> {
 #[ignore = "it needs a released binary; run `make upgrade-test`"]
 fn a_rolling_upgrade_loses_no_packet_record_or_copy() {
     lab::run(|lab| {
-        let mut stage = Stage::on_the_release(lab);
-        let [here, there] = [0, 1].map(|index| &stage.nodes[index].pod);
+        let mut deployment = Deployment::on_the_release(lab);
+        let [here, there] = [0, 1].map(|index| &deployment.nodes[index].pod);
         let streams = [here.stream_to(there), there.stream_to(here)];
-        let (serial, records, subnets) = (stage.bind.serial(), stage.bind.records(), stage.subnets());
-        let in_bind = probe_name(stage.bind.address, "shops.example.com");
-        let built_in: Vec<_> =
-            stage.replicas.iter().map(|(operator, _)| probe_name(operator.dns, "shops.moorline.internal")).collect();
-        let copies: Vec<_> = stage.edges.iter().map(|(edge, _)| probe_copy(edge)).collect();
+        let (serial, records, subnets) = (deployment.bind.serial(), deployment.bind.records(), deployment.subnets());
+        let in_bind = probe_name(deployment.bind.address, "shops.example.com");
+        let built_in: Vec<_> = deployment
+            .replicas
+            .iter()
+            .map(|(operator, _)| probe_name(operator.dns, "shops.moorline.internal"))
+            .collect();
+        let copies: Vec<_> = deployment.edges.iter().map(|(edge, _)| probe_copy(edge)).collect();
 
-        install(&stage.cluster, &project_path(""));
+        install(&deployment.cluster, &project_path(""));
         for (index, probe) in built_in.iter().enumerate() {
-            stage.upgrade_replica(index, probe);
-            stage.assert_changes_are_followed(&format!("after-replica-{index}"));
+            deployment.upgrade_replica(index, probe);
+            deployment.assert_changes_are_followed(&format!("after-replica-{index}"));
         }
         for (index, probe) in copies.iter().enumerate() {
-            stage.upgrade_agent(index);
-            stage.upgrade_edge(index, probe);
+            deployment.upgrade_agent(index);
+            deployment.upgrade_edge(index, probe);
         }
-        stage.assert_changes_are_followed("after-all");
+        deployment.assert_changes_are_followed("after-all");
 
         streams.into_iter().for_each(|stream| stream.assert_nothing_was_lost());
         built_in.into_iter().chain(copies).chain([in_bind]).for_each(Probe::assert_never_failed);
-        assert_eq!((stage.bind.serial(), stage.bind.records(), stage.subnets()), (serial, records, subnets));
-        stage.wait_for_a_clean_status();
+        assert_eq!(
+            (deployment.bind.serial(), deployment.bind.records(), deployment.subnets()),
+            (serial, records, subnets)
+        );
+        deployment.wait_for_a_clean_status();
     });
 }
 
@@ -101,7 +105,7 @@ fn probe_name(server: SocketAddr, name: &'static str) -> Probe {
     })
 }
 
-/// It keeps the kubeconfig that the release wrote, as a running kubelet does.
+/// The probe keeps the kubeconfig that the release wrote, as a running kubelet does.
 fn probe_copy(edge: &EdgeNode) -> Probe {
     let local = edge.as_kubelet();
     Probe::start("an edge node's copy", move || {
@@ -111,7 +115,7 @@ fn probe_copy(edge: &EdgeNode) -> Probe {
     })
 }
 
-impl<'a> Stage<'a> {
+impl<'a> Deployment<'a> {
     fn on_the_release(lab: &'a Lab) -> Self {
         let [release, source] = [RELEASE_BINARY, RELEASE_SOURCE].map(|name| {
             PathBuf::from(env::var_os(name).unwrap_or_else(|| panic!("{name} is not set; run `make upgrade-test`")))
@@ -119,33 +123,33 @@ impl<'a> Stage<'a> {
         let (cluster, bind) = (Cluster::bare(&lab.options()), Nameserver::bind(true, ""));
         install(&cluster, &source);
         cluster.add_namespace("default");
-        cluster.apply(SCENE);
+        cluster.apply(OBJECTS);
         let mut spec = bind.spec(&cluster);
         spec["namespaceSelector"] = json!({});
         let provider = json!({"apiVersion": "moorline.dev/v1alpha1", "kind": "DnsProvider", "metadata": {"name": "corp"}, "spec": spec});
         cluster.create(&format!("{API}/dnsproviders"), &provider);
 
-        let mut stage =
+        let mut deployment =
             Self { replicas: Vec::new(), nodes: Vec::new(), edges: Vec::new(), bind, cluster, lab, release };
         for name in ["operator-0", "operator-1"] {
-            let binary = Binary::new(&stage.cluster, name, &stage.release);
+            let binary = Binary::new(&deployment.cluster, name, &deployment.release);
             // With agents enabled, the operator's admission policy applies to them.
             let flags = ["--agent-enabled", "--agent-image=example.com/moorline"];
-            let operator = programs::with_binary(&binary.0, || Operator::start(&stage.cluster, &flags));
+            let operator = programs::with_binary(&binary.0, || Operator::start(&deployment.cluster, &flags));
             binary.assert_is_run_by(&operator.process);
-            stage.replicas.push((operator, binary));
+            deployment.replicas.push((operator, binary));
         }
         for name in ["shop-1", "shop-2"] {
-            stage.add_node(name, &json!({"site": "shop", "node-role.kubernetes.io/edge": ""}));
-            stage.add_edge(name);
+            deployment.add_node(name, &json!({"site": "shop", "node-role.kubernetes.io/edge": ""}));
+            deployment.add_edge(name);
         }
-        stage.nodes[1].pod.assert_reaches(&stage.nodes[0].pod);
-        dns::wait_for(stage.bind.address, "shops.example.com", "A", &SHOP_ADDRESSES);
-        stage.wait_for_the_names();
-        stage
+        deployment.nodes[1].pod.assert_reaches(&deployment.nodes[0].pod);
+        dns::wait_for(deployment.bind.address, "shops.example.com", "A", &SHOP_ADDRESSES);
+        deployment.wait_for_the_names();
+        deployment
     }
 
-    /// Its agent is the release's.
+    /// The node runs the released agent.
     fn add_node(&mut self, name: &str, labels: &Value) {
         let (cluster, machine) = (&self.cluster, self.lab.machine(name));
         cluster.add_node(name, &machine.ipv4.to_string(), &json!({"metadata": {"labels": labels}}));
@@ -158,7 +162,7 @@ impl<'a> Stage<'a> {
         self.nodes.push(Node { agent, binary, pod });
     }
 
-    /// On the node that was added last.
+    /// Starts the released edge daemon on the node that was added last.
     fn add_edge(&mut self, name: &str) {
         let containers = json!([{"name": "main", "image": "example.com/till"}]);
         let spec = json!({"nodeName": name, "containers": containers, "imagePullSecrets": [{"name": "safe"}]});

@@ -3,13 +3,9 @@
 use std::{
     sync::{
         Arc, Mutex, MutexGuard,
-        mpsc::{
-            RecvTimeoutError, {self},
-        },
+        mpsc::{self, RecvTimeoutError},
     },
-    thread::{
-        JoinHandle, {self},
-    },
+    thread::{self, JoinHandle},
     time::Duration,
 };
 
@@ -17,14 +13,14 @@ const PAUSE: Duration = Duration::from_millis(20);
 
 pub struct Probe {
     name: String,
-    /// How many checks have passed. It is locked during each.
+    /// How many checks have passed. The lock is held during each check.
     passed: Arc<Mutex<u32>>,
     running: mpsc::Sender<()>,
     thread: JoinHandle<Result<(), String>>,
 }
 
 impl Probe {
-    /// The first `Err` ends it.
+    /// Repeats `check` until the first `Err`.
     pub fn start(name: &str, check: impl Fn() -> Result<(), String> + Send + 'static) -> Self {
         let (passed, (running, stopped)) = (Arc::new(Mutex::new(0)), mpsc::channel());
         let count = passed.clone();

@@ -23,10 +23,8 @@ use support::{
 
 use super::{RELEASE_SOURCE, agent_kubeconfig, agent_state, install};
 use crate::{
-    lab::{
-        Lab, {self},
-    },
-    network::agent::{Agent, Disk},
+    lab::{self, Lab},
+    network::agent::{self, Agent, Disk},
 };
 
 const EDGE_LABEL: &str = "node-role.kubernetes.io/edge";
@@ -88,7 +86,7 @@ fn add_providers(cluster: &Cluster, mut corp: Value, mut consul: Value, aws: Val
     }
 }
 
-/// The node gets one peer of each kind: routed, silent, refused and gone.
+/// The node gets one peer of each kind: routed, unannounced, refused and deleted.
 fn record_agent(release: &Release, lab: &Lab, cluster: &Cluster) -> [Agent; 2] {
     let lease = |node: &str| format!("{API}/subnetleases/{node}");
     let agents = [NODE, "shop-2"].map(|name| {
@@ -123,11 +121,15 @@ fn record_agent(release: &Release, lab: &Lab, cluster: &Cluster) -> [Agent; 2] {
 
     let Agent { machine, disk, .. } = &agents[0];
     wait::until("the routes to shop-2", || agent_state::kernel_state(machine).concat().contains("2001:db8::12"));
+    // The agent saves a peer a moment after it has added the routes.
+    wait::until("shop-2 to be saved", || {
+        fs::read_to_string(disk.state_dir.join("state.jsonl")).unwrap().contains("2001:db8::12")
+    });
     release.save_folder("agent/state", &disk.state_dir);
     release.write_lines("agent/kernel.txt", agent_state::kernel_state(machine));
     release.write("agent/subnet.env", fs::read(&disk.subnet_file).unwrap());
     release.write("agent/cni.conflist", fs::read(disk.cni_list()).unwrap());
-    release.write("surface/agent.metrics", machine.enter(|| outputs::metrics_page(agent_state::metrics_address())));
+    release.write("surface/agent.metrics", machine.enter(|| outputs::metrics_page(agent::METRICS)));
     agents
 }
 

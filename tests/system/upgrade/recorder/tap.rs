@@ -12,9 +12,7 @@ use support::{
     ports,
     recording::{
         NODE,
-        frames::{
-            Frame, Sender, {self},
-        },
+        frames::{self, Frame, Sender},
     },
     wait,
 };

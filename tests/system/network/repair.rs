@@ -1,3 +1,5 @@
+//! The agent undoes outside changes to the machine, and nothing else.
+
 use std::{fs, time::Instant};
 
 use serde_json::json;
@@ -5,14 +7,12 @@ use support::{cluster::API, wait};
 
 use super::{
     agent::Agent,
-    site::{
-        Site, backend_data, device, dual_stack, ipv4, route_device, {self},
-    },
+    site::{self, Site, backend_data, device, dual_stack, ipv4, route_device},
 };
 use crate::lab::UPLINK;
 
-/// All that the agent keeps, in a form that is the same after a repair.
-fn picture(site: &Site, agent: &Agent) -> Vec<String> {
+/// Everything that the agent manages, in a form that is the same after a repair.
+fn managed_state(site: &Site, agent: &Agent) -> Vec<String> {
     let commands = [
         "ip -4 route show proto 77",
         "ip -6 route show proto 77",
@@ -38,20 +38,20 @@ fn picture(site: &Site, agent: &Agent) -> Vec<String> {
 }
 
 #[test]
-fn every_kind_of_damage_is_mended_and_the_mac_stays() {
+fn every_kind_of_damage_is_repaired() {
     site::run(&[], |site| {
         let (a, b) = (site.node("a", &dual_stack(1)), site.node("b", &dual_stack(2)));
         let (here, there) = (site.pod(&a), site.pod(&b));
         here.assert_reaches(&there);
-        let whole = picture(&site, &a);
-        let mend = |kind: &str, name: &str, damage: &dyn Fn()| {
+        let intact = managed_state(&site, &a);
+        let assert_repaired = |kind: &str, name: &str, damage: &dyn Fn()| {
             let repairs = || a.metric(&format!("agent_repairs_total{{what=\"{kind}\"}}"));
             let before = repairs();
             damage();
             let damaged = Instant::now();
             wait::until(&format!("a repair after {name}"), || repairs() > before);
-            println!("{:>5} ms to mend {name}", damaged.elapsed().as_millis());
-            wait::until_eq(&format!("the node after {name}"), || picture(&site, &a), &whole[..]);
+            println!("{:>5} ms to repair {name}", damaged.elapsed().as_millis());
+            wait::until_eq(&format!("the node after {name}"), || managed_state(&site, &a), &intact[..]);
         };
 
         let peer_mac = device(&b.machine, "flannel.1")["address"].as_str().unwrap().to_owned();
@@ -76,22 +76,24 @@ fn every_kind_of_damage_is_mended_and_the_mac_stays() {
             ("fdb", &format!("bridge fdb replace {peer_mac} dev flannel.1 dst {} port 9", b.machine.ipv4)),
             ("rules", "nft flush ruleset"),
             ("rules", "nft flush chain inet moorline postrouting"),
+            ("rules", "nft flush set inet moorline pods4"),
+            ("rules", "nft add table inet moorline { flags dormant ; }"),
             ("rules", "iptables -F FORWARD"),
         ] {
-            mend(kind, line, &|| drop(a.machine.run(line)));
+            assert_repaired(kind, line, &|| drop(a.machine.run(line)));
         }
-        mend("sysctl", "forwarding off", &|| a.machine.set_sysctl("ipv4/ip_forward", "0"));
-        mend("file", "an edited CNI list", &|| fs::write(a.disk.cni_list(), "{}").unwrap());
-        mend("file", "a removed subnet.env", &|| fs::remove_file(&a.disk.subnet_file).unwrap());
-        mend("file", "a removed plugin", &|| fs::remove_file(a.disk.cni_bin_dir.join("portmap")).unwrap());
+        assert_repaired("sysctl", "forwarding off", &|| a.machine.set_sysctl("ipv4/ip_forward", "0"));
+        assert_repaired("file", "an edited CNI list", &|| fs::write(a.disk.cni_list(), "{}").unwrap());
+        assert_repaired("file", "a removed subnet.env", &|| fs::remove_file(&a.disk.subnet_file).unwrap());
+        assert_repaired("file", "a removed plugin", &|| fs::remove_file(a.disk.cni_bin_dir.join("portmap")).unwrap());
         let wrong = json!({"public-ip": null, "backend-data": backend_data("02:00:00:00:0b:ad")});
-        mend("annotations", "wrong annotations", &|| site.annotate("a", &wrong));
+        assert_repaired("annotations", "wrong annotations", &|| site.annotate("a", &wrong));
         here.assert_reaches(&there);
 
-        mend("device", "a new uplink", &|| a.machine.replace_uplink());
+        assert_repaired("device", "a new uplink", &|| a.machine.replace_uplink());
         here.assert_reaches(&there);
 
-        // With no tunnel in between, the kernel drops the routes of a link that goes down, and says nothing.
+        // With no tunnel in between, the kernel drops the routes of a link that goes down, without an event.
         site.configure(&json!({"directRouting": true}));
         wait::until_eq("a direct route", || route_device(&a.machine, "10.244.2.0/24"), UPLINK);
         for state in ["down", "up"] {
@@ -103,11 +105,11 @@ fn every_kind_of_damage_is_mended_and_the_mac_stays() {
 }
 
 #[test]
-fn a_restart_drops_no_packet_clears_stale_entries_and_leaves_the_rest() {
+fn a_restart_changes_only_stale_entries() {
     site::run(&[], |site| {
         let (mut a, b) = (site.node("a", &dual_stack(1)), site.node("b", &dual_stack(2)));
-        site.phantom("leaving", &ipv4(3)[0], 103);
-        site.phantom("changing", &ipv4(4)[0], 104);
+        site.fake_peer("leaving", &ipv4(3)[0], 103);
+        site.fake_peer("changing", &ipv4(4)[0], 104);
         a.wait_for_peers(3, 0);
         let (here, there) = (site.pod(&a), site.pod(&b));
         here.assert_reaches(&there);
@@ -135,13 +137,16 @@ fn a_restart_drops_no_packet_clears_stale_entries_and_leaves_the_rest() {
         let routes = ["10.244.3.0/24", "10.244.4.0/24", "172.30.0.0/16", "10.244.200.0/24"];
         assert_eq!(routes.map(|subnet| route_device(&a.machine, subnet)), ["", "flannel.1", "flannel.1", UPLINK]);
 
-        // Other nodes' heartbeats do not reach it: the only Node events that it gets are those of its own report.
+        // Other nodes' heartbeats do not reach the agent: its only Node events are those of its own writes.
         for _ in 0..20 {
             site.cluster.report_node("b", "True");
         }
         site.cluster.delete("/api/v1/nodes/changing");
         a.wait_for_peers(1, 0);
-        assert!(a.metric("watch_events_total{kind=\"Node\"}") <= (writes() - writes_before) as f64);
+        // The API server may log a write after it has sent the event.
+        wait::until("a write for each Node event", || {
+            a.metric("watch_events_total{kind=\"Node\"}") <= (writes() - writes_before) as f64
+        });
         assert_eq!(a.machine.run("bridge fdb show dev flannel.1").lines().count(), 1);
         assert_eq!(a.metric("agent_repairs_total"), 0.0);
         for stream in streams {

@@ -1,28 +1,26 @@
+//! What the agent reports when it cannot set up the machine.
+
 use std::{
-    fs::{
-        Permissions, {self},
-    },
+    fs::{self, Permissions},
     net::{Ipv4Addr, UdpSocket},
     os::unix::fs::PermissionsExt,
+    path::Path,
 };
 
 use serde_json::json;
-use support::wait;
 
 use super::{
-    agent::{
-        Agent, CAPABILITIES, Disk, {self},
-    },
-    site::{
-        device, ipv4, {self},
-    },
+    agent::{self, Agent, CAPABILITIES, Disk},
+    site::{self, device, ipv4},
 };
-use crate::lab::{
-    output_of, {self},
-};
+use crate::lab::{self, output_of};
+
+fn set_mode(path: &Path, mode: u32) {
+    fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
+}
 
 #[test]
-fn network_unavailable_turns_false_only_when_pods_can_start() {
+fn the_network_is_unavailable_until_pods_can_start() {
     site::run(&[], |site| {
         let machine = site.machine("a", &[]);
         let disk = Disk::of(&site.cluster, &machine);
@@ -30,7 +28,6 @@ fn network_unavailable_turns_false_only_when_pods_can_start() {
             fs::create_dir(folder).unwrap();
         }
         fs::write(disk.cni_bin_dir.join("loopback"), "the machine's own").unwrap();
-        let set_mode = |path, mode| fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
         let own_plugin = disk.cni_bin_dir.join("loopback");
         for path in [&own_plugin, &disk.cni_conf_dir, &disk.cni_bin_dir] {
             set_mode(path, 0o555);
@@ -40,43 +37,55 @@ fn network_unavailable_turns_false_only_when_pods_can_start() {
 
         site.cluster.patch("/api/v1/nodes/a", &json!({"spec": {"podCIDR": ipv4(1)[0], "podCIDRs": ipv4(1)}}));
         for (folder, file) in [(&disk.cni_bin_dir, "bridge"), (&disk.cni_conf_dir, "05-moorline.conflist")] {
-            wait::until(file, || site.wait_for_unavailable("a", "True/MoorlineFileError").contains(file));
+            site.wait_for_unavailable_message("a", "True/MoorlineFileError", file);
             assert!(agent.readiness().is_some_and(|(status, why)| status == 503 && why.contains(file)));
             set_mode(folder, 0o755);
         }
         site.wait_for_unavailable("a", "False/MoorlineIsUp");
         site.pod(&agent).assert_reaches(&site.pod(&agent));
         assert_eq!(fs::read_to_string(&own_plugin).unwrap(), "the machine's own");
+    });
+}
 
+#[test]
+fn a_port_in_use_is_reported() {
+    site::run(&[], |site| {
         let machine = site.machine("c", &ipv4(3));
-        let squatter = machine.enter(|| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 8472))).unwrap();
+        let other_socket = machine.enter(|| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 8472))).unwrap();
         let _agent = site.launch_agent(&machine);
-        assert!(site.wait_for_unavailable("c", "True/MoorlineKernelError").contains("uses this VNI and port"));
-        drop(squatter);
+        site.wait_for_unavailable_message("c", "True/MoorlineKernelError", "uses this VNI and port");
+        drop(other_socket);
         site.wait_for_unavailable("c", "False/MoorlineIsUp");
+    });
+}
 
-        // As in a container, whose /proc/sys is read-only.
-        let (machine, sysctls) = (site.machine("b", &ipv4(2)), disk.root.join("sysctls"));
+/// As in a container, whose /proc/sys is read-only.
+#[test]
+fn a_read_only_sysctl_is_reported() {
+    site::run(&[], |site| {
+        let machine = site.machine("b", &ipv4(2));
+        let disk = Disk::of(&site.cluster, &machine);
+        let sysctls = disk.root.join("sysctls");
         let forwarding = sysctls.join("ipv4/ip_forward");
         fs::create_dir_all(sysctls.join("ipv4")).unwrap();
         fs::write(&forwarding, "0\n").unwrap();
         set_mode(&forwarding, 0o444);
         let flag = format!("--sysctl-dir={}", sysctls.display());
-        let _agent = Agent::launch(&machine, Disk::of(&site.cluster, &machine), &agent.kubeconfig, &[&flag]);
-        assert!(site.wait_for_unavailable("b", "True/MoorlineSysctlError").contains("--sysctl-dir"));
+        let _agent = Agent::launch(&machine, disk, &site.cluster.account_kubeconfig("moorline-agent"), &[&flag]);
+        site.wait_for_unavailable_message("b", "True/MoorlineSysctlError", "--sysctl-dir");
         fs::write(&forwarding, "1\n").unwrap();
         site.wait_for_unavailable("b", "False/MoorlineIsUp");
     });
 }
 
 #[test]
-fn a_mistyped_interface_in_the_config_is_reported_and_cuts_off_no_pod() {
+fn a_mistyped_interface_leaves_the_tunnel_in_use() {
     mistype_the_interface("--backend=vxlan", 3, 0);
 }
 
 #[test]
 fn a_mistyped_interface_leaves_plain_routes_in_use() {
-    // The phantoms announce VXLAN, so they are skipped.
+    // The fake peers announce VXLAN, so they are skipped.
     mistype_the_interface("--backend=host-gw", 1, 2);
 }
 
@@ -87,14 +96,14 @@ fn mistype_the_interface(backend: &str, routed: u32, skipped: u32) {
         here.assert_reaches(&there);
         let stream = here.stream_to(&there);
 
-        // One that no node has would be refused.
-        site.phantom("other", &ipv4(4)[0], 104);
+        // The operator would refuse an interface that no node has.
+        site.fake_peer("other", &ipv4(4)[0], 104);
         let report = r#"{"version":1,"interfaces":[{"name":"eth9","addresses":["192.0.2.4"],"mtu":1500}]}"#;
         site.cluster
             .patch("/api/v1/nodes/other", &json!({"metadata": {"annotations": {"moorline.dev/agent-report": report}}}));
         site.configure(&json!({"agent": {"iface": "eth9"}}));
-        assert!(site.wait_for_unavailable("a", "True/MoorlineNoUplink").contains("no interface \"eth9\""));
-        site.phantom("joining", &ipv4(3)[0], 103);
+        site.wait_for_unavailable_message("a", "True/MoorlineNoUplink", "no interface \"eth9\"");
+        site.fake_peer("joining", &ipv4(3)[0], 103);
         a.wait_for_peers(routed, skipped);
         a.relaunch();
         a.process.wait_for_log("no interface \"eth9\"");
@@ -107,7 +116,7 @@ fn mistype_the_interface(backend: &str, routed: u32, skipped: u32) {
 }
 
 #[test]
-fn an_agent_that_cannot_work_ends_with_one_error_and_changes_nothing() {
+fn an_agent_that_cannot_work_changes_nothing() {
     lab::run(|lab| {
         if !agent::can_run() {
             return;
@@ -115,9 +124,9 @@ fn an_agent_that_cannot_work_ends_with_one_error_and_changes_nothing() {
         let (machine, folder) = (lab.machine("a"), tempfile::tempdir().unwrap());
         let (disk, kubeconfig) = (Disk::at(folder.path()), site::kubeconfig_of_no_cluster(folder.path()));
         let assert_refuses = |capabilities, flag, expected: &str| {
-            let said = output_of(agent::command(&machine, &disk, &kubeconfig, capabilities).arg(flag)).unwrap_err();
-            let lines: Vec<_> = said.lines().filter(|line| !line.contains("starting")).collect();
-            assert!(matches!(lines[..], [line] if line.starts_with("error: ") && line.contains(expected)), "{said}");
+            let output = output_of(agent::command(&machine, &disk, &kubeconfig, capabilities).arg(flag)).unwrap_err();
+            let lines: Vec<_> = output.lines().filter(|line| !line.contains("starting")).collect();
+            assert!(matches!(lines[..], [line] if line.starts_with("error: ") && line.contains(expected)), "{output}");
         };
         assert_refuses(CAPABILITIES, "--iface=eth9", "there is no interface \"eth9\"; name one of this machine's");
         assert_refuses("--bounding-set=-all", "--iface=eth0", "lacks the capability NET_ADMIN");

@@ -1,3 +1,5 @@
+//! Masquerading, forwarding, and how the nftables table follows the peers.
+
 use std::{
     net::{IpAddr, TcpListener, TcpStream},
     time::Duration,
@@ -9,14 +11,12 @@ use support::{cluster::API, wait};
 use super::{
     agent::Agent,
     pod::{Connection, Pod},
-    site::{
-        dual_stack, route_device, {self},
-    },
+    site::{self, dual_stack, ipv4, route_device},
 };
 use crate::lab::{Machine, UPLINK};
 
 #[test]
-fn pod_addresses_survive_between_pools_and_to_an_exempt_range() {
+fn only_traffic_that_leaves_the_cluster_is_masqueraded() {
     site::run(&["--backend=host-gw", "--non-masquerade-cidrs=192.0.2.14/32,2001:db8::14/128"], |site| {
         let agents = [("a", 80), ("b", 90)].map(|(name, range)| {
             let cidrs = [format!("10.{range}.0.0/16"), format!("fd00:{range}::/48")];
@@ -44,7 +44,7 @@ fn pod_addresses_survive_between_pools_and_to_an_exempt_range() {
         assert_eq!(seen_by(&outside), [IpAddr::from(a.machine.ipv4), a.machine.ipv6.into()]);
         assert_eq!(seen_by(&exempt), pod.addresses[..]);
 
-        // A stranger keeps its address to this node's pods, and gets answers from the next node's.
+        // An outside host keeps its address to this node's pods. To another node's pods it is masqueraded.
         let source_at = |pod: &Pod| Connection::open(&outside, pod, pod.addresses[0]).source();
         assert_eq!([source_at(&pod), source_at(&other)], [outside.ipv4, a.machine.ipv4]);
 
@@ -55,6 +55,35 @@ fn pod_addresses_survive_between_pools_and_to_an_exempt_range() {
 
         site.configure(&json!({"masquerade": false}));
         wait::until_eq("the pod's own addresses", || seen_by(&outside), &pod.addresses[..]);
+    });
+}
+
+#[test]
+fn direct_peers_update_a_set_without_a_reload() {
+    site::run(&["--direct-routing"], |site| {
+        let a = site.node("a", &ipv4(1));
+        let handle = site::nft_table_handle(&a.machine);
+        let wait_for_set = |elements: &str| {
+            wait::until_ok(elements, || {
+                let table = site::nft_table(&a.machine);
+                if table.contains(&format!("elements = {{ {elements} }}")) { Ok(()) } else { Err(table) }
+            });
+        };
+        site.fake_peer("b", &ipv4(2)[0], 102);
+        wait_for_set("10.244.1.0/24, 10.244.2.0/24");
+        site.fake_peer("c", &ipv4(3)[0], 103);
+        wait_for_set("10.244.1.0/24, 10.244.2.0/23");
+        site.cluster.delete("/api/v1/nodes/b");
+        wait_for_set("10.244.1.0/24, 10.244.3.0/24");
+        // The gauge is set after the agent has checked its update.
+        a.wait_for_peers(1, 0);
+        assert_eq!(site::nft_table_handle(&a.machine), handle);
+
+        // A change that is already there when a set is updated must not be taken for the agent's own.
+        a.machine.run("nft add element inet moorline exempt4 { 203.0.113.0/24 }");
+        site.fake_peer("d", &ipv4(5)[0], 105);
+        a.wait_for_peers(2, 0);
+        assert!(!site::nft_table(&a.machine).contains("203.0.113.0/24"));
     });
 }
 
