@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::jiff::Timestamp;
 
-use super::{announcement::Announcement, connected::Siblings, plan::Planner};
+use super::{allocator::plan::Planner, announcement::Announcement, connected::Siblings};
 use crate::{
     api::SubnetLeaseStatus,
     controller::{

@@ -9,31 +9,23 @@
 //! A pass makes one write, whose answer wakes the next: lease, claims, Node, status. So a crash
 //! between any two leaves a state from which the same plan goes on.
 
+mod allocator;
 pub mod announcement;
-mod blame;
 mod connected;
+mod controllers;
 mod crd_retry;
-mod entry;
-mod lease_loop;
 mod lease_status;
-mod ledger;
-mod liveness;
-mod peer_index;
-mod plan;
-mod pool;
-mod pool_loop;
-mod ranges;
-mod refusal;
+mod metrics;
 #[cfg(test)]
 mod tests;
-mod unconnected;
 mod views;
 
 use std::{sync::Arc, time::Duration};
 
+use allocator::index::{Ledger, Woken};
+use controllers::{subnet_lease, subnet_pool};
 use crd_retry::CrdRetry;
 use k8s_openapi::jiff::Timestamp;
-use ledger::{Ledger, Woken};
 use parking_lot::Mutex;
 use prometheus_client::metrics::{family::Family, gauge::Gauge};
 use views::{Claim, ServiceRange};
@@ -170,8 +162,8 @@ async fn lead(operator: &Operator, caches: &Caches, gauges: &Gauges, writer: Wri
             ledger.set_claim(change.old, change.new)
         }),
         books.follow(&caches.pools, |ledger, change| ledger.set_pool(&change.key.name, change.new)),
-        lease_loop::count(&caches.leases, gauges),
-        unconnected::measure(&caches.leases, &gauges.unconnected),
+        subnet_lease::count(&caches.leases, gauges),
+        metrics::measure(&caches.leases, &gauges.unconnected),
     ];
     let context = Context { operator, caches, gauges, writer, books, crd_retry: CrdRetry::default() };
     let mut settings = operator.settings.clone();
@@ -192,8 +184,8 @@ async fn lead(operator: &Operator, caches: &Caches, gauges: &Gauges, writer: Wri
     };
     tokio::join!(
         follow_pool_crd,
-        context.books.leases.run(CONCURRENT_WRITES, |name| lease_loop::reconcile(&context, name)),
-        context.books.pools.run(2, |name| pool_loop::reconcile(&context, name)),
+        context.books.leases.run(CONCURRENT_WRITES, |name| subnet_lease::reconcile(&context, name)),
+        context.books.pools.run(2, |name| subnet_pool::reconcile(&context, name)),
         follow_settings,
     );
 }

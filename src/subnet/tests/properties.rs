@@ -6,8 +6,8 @@ use crate::{
     controller::{conditions, conditions::READY},
     k8s::view::Node,
     subnet::{
+        allocator::ranges::{Ranges, overlap},
         announcement::Announcement,
-        ranges::{Ranges, overlap},
     },
     wellknown::flannel,
 };

@@ -21,10 +21,12 @@ use crate::{
     settings::Settings,
     subnet::{
         Name,
-        ledger::{Ledger, Woken},
-        plan,
-        plan::{RELEASE_AFTER, Step},
-        pool_loop,
+        allocator::{
+            index::{Ledger, Woken},
+            plan,
+            plan::{RELEASE_AFTER, Step},
+        },
+        controllers::subnet_pool as pool_loop,
         views::Claim,
     },
 };

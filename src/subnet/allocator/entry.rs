@@ -6,11 +6,7 @@ use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
 use litemap::LiteMap;
 
-use super::{
-    announcement::{self, Announcement, Tunnel},
-    ranges::is_v4,
-    views::Claim,
-};
+use super::ranges::is_v4;
 use crate::{
     controller::{
         conditions,
@@ -19,6 +15,11 @@ use crate::{
     k8s::{
         kind, owner,
         view::{Node, SubnetLease},
+    },
+    subnet::{
+        announcement,
+        announcement::{Announcement, Tunnel},
+        views::Claim,
     },
     wellknown::flannel,
 };

@@ -2,13 +2,16 @@
 
 use k8s_openapi::jiff::Timestamp;
 
-use super::{Context, Gauges, Name, ledger::Ledger, pool::Pool};
 use crate::{
     api::SubnetPoolStatus,
     controller::{
         conditions,
         conditions::{ConditionUpdate, EXHAUSTED, FOREIGN_ALLOCATOR, OVERLAP, READY},
         queue::Outcome,
+    },
+    subnet::{
+        Context, Gauges, Name,
+        allocator::{index::Ledger, pool::Pool},
     },
 };
 

@@ -1,5 +1,8 @@
 //! A SubnetLease's condition `Connected`: the node's agent is alive, has no fault and reaches its peers.
 
+mod liveness;
+mod reachability;
+
 use std::time::Duration;
 
 use k8s_openapi::{
@@ -7,7 +10,10 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::{Condition, Time},
 };
 
-use super::{liveness::Evidence, peer_index::announced_addresses, plan::Planner};
+use super::{
+    allocator::{peer_index::announced_addresses, plan::Planner},
+    connected::liveness::Evidence,
+};
 use crate::{
     controller::{
         conditions,

@@ -3,17 +3,16 @@
 //! A node that reaches nobody is at fault itself, and so is a node that is down. Their peers stay `Connected`.
 //! When two nodes each reach others but not one another, both are at fault.
 
-use super::{
-    Name,
-    connected::{AGENT_DOWN, PEERS_SKIPPED, PEERS_UNREACHABLE},
-    entry::Entry,
-    plan::Planner,
-};
+use super::{AGENT_DOWN, PEERS_SKIPPED, PEERS_UNREACHABLE};
 use crate::{
     api::Backend,
     controller::{
         conditions,
         conditions::{CONNECTED, ConditionUpdate},
+    },
+    subnet::{
+        Name,
+        allocator::{entry::Entry, plan::Planner},
     },
     wellknown::agent_report::{PeerProblem, PeerReport},
 };

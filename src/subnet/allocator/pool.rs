@@ -11,10 +11,7 @@ use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
 use rangemap::RangeSet;
 
-use super::{
-    Name,
-    ranges::{is_v4, overlap},
-};
+use super::ranges::{is_v4, overlap};
 use crate::{
     api::{PoolUsage, SubnetPoolSpec},
     controller::{conditions, conditions::READY},
@@ -22,6 +19,7 @@ use crate::{
         selector::Selector,
         view::{Node, SubnetPool},
     },
+    subnet::Name,
 };
 
 /// The largest count that survives tools which read JSON numbers as floats.

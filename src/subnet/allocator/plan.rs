@@ -6,14 +6,11 @@ use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
 
 use super::{
-    Name,
     entry::Entry,
-    lease_status::{self, Report},
-    ledger::{Ledger, Woken},
+    index::{Ledger, Woken},
     pool::{Family, Pool},
     ranges::is_v4,
-    refusal::Judge,
-    views::Claim,
+    validator::Judge,
 };
 use crate::{
     controller::{conditions, conditions::ConditionUpdate},
@@ -23,6 +20,7 @@ use crate::{
         view::{Node, SubnetLease},
     },
     settings::NetworkSettings,
+    subnet::{Name, lease_status, lease_status::Report, views::Claim},
 };
 
 /// Holds a lease, and so its claims, against the garbage collector for the pool's `releaseAfter`.

@@ -12,15 +12,6 @@ use k8s_openapi::{
     jiff::Timestamp,
 };
 
-use super::{
-    Context, Gauges, Name,
-    announcement::Announcement,
-    crd_retry,
-    entry::Entry,
-    lease_status,
-    plan::{self, Planner, RELEASE_AFTER, Step},
-    unconnected,
-};
 use crate::{
     api,
     controller::{
@@ -35,6 +26,16 @@ use crate::{
         key::ObjectKey,
         kind,
         view::{Bare, Node, SubnetLease},
+    },
+    subnet::{
+        Context, Gauges, Name,
+        allocator::{
+            entry::Entry,
+            plan,
+            plan::{Planner, RELEASE_AFTER, Step},
+        },
+        announcement::Announcement,
+        crd_retry, lease_status, metrics,
     },
     wellknown::claim,
 };
@@ -149,7 +150,7 @@ async fn apply(context: &Context<'_>, name: &Name, entry: &Entry, step: Step) ->
                 writer.warn(report.lease.meta.identity(&kind::SUBNET_LEASE), EXPIRED, &lapsed.message).await;
             }
             writer.update_status(&caches.leases, &report.lease, report.status.clone()).await?;
-            unconnected::record_change(writer, &report.lease, &report.status).await;
+            metrics::record_change(writer, &report.lease, &report.status).await;
             Ok(())
         }
     }

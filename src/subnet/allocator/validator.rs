@@ -4,11 +4,10 @@
 use ipnet::IpNet;
 
 use super::{
-    Name,
     entry::Title,
-    ledger::{Barrier, Ledger},
+    index::{Barrier, Ledger},
 };
-use crate::{api::Cidr, controller::conditions::ConditionUpdate};
+use crate::{api::Cidr, controller::conditions::ConditionUpdate, subnet::Name};
 
 const CURE: &str =
     "A Node's podCIDRs and a pin cannot change: delete the Node or the pinned SubnetLease and make it again.";

@@ -2,9 +2,10 @@
 
 use std::{net::IpAddr, sync::Arc};
 
-use super::{Name, entry::Entry};
+use super::entry::Entry;
 use crate::{
     k8s::view::Node,
+    subnet::Name,
     util::multimap::MultiMap,
     wellknown::{agent_report::AgentReport, flannel},
 };

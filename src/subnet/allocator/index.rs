@@ -9,16 +9,18 @@ use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
 
 use super::{
-    Name,
-    announcement::Tunnel,
     entry::{Entry, Footprint},
     peer_index::{PeerIndex, Published},
     pool::Pool,
     ranges::Ranges,
-    views::{Claim, ServiceRange},
 };
 use crate::{
     k8s::view::{Node, SubnetLease, SubnetPool},
+    subnet::{
+        Name,
+        announcement::Tunnel,
+        views::{Claim, ServiceRange},
+    },
     util::multimap::MultiMap,
 };
 

@@ -1,0 +1,2 @@
+pub mod subnet_lease;
+pub mod subnet_pool;
