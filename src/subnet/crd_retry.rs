@@ -1,12 +1,14 @@
-//! While the SubnetLease CRD is missing, one node keeps trying to make its lease, and the others wait for it.
-//! So the cost does not grow with the cluster, and no node is left in a long backoff when the CRD returns.
+//! Retries the creation of SubnetLeases while their CRD is missing.
+//!
+//! Only one node's reconcile keeps trying, and all other nodes are queued when that node is done. So the number of
+//! requests does not grow with the cluster, and no node is left in a long backoff when the CRD returns.
 
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::{Books, Name};
-use crate::k8s::error::ApiError;
+use super::Name;
+use crate::{controller::Action, k8s::error::ApiError};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
@@ -27,16 +29,13 @@ impl CrdRetry {
         self.0.lock().as_ref().is_some_and(|trying| trying != name)
     }
 
-    /// Returns when `name` is to try again, unless another node does that.
-    pub fn begin(&self, name: &Name) -> Option<Duration> {
-        (self.0.lock().get_or_insert_with(|| name.clone()) == name).then_some(INTERVAL)
+    /// Makes `name` the node that keeps trying, unless another node already is.
+    pub fn begin(&self, name: &Name) -> Action {
+        (self.0.lock().get_or_insert_with(|| name.clone()) == name).then_some(INTERVAL).into()
     }
 
-    /// Wakes every node if `name` was the one that kept trying.
-    pub fn end(&self, name: &Name, books: &Books) {
-        let was_trying = self.0.lock().take_if(|trying| trying == name).is_some();
-        if was_trying {
-            books.record(|ledger| ledger.everything());
-        }
+    /// Returns true if `name` was the node that kept trying. The caller must then queue all other nodes.
+    pub fn end(&self, name: &Name) -> bool {
+        self.0.lock().take_if(|trying| trying == name).is_some()
     }
 }

@@ -1,76 +1,39 @@
-//! What a SubnetLease's status says.
+//! Builds a SubnetLease's status.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
 
-use super::{allocator::plan::Planner, announcement::Announcement, connected::Siblings};
+use super::{
+    LeaseCondition,
+    allocator::Observed,
+    announcement::Announcement,
+    connected::{self, OtherConditions},
+};
 use crate::{
-    api::SubnetLeaseStatus,
-    controller::{
-        conditions,
-        conditions::{ANNOUNCED, ConditionUpdate, EXPIRED, READY},
-    },
+    api::{SubnetLeaseStatus, reasons::subnet::LeaseReason},
+    controller::conditions::{self, ANNOUNCED, ConditionUpdate, EXPIRED, READY},
     k8s::view::SubnetLease,
 };
 
-#[derive(Debug, PartialEq)]
-pub struct Report {
-    pub lease: Arc<SubnetLease>,
-    pub status: SubnetLeaseStatus,
-    /// When time alone will change it.
-    pub again: Option<Duration>,
-}
-
-/// `Ready`, for a lease with nothing left to allocate.
-pub fn readiness(planner: &Planner, lease: &SubnetLease) -> ConditionUpdate {
-    let Planner { entry, name, .. } = planner;
-    if let Err(unreadable) = &lease.spec {
-        return ConditionUpdate::new_false("Invalid", unreadable);
-    }
-    if let Some(refusal) = planner.judge().refuse_subnets(name, &entry.settled()) {
-        return refusal;
-    }
-    let Some(node) = entry.node.as_ref().filter(|node| !node.pod_cidrs.is_empty()) else {
-        let message = "No Node of this name has joined, or it is being deleted. Join one, or delete this lease.";
-        return ConditionUpdate::new_false("NodeMissing", message);
-    };
-    if let Some(pinned) = entry.pin().iter().find(|pinned| !node.pod_cidrs.contains(pinned)) {
-        let message = format!(
-            "The pin is {pinned}, but the Node already has other podCIDRs, which cannot change. \
-             Delete this lease to accept them, or delete the Node and let it join again."
-        );
-        return ConditionUpdate::new_false("PinMismatch", message);
-    }
-    let announcement = Announcement::of(Some(node));
-    if announcement.public_ip.is_none() && announcement.public_ipv6.is_none() {
-        return ConditionUpdate::new_false(
-            "NoAddress",
-            "The Node has no InternalIP and has announced none. Set its kubelet's --node-ip.",
-        );
-    }
-    let judge = planner.judge();
-    judge
-        .refuse_addresses(name)
-        .or_else(|| judge.refuse_tunnels(name))
-        .unwrap_or_else(|| ConditionUpdate::new_true("Held", "The subnets are this node's alone."))
-}
-
-pub fn report(planner: &Planner, lease: &Arc<SubnetLease>, ready: ConditionUpdate) -> Report {
-    let Planner { entry, now, .. } = planner;
-    let mut subnets = entry.settled();
-    // A Node's podCIDRs are a fact. A pin is shown only once it is granted.
+/// Returns the status, and how soon the passing of time alone will change it.
+pub fn build(observed: &Observed, lease: &SubnetLease, ready: LeaseCondition) -> (SubnetLeaseStatus, Option<Duration>) {
+    let Observed { entry, index, settings, now, .. } = *observed;
+    let mut subnets = entry.decided_subnets();
+    // A Node's podCIDRs are always shown. A pinned subnet is shown only once it has been claimed.
     subnets.retain(|subnet| entry.pod_cidrs().contains(subnet) || entry.claims.contains_key(subnet));
-    let pool = subnets.iter().find_map(|subnet| planner.ledger.pool_of(*subnet)).map(|pool| pool.name().to_string());
-    let pool = pool.or_else(|| planner.judge().vanished_pool(planner.name).map(String::from));
+    let pool = match subnets.iter().find_map(|subnet| index.pool_of(*subnet)) {
+        Some(pool) => Some(pool.name().to_string()),
+        None => observed.validator().deleted_pool().map(String::from),
+    };
     let Announcement { public_ip, public_ipv6, backend, announced } = Announcement::of(entry.node.as_deref());
-    let renewed = entry.own_claims().filter_map(|claim| claim.renewed).max();
-    let (expired, again) = expiry(renewed, planner.settings.lease_duration.into(), *now);
-    let connectivity =
-        planner.connectivity(lease, &Siblings { ready: &ready, announced: &announced, expired: &expired });
-    let again = again.into_iter().chain(connectivity.again).min();
-    let verdicts = [(READY, ready), (ANNOUNCED, announced), (EXPIRED, expired)];
-    let mut conditions = conditions::build(&lease.status.conditions, lease.meta.generation, *now, verdicts);
+    let renewed = entry.owned_claims().filter_map(|claim| claim.renewed).max();
+    let (expired, expires_in) = expired_condition(renewed, settings.lease_duration.into(), now);
+    let others = OtherConditions { ready: &ready, announced: &announced, expired: &expired };
+    let connectivity = connected::evaluate(observed, lease, &others);
+
+    let updates = [(READY, ready), (ANNOUNCED, announced), (EXPIRED, expired)];
+    let mut conditions = conditions::build(&lease.status.conditions, lease.meta.generation, now, updates);
     conditions.extend(connectivity.condition);
     let status = SubnetLeaseStatus {
         observed_generation: Some(lease.meta.generation),
@@ -83,22 +46,26 @@ pub fn report(planner: &Planner, lease: &Arc<SubnetLease>, ready: ConditionUpdat
         heartbeat_requested_since: connectivity.heartbeat_requested_since,
         conditions,
     };
-    Report { lease: lease.clone(), status, again }
+    (status, expires_in.into_iter().chain(connectivity.requeue_after).min())
 }
 
-fn expiry(renewed: Option<Timestamp>, duration: Duration, now: Timestamp) -> (ConditionUpdate, Option<Duration>) {
+/// Also returns the time that is left until the lease expires.
+fn expired_condition(
+    renewed: Option<Timestamp>,
+    lease_duration: Duration,
+    now: Timestamp,
+) -> (LeaseCondition, Option<Duration>) {
     let Some(renewed) = renewed else {
-        return (ConditionUpdate::new_false("NeverRenewed", "No agent renews this node's claim."), None);
+        return (ConditionUpdate::new_false(LeaseReason::NeverRenewed, "No agent renews this node's claim."), None);
     };
-    let left = renewed.checked_add(duration).unwrap_or(Timestamp::MAX).duration_since(now);
-    if left.is_positive() {
-        return (
-            ConditionUpdate::new_false("Renewed", "The agent renews this node's claim."),
-            Some(left.unsigned_abs().min(duration)),
-        );
+    let time_left = renewed.checked_add(lease_duration).unwrap_or(Timestamp::MAX).duration_since(now);
+    if time_left.is_positive() {
+        let not_expired = ConditionUpdate::new_false(LeaseReason::Renewed, "The agent renews this node's claim.");
+        // `renewed` comes from the node's clock, which may be far ahead.
+        return (not_expired, Some(time_left.unsigned_abs().min(lease_duration)));
     }
     let message = format!(
-        "The agent last renewed its claim at {renewed:.0}. Check the node and its agent; it keeps its subnets."
+        "The agent last renewed its claim at {renewed:.0}. Check the node and its agent. The node keeps its subnets."
     );
-    (ConditionUpdate::new_true("NotRenewed", message), None)
+    (ConditionUpdate::new_true(LeaseReason::NotRenewed, message), None)
 }

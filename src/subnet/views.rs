@@ -1,4 +1,4 @@
-//! What the subnet loops read of Leases and ServiceCIDRs.
+//! The fields that the subnet controllers cache of claims and ServiceCIDRs.
 
 use ipnet::IpNet;
 use k8s_openapi::{
@@ -13,20 +13,20 @@ use crate::{
     k8s::{kind, owner, view::Meta},
 };
 
-/// How long a request to make a claim is expected to travel at most.
-const LONGEST_CREATION: SignedDuration = SignedDuration::from_secs(2);
+/// The longest expected delay between the operator's setting `acquireTime` and the API server's storing the claim.
+const MAX_CREATION_DELAY: SignedDuration = SignedDuration::from_secs(2);
 
-/// The Lease that stands for one held subnet.
+/// The `coordination.k8s.io` Lease that records which node holds one subnet.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Claim {
     pub subnet: IpNet,
     pub meta: Meta,
     pub holder: String,
-    /// Only the agent sets it.
+    /// `spec.renewTime`, which only the agent sets.
     pub renewed: Option<Timestamp>,
-    /// The agent has stopped cleanly, and has not started again.
-    pub is_released: bool,
-    /// When the operator made the claim or took it over.
+    /// The agent has stopped cleanly and has not started again. It marks that by setting `spec.leaseDurationSeconds`.
+    pub agent_stopped: bool,
+    /// `spec.acquireTime`: when the operator created or repaired the claim.
     pub acquired: Option<Timestamp>,
 }
 
@@ -39,14 +39,19 @@ impl Claim {
             spec: LeaseSpec,
         }
         let Lease { metadata, spec } = serde_json::from_str(json)?;
-        let (holder, renewed) = (spec.holder_identity.unwrap_or_default(), spec.renew_time.map(|time| time.0));
-        let (is_released, acquired) = (spec.lease_duration_seconds.is_some(), spec.acquire_time.map(|time| time.0));
-        Ok(Self { subnet, meta: metadata, holder, renewed, is_released, acquired })
+        Ok(Self {
+            subnet,
+            meta: metadata,
+            holder: spec.holder_identity.unwrap_or_default(),
+            renewed: spec.renew_time.map(|time| time.0),
+            agent_stopped: spec.lease_duration_seconds.is_some(),
+            acquired: spec.acquire_time.map(|time| time.0),
+        })
     }
 
-    /// Whether it seems to come from a backup: it has lost its owner, or it is newer than its own content.
+    /// Whether the claim seems to come from a backup: it has lost its owner, or was created well after its `acquireTime`.
     pub fn looks_restored(&self) -> bool {
-        let is_copy = self.acquired.is_some_and(|time| self.meta.created.duration_since(time) > LONGEST_CREATION);
+        let is_copy = self.acquired.is_some_and(|time| self.meta.created.duration_since(time) > MAX_CREATION_DELAY);
         self.is_ours() && (self.meta.controller.is_none() || is_copy)
     }
 
@@ -54,12 +59,12 @@ impl Claim {
         self.meta.controller.as_ref()?.name_if(&kind::SUBNET_LEASE)
     }
 
-    /// The node that it is for. Editing the holder does not hand a claim over.
+    /// The node that the claim belongs to. The owner reference decides, so editing the holder does not transfer a claim.
     pub fn node(&self) -> Name {
         self.controlling_lease().unwrap_or(&self.holder).into()
     }
 
-    /// A Lease that someone else gave a claim's name blocks its subnet, and is never deleted.
+    /// False for someone else's Lease that merely has a claim's name. It blocks the subnet, and is never deleted.
     pub fn is_ours(&self) -> bool {
         self.controlling_lease().is_some() || owner::has_our_label(&self.meta.labels)
     }
@@ -67,12 +72,12 @@ impl Claim {
 
 #[derive(Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
-pub struct ServiceRange {
-    pub spec: ServiceRangeSpec,
+pub struct ServiceCidr {
+    pub spec: ServiceCidrSpec,
 }
 
 #[derive(Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
-pub struct ServiceRangeSpec {
+pub struct ServiceCidrSpec {
     pub cidrs: Vec<Cidr>,
 }

@@ -1,4 +1,4 @@
-//! One pool's free subnets, kept as runs so that memory follows use and not the pool's size.
+//! One SubnetPool, and which of its subnets are free.
 
 use std::{
     collections::BTreeSet,
@@ -13,8 +13,8 @@ use rangemap::RangeSet;
 
 use super::ranges::{is_v4, overlap};
 use crate::{
-    api::{PoolUsage, SubnetPoolSpec},
-    controller::{conditions, conditions::READY},
+    api::{PoolUsage, SubnetPoolSpec, reasons::subnet::PoolReason},
+    controller::conditions::{self, READY},
     k8s::{
         selector::Selector,
         view::{Node, SubnetPool},
@@ -22,38 +22,34 @@ use crate::{
     subnet::Name,
 };
 
-/// The largest count that survives tools which read JSON numbers as floats.
+/// The largest count that stays exact in tools that read JSON numbers as floats.
 const MAX_COUNT: u64 = 1 << 53;
 
 pub struct Pool {
     pub object: Arc<SubnetPool>,
-    /// Lower is older. Within one second, a pool that was already in force comes first.
-    pub age: (Timestamp, bool, u64),
-    /// The error is a message for `Ready`.
+    /// Sorts pools from the oldest to the newest. Of those created in the same second, a pool that was already serving
+    /// comes first, so that a new leader does not reverse which of two overlapping pools wins.
+    pub creation_order: (Timestamp, bool, u64),
+    /// The node selector, or a message that says why the spec is invalid.
     pub selector: Result<Selector, String>,
-    /// IPv4 first; empty if the spec is invalid.
-    pub families: Vec<Family>,
-    /// The nodes that have a claim in it.
+    /// IPv4 comes first. Empty if the spec is invalid.
+    pub families: Vec<FamilySubnets>,
+    /// The nodes that have a claim in this pool.
     pub members: BTreeSet<Name>,
-    /// The nodes that it selects, and that got their subnets from someone else.
-    pub served_by_others: BTreeSet<Name>,
+    /// The nodes that this pool selects, but that got their subnets from another allocator.
+    pub foreign_nodes: BTreeSet<Name>,
 }
 
 impl Pool {
-    pub fn new(object: Arc<SubnetPool>, arrival: u64) -> Self {
-        let parsed = object.spec.as_ref().map_err(Clone::clone).and_then(|spec| {
-            let selector =
-                Selector::new(spec.node_selector.as_ref()).map_err(|fault| format!("In the spec, {fault}."))?;
-            let families = [true, false].into_iter().filter_map(|is_v4| Family::new(spec, is_v4).transpose());
-            Ok((selector, families.collect::<Result<_, _>>()?))
-        });
-        let (selector, families) = match parsed {
+    pub(super) fn new(object: Arc<SubnetPool>, sequence: u64) -> Self {
+        let (selector, families) = match parse_spec(&object) {
             Ok((selector, families)) => (Ok(selector), families),
-            Err(fault) => (Err(fault), Vec::new()),
+            Err(message) => (Err(message), Vec::new()),
         };
-        let is_new = conditions::find(&object.status.conditions, READY).is_none_or(|ready| ready.reason == "Overlap");
-        let age = (object.meta.created, is_new, arrival);
-        Self { object, age, selector, families, members: BTreeSet::new(), served_by_others: BTreeSet::new() }
+        let ready = conditions::find(&object.status.conditions, READY);
+        let was_not_serving = ready.is_none_or(|ready| ready.reason.parse() == Ok(PoolReason::Overlap));
+        let creation_order = (object.meta.created, was_not_serving, sequence);
+        Self { object, creation_order, selector, families, members: BTreeSet::new(), foreign_nodes: BTreeSet::new() }
     }
 
     pub fn name(&self) -> &Name {
@@ -64,50 +60,70 @@ impl Pool {
         self.object.spec.as_ref().ok()
     }
 
-    pub fn cidrs(&self) -> impl Iterator<Item = IpNet> {
+    pub(super) fn cidrs(&self) -> impl Iterator<Item = IpNet> {
         self.families.iter().flat_map(|family| family.cidrs.iter().copied())
     }
 
-    pub fn excludes(&self, range: IpNet) -> bool {
+    pub(super) fn excludes(&self, range: IpNet) -> bool {
         self.spec().is_some_and(|spec| spec.exclude.iter().any(|excluded| excluded.net().contains(&range)))
     }
 
-    /// Whether it would serve this node, given room and no overlap.
-    pub fn is_open_to(&self, node: &Node) -> bool {
+    /// Whether the pool would serve this node, provided that it has room and overlaps no older pool.
+    pub(super) fn accepts(&self, node: &Node) -> bool {
         self.selector.as_ref().is_ok_and(|selector| selector.matches(&node.labels))
             && self.spec().is_some_and(|spec| !spec.disabled)
             && !self.object.meta.deleting
     }
 }
 
-/// The subnets of one address family, each known by its number: its address less the host bits.
-pub struct Family {
+fn parse_spec(pool: &SubnetPool) -> Result<(Selector, Vec<FamilySubnets>), String> {
+    let spec = pool.spec.as_ref().map_err(Clone::clone)?;
+    let selector = Selector::new(spec.node_selector.as_ref()).map_err(|error| format!("In the spec, {error}."))?;
+    let (ipv4, ipv6) = (FamilySubnets::new(spec, true)?, FamilySubnets::new(spec, false)?);
+    Ok((selector, ipv4.into_iter().chain(ipv6).collect()))
+}
+
+/// A pool's subnets of one address family.
+///
+/// Each subnet has a number, which is its address without the host bits. The sets store runs of consecutive numbers, so
+/// memory grows with the allocations and not with the size of the pool.
+pub struct FamilySubnets {
     pub is_v4: bool,
-    pub mask: u8,
+    /// The prefix length of each subnet.
+    pub(super) mask_size: u8,
     cidrs: Vec<IpNet>,
     exclude: Vec<IpNet>,
+    /// The subnets that are neither excluded nor blocked.
     usable: RangeSet<u128>,
+    /// The usable subnets that no node has taken.
     free: RangeSet<u128>,
 }
 
-impl Family {
+impl FamilySubnets {
+    /// `None` if the pool has no range of this family. No subnet is free before the first [`Self::refresh`].
     fn new(spec: &SubnetPoolSpec, v4: bool) -> Result<Option<Self>, String> {
         let cidrs: Vec<_> = spec.cidrs.iter().map(|cidr| cidr.net()).filter(|cidr| is_v4(*cidr) == v4).collect();
-        let mask = if v4 { spec.node_mask_size.ipv4 } else { spec.node_mask_size.ipv6 };
-        if let Some(cidr) = cidrs.iter().find(|cidr| !(cidr.prefix_len().max(1)..cidr.max_prefix_len()).contains(&mask))
-        {
-            return Err(format!("The range {cidr} cannot be cut into /{mask} subnets. Make the pool again."));
+        if cidrs.is_empty() {
+            return Ok(None);
+        }
+        let mask_size = if v4 { spec.node_mask_size.ipv4 } else { spec.node_mask_size.ipv6 };
+        for cidr in &cidrs {
+            let possible_sizes = cidr.prefix_len().max(1)..cidr.max_prefix_len();
+            if !possible_sizes.contains(&mask_size) {
+                return Err(format!(
+                    "The range {cidr} cannot be divided into /{mask_size} subnets. Recreate the pool."
+                ));
+            }
         }
         let exclude = spec.exclude.iter().map(|cidr| cidr.net()).collect();
-        let family = Self { is_v4: v4, mask, cidrs, exclude, usable: RangeSet::new(), free: RangeSet::new() };
-        Ok(Some(family).filter(|family| !family.cidrs.is_empty()))
+        Ok(Some(Self { is_v4: v4, mask_size, cidrs, exclude, usable: RangeSet::new(), free: RangeSet::new() }))
     }
 
     fn host_bits(&self) -> u8 {
-        (if self.is_v4 { 32 } else { 128 }) - self.mask
+        (if self.is_v4 { 32 } else { 128 }) - self.mask_size
     }
 
-    /// The subnets that `range` touches.
+    /// The numbers of the subnets that `range` overlaps.
     fn numbers(&self, range: IpNet) -> Range<u128> {
         let number = |address| match address {
             IpAddr::V4(address) => u128::from(address.to_bits()) >> self.host_bits(),
@@ -123,44 +139,44 @@ impl Family {
         } else {
             Ipv6Addr::from_bits(bits).into()
         };
-        IpNet::new(address, self.mask).ok()
+        IpNet::new(address, self.mask_size).ok()
     }
 
-    /// Works out anew the subnets that `changed` touches, and returns whether any became free.
-    /// `barred` and `taken` give the ranges that overlap their argument.
-    pub fn refresh(
+    /// Recomputes the subnets that `changed` overlaps, and returns whether any of them has become free.
+    /// `blocked_in` and `taken_in` list the blocked ranges and the nodes' subnets that overlap their argument.
+    pub(super) fn refresh(
         &mut self,
         changed: IpNet,
-        barred: impl Fn(IpNet) -> Vec<IpNet>,
-        taken: impl Fn(IpNet) -> Vec<IpNet>,
+        blocked_in: impl Fn(IpNet) -> Vec<IpNet>,
+        taken_in: impl Fn(IpNet) -> Vec<IpNet>,
     ) -> bool {
-        let widened =
-            IpNet::new(changed.addr(), changed.prefix_len().min(self.mask)).map_or(changed, |net| net.trunc());
-        let narrower = |cidr: &IpNet| if cidr.contains(&widened) { widened } else { *cidr };
-        let regions: Vec<_> = self.cidrs.iter().filter(|cidr| overlap(**cidr, widened)).map(narrower).collect();
-        let mut freed = false;
-        for region in regions {
+        // A change to part of a subnet, such as one address, affects that whole subnet.
+        let prefix_len = changed.prefix_len().min(self.mask_size);
+        let changed = IpNet::new(changed.addr(), prefix_len).map_or(changed, |widened| widened.trunc());
+        let mut has_freed_subnets = false;
+        for cidr in self.cidrs.iter().filter(|cidr| overlap(**cidr, changed)) {
+            let region = if cidr.contains(&changed) { changed } else { *cidr };
             let numbers = self.numbers(region);
-            let without = |mut set: RangeSet<u128>, ranges: Vec<IpNet>| {
-                ranges.into_iter().for_each(|range| set.remove(self.numbers(range)));
-                set
-            };
+
+            let mut usable = RangeSet::from([numbers.clone()]);
             let excluded = self.exclude.iter().copied().filter(|range| overlap(*range, region));
-            let usable = without([numbers.clone()].into(), excluded.chain(barred(region)).collect());
-            let free = without(usable.clone(), taken(region));
-            freed |= free.iter().any(|run| self.free.gaps(run).next().is_some());
-            for (set, part) in [(&mut self.usable, usable), (&mut self.free, free)] {
-                set.remove(numbers.clone());
-                set.extend(part);
+            excluded.chain(blocked_in(region)).for_each(|range| usable.remove(self.numbers(range)));
+            let mut free = usable.clone();
+            taken_in(region).into_iter().for_each(|subnet| free.remove(self.numbers(subnet)));
+
+            has_freed_subnets |= free.iter().any(|run| self.free.gaps(run).next().is_some());
+            for (whole_pool, in_region) in [(&mut self.usable, usable), (&mut self.free, free)] {
+                whole_pool.remove(numbers.clone());
+                whole_pool.extend(in_region);
             }
         }
-        freed
+        has_freed_subnets
     }
 
     pub fn usage(&self) -> PoolUsage {
         let size = |set: &RangeSet<u128>| set.iter().map(|run| run.end - run.start).sum::<u128>();
-        let count = |size: u128| u64::try_from(size).map_or(MAX_COUNT, |size| size.min(MAX_COUNT));
+        let capped = |size: u128| u64::try_from(size).map_or(MAX_COUNT, |size| size.min(MAX_COUNT));
         let capacity = size(&self.usable);
-        PoolUsage { capacity: count(capacity), allocated: count(capacity - size(&self.free)) }
+        PoolUsage { capacity: capped(capacity), allocated: capped(capacity - size(&self.free)) }
     }
 }

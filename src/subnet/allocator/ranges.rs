@@ -1,9 +1,10 @@
-//! Finds the ranges that overlap a given one, without a scan.
+//! Finds the IP ranges that overlap a given range, without a scan.
 
 use ipnet::IpNet;
 
 use crate::util::multimap::MultiMap;
 
+/// Two CIDR ranges overlap only if one contains the other.
 pub fn overlap(a: IpNet, b: IpNet) -> bool {
     a.contains(&b) || b.contains(&a)
 }
@@ -12,16 +13,16 @@ pub fn is_v4(range: IpNet) -> bool {
     matches!(range, IpNet::V4(_))
 }
 
-/// Ranges with no host bits, each with its owners.
-pub struct Ranges<T>(MultiMap<IpNet, T>);
+/// Maps each range to its owners. The ranges must have no host bits set.
+pub struct RangeIndex<T>(MultiMap<IpNet, T>);
 
-impl<T> Default for Ranges<T> {
+impl<T> Default for RangeIndex<T> {
     fn default() -> Self {
         Self(MultiMap::default())
     }
 }
 
-impl<T: Ord> Ranges<T> {
+impl<T: Ord> RangeIndex<T> {
     pub fn insert(&mut self, range: IpNet, owner: T) {
         self.0.insert(range, owner);
     }
@@ -30,8 +31,7 @@ impl<T: Ord> Ranges<T> {
         self.0.remove(&range, owner);
     }
 
-    /// Two ranges overlap only if one holds the other. Those that hold `range` are its few
-    /// supernets, and those that it holds follow it directly in the order of addresses.
+    /// The ranges that contain `range` are among its few supernets. Those inside it follow it directly in the map.
     pub fn overlapping(&self, range: IpNet) -> impl Iterator<Item = (IpNet, &T)> {
         let supernets = std::iter::successors(range.supernet(), IpNet::supernet);
         let around = supernets.flat_map(|wider| self.0.get(&wider).map(move |owner| (wider, owner)));

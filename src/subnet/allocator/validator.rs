@@ -1,127 +1,171 @@
-//! The reasons for which a node may not have a subnet or a tunnel. They keep one node from drawing
-//! another's traffic to itself.
+//! Checks a node's subnets, addresses and tunnel MAC addresses against the rest of the cluster.
+//!
+//! Agents route only to Ready leases, so these checks keep one node from attracting traffic that is meant for another.
+//! Each error is the lease's `Ready=False` condition.
 
 use ipnet::IpNet;
 
 use super::{
-    entry::Title,
-    index::{Barrier, Ledger},
+    entry::{NodeEntry, Precedence},
+    index::{AllocationIndex, Blocker},
 };
-use crate::{api::Cidr, controller::conditions::ConditionUpdate, subnet::Name};
+use crate::{
+    api::{Cidr, reasons::subnet::LeaseReason},
+    controller::conditions::ConditionUpdate,
+    subnet::{LeaseCondition, Name},
+};
 
-const CURE: &str =
-    "A Node's podCIDRs and a pin cannot change: delete the Node or the pinned SubnetLease and make it again.";
+const REMEDY: &str =
+    "A Node's podCIDRs and a lease's spec.subnets cannot change: delete the Node or the SubnetLease and recreate it.";
 
-pub struct Judge<'a> {
-    pub ledger: &'a Ledger,
+pub struct Validator<'a> {
+    /// The node that is checked.
+    pub name: &'a Name,
+    pub index: &'a AllocationIndex,
     pub cluster_cidrs: &'a [Cidr],
 }
 
-impl Judge<'_> {
-    pub fn refuse_subnets(&self, name: &Name, subnets: &[IpNet]) -> Option<ConditionUpdate> {
-        // Any kubelet can report any address, so another node's cannot take away a subnet that is in use.
-        let counts = |barrier: &Barrier, subnet| !matches!(barrier, Barrier::AddressOf(node) if node != name && self.title(name, subnet) < Title::Candidate);
-        // Deleting a pool, or its CRD, takes no subnet away from the nodes that it served.
-        let judge =
-            Judge { cluster_cidrs: if self.vanished_pool(name).is_some() { &[] } else { self.cluster_cidrs }, ..*self };
-        let out_of_range =
-            subnets.iter().find_map(|subnet| judge.out_of_range(*subnet, |barrier| counts(barrier, *subnet)));
-        out_of_range.or_else(|| subnets.iter().find_map(|subnet| self.conflict(name, *subnet)))
+/// Another node's subnet that overlaps the range in question.
+struct Overlap<'a> {
+    node: &'a Name,
+    subnet: IpNet,
+    precedence: Precedence,
+}
+
+impl Validator<'_> {
+    pub fn check_subnets(&self, subnets: &[IpNet]) -> Result<(), LeaseCondition> {
+        // Deleting a pool, or its CRD, takes no subnet away from the nodes that the pool served.
+        let ignores_cluster_cidrs = self.deleted_pool().is_some();
+        for &subnet in subnets {
+            // A kubelet can report any address, so another node's address cannot take away a subnet that is in use.
+            self.check_not_blocked(subnet, |blocker| match blocker {
+                Blocker::NodeAddress(node) if node != self.name => !self.precedence(self.name, subnet).is_granted(),
+                _ => true,
+            })?;
+            if !ignores_cluster_cidrs {
+                self.check_within_cluster(subnet)?;
+            }
+        }
+        subnets.iter().try_for_each(|subnet| self.check_no_conflict(*subnet))
     }
 
-    /// The pool that the node's lease names, if that pool is gone and `clusterCIDRs` alone would refuse the node.
-    pub fn vanished_pool(&self, name: &Name) -> Option<&str> {
-        let status = &self.ledger.entry(name)?.lease.as_ref()?.status;
-        let is_listed = |subnet: &Cidr| self.cluster_cidrs.iter().any(|cidr| cidr.net().contains(&subnet.net()));
-        if self.cluster_cidrs.is_empty() || status.subnets.iter().all(is_listed) {
+    /// The pool that the lease's status names, if that pool is gone and `clusterCIDRs` does not cover the node's subnets.
+    pub fn deleted_pool(&self) -> Option<&str> {
+        let status = &self.index.entry(self.name)?.lease.as_ref()?.status;
+        if status.subnets.iter().all(|subnet| self.cluster_cidrs_allow(subnet.net())) {
             return None;
         }
-        status.pool.as_deref().filter(|pool| !self.ledger.pools.contains_key(*pool))
+        status.pool.as_deref().filter(|pool| !self.index.pools.contains_key(*pool))
     }
 
-    /// Whether a subnet that is claimed, and not yet on its Node, has been overtaken by events.
-    pub fn is_spoilt(&self, name: &Name, subnet: IpNet) -> bool {
-        let is_on_node = |(held, holder): (IpNet, &Name)| {
-            self.ledger.entry(holder).is_some_and(|entry| entry.pod_cidrs().contains(&held))
-                && held.prefix_len() >= subnet.prefix_len()
-        };
-        self.out_of_range(subnet, |_| true).or_else(|| self.conflict(name, subnet)).is_some()
-            || self.ledger.holders.overlapping(subnet).any(is_on_node)
+    /// Whether a subnet that the node has claimed may still be written to its Node. Since the claim was created, another
+    /// allocator may have given the subnet away, or a node's address may have appeared in it.
+    pub fn is_assignable(&self, subnet: IpNet) -> bool {
+        let is_on_a_node = self.index.node_subnets.overlapping(subnet).any(|(other, node)| {
+            // A wider podCIDR is left to the conflict check, or one wrong Node would invalidate a whole pool's claims.
+            other.prefix_len() >= subnet.prefix_len()
+                && self.index.entry(node).is_some_and(|entry| entry.pod_cidrs().contains(&other))
+        });
+        !is_on_a_node && self.is_in_range(subnet) && self.check_no_conflict(subnet).is_ok()
     }
 
-    pub fn refuse_addresses(&self, name: &Name) -> Option<ConditionUpdate> {
-        let holder_of = |address: &IpNet| {
-            Some((address.addr(), self.rivals(name, *address).find(|(title, ..)| *title < Title::Candidate)?))
-        };
-        let (address, (_, held, holder)) = self.ledger.footprint(name)?.addresses.iter().find_map(holder_of)?;
-        let message = format!(
-            "The Node's address {address} lies in {held}, the pod subnet of {holder:?}. Give the node another address."
-        );
-        Some(ConditionUpdate::new_false("OutOfRange", message))
-    }
-
-    pub fn refuse_tunnels(&self, name: &Name) -> Option<ConditionUpdate> {
-        let rank = |holder: &Name, tunnel| {
-            Some((*self.ledger.footprint(holder)?.tunnels.get(tunnel)?, self.ledger.entry(holder)?.age()))
-        };
-        let mut tunnels = self.ledger.footprint(name)?.tunnels.keys();
-        let holder = tunnels.find_map(|tunnel| {
-            self.ledger.tunnels.get(tunnel).find(|other| rank(other, tunnel) < rank(name, tunnel))
-        })?;
-        let message = format!(
-            "This node announces the tunnel MAC address of node {holder}, as a cloned machine would. Stop its agent, \
-             delete its flannel.* devices, its backend-data annotations and its agent's state, and start the agent again."
-        );
-        Some(ConditionUpdate::new_false("Conflict", message))
-    }
-
-    fn out_of_range(&self, subnet: IpNet, counts: impl Fn(&Barrier) -> bool) -> Option<ConditionUpdate> {
-        let message = match self.ledger.barriers.overlapping(subnet).find(|(_, barrier)| counts(barrier)) {
-            Some((range, Barrier::Unroutable)) => format!("{subnet} overlaps {range}, which cannot be routed. {CURE}"),
-            Some((range, Barrier::Services(name))) => {
-                format!("{subnet} overlaps the Service range {range} (ServiceCIDR {name}). {CURE}")
+    /// Fails if one of the Node's addresses lies in a subnet that another node has been granted.
+    pub fn check_addresses(&self) -> Result<(), LeaseCondition> {
+        let Some(keys) = self.index.keys_of(self.name) else { return Ok(()) };
+        for address in &keys.addresses {
+            let granted = self.overlaps(self.name, *address).find(|overlap| overlap.precedence.is_granted());
+            if let Some(Overlap { node, subnet, .. }) = granted {
+                let message = format!(
+                    "The Node's address {} lies in {subnet}, the pod subnet of {node:?}. Give the node another address.",
+                    address.addr()
+                );
+                return Err(ConditionUpdate::new_false(LeaseReason::OutOfRange, message));
             }
-            Some((address, Barrier::AddressOf(node))) => format!(
-                "{subnet} holds {}, an address of node {node}. Correct that address, or replace the subnet. {CURE}",
+        }
+        Ok(())
+    }
+
+    /// Fails if another node announces the same tunnel MAC address, and either used it first or is older.
+    pub fn check_tunnel_macs(&self) -> Result<(), LeaseCondition> {
+        let index = self.index;
+        let Some(keys) = index.keys_of(self.name) else { return Ok(()) };
+        for mac in keys.tunnel_macs.keys() {
+            let rank =
+                |node: &Name| Some((*index.keys_of(node)?.tunnel_macs.get(mac)?, index.entry(node)?.creation_order()));
+            if let Some(winner) = index.tunnel_macs.get(mac).find(|other| rank(other) < rank(self.name)) {
+                let message = format!(
+                    "This node announces the tunnel MAC address of node {winner}, as a cloned machine would. Stop this \
+                     node's agent, delete its flannel.* devices, its backend-data annotations and the agent's state, \
+                     and start the agent again."
+                );
+                return Err(ConditionUpdate::new_false(LeaseReason::Conflict, message));
+            }
+        }
+        Ok(())
+    }
+
+    fn is_in_range(&self, subnet: IpNet) -> bool {
+        self.check_not_blocked(subnet, |_| true).is_ok() && self.check_within_cluster(subnet).is_ok()
+    }
+
+    fn check_not_blocked(&self, subnet: IpNet, applies: impl Fn(&Blocker) -> bool) -> Result<(), LeaseCondition> {
+        let cause = match self.index.blocked.overlapping(subnet).find(|(_, blocker)| applies(blocker)) {
+            None => return Ok(()),
+            Some((range, Blocker::Unroutable)) => format!("{subnet} overlaps {range}, which cannot be routed."),
+            Some((range, Blocker::ServiceCidr(name))) => {
+                format!("{subnet} overlaps the Service range {range} (ServiceCIDR {name}).")
+            }
+            Some((address, Blocker::NodeAddress(node))) => format!(
+                "{subnet} contains {}, an address of node {node}. Correct that address, or replace the subnet.",
                 address.addr()
             ),
-            None if self.cluster_cidrs.is_empty()
-                || self.cluster_cidrs.iter().any(|cidr| cidr.net().contains(&subnet))
-                || self.ledger.pool_of(subnet).is_some() =>
-            {
-                return None;
+        };
+        Err(ConditionUpdate::new_false(LeaseReason::OutOfRange, format!("{cause} {REMEDY}")))
+    }
+
+    fn check_within_cluster(&self, subnet: IpNet) -> Result<(), LeaseCondition> {
+        if self.cluster_cidrs_allow(subnet) || self.index.pool_of(subnet).is_some() {
+            return Ok(());
+        }
+        let message = format!(
+            "{subnet} lies in no pool and outside clusterCIDRs. If the subnet is correct, add its range to \
+             spec.network.clusterCIDRs in the MoorlineConfig."
+        );
+        Err(ConditionUpdate::new_false(LeaseReason::OutOfRange, message))
+    }
+
+    fn cluster_cidrs_allow(&self, subnet: IpNet) -> bool {
+        self.cluster_cidrs.is_empty() || self.cluster_cidrs.iter().any(|cidr| cidr.net().contains(&subnet))
+    }
+
+    /// Fails if another node's overlapping subnet has a better precedence, or an equal one and an older Node.
+    fn check_no_conflict(&self, subnet: IpNet) -> Result<(), LeaseCondition> {
+        let creation_order = |node| self.index.entry(node).map(NodeEntry::creation_order);
+        let own_rank = (self.precedence(self.name, subnet), creation_order(self.name));
+        for other in self.overlaps(self.name, subnet) {
+            let ranks_higher = (other.precedence, creation_order(other.node)) < own_rank;
+            if ranks_higher && (other.precedence.is_granted() || self.could_be_granted(&other)) {
+                let message = format!("{subnet} overlaps {}, which {:?} holds. {REMEDY}", other.subnet, other.node);
+                return Err(ConditionUpdate::new_false(LeaseReason::Conflict, message));
             }
-            None => format!(
-                "{subnet} lies in no pool and outside clusterCIDRs. If it is right, add its range to \
-                 spec.network.clusterCIDRs in the MoorlineConfig."
-            ),
-        };
-        Some(ConditionUpdate::new_false("OutOfRange", message))
+        }
+        Ok(())
     }
 
-    fn title(&self, holder: &Name, subnet: IpNet) -> Title {
-        self.ledger.footprint(holder).and_then(|held| held.subnets.get(&subnet).copied()).unwrap_or(Title::Candidate)
+    /// A request that is certain to be rejected must not block other nodes in the meantime.
+    fn could_be_granted(&self, request: &Overlap) -> bool {
+        self.is_in_range(request.subnet)
+            && !self.overlaps(request.node, request.subnet).any(|overlap| overlap.precedence.is_granted())
     }
 
-    fn rivals(&self, name: &Name, subnet: IpNet) -> impl Iterator<Item = (Title, IpNet, &Name)> {
-        let others = self.ledger.holders.overlapping(subnet).filter(move |(_, holder)| *holder != name);
-        others.map(|(held, holder)| (self.title(holder, held), held, holder))
+    /// The subnets that overlap `range`, apart from those of the node `except`.
+    fn overlaps(&self, except: &Name, range: IpNet) -> impl Iterator<Item = Overlap<'_>> {
+        let others = self.index.node_subnets.overlapping(range).filter(move |(_, node)| *node != except);
+        others.map(|(subnet, node)| Overlap { node, subnet, precedence: self.precedence(node, subnet) })
     }
 
-    fn conflict(&self, name: &Name, subnet: IpNet) -> Option<ConditionUpdate> {
-        let age = |holder| self.ledger.entry(holder).map(super::entry::Entry::age);
-        let own_rank = (self.title(name, subnet), age(name));
-        // A candidate that is bound to be refused itself takes nothing from anyone.
-        let could_win = |holder, held| {
-            self.out_of_range(held, |_| true).is_none()
-                && self.rivals(holder, held).all(|(title, ..)| title >= Title::Candidate)
-        };
-        let (_, held, holder) = self.rivals(name, subnet).find(|&(title, held, holder)| {
-            (title, age(holder)) < own_rank && (title < Title::Candidate || could_win(holder, held))
-        })?;
-        Some(ConditionUpdate::new_false(
-            "Conflict",
-            format!("{subnet} overlaps {held}, which {holder:?} holds. {CURE}"),
-        ))
+    fn precedence(&self, node: &Name, subnet: IpNet) -> Precedence {
+        let indexed = self.index.keys_of(node).and_then(|keys| keys.subnets.get(&subnet));
+        indexed.copied().unwrap_or(Precedence::Requested)
     }
 }

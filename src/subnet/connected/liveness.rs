@@ -1,8 +1,8 @@
-//! Whether a node's agent is alive.
+//! Decides whether a node's agent is alive.
 //!
-//! An agent sends no heartbeat while its peers' probes confirm that it runs. When they do not, the operator sets
-//! `heartbeatRequestedSince` in the lease's status, and a live agent renews its claims until that is removed.
-//! All times are from the operator's clock, so a node's own clock may be wrong.
+//! An agent sends no heartbeats while its peers' probes confirm that it runs. When they do not, the operator sets
+//! `heartbeatRequestedSince` in the lease's status, and a live agent renews its claims until the field is removed.
+//! All times come from the operator's clock, so it does not matter if a node's clock is wrong.
 
 use std::time::Duration;
 
@@ -10,56 +10,61 @@ use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 
 use crate::controller::conditions;
 
-/// How long an agent has to answer a request for heartbeats, or to return after a clean stop.
+/// How long an agent has to answer a request for heartbeats, or to start again after a clean stop.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
-/// Three of the agent's heartbeats.
+/// How long a write proves that the agent is alive: three times the interval of its heartbeats.
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(30);
 
-#[derive(Clone, Copy)]
 pub struct Evidence {
+    /// The peers' probes do not confirm that the agent runs.
+    pub is_in_doubt: bool,
+    /// The lease is about to turn `Connected`. That takes a recent write, because the report may be from a backup.
+    pub is_turning_connected: bool,
+    /// The agent marked its claims as it shut down.
+    pub has_stopped: bool,
+    /// The stored condition has the reason `AgentDown`.
+    pub was_down: bool,
     /// When this leader last saw the agent write.
     pub last_write: Option<Timestamp>,
+    /// When this replica became the leader. It cannot know of earlier writes, so silence counts from here.
     pub term_started: Timestamp,
-    /// The agent has marked its claims on its way out.
-    pub has_stopped: bool,
-    pub was_down: bool,
-    pub requested_since: Option<Timestamp>,
+    /// The stored `heartbeatRequestedSince`.
+    pub requested_since: Option<Time>,
 }
 
-#[derive(Debug, Default, PartialEq)]
+#[derive(Default)]
 pub struct Liveness {
     pub is_down: bool,
-    /// The agent has written recently.
-    pub is_proven: bool,
+    pub wrote_recently: bool,
+    /// The desired `heartbeatRequestedSince`.
     pub requested_since: Option<Time>,
-    /// When time alone will change this.
-    pub again: Option<Duration>,
+    /// When the agent will count as down, unless it writes first.
+    pub requeue_after: Option<Duration>,
 }
 
 impl Evidence {
-    /// `is_in_doubt`: no peer confirms that the agent runs. `needs_proof`: the lease is about to turn `Connected`.
-    pub fn judge(self, is_in_doubt: bool, needs_proof: bool, now: Timestamp) -> Liveness {
-        let until = |deadline: Timestamp| (now < deadline).then(|| deadline.duration_since(now).unsigned_abs());
-        let after = |time: Timestamp, span| time.checked_add(span).unwrap_or(Timestamp::MAX);
-        let last_write_or_start = self.last_write.unwrap_or(self.term_started);
-        let since = conditions::stored(self.requested_since.unwrap_or(now));
+    pub fn evaluate(&self, now: Timestamp) -> Liveness {
+        let time_until = |deadline: Timestamp| (now < deadline).then(|| deadline.duration_since(now).unsigned_abs());
+        let add = |time: Timestamp, timeout| time.checked_add(timeout).unwrap_or(Timestamp::MAX);
+        let silent_since = self.last_write.unwrap_or(self.term_started);
+        let request = conditions::stored(self.requested_since.as_ref().map_or(now, |since| since.0));
         if self.has_stopped {
-            // An agent renews its claims as it starts, so a restart needs no request, and changes no lease.
-            // A running agent needs one if a restore has brought back the mark of an earlier stop.
-            let again = until(after(last_write_or_start, ANSWER_TIMEOUT));
-            let is_down = self.was_down || again.is_none();
-            let requested_since = is_down.then_some(since);
-            return Liveness { is_down, is_proven: false, requested_since, again };
+            let time_left = time_until(add(silent_since, ANSWER_TIMEOUT));
+            let is_down = self.was_down || time_left.is_none();
+            // An agent renews its claims as it starts, so a quick restart needs no request and changes no lease. Later
+            // a request is made after all, in case the agent does run and a restore has brought back an old stop mark.
+            let requested_since = is_down.then_some(request);
+            return Liveness { is_down, wrote_recently: false, requested_since, requeue_after: time_left };
         }
-        let is_proven = self.last_write.is_some_and(|time| now < after(time, HEARTBEAT_TIMEOUT));
-        let awaits_proof = (self.was_down || needs_proof) && !is_proven;
-        if !is_in_doubt && !awaits_proof {
-            return Liveness { is_proven, ..Liveness::default() };
+        let wrote_recently = self.last_write.is_some_and(|time| now < add(time, HEARTBEAT_TIMEOUT));
+        let awaits_write = (self.was_down || self.is_turning_connected) && !wrote_recently;
+        if !self.is_in_doubt && !awaits_write {
+            return Liveness { wrote_recently, ..Liveness::default() };
         }
-        // A new leader's clock may be behind the one that made the request.
-        let answer_due = after(since.0.min(now), ANSWER_TIMEOUT);
-        let again = until(answer_due.max(after(last_write_or_start, HEARTBEAT_TIMEOUT)));
-        let is_down = again.is_none() || (self.was_down && !is_proven);
-        Liveness { is_down, is_proven, requested_since: Some(since), again }
+        // The request's time may lie in the future, if an earlier leader's clock was ahead of ours.
+        let answer_due = add(request.0.min(now), ANSWER_TIMEOUT);
+        let time_left = time_until(answer_due.max(add(silent_since, HEARTBEAT_TIMEOUT)));
+        let is_down = time_left.is_none() || (self.was_down && !wrote_recently);
+        Liveness { is_down, wrote_recently, requested_since: Some(request), requeue_after: time_left }
     }
 }

@@ -1,4 +1,7 @@
-//! A SubnetLease's condition `Connected`: the node's agent is alive, has no fault and reaches its peers.
+//! Computes a SubnetLease's `Connected` condition: the node's agent is alive, has no fault and reaches its peers.
+//!
+//! Each agent probes some of its peers, and reports the results in an annotation of its own Node. [`reachability`]
+//! compares those reports, and [`liveness`] decides whether the agent that wrote a report still runs.
 
 mod liveness;
 mod reachability;
@@ -9,257 +12,275 @@ use k8s_openapi::{
     api::core::v1::{Taint, Toleration},
     apimachinery::pkg::apis::meta::v1::{Condition, Time},
 };
+use liveness::Evidence;
 
 use super::{
-    allocator::{peer_index::announced_addresses, plan::Planner},
-    connected::liveness::Evidence,
+    LeaseCondition,
+    allocator::{Observed, announced_addresses},
 };
 use crate::{
-    controller::{
-        conditions,
-        conditions::{BAD_ANNOUNCEMENT, CONNECTED, ConditionUpdate, NO_AGENT, PEERS_DOWN},
-    },
+    api::reasons::subnet::LeaseReason,
+    controller::conditions::{self, CONNECTED},
     k8s::{
         selector::Selector,
         view::{Node, SubnetLease},
     },
+    settings::NetworkSettings,
     util::text::clipped,
-    wellknown::agent_report::{AgentReport, PROBE_ERROR, ReportedFault},
+    wellknown::agent_report::{AgentReport, ReportedFault},
 };
 
-pub const AGENT_DOWN: &str = "AgentDown";
-pub const PEERS_SKIPPED: &str = "PeersSkipped";
-pub const PEERS_UNREACHABLE: &str = "PeersUnreachable";
-const STARTING: &str = "Starting";
-/// A kubelet turns Ready only some time after the agent has written its CNI list.
+/// How long a new Node may be not Ready. Its kubelet turns Ready only some time after the agent has configured CNI.
 const JOIN_GRACE: Duration = Duration::from_secs(60);
 const MAX_MESSAGE_BYTES: usize = 2048;
-/// Reasons label a metric, so a node cannot make up its own.
-const AGENT_FAULTS: [&str; 9] = [
-    "NoSubnet",
-    "LeaseNotReady",
-    "NoUplink",
-    "MtuTooSmall",
-    "KernelError",
-    "RulesError",
-    "SysctlError",
-    "FileError",
-    "PluginMissing",
+/// The reasons that an agent may report. A reason becomes a metric label, so a node must not be able to invent others.
+const AGENT_FAULTS: [LeaseReason; 9] = [
+    LeaseReason::NoSubnet,
+    LeaseReason::LeaseNotReady,
+    LeaseReason::NoUplink,
+    LeaseReason::MtuTooSmall,
+    LeaseReason::KernelError,
+    LeaseReason::RulesError,
+    LeaseReason::SysctlError,
+    LeaseReason::FileError,
+    LeaseReason::PluginMissing,
 ];
 
-/// The other conditions of the same status.
-pub struct Siblings<'a> {
-    pub ready: &'a ConditionUpdate,
-    pub announced: &'a ConditionUpdate,
-    pub expired: &'a ConditionUpdate,
+/// The conditions that will be written in the same status as `Connected`.
+pub struct OtherConditions<'a> {
+    pub ready: &'a LeaseCondition,
+    pub announced: &'a LeaseCondition,
+    pub expired: &'a LeaseCondition,
 }
 
 #[derive(Default)]
 pub struct Connectivity {
+    /// `None` if there is no Node, or if the node has never had an agent and is not meant to have one.
     pub condition: Option<Condition>,
     pub heartbeat_requested_since: Option<Time>,
-    /// When time alone will change it.
-    pub again: Option<Duration>,
+    /// When the passing of time alone will change the result.
+    pub requeue_after: Option<Duration>,
 }
 
+/// The condition's status, with its reason and message. Unlike our other conditions, it can be unknown.
 enum State {
-    Known(ConditionUpdate),
-    Unknown(&'static str, String),
+    True(LeaseReason, String),
+    False(LeaseReason, String),
+    Unknown(LeaseReason, String),
 }
 
-fn fault_verdict(ReportedFault { reason, message }: &ReportedFault) -> ConditionUpdate {
-    let reason = AGENT_FAULTS.into_iter().find(|known| known == reason).unwrap_or("AgentFault");
-    ConditionUpdate::new_false(reason, format!("The agent reports: {message}."))
+pub fn evaluate(observed: &Observed, lease: &SubnetLease, others: &OtherConditions) -> Connectivity {
+    let mut connectivity = Connectivity::default();
+    let Some(node) = observed.entry.node.as_deref() else { return connectivity };
+    let state = if node.agent_report.is_some() || node.has_agent_condition {
+        Some(state_with_agent(observed, node, others, &mut connectivity))
+    } else {
+        state_without_agent(observed, node, others)
+    };
+    connectivity.condition = state.map(|state| to_condition(observed, lease, state));
+    connectivity
+}
+
+fn to_condition(observed: &Observed, lease: &SubnetLease, state: State) -> Condition {
+    let (status, reason, message) = match state {
+        State::True(reason, message) => ("True", reason, message),
+        State::False(reason, message) => ("False", reason, message),
+        State::Unknown(reason, message) => ("Unknown", reason, message),
+    };
+    let last_transition_time = match conditions::find(&lease.status.conditions, CONNECTED) {
+        Some(previous) if previous.status == status => previous.last_transition_time.clone(),
+        _ => conditions::stored(observed.now),
+    };
+    Condition {
+        type_: CONNECTED.into(),
+        status: status.into(),
+        reason: <&str>::from(reason).into(),
+        message: clipped(&message, MAX_MESSAGE_BYTES),
+        observed_generation: Some(lease.meta.generation),
+        last_transition_time,
+    }
+}
+
+fn state_without_agent(observed: &Observed, node: &Node, others: &OtherConditions) -> Option<State> {
+    let runs_flannel = others.announced.is_true && node.ready;
+    if runs_flannel
+        && let Some(problem) = shared_address(observed, node).or_else(|| reachability::problem_seen_by_peers(observed))
+    {
+        return Some(problem);
+    }
+    if !should_have_agent(observed.settings, node) {
+        return None;
+    }
+    if runs_flannel {
+        return Some(state_without_report(observed, "flannel serves this node until its agent starts"));
+    }
+    let message = "The node should run an agent, but none has started. Look for its pod with `kubectl get pods -A \
+                   -l app.kubernetes.io/component=agent -o wide`, or leave the node out of agent.nodeSelector.";
+    Some(State::False(LeaseReason::NoAgent, message.into()))
+}
+
+/// Whether the agents' DaemonSet would put a pod on the node.
+fn should_have_agent(settings: &NetworkSettings, node: &Node) -> bool {
+    let agent = &settings.agent;
+    agent.enabled
+        && node.labels.get("kubernetes.io/os").is_none_or(|os| os == "linux")
+        && Selector::new(Some(&agent.node_selector)).is_ok_and(|selector| selector.matches(&node.labels))
+        && node.taints.iter().all(|taint| agent.tolerations.iter().any(|toleration| tolerates(toleration, taint)))
+}
+
+fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
+    // An empty key or effect matches every taint.
+    let matches =
+        |field: &Option<String>, value: &str| field.as_deref().is_none_or(|own| own.is_empty() || own == value);
+    let matches_value = toleration.operator.as_deref() == Some("Exists")
+        || toleration.value.as_deref().unwrap_or_default() == taint.value.as_deref().unwrap_or_default();
+    matches(&toleration.key, &taint.key) && matches(&toleration.effect, &taint.effect) && matches_value
+}
+
+/// Also sets the request for heartbeats and the requeue time in `connectivity`.
+fn state_with_agent(
+    observed: &Observed,
+    node: &Node,
+    others: &OtherConditions,
+    connectivity: &mut Connectivity,
+) -> State {
+    // If the agent reports a fault, that fault is shown instead, because it may be why the Node is not Ready.
+    if !node.ready && node.agent_fault.is_none() {
+        connectivity.requeue_after = join_grace_left(observed, node);
+        if connectivity.requeue_after.is_some() {
+            return State::Unknown(LeaseReason::Starting, "The node has just joined, and is not Ready yet.".into());
+        }
+        return agent_down("The Node is not Ready.");
+    }
+    if others.expired.is_true {
+        return agent_down("The agent has stopped renewing its claim.");
+    }
+    let local_problem = local_problem(observed, node, others);
+    let Some(report) = &node.agent_report else {
+        return local_problem
+            .or_else(|| reachability::problem_seen_by_peers(observed))
+            .unwrap_or_else(|| state_without_report(observed, "Its agent is too old to report its health"));
+    };
+    let state = local_problem.unwrap_or_else(|| state_from_report(observed, report));
+    // A heartbeat is the renewal of a claim, so an agent with no claim cannot send one.
+    if observed.entry.owned_claims().next().is_none() {
+        return state;
+    }
+    check_liveness(observed, report, state, connectivity)
+}
+
+/// `None` once the grace is over, and for a node that has already got further than starting.
+fn join_grace_left(observed: &Observed, node: &Node) -> Option<Duration> {
+    let entry = observed.entry;
+    let is_starting = conditions::find(entry.conditions(), CONNECTED).is_none()
+        || matches!(entry.connected_reason(), Some(LeaseReason::NoAgent | LeaseReason::Starting));
+    let time_left = node.created.checked_add(JOIN_GRACE).ok()?.duration_since(observed.now);
+    (is_starting && time_left.is_positive()).then(|| time_left.unsigned_abs())
+}
+
+/// A report outlasts the agent that wrote it. So `state`, which follows from the report, holds only if the agent runs.
+fn check_liveness(observed: &Observed, report: &AgentReport, state: State, connectivity: &mut Connectivity) -> State {
+    let entry = observed.entry;
+    let no_peer_confirms =
+        report.peers.as_ref().is_none_or(|own| !own.watched || reachability::has_one_sided_loss(observed, own));
+    // A node that shows a problem anyway is not asked, or one blocked port would make every agent send heartbeats.
+    let shows_problem = matches!(state, State::False(..));
+    let evidence = Evidence {
+        is_in_doubt: reachability::only_kernel_answers(observed) || (no_peer_confirms && !shows_problem),
+        is_turning_connected: matches!(state, State::True(..)) && !conditions::is_true(entry.conditions(), CONNECTED),
+        has_stopped: entry.owned_claims().any(|claim| claim.agent_stopped),
+        was_down: entry.connected_reason() == Some(LeaseReason::AgentDown),
+        last_write: entry.agent_last_wrote,
+        term_started: observed.index.term_started,
+        requested_since: entry.lease.as_ref().and_then(|lease| lease.status.heartbeat_requested_since.clone()),
+    };
+    let liveness = evidence.evaluate(observed.now);
+    connectivity.heartbeat_requested_since = liveness.requested_since;
+    connectivity.requeue_after = liveness.requeue_after;
+    if liveness.is_down && evidence.has_stopped {
+        agent_down("The agent was stopped, and has not started again.")
+    } else if liveness.is_down {
+        agent_down("The agent does not answer the operator's request to renew its claim.")
+    } else if evidence.is_turning_connected && !liveness.wrote_recently {
+        State::Unknown(LeaseReason::AwaitingAgent, "The operator waits for the agent to renew its claim.".into())
+    } else {
+        state
+    }
 }
 
 fn agent_down(cause: &str) -> State {
     let remedy = "Check that the machine is up, and read its agent's log. \
-                  If the node is to have no agent any more, run `moorline agent --cleanup` on it.";
-    State::Known(ConditionUpdate::new_false(AGENT_DOWN, format!("{cause} {remedy}")))
+                  If the node should no longer have an agent, run `moorline agent --cleanup` on it.";
+    State::False(LeaseReason::AgentDown, format!("{cause} {remedy}"))
 }
 
-fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
-    let is_any_or = |field: &Option<String>, value: &str| field.as_deref().is_none_or(|own| ["", value].contains(&own));
-    let matches_value = toleration.operator.as_deref() == Some("Exists")
-        || toleration.value.as_deref().unwrap_or_default() == taint.value.as_deref().unwrap_or_default();
-    is_any_or(&toleration.key, &taint.key) && is_any_or(&toleration.effect, &taint.effect) && matches_value
+/// A problem that shows on the node's own objects, without any probe.
+fn local_problem(observed: &Observed, node: &Node, others: &OtherConditions) -> Option<State> {
+    if let Some(fault) = &node.agent_fault {
+        return Some(State::False(fault_reason(fault), fault_message(fault)));
+    }
+    if !others.ready.is_true {
+        let message = format!("No peer routes to a lease that is not Ready. {}", others.ready.message);
+        return Some(State::False(LeaseReason::LeaseNotReady, message));
+    }
+    if others.announced.reason == LeaseReason::BadAnnouncement {
+        return Some(State::False(LeaseReason::BadAnnouncement, others.announced.message.clone()));
+    }
+    if !others.announced.is_true {
+        let message = "The Node has lost its agent's annotations, so no peer routes to it. Restart the agent.";
+        return Some(State::False(LeaseReason::NoAgent, message.into()));
+    }
+    shared_address(observed, node)
 }
 
-impl Planner<'_> {
-    pub fn connectivity(&self, lease: &SubnetLease, siblings: &Siblings) -> Connectivity {
-        let mut result = Connectivity::default();
-        let Some(node) = self.entry.node.as_deref() else { return result };
-        let state = if node.agent_report.is_some() || node.has_agent_condition {
-            Some(self.state_with_agent(node, lease, siblings, &mut result))
-        } else {
-            self.state_without_agent(node, siblings)
-        };
-        result.condition = state.map(|state| self.condition(lease, state));
-        result
+fn fault_reason(fault: &ReportedFault) -> LeaseReason {
+    fault.reason.parse().ok().filter(|reason| AGENT_FAULTS.contains(reason)).unwrap_or(LeaseReason::AgentFault)
+}
+
+fn fault_message(fault: &ReportedFault) -> String {
+    format!("The agent reports: {}.", fault.message)
+}
+
+fn shared_address(observed: &Observed, node: &Node) -> Option<State> {
+    announced_addresses(node).into_iter().find_map(|address| {
+        let other = observed.index.peers.announcers.get(&address).find(|other| *other != observed.name)?;
+        let message = format!(
+            "This node and {other} both announce the address {address}, so peers cannot tell them apart. Set \
+             spec.network.agent.iface or agent.ifaces in the MoorlineConfig to an interface on which each node \
+             has an address of its own."
+        );
+        Some(State::False(LeaseReason::SharedAddress, message))
+    })
+}
+
+fn state_from_report(observed: &Observed, report: &AgentReport) -> State {
+    if let Some(problem) = report.peers.as_ref().and_then(|own| reachability::problem_in_own_report(observed, own)) {
+        return problem;
     }
-
-    fn condition(&self, lease: &SubnetLease, state: State) -> Condition {
-        let (status, reason, message) = match state {
-            State::Known(ConditionUpdate { is_true, reason, message }) => {
-                (if is_true { "True" } else { "False" }, reason, message)
-            }
-            State::Unknown(reason, message) => ("Unknown", reason, message),
-        };
-        let unchanged = conditions::find(&lease.status.conditions, CONNECTED).filter(|old| old.status == status);
-        Condition {
-            type_: CONNECTED.into(),
-            status: status.into(),
-            reason: reason.into(),
-            message: clipped(&message, MAX_MESSAGE_BYTES),
-            observed_generation: Some(lease.meta.generation),
-            last_transition_time: unchanged
-                .map_or_else(|| conditions::stored(self.now), |old| old.last_transition_time.clone()),
+    if let Some(fault) = &report.fault {
+        // An agent that cannot probe may still have a working network.
+        if fault.reason.parse() == Ok(LeaseReason::ProbeError) {
+            return State::Unknown(LeaseReason::ProbeError, fault_message(fault));
         }
+        return State::False(fault_reason(fault), fault_message(fault));
     }
-
-    /// Whether the agents' DaemonSet selects the node.
-    fn should_have_agent(&self, node: &Node) -> bool {
-        let agent = &self.settings.agent;
-        agent.enabled
-            && node.labels.get("kubernetes.io/os").is_none_or(|os| os == "linux")
-            && Selector::new(Some(&agent.node_selector)).is_ok_and(|selector| selector.matches(&node.labels))
-            && node.taints.iter().all(|taint| agent.tolerations.iter().any(|toleration| tolerates(toleration, taint)))
-    }
-
-    fn state_without_agent(&self, node: &Node, siblings: &Siblings) -> Option<State> {
-        let runs_flannel = siblings.announced.is_true && node.ready;
-        if runs_flannel && let Some(problem) = self.shared_address(node).or_else(|| self.blame_by_others()) {
-            return Some(State::Known(problem));
+    match &report.peers {
+        None => State::Unknown(LeaseReason::Starting, "The agent has started, and is probing its peers.".into()),
+        Some(peers) if peers.reaches_any || peers.names().next().is_none() => {
+            State::True(LeaseReason::Connected, "The agent runs, has no fault, and reaches its peers.".into())
         }
-        if !self.should_have_agent(node) {
-            return None;
-        }
-        if runs_flannel {
-            return Some(self.state_seen_by_peers("flannel serves this node until its agent starts"));
-        }
-        let message = "The node should run an agent, but none has started. Look for its pod with `kubectl get pods -A \
-                       -l app.kubernetes.io/component=agent -o wide`, or leave the node out of agent.nodeSelector.";
-        Some(State::Known(ConditionUpdate::new_false(NO_AGENT, message)))
-    }
-
-    /// Also sets the request for heartbeats and the timer in `result`.
-    fn state_with_agent(
-        &self,
-        node: &Node,
-        lease: &SubnetLease,
-        siblings: &Siblings,
-        result: &mut Connectivity,
-    ) -> State {
-        // A fault comes first, since it may be what keeps the Node from being Ready.
-        if !node.ready && node.agent_fault.is_none() {
-            let grace_left = node.created.checked_add(JOIN_GRACE).map(|end| end.duration_since(self.now));
-            if let Ok(left) = grace_left
-                && left.is_positive()
-                && ["", NO_AGENT, STARTING].contains(&self.entry.connected_reason())
-            {
-                result.again = Some(left.unsigned_abs());
-                return State::Unknown(STARTING, "The node has just joined, and is not Ready yet.".into());
-            }
-            return agent_down("The Node is not Ready.");
-        }
-        if siblings.expired.is_true {
-            return agent_down("The agent has stopped renewing its claim.");
-        }
-        let problem = self.own_problem(node, siblings).map(State::Known);
-        let Some(report) = &node.agent_report else {
-            let problem = problem.or_else(|| self.blame_by_others().map(State::Known));
-            return problem.unwrap_or_else(|| self.state_seen_by_peers("Its agent is too old to report its health"));
-        };
-        let state = problem.unwrap_or_else(|| self.state_by_report(report));
-        if self.entry.own_claims().next().is_none() {
-            return state;
-        }
-
-        let is_true = matches!(&state, State::Known(verdict) if verdict.is_true);
-        let is_false = matches!(&state, State::Known(verdict) if !verdict.is_true);
-        let is_unconfirmed = report.peers.as_ref().is_none_or(|own| !own.watched || self.has_unconfirmed_loss(own));
-        // A node that shows a problem anyway is not asked, or a blocked port would make every agent send heartbeats.
-        let is_in_doubt = self.is_reached_without_agent() || (is_unconfirmed && !is_false);
-        let needs_proof = is_true && !conditions::is_true(&lease.status.conditions, CONNECTED);
-        let evidence = Evidence {
-            last_write: self.entry.agent_last_wrote,
-            term_started: self.ledger.term_started,
-            has_stopped: self.entry.own_claims().any(|claim| claim.is_released),
-            was_down: self.entry.connected_reason() == AGENT_DOWN,
-            requested_since: lease.status.heartbeat_requested_since.as_ref().map(|time| time.0),
-        };
-        let liveness = evidence.judge(is_in_doubt, needs_proof, self.now);
-        (result.heartbeat_requested_since, result.again) = (liveness.requested_since, liveness.again);
-        if liveness.is_down && evidence.has_stopped {
-            agent_down("The agent was stopped, and has not started again.")
-        } else if liveness.is_down {
-            agent_down("The agent does not answer the operator's request to renew its claim.")
-        } else if needs_proof && !liveness.is_proven {
-            State::Unknown("AwaitingAgent", "The operator waits for the agent to renew its claim.".into())
-        } else {
-            state
+        Some(_) => {
+            let message = "Every peer that the agent probes has a problem of its own. Fix those nodes first.";
+            State::Unknown(LeaseReason::PeersDown, message.into())
         }
     }
+}
 
-    fn own_problem(&self, node: &Node, siblings: &Siblings) -> Option<ConditionUpdate> {
-        if let Some(fault) = &node.agent_fault {
-            return Some(fault_verdict(fault));
-        }
-        if !siblings.ready.is_true {
-            let message = format!("No peer routes to a lease that is not Ready. {}", siblings.ready.message);
-            return Some(ConditionUpdate::new_false("LeaseNotReady", message));
-        }
-        if siblings.announced.reason == BAD_ANNOUNCEMENT {
-            return Some(siblings.announced.clone());
-        }
-        if !siblings.announced.is_true {
-            let message = "The Node has lost its agent's annotations, so no peer routes to it. Start the agent again.";
-            return Some(ConditionUpdate::new_false(NO_AGENT, message));
-        }
-        self.shared_address(node)
+/// For a node that writes no report, and with which no peer has a problem. `cause` says why there is no report.
+fn state_without_report(observed: &Observed, cause: &str) -> State {
+    if reachability::only_kernel_answers(observed) {
+        return State::True(LeaseReason::ReachedByPeers, format!("Peers reach this node. {cause}."));
     }
-
-    fn shared_address(&self, node: &Node) -> Option<ConditionUpdate> {
-        announced_addresses(node).into_iter().find_map(|address| {
-            let other = self.ledger.peers.announcers.get(&address).find(|other| *other != self.name)?;
-            let message = format!(
-                "This node and {other} both announce the address {address}, so peers cannot tell them apart. Set \
-                 spec.network.agent.iface or agent.ifaces in the MoorlineConfig to an interface on which each node \
-                 has an address of its own."
-            );
-            Some(ConditionUpdate::new_false("SharedAddress", message))
-        })
-    }
-
-    fn state_by_report(&self, report: &AgentReport) -> State {
-        if let Some(problem) = report.peers.as_ref().and_then(|own| self.blame_by_own_report(own)) {
-            return State::Known(problem);
-        }
-        match (&report.fault, &report.peers) {
-            (Some(fault), _) if fault.reason == PROBE_ERROR => {
-                State::Unknown(PROBE_ERROR, fault_verdict(fault).message)
-            }
-            (Some(fault), _) => State::Known(fault_verdict(fault)),
-            (None, None) => State::Unknown(STARTING, "The agent has started, and is probing its peers.".into()),
-            (None, Some(own)) if own.reaches_any || own.names().next().is_none() => State::Known(
-                ConditionUpdate::new_true(CONNECTED, "The agent runs, has no fault, and reaches its peers."),
-            ),
-            (None, Some(_)) => {
-                let message = "Every peer that the agent probes has a problem of its own. Fix those nodes first.";
-                State::Unknown(PEERS_DOWN, message.into())
-            }
-        }
-    }
-
-    /// For a node that cannot speak for itself, for the given cause.
-    fn state_seen_by_peers(&self, cause: &str) -> State {
-        if self.is_reached_without_agent() {
-            return State::Known(ConditionUpdate::new_true(
-                "ReachedByPeers",
-                format!("Peers reach this node. {cause}."),
-            ));
-        }
-        let remedy = "That is expected during an upgrade or a migration, and ends when this release's agent runs here.";
-        State::Unknown("NotProbed", format!("No peer probes this node. {cause}. {remedy}"))
-    }
+    let remedy = "That is expected during an upgrade or a migration, and ends when this release's agent runs here.";
+    State::Unknown(LeaseReason::NotProbed, format!("No peer probes this node. {cause}. {remedy}"))
 }

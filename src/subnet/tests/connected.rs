@@ -37,33 +37,33 @@ fn healthy() -> World {
     let mut world = announced();
     ["a", "b", "c"].into_iter().for_each(|name| report(&mut world, name, HEALTHY));
     assert_eq!(states(&mut world), [TRUE; 3]);
-    pass(&mut world, 600);
+    advance(&mut world, 600);
     world
 }
 
 fn report(world: &mut World, name: &str, peers: &str) {
     let report = AgentReport { peers: Some(serde_yaml::from_str(peers).unwrap()), ..AgentReport::default() };
     world.edit_node(name, |node| node.agent_report = Some(Arc::new(report)));
-    world.ledger.note_agent_write(&name.into(), world.now);
+    world.index.record_agent_write(&name.into(), world.now);
 }
 
-fn renew(world: &mut World, name: &str, is_released: bool) {
+fn renew(world: &mut World, name: &str, agent_stopped: bool) {
     let claim = world.claims.values().find(|claim| claim.holder == name).unwrap();
-    let claim = Claim { renewed: Some(world.now), is_released, ..Claim::clone(claim) };
+    let claim = Claim { renewed: Some(world.now), agent_stopped, ..Claim::clone(claim) };
     world.set_claim(claim.subnet, Some(claim));
-    world.ledger.note_agent_write(&name.into(), world.now);
+    world.index.record_agent_write(&name.into(), world.now);
 }
 
-fn pass(world: &mut World, seconds: u64) {
+fn advance(world: &mut World, seconds: u64) {
     world.settle();
     world.now += Duration::from_secs(seconds);
-    world.wake_all();
+    world.enqueue_all();
 }
 
-/// Also checks that no node was left out of a wake-up.
+/// The `Connected` conditions of a, b and c. Also checks that every affected node was queued.
 fn states(world: &mut World) -> [String; 3] {
     world.settle();
-    world.wake_all();
+    world.enqueue_all();
     assert_eq!(world.work(1), 0);
     ["a", "b", "c"].map(|name| match conditions::find(&world.leases[name].status.conditions, CONNECTED) {
         Some(found) => format!("{}/{}", found.status, found.reason),
@@ -88,26 +88,26 @@ fn only_a_node_that_should_have_an_agent_misses_one() {
     world.settings.network.agent.tolerations.clear();
     world.edit_node("b", |node| drop(node.labels.insert("kubernetes.io/os".into(), "windows".into())));
     world.edit_node("c", |node| node.taints = serde_yaml::from_str("[{key: gpu, effect: NoSchedule}]").unwrap());
-    world.wake_all();
+    world.enqueue_all();
     assert_eq!(states(&mut world), ["False/NoAgent", "absent", "absent"]);
 }
 
 #[test]
-fn the_end_that_reaches_nobody_is_blamed() {
+fn only_the_isolated_node_is_unconnected() {
     for (list, reason) in [("unreachable", UNREACHABLE), ("skipped", "False/PeersSkipped")] {
         let mut world = healthy();
         for name in ["a", "b"] {
             report(&mut world, name, &format!("{{reachesAny: true, watched: true, {list}: [{{name: c}}]}}"));
         }
         report(&mut world, "c", &format!("{list}: [{{name: a}}, {{name: b}}]"));
-        pass(&mut world, 600);
+        advance(&mut world, 600);
         assert_eq!(states(&mut world), [TRUE, TRUE, reason]);
         assert_eq!(asked_for_heartbeats(&mut world), [""; 0]);
     }
 }
 
 #[test]
-fn two_nodes_that_miss_only_each_other_are_both_blamed() {
+fn two_nodes_that_miss_each_other_are_both_unconnected() {
     let mut world = healthy();
     report(&mut world, "a", "{reachesAny: true, watched: true, unreachable: [{name: b}]}");
     assert_eq!(states(&mut world), [TRUE; 3]);
@@ -121,7 +121,7 @@ fn an_agent_that_peers_miss_is_down_until_it_renews() {
         let mut world = healthy();
         report(&mut world, "a", &format!("{{reachesAny: true, watched: true, {complaint}}}"));
         assert_eq!(asked_for_heartbeats(&mut world), ["c"]);
-        pass(&mut world, 15);
+        advance(&mut world, 15);
         assert_eq!(states(&mut world), [TRUE, TRUE, DOWN]);
 
         // Neither a new leader nor the end of the complaint is a sign of life.
@@ -135,18 +135,18 @@ fn an_agent_that_peers_miss_is_down_until_it_renews() {
 }
 
 #[test]
-fn an_agent_that_no_peer_watches_lives_by_its_heartbeats() {
+fn an_agent_that_no_peer_probes_needs_heartbeats() {
     let mut world = healthy();
     report(&mut world, "a", "{}");
     for _ in 0..9 {
-        pass(&mut world, 10);
+        advance(&mut world, 10);
         assert_eq!(states(&mut world), [TRUE; 3]);
         renew(&mut world, "a", false);
     }
     world.restart();
-    pass(&mut world, 29);
+    advance(&mut world, 29);
     assert_eq!(states(&mut world), [TRUE; 3]);
-    pass(&mut world, 1);
+    advance(&mut world, 1);
     assert_eq!(states(&mut world), [DOWN, TRUE, TRUE]);
 }
 
@@ -155,12 +155,12 @@ fn a_quick_restart_changes_no_lease_but_a_stop_does() {
     let mut world = healthy();
     renew(&mut world, "a", false);
     world.settle();
-    for is_released in [true, false, true] {
-        renew(&mut world, "a", is_released);
+    for agent_stopped in [true, false, true] {
+        renew(&mut world, "a", agent_stopped);
         world.now += Duration::from_secs(14);
         assert_eq!(world.work(1), 0);
     }
-    pass(&mut world, 1);
+    advance(&mut world, 1);
     assert_eq!(states(&mut world), [DOWN, TRUE, TRUE]);
 }
 
@@ -179,7 +179,7 @@ fn a_report_from_a_backup_proves_nothing() {
     let mut world = healthy();
     world.set_lease("a", None);
     assert_eq!(states(&mut world), ["Unknown/AwaitingAgent", TRUE, TRUE]);
-    pass(&mut world, 15);
+    advance(&mut world, 15);
     assert_eq!(states(&mut world), [DOWN, TRUE, TRUE]);
 }
 

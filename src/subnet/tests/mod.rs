@@ -1,4 +1,6 @@
-mod cases;
+//! Scenarios that run the planners against an in-memory cluster.
+
+mod allocation;
 mod connected;
 mod properties;
-mod world;
+pub mod world;

@@ -3,10 +3,11 @@ use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::world::World;
 use crate::{
+    api::reasons::subnet::LeaseReason,
     controller::{conditions, conditions::READY},
     k8s::view::Node,
     subnet::{
-        allocator::ranges::{Ranges, overlap},
+        allocator::ranges::{RangeIndex, overlap},
         announcement::Announcement,
     },
     wellknown::flannel,
@@ -80,7 +81,7 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn whatever_happens_no_subnet_is_held_twice_or_leaked(acts in prop::collection::vec(act(), 0..60)) {
+    fn no_subnet_is_held_twice_or_leaked(acts in prop::collection::vec(act(), 0..60)) {
         let mut world = World::default();
         world.add_pool("pool", "cidrs: [10.0.0.0/22, 'fd00::/61']");
         for act in &acts {
@@ -97,19 +98,19 @@ proptest! {
             prop_assert!(subnets.iter().all(|subnet| world.claims[subnet].holder == **name));
         }
         for claim in world.claims.values() {
-            let entry = world.ledger.entry(&claim.holder).unwrap();
-            prop_assert!(entry.owns(claim) && (entry.wanted().contains(&claim.subnet) || entry.waiting_node().is_some()));
+            let entry = world.index.entry(&claim.holder).unwrap();
+            prop_assert!(entry.owns(claim) && (entry.desired_subnets().contains(&claim.subnet) || entry.waiting_node().is_some()));
         }
         let usage = world.pool("pool");
         let is_full = conditions::is_true(&usage.conditions, "Exhausted");
         for (name, node) in &world.nodes {
-            let entry = world.ledger.entry(name).unwrap();
+            let entry = world.index.entry(name).unwrap();
             prop_assert!(entry.lease.is_some());
-            prop_assert!(!node.pod_cidrs.is_empty() || is_full || entry.ready_reason() == "Conflict", "{name} waits");
+            prop_assert!(!node.pod_cidrs.is_empty() || is_full || entry.ready_reason() == Some(LeaseReason::Conflict), "{name} waits");
         }
 
-        // No wake-up was missed, and the indexes are what a fresh start builds.
-        world.wake_all();
+        // Every affected node was queued, and the indexes are what a fresh start builds.
+        world.enqueue_all();
         prop_assert_eq!(world.work(1), 0);
         world.restart();
         prop_assert_eq!(world.work(1), 0);
@@ -117,7 +118,7 @@ proptest! {
     }
 
     #[test]
-    fn any_annotations_give_a_status_within_the_schema_s_bounds(values in prop::array::uniform5(annotation())) {
+    fn any_annotations_give_a_valid_status(values in prop::array::uniform5(annotation())) {
         let keys = [flannel::BACKEND_TYPE, flannel::BACKEND_DATA, flannel::BACKEND_V6_DATA, flannel::PUBLIC_IP, flannel::PUBLIC_IPV6];
         let pairs = keys.into_iter().zip(values).chain([(flannel::SUBNET_MANAGER, "true".into())]);
         let node = Node { annotations: pairs.map(|(key, value)| (key.into(), value)).collect(), ..Node::default() };
@@ -132,7 +133,7 @@ proptest! {
 
     #[test]
     fn the_index_finds_what_a_scan_finds(held in prop::collection::vec(subnet(), 0..12), asked in subnet()) {
-        let mut ranges = Ranges::default();
+        let mut ranges = RangeIndex::default();
         held.iter().enumerate().for_each(|(owner, range)| ranges.insert(*range, owner));
         let mut found: Vec<_> = ranges.overlapping(asked).map(|(_, owner)| *owner).collect();
         found.sort_unstable();

@@ -1,4 +1,4 @@
-//! A cluster in memory that carries out the planner's steps, with no runtime.
+//! An in-memory cluster that carries out the SubnetLease controller's plans, with no API server and no async runtime.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -21,12 +21,11 @@ use crate::{
     settings::Settings,
     subnet::{
         Name,
-        allocator::{
-            index::{Ledger, Woken},
-            plan,
-            plan::{RELEASE_AFTER, Step},
+        allocator::{Affected, AllocationIndex, RELEASE_AFTER_FINALIZER, Write},
+        controllers::{
+            subnet_lease::{self, Step},
+            subnet_pool,
         },
-        controllers::subnet_pool as pool_loop,
         views::Claim,
     },
 };
@@ -38,8 +37,9 @@ pub struct World {
     pub claims: BTreeMap<IpNet, Arc<Claim>>,
     pools: BTreeMap<Name, Arc<SubnetPool>>,
     pub settings: Settings,
-    pub ledger: Ledger,
+    pub index: AllocationIndex,
     pub now: Timestamp,
+    /// The node whose attempts to create a claim all fail.
     pub refuses_claims_of: &'static str,
     queue: VecDeque<Name>,
 }
@@ -56,6 +56,13 @@ fn put<K: Ord, T>(map: &mut BTreeMap<K, Arc<T>>, key: K, object: Option<T>) -> [
 }
 
 impl World {
+    /// A cluster with one pool, named `pool`.
+    pub fn with_pool(spec: &str) -> Self {
+        let mut world = Self::default();
+        world.add_pool("pool", spec);
+        world
+    }
+
     fn meta(&mut self, name: &str, owner: Option<Identity>) -> Meta {
         self.now += Duration::from_millis(1);
         let (key, uid) = (ObjectKey::global(name), self.now.to_string());
@@ -71,8 +78,8 @@ impl World {
         }
     }
 
-    pub fn wake(&mut self, woken: Woken) {
-        for name in woken.leases {
+    pub fn enqueue(&mut self, affected: Affected) {
+        for name in affected.leases {
             if !self.queue.contains(&name) {
                 self.queue.push_back(name);
             }
@@ -81,21 +88,21 @@ impl World {
 
     pub fn set_node(&mut self, name: &str, node: Option<Node>) {
         let [_, new] = put(&mut self.nodes, name.into(), node);
-        let woken = self.ledger.set_node(&name.into(), new.as_ref());
-        self.wake(woken);
+        let affected = self.index.set_node(&name.into(), new.as_ref());
+        self.enqueue(affected);
     }
 
     pub fn set_lease(&mut self, name: &str, lease: Option<SubnetLease>) {
         let lease = lease.filter(|lease| !(lease.meta.deleting && lease.meta.finalizers.is_empty()));
         let [_, new] = put(&mut self.leases, name.into(), lease);
-        let woken = self.ledger.set_lease(&name.into(), new.as_ref());
-        self.wake(woken);
+        let affected = self.index.set_lease(&name.into(), new.as_ref());
+        self.enqueue(affected);
     }
 
     pub fn set_claim(&mut self, subnet: IpNet, claim: Option<Claim>) {
         let [old, new] = put(&mut self.claims, subnet, claim);
-        let woken = self.ledger.set_claim(old.as_ref(), new.as_ref());
-        self.wake(woken);
+        let affected = self.index.set_claim(old.as_ref(), new.as_ref());
+        self.enqueue(affected);
     }
 
     pub fn add_pool(&mut self, name: &str, spec: &str) {
@@ -103,14 +110,14 @@ impl World {
         let pool =
             SubnetPool { meta, spec: Ok(serde_yaml::from_str(spec).unwrap()), status: SubnetPoolStatus::default() };
         let [_, new] = put(&mut self.pools, name.into(), Some(pool));
-        let woken = self.ledger.set_pool(&name.into(), new.as_ref());
-        self.wake(woken);
+        let affected = self.index.set_pool(&name.into(), new.as_ref());
+        self.enqueue(affected);
     }
 
     pub fn remove_pool(&mut self, name: &str) {
         self.pools.remove(name);
-        let woken = self.ledger.set_pool(&name.into(), None);
-        self.wake(woken);
+        let affected = self.index.set_pool(&name.into(), None);
+        self.enqueue(affected);
     }
 
     pub fn join(&mut self, name: &str, pod_cidrs: &str) {
@@ -140,21 +147,21 @@ impl World {
         self.set_lease(name, Some(lease));
     }
 
-    /// Forgets all that a process knows beyond the cluster's objects.
+    /// Rebuilds the index from the cluster's objects alone, as a new leader does.
     pub fn restart(&mut self) {
-        self.ledger = Ledger::starting_at(self.now);
-        self.nodes.iter().for_each(|(name, node)| drop(self.ledger.set_node(name, Some(node))));
-        self.leases.iter().for_each(|(name, lease)| drop(self.ledger.set_lease(name, Some(lease))));
-        self.claims.values().for_each(|claim| drop(self.ledger.set_claim(None, Some(claim))));
-        self.pools.iter().for_each(|(name, pool)| drop(self.ledger.set_pool(name, Some(pool))));
+        self.index = AllocationIndex::starting_at(self.now);
+        self.nodes.iter().for_each(|(name, node)| drop(self.index.set_node(name, Some(node))));
+        self.leases.iter().for_each(|(name, lease)| drop(self.index.set_lease(name, Some(lease))));
+        self.claims.values().for_each(|claim| drop(self.index.set_claim(None, Some(claim))));
+        self.pools.iter().for_each(|(name, pool)| drop(self.index.set_pool(name, Some(pool))));
         self.queue.clear();
-        self.wake_all();
+        self.enqueue_all();
     }
 
-    pub fn wake_all(&mut self) {
-        let mut woken = self.ledger.everything();
-        woken.leases.sort();
-        self.wake(woken);
+    pub fn enqueue_all(&mut self) {
+        let mut affected = self.index.all_leases();
+        affected.leases.sort();
+        self.enqueue(affected);
     }
 
     /// Makes up to `limit` writes, and returns how many it made.
@@ -163,25 +170,29 @@ impl World {
         while writes < limit
             && let Some(name) = self.queue.pop_front()
         {
-            let planned = plan::plan_and_reserve(&mut self.ledger, &name, &self.settings.network, self.now);
-            let Some((_, step, woken)) = planned else { continue };
-            self.wake(woken);
-            writes += usize::from(self.apply(&name, step));
+            let planned = subnet_lease::plan_and_reserve(&mut self.index, &name, &self.settings.network, self.now);
+            let Some((_, plan, affected)) = planned else { continue };
+            self.enqueue(affected);
+            match plan.step {
+                Step::Nothing => continue,
+                Step::UpdateStatus(lease, status) if *status == lease.status => continue,
+                Step::UpdateStatus(_, status) => self.edit_lease(&name, |lease| lease.status = *status),
+                Step::Write(Write::CreateClaims(..)) if self.refuses_claims_of == &*name => continue,
+                Step::Write(write) => self.apply(&name, write),
+            }
+            writes += 1;
         }
         writes
     }
 
+    /// Reconciles until the queue is empty.
     pub fn settle(&mut self) {
-        assert!(self.work(1000) < 1000, "the plan never comes to rest");
+        assert!(self.work(1000) < 1000, "the controller never stops writing");
     }
 
-    fn apply(&mut self, name: &str, step: Step) -> bool {
-        match step {
-            Step::Nothing | Step::Wait(_) => return false,
-            Step::CreateClaims(..) if self.refuses_claims_of == name => return false,
-            Step::Report(report) if report.status == report.lease.status => return false,
-            Step::Report(report) => self.edit_lease(name, |lease| lease.status = report.status),
-            Step::CreateLease(node) => {
+    fn apply(&mut self, name: &str, write: Write) {
+        match write {
+            Write::CreateLease(node) => {
                 let meta = self.meta(name, Some(node.identity()));
                 self.set_lease(
                     name,
@@ -192,38 +203,37 @@ impl World {
                     }),
                 );
             }
-            Step::RestoreLease(_, node) => {
+            Write::RepairLease(_, node) => {
                 let Meta { labels, controller, .. } = self.meta(name, Some(node.identity()));
                 self.edit_lease(name, |lease| (lease.meta.labels, lease.meta.controller) = (labels, controller));
             }
-            Step::SetFinalizer(_, wanted) => {
+            Write::SyncFinalizer(_, wanted) => {
                 self.edit_lease(name, |lease| {
-                    lease.meta.finalizers = wanted.then(|| RELEASE_AFTER.into()).into_iter().collect()
+                    lease.meta.finalizers = wanted.then(|| RELEASE_AFTER_FINALIZER.into()).into_iter().collect()
                 });
             }
-            Step::DeleteLease(_) => self.edit_lease(name, |lease| lease.meta.deleting = true),
-            Step::CreateClaims(lease, subnets) => {
-                // Only the first, as if the process were killed in between.
+            Write::DeleteLease(_) => self.edit_lease(name, |lease| lease.meta.deleting = true),
+            Write::CreateClaims(lease, subnets) => {
+                // Creates only the first claim, as if the operator were killed before the second.
                 assert!(!self.claims.contains_key(&subnets[0]), "{name} asks for a claim that exists");
                 self.claim(&lease, subnets[0]);
             }
-            Step::RestoreClaim(lease, claim) => self.claim(&lease, claim.subnet),
-            Step::DeleteClaim(claim) => self.set_claim(claim.subnet, None),
-            Step::Assign(node, subnets) => {
+            Write::RepairClaim(lease, claim) => self.claim(&lease, claim.subnet),
+            Write::DeleteClaim(claim) => self.set_claim(claim.subnet, None),
+            Write::AssignPodCidrs(node, subnets) => {
                 assert!(node.pod_cidrs.is_empty() && subnets.iter().all(|subnet| self.claims[subnet].holder == name));
                 self.edit_node(name, |node| node.pod_cidrs = subnets);
             }
         }
-        true
     }
 
     fn claim(&mut self, lease: &SubnetLease, subnet: IpNet) {
         let meta = self.meta("claim", Some(lease.meta.identity(&kind::SUBNET_LEASE)));
         let (holder, acquired) = (lease.meta.key.name.to_string(), Some(self.now));
-        self.set_claim(subnet, Some(Claim { subnet, meta, holder, renewed: None, is_released: false, acquired }));
+        self.set_claim(subnet, Some(Claim { subnet, meta, holder, renewed: None, agent_stopped: false, acquired }));
     }
 
-    /// Settles, and gives a lease's `Ready` reason and subnets.
+    /// Settles, and returns a lease's `Ready` reason and subnets.
     pub fn lease(&mut self, name: &str) -> String {
         self.settle();
         let Some(lease) = self.leases.get(name) else { return "gone".into() };
@@ -233,6 +243,6 @@ impl World {
 
     pub fn pool(&mut self, name: &str) -> SubnetPoolStatus {
         self.settle();
-        pool_loop::status(&self.ledger, &self.ledger.pools[name], self.now)
+        subnet_pool::plan(&self.index, name, self.now).unwrap().status
     }
 }

@@ -4,15 +4,9 @@ use super::world::{World, nets};
 use crate::{
     api::PoolUsage,
     controller::conditions,
-    subnet::views::{Claim, ServiceRange, ServiceRangeSpec},
+    subnet::views::{Claim, ServiceCidr, ServiceCidrSpec},
     wellknown::flannel,
 };
-
-fn with_pool(spec: &str) -> World {
-    let mut world = World::default();
-    world.add_pool("pool", spec);
-    world
-}
 
 fn announce(world: &mut World, name: &str, pairs: &[(&str, &str)]) {
     let base = [(flannel::SUBNET_MANAGER, "true"), (flannel::BACKEND_TYPE, "vxlan")];
@@ -22,7 +16,7 @@ fn announce(world: &mut World, name: &str, pairs: &[(&str, &str)]) {
 }
 
 #[test]
-fn the_highest_priority_with_room_wins_then_the_first_name() {
+fn pools_are_tried_by_priority_then_name() {
     let mut world = World::default();
     world.add_pool("c", "{cidrs: [10.3.0.0/24], priority: 1}");
     world.add_pool("b", "{cidrs: [10.2.0.0/24]}");
@@ -39,7 +33,7 @@ fn the_highest_priority_with_room_wins_then_the_first_name() {
 
 #[test]
 fn a_dual_stack_node_gets_both_families_or_neither() {
-    let mut world = with_pool("cidrs: ['fd00::/64', 10.0.0.0/16]");
+    let mut world = World::with_pool("cidrs: ['fd00::/64', 10.0.0.0/16]");
     world.join("a", "");
     assert_eq!(world.lease("a"), "Held 10.0.0.0/24 fd00::/64");
     world.join("b", "");
@@ -47,10 +41,10 @@ fn a_dual_stack_node_gets_both_families_or_neither() {
 }
 
 #[test]
-fn excluded_ranges_service_ranges_and_node_addresses_are_not_capacity() {
-    let mut world = with_pool("{cidrs: [10.0.0.0/21, 10.0.4.0/22], exclude: [10.0.0.128/25]}");
-    let services = Arc::new(ServiceRange { spec: ServiceRangeSpec { cidrs: vec!["10.0.2.0/23".parse().unwrap()] } });
-    world.ledger.set_service_range(&"kubernetes".into(), None, Some(&services));
+fn blocked_ranges_are_not_capacity() {
+    let mut world = World::with_pool("{cidrs: [10.0.0.0/21, 10.0.4.0/22], exclude: [10.0.0.128/25]}");
+    let services = Arc::new(ServiceCidr { spec: ServiceCidrSpec { cidrs: vec!["10.0.2.0/23".parse().unwrap()] } });
+    world.index.set_service_cidr(&"kubernetes".into(), None, Some(&services));
     world.join("a", "");
     world.edit_node("a", |node| node.external_ips = vec![[10, 0, 1, 7].into()]);
     assert_eq!(world.lease("a"), "Held 10.0.4.0/24");
@@ -60,14 +54,14 @@ fn excluded_ranges_service_ranges_and_node_addresses_are_not_capacity() {
 #[test]
 fn a_huge_pool_is_counted_without_being_listed() {
     for (mask, capacity) in [(64, 1 << 32), (126, 1 << 53)] {
-        let mut world = with_pool(&format!("{{cidrs: ['fd00::/32'], nodeMaskSize: {{ipv6: {mask}}}}}"));
+        let mut world = World::with_pool(&format!("{{cidrs: ['fd00::/32'], nodeMaskSize: {{ipv6: {mask}}}}}"));
         world.join("a", "");
         assert_eq!(world.pool("pool").ipv6, Some(PoolUsage { capacity, allocated: 1 }));
     }
 }
 
 #[test]
-fn the_present_holder_beats_an_older_node_even_when_its_lease_and_claim_are_deleted() {
+fn the_holder_beats_an_older_node_even_without_its_claim() {
     let mut world = World::default();
     world.join("older", "");
     world.join("holder", "10.0.0.0/24");
@@ -82,8 +76,8 @@ fn the_present_holder_beats_an_older_node_even_when_its_lease_and_claim_are_dele
 }
 
 #[test]
-fn a_node_that_takes_a_whole_pool_by_hand_hurts_only_itself() {
-    let mut world = with_pool("cidrs: [10.0.0.0/16]");
+fn an_oversized_pod_cidr_does_not_exhaust_a_pool() {
+    let mut world = World::with_pool("cidrs: [10.0.0.0/16]");
     world.join("first", "");
     world.settle();
     world.join("greedy", "10.0.0.0/8");
@@ -94,8 +88,8 @@ fn a_node_that_takes_a_whole_pool_by_hand_hurts_only_itself() {
 }
 
 #[test]
-fn a_claimed_subnet_that_another_allocator_gave_away_is_not_assigned() {
-    let mut world = with_pool("cidrs: [10.0.0.0/16]");
+fn a_claim_yields_to_another_allocator() {
+    let mut world = World::with_pool("cidrs: [10.0.0.0/16]");
     world.join("ours", "");
     world.work(2);
     assert_eq!(world.claims.keys().copied().collect::<Vec<_>>(), nets("10.0.0.0/24"));
@@ -104,7 +98,7 @@ fn a_claimed_subnet_that_another_allocator_gave_away_is_not_assigned() {
 }
 
 #[test]
-fn subnets_that_would_draw_other_traffic_are_out_of_range() {
+fn subnets_that_capture_other_traffic_are_out_of_range() {
     for (subnet, cluster_cidrs, reason) in [
         ("192.0.2.0/24", "", "OutOfRange"),
         ("0.0.0.0/0", "", "OutOfRange"),
@@ -115,7 +109,7 @@ fn subnets_that_would_draw_other_traffic_are_out_of_range() {
         ("172.16.1.0/24", "172.16.0.0/12", "Held"),
         ("10.0.1.0/24", "172.16.0.0/12", "Held"),
     ] {
-        let mut world = with_pool("cidrs: [10.0.0.0/16]");
+        let mut world = World::with_pool("cidrs: [10.0.0.0/16]");
         world.settings.network.cluster_cidrs = nets(cluster_cidrs).into_iter().map(Into::into).collect();
         world.join("a", subnet);
         assert_eq!(world.lease("a"), format!("{reason} {subnet}"));
@@ -124,8 +118,8 @@ fn subnets_that_would_draw_other_traffic_are_out_of_range() {
 }
 
 #[test]
-fn a_deleted_node_s_subnet_is_kept_for_release_after_and_no_longer() {
-    let mut world = with_pool("{cidrs: [10.0.0.0/23], releaseAfter: 1h}");
+fn a_subnet_is_kept_exactly_for_release_after() {
+    let mut world = World::with_pool("{cidrs: [10.0.0.0/23], releaseAfter: 1h}");
     for name in ["returns", "stays-away"] {
         world.join(name, "");
         world.settle();
@@ -141,7 +135,7 @@ fn a_deleted_node_s_subnet_is_kept_for_release_after_and_no_longer() {
     world.join("returns", "");
     assert_eq!([world.lease("returns"), world.lease("new")], ["Held 10.0.0.0/24", "PoolExhausted"]);
     world.now += Duration::from_secs(2);
-    world.wake_all();
+    world.enqueue_all();
     assert_eq!([world.lease("stays-away"), world.lease("new")], ["gone", "Held 10.0.1.0/24"]);
 }
 
@@ -158,7 +152,7 @@ fn a_copied_tunnel_mac_is_a_conflict_for_the_copier() {
 }
 
 #[test]
-fn announcements_are_folded_in_or_reported() {
+fn annotations_decide_the_announced_condition() {
     let good = (flannel::BACKEND_DATA, r#"{"VtepMAC":"02:00:00:00:00:aa"}"#);
     let (host_gw, long) = ((flannel::BACKEND_TYPE, "host-gw"), "x".repeat(1025));
     for (pairs, reason, public_ip) in [
@@ -180,15 +174,15 @@ fn announcements_are_folded_in_or_reported() {
 }
 
 #[test]
-fn a_stranger_s_lease_with_a_claim_s_name_blocks_its_subnet_and_is_left_alone() {
-    let mut world = with_pool("cidrs: [10.0.0.0/16]");
+fn a_foreign_lease_with_a_claim_s_name_is_respected() {
+    let mut world = World::with_pool("cidrs: [10.0.0.0/16]");
     let subnet = nets("10.0.0.0/24")[0];
     let stranger = Claim {
         subnet,
         meta: Default::default(),
         holder: "a".into(),
         renewed: None,
-        is_released: false,
+        agent_stopped: false,
         acquired: None,
     };
     world.set_claim(subnet, Some(stranger.clone()));
@@ -200,8 +194,8 @@ fn a_stranger_s_lease_with_a_claim_s_name_blocks_its_subnet_and_is_left_alone() 
 }
 
 #[test]
-fn an_address_inside_a_held_subnet_hurts_only_the_node_that_reports_it() {
-    let mut world = with_pool("cidrs: [10.0.0.0/16]");
+fn an_address_in_a_held_subnet_affects_only_its_reporter() {
+    let mut world = World::with_pool("cidrs: [10.0.0.0/16]");
     world.join("holder", "");
     world.settle();
     world.join("shop", "");
@@ -214,8 +208,8 @@ fn an_address_inside_a_held_subnet_hurts_only_the_node_that_reports_it() {
 }
 
 #[test]
-fn excluding_a_range_that_was_added_by_mistake_gives_it_back_to_the_younger_pool() {
-    let mut world = with_pool("{cidrs: [10.0.0.0/16], disabled: true}");
+fn excluding_an_overlap_unblocks_the_newer_pool() {
+    let mut world = World::with_pool("{cidrs: [10.0.0.0/16], disabled: true}");
     world.add_pool("younger", "cidrs: [10.1.0.0/16]");
     world.add_pool("pool", "{cidrs: [10.0.0.0/16, 10.1.0.0/16], disabled: true}");
     world.join("a", "");
@@ -227,8 +221,9 @@ fn excluding_a_range_that_was_added_by_mistake_gives_it_back_to_the_younger_pool
 
 #[test]
 fn a_reservation_that_is_given_up_goes_to_a_waiting_node() {
-    let mut world =
-        with_pool("{cidrs: [10.0.0.0/24], nodeSelector: {matchExpressions: [{key: out, operator: DoesNotExist}]}}");
+    let mut world = World::with_pool(
+        "{cidrs: [10.0.0.0/24], nodeSelector: {matchExpressions: [{key: out, operator: DoesNotExist}]}}",
+    );
     world.refuses_claims_of = "a";
     world.join("a", "");
     world.settle();
@@ -259,7 +254,7 @@ fn a_node_may_list_addresses_of_its_own_pod_network() {
 
 #[test]
 fn a_deleted_pool_s_nodes_keep_subnets_outside_cluster_cidrs() {
-    let mut world = with_pool("cidrs: [10.0.0.0/16]");
+    let mut world = World::with_pool("cidrs: [10.0.0.0/16]");
     world.settings.network.cluster_cidrs = vec!["172.16.0.0/12".parse().unwrap()];
     world.join("a", "");
     world.settle();
@@ -272,10 +267,10 @@ fn a_deleted_pool_s_nodes_keep_subnets_outside_cluster_cidrs() {
 /// A new cluster with a pool, into which the claims of a dual-stack node `old` have been restored.
 fn with_restored_claims(keeps_owner: bool) -> World {
     let pool = "cidrs: [10.0.0.0/16, 'fd00::/48']";
-    let mut earlier = with_pool(pool);
+    let mut earlier = World::with_pool(pool);
     earlier.join("old", "");
     earlier.settle();
-    let mut world = with_pool(pool);
+    let mut world = World::with_pool(pool);
     world.now += Duration::from_secs(3600);
     for claim in earlier.claims.values() {
         let mut claim = Claim::clone(claim);
@@ -300,12 +295,19 @@ fn restored_claims_keep_their_subnets_for_their_node() {
 }
 
 #[test]
-fn a_restored_claim_yields_to_a_node_that_has_its_subnet_and_ends_with_the_grace() {
+fn a_restored_claim_yields_to_a_node_that_has_its_subnet() {
     let mut world = with_restored_claims(false);
     world.join("live", "10.0.0.0/24");
     assert_eq!((world.lease("live").as_str(), world.claims.len()), ("Held 10.0.0.0/24", 2));
+}
+
+#[test]
+fn an_unused_restored_claim_is_deleted_after_the_grace() {
+    let mut world = with_restored_claims(false);
+    world.join("live", "10.0.0.0/24");
+    world.settle();
     world.now += crate::k8s::cache::RESTORE_GRACE;
-    world.wake_all();
+    world.enqueue_all();
     world.settle();
     assert_eq!(world.claims.len(), 1);
 }
