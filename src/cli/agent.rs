@@ -18,11 +18,11 @@ pub struct AgentArgs {
     /// The name of this machine's Node
     #[arg(long, env = "NODE_NAME", value_name = "NAME", required_unless_present = "cleanup")]
     node_name: Option<String>,
-    /// The interface to other nodes, by name or address [default: network.agent.iface or ifaces of the
-    /// MoorlineConfig, else the one with the Node's address, else the default route's]
+    /// The interface that leads to other nodes, by name or address [default: network.agent.iface or ifaces of the
+    /// MoorlineConfig, else the interface with the Node's address, else the default route's]
     #[arg(long, value_name = "NAME")]
     iface: Option<String>,
-    /// Where to keep the last peers and settings, for a start with no API server
+    /// Where to save the last known peers and settings, so that the agent can start without the API server
     #[arg(long, value_name = "DIR", default_value = "/var/lib/moorline/agent")]
     state_dir: PathBuf,
     /// Where to write 05-moorline.conflist
@@ -40,7 +40,7 @@ pub struct AgentArgs {
     /// A writable mount of /proc/sys/net, for turning forwarding on from a container
     #[arg(long, value_name = "DIR", default_value = "/proc/sys/net")]
     sysctl_dir: PathBuf,
-    /// Take back all that the agent added to this machine and its Node, and end
+    /// Remove everything that the agent added to this machine and its Node, and exit
     #[arg(long)]
     cleanup: bool,
     /// With --cleanup, leave the tunnel, routes, plugins and annotations for flannel to take over
@@ -59,16 +59,16 @@ pub async fn run(_: AgentArgs, _: &ClusterArgs) -> Result<ExitCode, Error> {
 pub async fn run(args: AgentArgs, cluster: &ClusterArgs) -> Result<ExitCode, Error> {
     let AgentArgs { state_dir, cni_conf_dir, cni_bin_dir, cni_plugin_source, subnet_file, sysctl_dir, .. } = args;
     let paths = agent::Paths { state_dir, cni_conf_dir, cni_bin_dir, cni_plugin_source, subnet_file, sysctl_dir };
-    let given = |text: Option<String>| text.map(|text| text.trim().to_owned()).filter(|text| !text.is_empty());
-    // As the kubelet does with the machine's name.
-    let node = given(args.node_name).map(|name| name.to_lowercase());
+    let non_empty = |text: Option<String>| text.map(|text| text.trim().to_owned()).filter(|text| !text.is_empty());
+    // The kubelet also lowercases the hostname to get the Node's name.
+    let node = non_empty(args.node_name).map(|name| name.to_lowercase());
     if args.cleanup {
         let extent = if args.for_flannel { Extent::ForFlannel } else { Extent::Everything };
         return clean_up(&paths, extent, node, cluster).await;
     }
 
     let node = node.ok_or("the node's name is empty; pass --node-name or set NODE_NAME")?.into();
-    let options = agent::Options { node, iface: given(args.iface), paths };
+    let options = agent::Options { node, iface: non_empty(args.iface), paths };
     let cluster = cluster.connect().await?;
     let health = Health::default();
     let ready = health.readiness_check("pod network");
@@ -88,7 +88,9 @@ async fn clean_up(
 ) -> Result<ExitCode, Error> {
     agent::clean_machine(paths, extent)?;
     match (extent, node) {
-        (Extent::ForFlannel, _) => println!("Removed the agent's rules, CNI list and state. The rest is flannel's."),
+        (Extent::ForFlannel, _) => {
+            println!("Removed the agent's firewall rules, CNI configuration and state, and left the rest for flannel.")
+        }
         (Extent::Everything, None) => {
             println!("This machine is clean. To remove its Node's annotations too, run this again with --node-name.");
         }

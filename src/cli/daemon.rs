@@ -13,7 +13,7 @@ use crate::daemon::{health::Health, listen::ListenAddress, metrics::Metrics, pro
 
 #[derive(Args)]
 pub struct DaemonArgs {
-    /// The form of log lines; RUST_LOG sets their level
+    /// The format of log lines; RUST_LOG sets their level
     #[arg(long, value_enum, default_value = "text", ignore_case = true)]
     log_format: LogFormat,
     /// Where to serve /metrics, /healthz and /readyz [default: :10480 for the operator, else off]
@@ -35,26 +35,27 @@ pub struct Daemon {
 }
 
 impl Daemon {
-    /// Close `health`'s first gate before this, or `/readyz` passes for a moment.
+    /// Register a readiness check with `health` before calling this, or `/readyz` will pass for a moment.
     pub fn start(args: &DaemonArgs, health: &Health, default_probes: Option<ListenAddress>) -> Result<Self, Error> {
         start_logging(args.log_format);
         tracing::info!(version = env!("CARGO_PKG_VERSION"), "starting");
-        // Runtimes allow as few as 1,024 open files by default, and the hub needs one per node.
+        // Container runtimes allow as few as 1,024 open files by default, and the hub needs a socket for each node.
         let files = getrlimit(Resource::Nofile);
         let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
         let metrics = Metrics::default();
         let (terminate, interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let listener = args.metrics_listen.or(default_probes).map(|address| address.tcp("--metrics-listen"));
-        let serve =
-            |listener| AbortOnDropHandle::new(tokio::spawn(probes::serve(listener, health.clone(), metrics.clone())));
-        let probes = listener.transpose()?.map(serve);
+        let mut probes = None;
+        if let Some(address) = args.metrics_listen.or(default_probes) {
+            let server = probes::serve(address.tcp("--metrics-listen")?, health.clone(), metrics.clone());
+            probes = Some(AbortOnDropHandle::new(tokio::spawn(server)));
+        }
         Ok(Self { metrics, terminate, interrupt, _probes: probes })
     }
 
-    /// Runs `work` until it ends, or until SIGTERM or SIGINT, which drops it and gives `None`.
+    /// Runs `work` to its end. On SIGTERM or SIGINT, drops `work` and returns `None`.
     pub async fn until_stopped<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
         tokio::select! {
-            outcome = work => return Some(outcome),
+            output = work => return Some(output),
             _ = self.terminate.recv() => {}
             _ = self.interrupt.recv() => {}
         }
@@ -70,7 +71,7 @@ fn start_logging(format: LogFormat) {
         LogFormat::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
     };
     let level = EnvFilter::builder().with_default_directive(tracing::Level::INFO.into()).from_env_lossy();
-    // Libraries log requests and bodies, so no level lets them through.
+    // Libraries log requests and their bodies, which may hold Secrets. So their lines are dropped at every level.
     let ours = filter_fn(|line| line.target().starts_with("moorline"));
     let _ = tracing_subscriber::registry().with(level).with(lines.with_filter(ours)).try_init();
 }

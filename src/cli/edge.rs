@@ -15,21 +15,21 @@ use crate::{
     settings::HubUrl,
 };
 
-/// For telling the hub that the daemon stops. A dead link must not hold up a shutdown.
-const GOODBYE_DEADLINE: Duration = Duration::from_secs(2);
+/// How long the daemon may take to tell the hub that it is stopping. A dead link must not hold up a shutdown.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
 pub struct EdgeArgs {
-    /// This node's name [default: the one in the kubeconfig's certificate]
+    /// This node's name [default: the name in the kubeconfig's certificate]
     #[arg(long, value_name = "NAME", env = "NODE_NAME")]
     node_name: Option<String>,
-    /// Where the hub is; may be repeated [default: hubURLs in the MoorlineConfig]
+    /// The URL of the hub; may be repeated [default: hubURLs in the MoorlineConfig]
     #[arg(long, value_name = "URL", value_delimiter = ',')]
     hub: Vec<HubUrl>,
-    /// The folder for the copy and the two kubeconfigs
+    /// Where to keep the copy of the node's objects, and the two kubeconfigs for the local API
     #[arg(long, value_name = "DIR", default_value = "/var/lib/moorline/edge")]
     state_dir: PathBuf,
-    /// Where the local API listens; may be repeated, and the kubeconfigs name the first
+    /// Where the local API listens; may be repeated, and the kubeconfigs use the first address
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:10461")]
     listen: Vec<ListenAddress>,
     #[command(flatten)]
@@ -51,9 +51,12 @@ pub async fn run(args: EdgeArgs, cluster: &ClusterArgs) -> Result<ExitCode, Erro
     let metrics = daemon.metrics.clone();
     let stop = CancellationToken::new();
     let mut work = pin!(node::run(options, health, metrics, ready, &stop));
-    if daemon.until_stopped(&mut work).await.transpose()?.is_none() {
-        stop.cancel();
-        let _ = tokio::time::timeout(GOODBYE_DEADLINE, work).await;
+    match daemon.until_stopped(&mut work).await {
+        Some(result) => result?,
+        None => {
+            stop.cancel();
+            let _ = tokio::time::timeout(SHUTDOWN_TIMEOUT, work).await;
+        }
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -9,10 +9,10 @@ use crate::install::{NAMESPACE, manifests};
 
 #[derive(Args)]
 pub struct ManifestsArgs {
-    /// The folder that holds crds/, config/ and docs/
+    /// The directory that contains crds/, config/ and docs/
     #[arg(long, value_name = "DIR", default_value = ".")]
     dir: PathBuf,
-    /// The image that the manifests name
+    /// The container image to put in the manifests
     #[arg(long, default_value = manifests::LOCAL_IMAGE)]
     image: String,
     /// Write nothing, and fail if a file is out of date
@@ -22,22 +22,21 @@ pub struct ManifestsArgs {
 
 pub fn run(args: &ManifestsArgs, cluster: &ClusterArgs) -> Result<ExitCode, Error> {
     if cluster.namespace != NAMESPACE {
-        return Err(format!("the manifests always name {NAMESPACE}; for another namespace, install with Helm").into());
+        return Err(format!("the manifests always use {NAMESPACE}; for another namespace, install with Helm").into());
     }
     let mut stale = Vec::new();
     for (name, content) in manifests::files(args.image.trim())? {
         let path = args.dir.join(&name);
-        if fs::read_to_string(&path).is_ok_and(|present| present == content) {
+        if fs::read_to_string(&path).is_ok_and(|existing| existing == content) {
             continue;
         }
         if args.check {
             stale.push(name);
             continue;
         }
-        path.parent()
-            .map_or(Ok(()), fs::create_dir_all)
-            .and_then(|()| fs::write(&path, content))
-            .map_err(|cause| format!("cannot write {} ({cause}); name a writable folder with --dir", path.display()))?;
+        path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(&path, content)).map_err(|cause| {
+            format!("cannot write {} ({cause}); pass a writable directory as --dir", path.display())
+        })?;
         eprintln!("wrote {}", path.display());
     }
     if !stale.is_empty() {

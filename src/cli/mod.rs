@@ -1,4 +1,4 @@
-//! Arguments, wiring and terminal output.
+//! The command line: one module for each subcommand, with its flags, its start-up and its output.
 
 mod agent;
 mod daemon;
@@ -41,19 +41,19 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run the loops, the DNS server and the hub
+    /// Run the controllers, the DNS server and the edge hub
     Operator(Box<operator::OperatorArgs>),
-    /// Keep this node's routes, rules and CNI files true to the SubnetLeases
+    /// Run the node agent, which sets up routes, firewall rules and CNI files from the SubnetLeases
     Agent(agent::AgentArgs),
-    /// Keep a copy of what this node needs, and serve it as a local Kubernetes API
+    /// Run the edge daemon, which keeps a copy of this node's objects and serves it as a local Kubernetes API
     Edge(edge::EdgeArgs),
-    /// Show the cluster at a glance, or all three sides of one node
+    /// Show the cluster's problems and resources, or one node's subnets, DNS names and edge copy
     Status(status::StatusArgs),
     /// Show what would change at each DNS provider
     Plan(plan::PlanArgs),
-    /// Write crds/, docs/api.md and the derived files in config/
+    /// Generate crds/, docs/api.md and the generated files in config/
     Manifests(manifests::ManifestsArgs),
-    /// Remove DNS records, finalizers and all that the operator has made
+    /// Remove DNS records, finalizers and everything that the operator has created
     Uninstall(uninstall::UninstallArgs),
     /// Print a completion script for a shell
     Completions {
@@ -64,7 +64,7 @@ enum Command {
 
 #[derive(Args)]
 struct ClusterArgs {
-    /// The kubeconfig [default: $KUBECONFIG, ~/.kube/config, or the pod's service account]
+    /// The kubeconfig file [default: $KUBECONFIG, ~/.kube/config, or the pod's service account]
     #[arg(long, global = true, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
     /// The operator's namespace
@@ -84,7 +84,7 @@ impl ClusterArgs {
     }
 }
 
-/// Unlike `print!`, it does not panic when the reader, such as `head`, has gone.
+/// Unlike `print!`, this does not panic when the reader of a pipe, such as `head`, has exited.
 fn print(text: &str) {
     let _ = std::io::stdout().write_all(text.as_bytes());
 }
@@ -103,11 +103,12 @@ pub fn main() -> ExitCode {
 }
 
 fn run(Cli { command, cluster }: Cli) -> Result<ExitCode, Error> {
-    // Each thread costs memory, and no loop has work for more than a few. The agent's keeper has its own.
-    let most_threads = if matches!(command, Command::Agent(_)) { 1 } else { 4 };
-    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(most_threads);
+    // Each thread costs memory, and the controllers cannot use more than a few. The agent starts one more thread for
+    // its changes to the host.
+    let max_threads = if matches!(command, Command::Agent(_)) { 1 } else { 4 };
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(max_threads);
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
-    let outcome = runtime.block_on(async {
+    let result = runtime.block_on(async {
         match command {
             Command::Operator(args) => operator::run(*args, &cluster).await,
             Command::Agent(args) => agent::run(args, &cluster).await,
@@ -124,7 +125,7 @@ fn run(Cli { command, cluster }: Cli) -> Result<ExitCode, Error> {
             }
         }
     });
-    // A name look-up that hangs must not hold up the exit.
+    // A DNS lookup that hangs must not hold up the exit.
     runtime.shutdown_timeout(std::time::Duration::from_secs(1));
-    outcome
+    result
 }

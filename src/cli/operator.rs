@@ -21,19 +21,19 @@ use crate::{
 
 #[derive(Args)]
 pub struct OperatorArgs {
-    /// The parts to run
+    /// The components whose controllers to run
     #[arg(long, value_enum, value_delimiter = ',', default_value = "subnet,dns,edge", ignore_case = true)]
-    controllers: Vec<Part>,
+    controllers: Vec<Component>,
     /// Where the built-in DNS server listens, on UDP and TCP
     #[arg(long, value_name = "ADDR", default_value = ":10453")]
     dns_listen: ListenAddress,
     /// Where the hub listens for edge nodes
     #[arg(long, value_name = "ADDR", default_value = ":10443")]
     hub_listen: ListenAddress,
-    /// Write only while holding the leader's lease; turn it off only for a single replica
+    /// Use leader election, so that only one replica writes; turn it off only for a single replica
     #[arg(long, value_name = "BOOL", default_value_t = true, num_args = 0..=1, default_missing_value = "true", action = ArgAction::Set)]
     leader_elect: bool,
-    /// The image of the agent's pods [default: that of the operator's own pod]
+    /// The image of the agent's pods [default: the image of the operator's own pod]
     #[arg(long, value_name = "IMAGE", env = "RELATED_IMAGE_AGENT")]
     agent_image: Option<String>,
     #[command(flatten)]
@@ -43,7 +43,7 @@ pub struct OperatorArgs {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Part {
+enum Component {
     Subnet,
     Dns,
     Edge,
@@ -57,11 +57,11 @@ pub async fn run(args: OperatorArgs, cluster: &ClusterArgs) -> Result<ExitCode, 
     let mut daemon = Daemon::start(&args.daemon, &health, Some(ListenAddress::Everywhere(10480)))?;
     let metrics = daemon.metrics.clone();
     let (mut elector, leadership) = Elector::new(&cluster, &metrics);
-    let runs = |part| args.controllers.contains(&part);
-    let dns_listeners = runs(Part::Dns).then(|| dns::Listeners::bind(args.dns_listen)).transpose()?;
-    let hub_listener = runs(Part::Edge).then(|| args.hub_listen.tcp("--hub-listen")).transpose()?;
+    let runs = |component| args.controllers.contains(&component);
+    let dns_listeners = runs(Component::Dns).then(|| dns::Listeners::bind(args.dns_listen)).transpose()?;
+    let hub_listener = runs(Component::Edge).then(|| args.hub_listen.tcp("--hub-listen")).transpose()?;
 
-    let mut parts = JoinSet::new();
+    let mut tasks = JoinSet::new();
     let work = async {
         let cache_factory = CacheFactory::new(cluster.clone(), health.clone(), metrics.clone());
         let live = LiveSettings::start(&cache_factory, flags).await;
@@ -71,23 +71,24 @@ pub async fn run(args: OperatorArgs, cluster: &ClusterArgs) -> Result<ExitCode, 
         let standing_down = install::StandingDown::follow(&live.configs);
         let agent_image = args.agent_image.filter(|image| !image.trim().is_empty());
         let serves = install::Serves {
-            subnets: runs(Part::Subnet),
-            dns_port: runs(Part::Dns).then(|| args.dns_listen.port()),
-            hub_port: runs(Part::Edge).then(|| args.hub_listen.port()),
+            subnets: runs(Component::Subnet),
+            dns_port: runs(Component::Dns).then(|| args.dns_listen.port()),
+            hub_port: runs(Component::Edge).then(|| args.hub_listen.port()),
         };
-        parts.spawn(install::run(operator.clone(), live, serves, agent_image));
-        parts.spawn(install::finalizers::release_for_deleted_crds(operator.clone()));
-        if runs(Part::Subnet) {
-            parts.spawn(subnet::run(operator.clone(), health.readiness_check("subnet")));
+        tasks.spawn(install::run(operator.clone(), live, serves, agent_image));
+        tasks.spawn(install::finalizers::release_for_deleted_crds(operator.clone()));
+        if runs(Component::Subnet) {
+            tasks.spawn(subnet::run(operator.clone(), health.readiness_check("subnet")));
         }
         if let Some(listeners) = dns_listeners {
-            parts.spawn(dns::run(operator.clone(), health.readiness_check("dns"), listeners));
+            tasks.spawn(dns::run(operator.clone(), health.readiness_check("dns"), listeners));
         }
         if let Some(listener) = hub_listener {
-            parts.spawn(edge::run(operator.clone(), health.readiness_check("edge"), listener));
+            tasks.spawn(edge::run(operator.clone(), health.readiness_check("edge"), listener));
         }
         configured.mark_ready();
-        let lead = async {
+        // An uninstall makes the leader resign, so that nothing is recreated while it deletes.
+        let run_election = async {
             loop {
                 standing_down.becomes(false).await;
                 tokio::select! {
@@ -97,18 +98,19 @@ pub async fn run(args: OperatorArgs, cluster: &ClusterArgs) -> Result<ExitCode, 
             }
         };
         tokio::select! {
-            () = lead => {}
-            _ = parts.join_next() => {}
+            () = run_election => {}
+            // The tasks run for ever, so one that ends has failed.
+            _ = tasks.join_next() => {}
         }
     };
-    let ended_by_itself = daemon.until_stopped(work).await.is_some();
-    parts.shutdown().await;
+    let has_task_ended = daemon.until_stopped(work).await.is_some();
+    tasks.shutdown().await;
     if elector.leads() {
         install::finalizers::release_if_operator_is_removed(&cluster).await;
     }
     elector.resign("stopping").await;
-    if ended_by_itself {
-        return Err("a part of the operator has ended; restart it, and report this with the log above".into());
+    if has_task_ended {
+        return Err("a component stopped unexpectedly; restart the operator, and report this with the log above".into());
     }
     Ok(ExitCode::SUCCESS)
 }

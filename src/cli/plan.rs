@@ -23,13 +23,14 @@ use crate::{
 
 #[derive(Args)]
 pub struct PlanArgs {
-    /// The form of the output
+    /// The output format
     #[arg(long, short, value_enum, default_value = "text", ignore_case = true)]
     output: Output,
 }
 
 pub async fn run(args: PlanArgs, cluster: &ClusterArgs) -> Result<ExitCode, Error> {
     let (cluster, health) = (cluster.connect().await?, Health::default());
+    // This list only checks the user's permissions, so that a tenant gets advice that fits.
     let providers = cache::list::<Bare>(&cluster, &Scope::all(&kind::DNS_PROVIDER).metadata_only()).await;
     if let Err(ApiError::Forbidden(cause)) = providers {
         return Err(format!(
@@ -58,7 +59,7 @@ pub async fn run(args: PlanArgs, cluster: &ClusterArgs) -> Result<ExitCode, Erro
     }
 }
 
-/// A watch tries again for ever, but someone at a terminal wants to hear at once.
+/// Waits until a watch fails. Watches retry for ever, but a user at a terminal wants the error at once.
 async fn first_problem(health: &Health) -> String {
     loop {
         if let Some(problem) = health.first_problem() {

@@ -11,7 +11,7 @@ use crate::{
 };
 
 #[derive(Args)]
-#[command(after_help = "Run it while the operator still runs, and then delete the installation:
+#[command(after_help = "Run this while the operator is still running, and then delete the installation:
   moorline uninstall && kubectl delete -k config/default")]
 pub struct UninstallArgs {
     /// Leave the DNS records at the providers
@@ -23,10 +23,10 @@ pub struct UninstallArgs {
     /// How long to wait for the operator or the agents at each step
     #[arg(long, value_name = "DURATION", default_value = "2m")]
     timeout: Duration,
-    /// After that, go on anyway; records and tolerations may then stay behind
+    /// Continue after a step times out; DNS records and tolerations may then be left behind
     #[arg(long)]
     force: bool,
-    /// Do not ask first; it asks only on a terminal
+    /// Do not ask for confirmation, which is otherwise asked for on a terminal
     #[arg(long, short)]
     yes: bool,
 }

@@ -23,24 +23,26 @@ use crate::{
     settings::config_key,
 };
 
-/// Apart from 1, for an error, and 2, for wrong arguments.
+/// The exit code when problems are listed. 1 means an error, and 2 wrong arguments.
 const HAS_PROBLEMS: u8 = 3;
 
 #[derive(Args)]
-#[command(after_help = "It exits with 0 if all is well, 3 if it lists a problem, and 1 if it cannot tell.
+#[command(
+    after_help = "The exit code is 0 if all is well, 3 if a problem is listed, and 1 if the status cannot be read.
 
 Examples:
   moorline status
   moorline status shop-17
   moorline status --tenant shop
-  moorline status -o json | jq '.problems[].message'")]
+  moorline status -o json | jq '.problems[].message'"
+)]
 pub struct StatusArgs {
     /// Show only what concerns this node
     node: Option<String>,
-    /// Show only this namespace's DnsBindings, which needs no rights beyond that namespace
+    /// Show only this namespace's DnsBindings, which needs no permissions outside that namespace
     #[arg(long, value_name = "NAMESPACE", conflicts_with = "node")]
     tenant: Option<String>,
-    /// The form of the output
+    /// The output format
     #[arg(long, short, value_enum, default_value = "text", ignore_case = true)]
     output: Output,
 }
@@ -74,7 +76,7 @@ pub async fn run(args: StatusArgs, cluster: &ClusterArgs) -> Result<ExitCode, Er
     Ok(if report.problems.is_empty() { ExitCode::SUCCESS } else { HAS_PROBLEMS.into() })
 }
 
-/// With a `node`, the snapshot has no other Node or lease.
+/// If `node` is given, the snapshot holds only that node's Node and SubnetLease.
 async fn read(cluster: &Cluster, node: Option<&ObjectKey>) -> Result<Snapshot, ApiError> {
     let [nodes, leases] = [&kind::NODE, &kind::SUBNET_LEASE]
         .map(|kind| node.map_or_else(|| Scope::all(kind), |key| Scope::one(kind, key)));
@@ -91,10 +93,11 @@ async fn read(cluster: &Cluster, node: Option<&ObjectKey>) -> Result<Snapshot, A
         list(cluster, &syncs),
     )?;
     let nodes = match (node, list(cluster, &nodes).await) {
+        // A user who may not list Nodes may still be allowed to get this one.
         (Some(key), Err(ApiError::Forbidden(_))) => Vec::from_iter(cluster.get(&kind::NODE, key).await?),
-        (None, Err(refusal @ ApiError::Forbidden(_))) => {
+        (None, Err(error @ ApiError::Forbidden(_))) => {
             eprintln!(
-                "warning: without the Nodes, only the first edge nodes that are out of sync are named: {refusal}"
+                "warning: Nodes cannot be listed, so only the first few out-of-sync edge nodes are named: {error}"
             );
             Vec::new()
         }

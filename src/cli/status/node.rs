@@ -12,7 +12,7 @@ pub struct Node {
 }
 
 impl Node {
-    /// Stands for the node of a pin whose Node has not joined.
+    /// A placeholder for a node that has a SubnetLease but no Node, such as one that is pinned and has not joined yet.
     pub fn absent(key: ObjectKey) -> Self {
         Self { view: view::Node { name: key.name, ..view::Node::default() }, conditions: Vec::new() }
     }

@@ -7,23 +7,18 @@ use serde::Serialize;
 
 use super::{node::Node, report::Snapshot};
 use crate::{
-    api::LaggingNode,
+    api::{LaggingNode, reasons::subnet::LeaseReason},
     controller::{
-        conditions,
-        conditions::{
-            BAD_ANNOUNCEMENT, CONNECTED, EDGE_SYNCED, EXHAUSTED, EXPIRED, FOREIGN_ALLOCATOR, PEERS_DOWN, READY, Status,
-        },
+        conditions::{self, CONNECTED, EDGE_SYNCED, EXHAUSTED, EXPIRED, FOREIGN_ALLOCATOR, READY, Status},
         election,
     },
     edge,
     k8s::{kind, kind::Kind, view::Custom},
-    wellknown::agent_report::PROBE_ERROR,
 };
 
-/// Conditions that are bad when they are true.
-const ALARMS: [&str; 3] = [EXPIRED, EXHAUSTED, FOREIGN_ALLOCATOR];
-/// The reasons of `Connected=Unknown` that do not pass by themselves.
-const CANNOT_BE_CHECKED: [&str; 2] = [PROBE_ERROR, PEERS_DOWN];
+/// The condition types that are a problem when they are true.
+const NEGATIVE_CONDITIONS: [&str; 3] = [EXPIRED, EXHAUSTED, FOREIGN_ALLOCATOR];
+/// Shown as the reason of an object whose current spec the operator has not reconciled yet.
 pub const PENDING: &str = "Pending";
 
 #[derive(Serialize)]
@@ -49,14 +44,14 @@ impl Problem {
 
 pub fn of_operator(snapshot: &Snapshot) -> Option<Problem> {
     let message = format!(
-        "No replica holds the leader's lease, so all below may be out of date. \
+        "No operator replica is the leader, so everything below may be out of date. \
          See `kubectl get pods -n {}`, or name the operator's namespace with --namespace.",
         snapshot.namespace
     );
     snapshot.leader.is_none().then(|| Problem::new("Operator", election::LEASE_NAME, "NoLeader", &message))
 }
 
-/// `Ready`, unless it describes an earlier spec.
+/// The `Ready` condition, unless it describes an earlier generation of the spec.
 pub fn current_ready<Spec, S: Status>(object: &Custom<Spec, S>) -> Option<&Condition> {
     let ready = conditions::find(object.status.conditions(), READY);
     ready.filter(|ready| ready.observed_generation == Some(object.meta.generation))
@@ -67,41 +62,50 @@ pub fn of_resources<Spec, S: Status>(kind: &Kind, objects: &[Custom<Spec, S>]) -
     for object in objects {
         let (name, ready) = (object.meta.key.to_string(), current_ready(object));
         if ready.is_none() {
-            let message = "The operator has yet to act on it. If that lasts, look at its log.";
+            let message = "The operator has not reconciled this object yet. If this lasts, check the operator's log.";
             problems.push(Problem::new(&kind.name, &name, PENDING, message));
         }
-        let is_bad = |condition: &&Condition| match (condition.type_.as_str(), condition.status.as_str()) {
-            (type_, "True") => ALARMS.contains(&type_),
-            (READY, _) => ready.is_some(),
-            (CONNECTED, status) => status == "False" || CANNOT_BE_CHECKED.contains(&condition.reason.as_str()),
-            _ => condition.reason == BAD_ANNOUNCEMENT,
-        };
-        let mut reasons = HashSet::new();
-        for bad in object.status.conditions().iter().filter(is_bad).filter(|bad| reasons.insert(&bad.reason)) {
-            let problem = Problem::new(&kind.name, &name, &bad.reason, &bad.message);
-            problems.push(problem.since(Some(bad.last_transition_time.0)));
+        // A pool's `Ready` repeats the reason of another condition, which must be listed only once.
+        let mut seen_reasons = HashSet::new();
+        for condition in object.status.conditions() {
+            if is_problem(condition, ready.is_some()) && seen_reasons.insert(&condition.reason) {
+                let problem = Problem::new(&kind.name, &name, &condition.reason, &condition.message);
+                problems.push(problem.since(Some(condition.last_transition_time.0)));
+            }
         }
     }
     problems
 }
 
-/// Nodes whose pod network is down although their leases do not say so, as under an operator of an earlier release.
-pub fn of_node_networks(snapshot: &Snapshot) -> Vec<Problem> {
-    let explained: HashSet<&str> = (snapshot.leases.iter())
-        .filter(|lease| {
-            let is_false =
-                |type_| conditions::find(&lease.status.conditions, type_).is_some_and(|c| c.status == "False");
-            is_false(READY) || is_false(CONNECTED)
-        })
-        .map(|lease| &*lease.meta.key.name)
-        .collect();
-    let unexplained = snapshot.nodes.iter().filter(|node| !explained.contains(&*node.view.name));
-    let problems = unexplained.filter_map(|node| of_node_condition(node, "NetworkUnavailable", "False"));
-    problems.filter(|problem| problem.reason.starts_with("Moorline")).collect()
+fn is_problem(condition: &Condition, is_ready_current: bool) -> bool {
+    let lease_reason = condition.reason.parse().ok();
+    match (condition.type_.as_str(), condition.status.as_str()) {
+        (type_, "True") => NEGATIVE_CONDITIONS.contains(&type_),
+        (READY, _) => is_ready_current,
+        (CONNECTED, "False") => true,
+        // The other reasons of `Connected=Unknown` go away by themselves.
+        (CONNECTED, _) => matches!(lease_reason, Some(LeaseReason::ProbeError | LeaseReason::PeersDown)),
+        _ => lease_reason == Some(LeaseReason::BadAnnouncement),
+    }
 }
 
-/// Every edge node that is out of sync. An EdgeSync lists only the first few, but an operator of an earlier release
-/// writes nothing else.
+/// Nodes whose agent reports a broken pod network that their lease does not show, as under an older operator.
+pub fn of_node_networks(snapshot: &Snapshot) -> Vec<Problem> {
+    let mut already_listed = HashSet::new();
+    for lease in &snapshot.leases {
+        let is_false = |type_| conditions::find(&lease.status.conditions, type_).is_some_and(|c| c.status == "False");
+        if is_false(READY) || is_false(CONNECTED) {
+            already_listed.insert(&lease.meta.key.name);
+        }
+    }
+    // Other network plugins set `NetworkUnavailable` too, and theirs is not Moorline's problem.
+    let is_candidate = |node: &&Node| node.view.has_agent_condition && !already_listed.contains(&node.view.name);
+    let nodes = snapshot.nodes.iter().filter(is_candidate);
+    nodes.filter_map(|node| of_node_condition(node, "NetworkUnavailable", "False")).collect()
+}
+
+/// Every edge node that is out of sync. The Nodes' own conditions cover them all. An older operator does not write
+/// those conditions, so the first few lagging nodes that each EdgeSync lists are added.
 pub fn of_edge_nodes(snapshot: &Snapshot) -> Vec<Problem> {
     let mut problems: Vec<_> =
         snapshot.nodes.iter().filter_map(|node| of_node_condition(node, EDGE_SYNCED, "True")).collect();
@@ -118,8 +122,8 @@ pub fn of_edge_nodes(snapshot: &Snapshot) -> Vec<Problem> {
     problems
 }
 
-fn of_node_condition(node: &Node, type_: &str, healthy: &str) -> Option<Problem> {
-    let condition = node.condition(type_).filter(|condition| condition.status != healthy)?;
+fn of_node_condition(node: &Node, type_: &str, healthy_status: &str) -> Option<Problem> {
+    let condition = node.condition(type_).filter(|condition| condition.status != healthy_status)?;
     let [reason, message] = [&condition.reason, &condition.message].map(|text| text.as_deref().unwrap_or_default());
     let since = condition.last_transition_time.as_ref().map(|time| time.0);
     Some(Problem::new(&kind::NODE.name, &node.view.name, reason, message).since(since))

@@ -1,4 +1,4 @@
-//! What `moorline status` says. Its JSON form is an interface for scripts: fields may only be added.
+//! The report that `moorline status` prints. Its JSON form is an interface for scripts: fields may only be added.
 
 use std::net::IpAddr;
 
@@ -18,6 +18,7 @@ use crate::{
     k8s::{key::ObjectKey, kind, selector::Selector, view, view::Custom},
 };
 
+/// The objects that the report is built from.
 #[derive(Default)]
 pub struct Snapshot {
     pub namespace: String,
@@ -38,7 +39,7 @@ pub struct Report {
     pub node: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tenant: Option<String>,
-    /// For one node, the reason of its condition `MoorlineEdgeSynced`.
+    /// In a report on one node, the reason of the Node's `MoorlineEdgeSynced` condition.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub edge_copy: Option<String>,
     pub problems: Vec<Problem>,
@@ -95,7 +96,7 @@ pub struct EdgeSync {
     pub lagging: Vec<LaggingNode>,
 }
 
-/// Those that are not ready come first.
+/// One row for each object. Objects that are not ready come first.
 fn rows<Spec, S: Status, Details>(
     objects: &[Custom<Spec, S>],
     details: impl Fn(Option<&Spec>, &S) -> Details,
@@ -121,7 +122,7 @@ impl Report {
         report
     }
 
-    /// A tenant cannot see whether the operator runs. If it does not, new and changed bindings show as pending.
+    /// A tenant cannot see whether the operator runs. Without one, new and changed bindings show as pending.
     pub fn of_tenant(tenant: String, bindings: Vec<view::DnsBinding>) -> Self {
         Self { tenant: Some(tenant), ..Self::of_resources(&Snapshot { bindings, ..Snapshot::default() }) }
     }
@@ -170,7 +171,7 @@ impl Report {
         }
     }
 
-    /// The same report, cut down to the node's lease, the records that point at it, and the EdgeSyncs that select it.
+    /// The cluster's report, reduced to one node: its lease, the records that point at it, and its EdgeSyncs.
     pub fn of_node(mut snapshot: Snapshot, key: ObjectKey) -> Self {
         let absent = Node::absent(key);
         let node = snapshot.nodes.first().unwrap_or(&absent);
@@ -183,24 +184,24 @@ impl Report {
         for binding in &mut snapshot.bindings {
             binding.status.records.retain(|record| record.values.iter().any(|value| addresses.contains(value)));
         }
+        let is_alias_of_node =
+            |alias: &String| alias.split('/').nth(1).is_some_and(|name| name.eq_ignore_ascii_case(&node.name));
         snapshot.bindings.retain(|binding| {
-            let source = binding.spec.as_ref().ok().map(|spec| &spec.source);
-            let names_it =
-                |alias: &String| alias.split('/').nth(1).is_some_and(|name| name.eq_ignore_ascii_case(&node.name));
-            !binding.status.records.is_empty()
-                || source.and_then(|source| source.nodes.as_ref()).is_some_and(|nodes| selects(nodes.selector.as_ref()))
-                || source.and_then(|source| source.alias.as_ref()).is_some_and(names_it)
+            let has_node_as_source = binding.spec.as_ref().is_ok_and(|spec| {
+                spec.source.nodes.as_ref().is_some_and(|nodes| selects(nodes.selector.as_ref()))
+                    || spec.source.alias.as_ref().is_some_and(is_alias_of_node)
+            });
+            has_node_as_source || !binding.status.records.is_empty()
         });
         snapshot.edge_syncs.retain(|sync| sync.spec.as_ref().is_ok_and(|spec| selects(Some(&spec.node_selector))));
-        snapshot
-            .edge_syncs
-            .iter_mut()
-            .for_each(|sync| sync.status.lagging.retain(|lagging| *lagging.name == *node.name));
+        for sync in &mut snapshot.edge_syncs {
+            sync.status.lagging.retain(|lagging| *lagging.name == *node.name);
+        }
         (snapshot.config, snapshot.pools, snapshot.providers) = Default::default();
 
         let mut report = Self { node: Some(node.name.to_string()), edge_copy, ..Self::of_cluster(&snapshot) };
         if exists && !node.ready {
-            let message = "It is left out of the DNS names that follow readiness. Check its kubelet and its uplink.";
+            let message = "The Node is not Ready, so DNS names that follow readiness leave it out. Check its kubelet and its network.";
             report.problems.push(Problem::new(&kind::NODE.name, &node.name, "NotReady", message));
         }
         report

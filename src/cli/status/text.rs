@@ -1,14 +1,15 @@
-//! A report as text for people.
+//! Renders a report as text.
 
 use std::fmt::Display;
 
 use super::report::{Report, Row};
 use crate::api::PoolUsage;
 
-/// Rows that are not ready come first, so these are the ones that matter.
+/// The limit for each table. Rows that are not ready come first, so they are the last to be cut off.
 const MAX_ROWS: usize = 20;
 const BAR_WIDTH: u64 = 20;
 
+// ANSI colour codes.
 const BOLD: &str = "1";
 const RED: &str = "31";
 const GREEN: &str = "32";
@@ -19,10 +20,13 @@ struct Page {
 }
 
 impl Page {
-    /// Text from the cluster cannot steer the terminal.
+    /// Also replaces control characters, so that text from the cluster cannot send escape sequences to the terminal.
     fn paint(&self, colour: Option<&str>, text: &str) -> String {
         let text = text.replace(char::is_control, " ");
-        colour.filter(|_| self.has_colour).map_or(text.clone(), |colour| format!("\x1b[{colour}m{text}\x1b[0m"))
+        match colour {
+            Some(colour) if self.has_colour => format!("\x1b[{colour}m{text}\x1b[0m"),
+            _ => text,
+        }
     }
 
     fn line(&mut self, indent: usize, colour: Option<&str>, text: &str) {
@@ -32,12 +36,6 @@ impl Page {
     fn heading(&mut self, text: &str) {
         self.text.push('\n');
         self.line(0, Some(BOLD), text);
-    }
-
-    fn more(&mut self, total: usize) {
-        if total > MAX_ROWS {
-            self.line(2, None, &format!("and {} more; -o json shows all", total - MAX_ROWS));
-        }
     }
 
     fn table<Details, const N: usize>(
@@ -55,15 +53,18 @@ impl Page {
             shown.iter().map(|row| [row.name.clone()].into_iter().chain(cells(&row.details)).collect()).collect();
         let width = |column: usize| grid.iter().map(|cells| cells[column].chars().count()).max().unwrap_or(0);
         for (row, cells) in shown.iter().zip(&grid) {
-            let used = cells.iter().enumerate().filter(|(column, _)| width(*column) > 0);
-            let padded: String = used.map(|(column, cell)| format!("{cell:0$}  ", width(column))).collect();
+            let used_columns = cells.iter().enumerate().filter(|(column, _)| width(*column) > 0);
+            let padded: String = used_columns.map(|(column, cell)| format!("{cell:0$}  ", width(column))).collect();
             let reason = self.paint(Some(if row.ready { GREEN } else { RED }), &row.reason);
             self.text += &format!("  {}{reason}\n", self.paint(None, &padded));
         }
-        self.more(rows.len());
+        if rows.len() > MAX_ROWS {
+            self.line(2, None, &format!("and {} more; -o json shows all", rows.len() - MAX_ROWS));
+        }
     }
 }
 
+/// A comma-separated list of the first three items, with a count of the rest.
 fn joined(items: impl IntoIterator<Item = impl Display>) -> String {
     let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
     match &items[..] {
@@ -72,9 +73,9 @@ fn joined(items: impl IntoIterator<Item = impl Display>) -> String {
     }
 }
 
-fn bar(family: &str, usage: Option<PoolUsage>) -> String {
+fn usage_bar(family: &str, usage: Option<PoolUsage>) -> String {
     let Some(PoolUsage { capacity, allocated }) = usage else { return String::new() };
-    // Rounded so that only a full pool looks full, and only an empty one empty.
+    // Rounds down, but not to zero, so that only a full pool looks full and only an empty pool looks empty.
     let filled = match allocated.saturating_mul(BAR_WIDTH).checked_div(capacity) {
         Some(share) => share.clamp(allocated.min(1), BAR_WIDTH),
         None => BAR_WIDTH,
@@ -94,18 +95,17 @@ pub fn render(report: &Report, has_colour: bool) -> String {
         page.line(2, Some(RED), &format!("{} {}: {}{since}", problem.kind, problem.name, problem.reason));
         page.line(4, None, &problem.message);
     }
-    if let Some(leader) = report.leader.as_ref().filter(|_| report.node.is_none()) {
+    if report.node.is_none()
+        && let Some(leader) = &report.leader
+    {
         page.heading("Operator");
         page.line(2, None, &format!("led by {leader}"));
     }
     if let Some(agents) = report.agents {
-        page.line(
-            2,
-            None,
-            &format!("{} of {} agents ready, {} up to date", agents.ready, agents.desired, agents.updated),
-        );
+        let counts = format!("{} of {} agents ready, {} up to date", agents.ready, agents.desired, agents.updated);
+        page.line(2, None, &counts);
     }
-    page.table("Subnet pools", &report.pools, |pool| [bar("IPv4", pool.ipv4), bar("IPv6", pool.ipv6)]);
+    page.table("Subnet pools", &report.pools, |pool| [usage_bar("IPv4", pool.ipv4), usage_bar("IPv6", pool.ipv6)]);
     page.table("Subnet leases", &report.leases, |lease| {
         [
             joined(&lease.subnets),
@@ -122,15 +122,15 @@ pub fn render(report: &Report, has_colour: bool) -> String {
         (Some(_), records) => [joined(records.iter().map(|record| format!("{} {}", record.name, record.type_)))],
     });
     page.table("Edge syncs", &report.edge_syncs, |sync| {
-        let (nodes, is_cut_short) =
-            (sync.nodes, sync.nodes.selected.saturating_sub(sync.nodes.in_sync) as usize > crate::edge::MAX_LAGGING);
+        let nodes = sync.nodes;
+        let is_truncated = nodes.selected.saturating_sub(nodes.in_sync) as usize > crate::edge::MAX_LAGGING;
         [match (&report.node, sync.lagging.first()) {
             (None, _) => {
                 format!("{} selected, {} connected, {} in sync", nodes.selected, nodes.connected, nodes.in_sync)
             }
             (Some(_), Some(lagging)) => format!("lagging: {}", lagging.reason),
             (Some(_), None) if let Some(reason) = &report.edge_copy => reason.clone(),
-            (Some(_), None) if is_cut_short => "unknown: more nodes lag than the status lists".into(),
+            (Some(_), None) if is_truncated => "unknown: more nodes lag than the status lists".into(),
             (Some(_), None) => "in sync".into(),
         }]
     });
@@ -145,7 +145,9 @@ pub fn render(report: &Report, has_colour: bool) -> String {
             }
         }
     }
-    if let Some(tenant) = report.tenant.as_ref().filter(|_| report.bindings.is_empty()) {
+    if report.bindings.is_empty()
+        && let Some(tenant) = &report.tenant
+    {
         page.text.push('\n');
         page.line(0, None, &format!("The namespace {tenant} has no DnsBinding."));
     }
@@ -157,8 +159,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_full_pool_looks_full_and_only_an_empty_one_empty() {
-        let filled = |allocated, capacity| bar("", Some(PoolUsage { capacity, allocated })).matches('#').count();
+    fn the_bar_never_rounds_to_full_or_empty() {
+        let filled = |allocated, capacity| usage_bar("", Some(PoolUsage { capacity, allocated })).matches('#').count();
         assert_eq!(
             [filled(0, 252), filled(1, 252), filled(126, 252), filled(251, 252), filled(252, 252), filled(0, 0)],
             [0, 1, 10, 19, 20, 20]
@@ -166,7 +168,7 @@ mod tests {
     }
 
     #[test]
-    fn text_from_the_cluster_cannot_steer_the_terminal() {
+    fn control_characters_are_replaced() {
         let page = Page { text: String::new(), has_colour: true };
         assert_eq!(page.paint(Some(RED), "a\x1b[2Jb"), "\x1b[31ma [2Jb\x1b[0m");
     }
