@@ -76,8 +76,8 @@ impl Reconciler for SubnetLeaseReconciler<'_> {
         index.enqueue(affected);
 
         let creates_lease = matches!(step, Step::Write(Write::CreateLease(_)));
-        if creates_lease && self.crd_retry.is_left_to_another(&name) {
-            return Ok(Action::AwaitChange);
+        if creates_lease && let Some(action) = self.crd_retry.postpone(&name) {
+            return Ok(action);
         }
         let result = match &step {
             Step::Nothing => Ok(()),
@@ -85,7 +85,7 @@ impl Reconciler for SubnetLeaseReconciler<'_> {
             Step::UpdateStatus(lease, status) => lease_writes::update_status(self.context, lease, status).await,
         };
         if creates_lease && result.as_ref().is_err_and(crd_retry::is_caused_by_crd) {
-            return Ok(self.crd_retry.begin(&name));
+            return Ok(self.crd_retry.record_failure(&name));
         }
         self.end_crd_retry(&name);
 
