@@ -8,7 +8,7 @@ use support::{
 use super::{add_pool, claims, join, join_with, lease, node, pin, pool, wait_until_holds};
 
 #[test]
-fn a_waiting_node_gets_both_families_once_a_pool_selects_it() {
+fn a_waiting_node_is_served_once_a_pool_selects_it() {
     let cluster = Cluster::start();
     let operator = Operator::start(&cluster, &[]);
     let joined = cluster.add_node("shop-1", "192.0.2.17", &json!({"metadata": {"labels": {"site-kind": "shop"}}}));
@@ -31,8 +31,13 @@ fn a_waiting_node_gets_both_families_once_a_pool_selects_it() {
         cluster.kubectl("get snl --field-selector status.publicIP=192.0.2.17 -o name").trim(),
         "subnetlease.moorline.dev/shop-1"
     );
+}
 
-    // A pool far too large to list is as quick.
+#[test]
+fn a_pool_too_large_to_list_is_usable() {
+    let cluster = Cluster::start();
+    let _operator = Operator::start(&cluster, &[]);
+    join(&cluster, "office");
     add_pool(&cluster, "huge", "cidrs: ['fd01::/32']");
     wait_until_holds(&cluster, "office", &["fd01::/64"]);
     let usage = || cluster.get(&pool("huge"))["status"]["ipv6"].take();
@@ -40,7 +45,7 @@ fn a_waiting_node_gets_both_families_once_a_pool_selects_it() {
 }
 
 #[test]
-fn a_full_pool_frees_a_subnet_only_when_its_node_is_really_gone() {
+fn a_subnet_is_freed_only_when_its_node_is_gone() {
     let cluster = Cluster::start();
     let _operator = Operator::start(&cluster, &[]);
     add_pool(&cluster, "one", "cidrs: [10.80.0.0/24]");
@@ -62,7 +67,10 @@ fn a_full_pool_frees_a_subnet_only_when_its_node_is_really_gone() {
     cluster.patch(&pool("one"), &json!({"spec": {"cidrs": ["10.80.0.0/24", "10.90.0.0/24"]}}));
     wait_until_holds(&cluster, "third", &["10.90.0.0/24"]);
 
-    // A pool in use outlasts its deletion.
+    // A pool in use outlasts its deletion. It may have lost its finalizer for a moment, between first and second.
+    let finalizers = || cluster.get(&pool("one"))["metadata"]["finalizers"].take();
+    wait::until_eq("the pool's count", || cluster.get(&pool("one"))["status"]["ipv4"]["allocated"].take(), 2);
+    wait::until_eq("the pool's finalizers", finalizers, json!(["moorline.dev/in-use"]));
     cluster.delete(&pool("one"));
     cluster.wait_for_condition(&pool("one"), "Ready", "False/InUse");
     cluster.kubectl("delete nodes second third");
@@ -70,7 +78,7 @@ fn a_full_pool_frees_a_subnet_only_when_its_node_is_really_gone() {
 }
 
 #[test]
-fn a_subnet_from_another_allocator_is_kept_and_never_given_out() {
+fn another_allocator_s_subnet_is_respected() {
     let cluster = Cluster::start();
     let _operator = Operator::start(&cluster, &[]);
     join_with(&cluster, "old", "10.244.0.0/23");
@@ -96,7 +104,7 @@ fn a_subnet_from_another_allocator_is_kept_and_never_given_out() {
 }
 
 #[test]
-fn of_two_nodes_with_one_subnet_the_older_is_never_disturbed() {
+fn a_conflict_never_disturbs_the_older_node() {
     let cluster = Cluster::start();
     let _operator = Operator::start(&cluster, &[]);
     join_with(&cluster, "older", "10.80.1.0/24");
@@ -117,7 +125,7 @@ fn of_two_nodes_with_one_subnet_the_older_is_never_disturbed() {
 }
 
 #[test]
-fn a_pin_keeps_its_subnet_before_and_after_its_node() {
+fn a_pin_keeps_its_subnet_without_its_node() {
     let cluster = Cluster::start();
     let _operator = Operator::start(&cluster, &[]);
     add_pool(&cluster, "all", "cidrs: [10.80.0.0/16]");

@@ -22,14 +22,16 @@ fn a_missing_agent_shows_at_no_extra_write() {
     wait::until_eq("the gauge", unconnected, 1.0);
 
     let writes = cluster.settled_writes();
-    let count = |name: &str| writes.iter().filter(|write| write.contains(&format!("/subnetleases/{name}/"))).count();
+    // A busy API server may fail a write, which is then retried.
+    let stored = || writes.iter().filter(|write| write.ends_with(" 200"));
+    let count = |name: &str| stored().filter(|write| write.contains(&format!("/subnetleases/{name}/"))).count();
     assert_eq!((count("selected"), count("other"), cluster.events("selected").len()), (1, 1, 0));
     cluster.delete(&node("selected"));
     wait::until_eq("the gauge", unconnected, 0.0);
 }
 
 #[test]
-fn an_older_agent_s_node_shows_what_is_known_of_it() {
+fn an_older_agent_is_judged_by_its_node_conditions() {
     let cluster = Cluster::start();
     let _operator = Operator::start(&cluster, &[]);
     let annotations = json!({

@@ -8,14 +8,14 @@ use support::{
     wait,
 };
 
-use super::{add_pool, claims, join, join_with, lease, node, pin, wait_for_exact_books, wait_until_holds};
+use super::{add_pool, claims, join, join_with, lease, node, pin, wait_for_allocations, wait_until_holds};
 
 fn join_many(cluster: &Cluster, numbers: std::ops::Range<usize>) {
     numbers.for_each(|number| drop(join(cluster, &format!("node-{number}"))));
 }
 
 #[test]
-fn killing_the_operator_and_failing_node_patches_leaves_no_overlap_and_no_leak() {
+fn crashes_and_failed_writes_leak_no_subnet() {
     let cluster = Cluster::start();
     let proxy = ApiProxy::start(&cluster);
     add_pool(&cluster, "all", "cidrs: [10.80.0.0/16]");
@@ -23,7 +23,7 @@ fn killing_the_operator_and_failing_node_patches_leaves_no_overlap_and_no_leak()
     let mut operator = Operator::launch(&cluster, &proxy.kubeconfig, &["--leader-elect=false"]);
     join_many(&cluster, 0..40);
     cluster.wait_for_condition(&lease("node-0"), "Ready", "False/WriteFailed");
-    // These have a claim, and never get to use it.
+    // These nodes are deleted before their claimed subnets can be written to them.
     (0..5).for_each(|number| cluster.delete(&node(&format!("node-{number}"))));
     proxy.fail(|request| (request.starts_with("POST") && request.ends_with("/leases")).then_some(400));
     cluster.add_node("served", "192.0.2.250", &json!({"spec": {"podCIDR": "10.81.0.0/24"}}));
@@ -36,13 +36,13 @@ fn killing_the_operator_and_failing_node_patches_leaves_no_overlap_and_no_leak()
         join_many(&cluster, 40 + round * 15..55 + round * 15);
         operator.relaunch();
         operator.wait_until_ready();
-        wait::until("the operator to be in mid-work", || operator.metric("api_writes_total") > (round * 4) as f64);
+        wait::until("the operator to make some writes", || operator.metric("api_writes_total") > (round * 4) as f64);
     }
-    wait_for_exact_books(&cluster, "all", 200);
+    wait_for_allocations(&cluster, "all", 200);
 }
 
 #[test]
-fn late_watch_events_and_a_restart_give_one_lease_and_one_claim_each() {
+fn late_watch_events_cause_no_duplicates() {
     let cluster = Cluster::start();
     let proxy = ApiProxy::start(&cluster);
     add_pool(&cluster, "all", "cidrs: [10.80.0.0/16]");
@@ -53,31 +53,37 @@ fn late_watch_events_and_a_restart_give_one_lease_and_one_claim_each() {
     wait::until("half of the claims", || claims(&cluster).len() >= 15);
     operator.relaunch();
     join_many(&cluster, 30..60);
-    wait_for_exact_books(&cluster, "all", 60);
+    wait_for_allocations(&cluster, "all", 60);
     proxy.release_watches();
     cluster.settled_writes();
-    wait_for_exact_books(&cluster, "all", 60);
+    wait_for_allocations(&cluster, "all", 60);
     let writes = cluster.operator_writes();
     assert_eq!(writes.iter().filter(|write| write.starts_with("delete")).collect::<Vec<_>>(), Vec::<&String>::new());
+}
 
-    // A lease whose Node the operator has yet to hear of is not taken for a leftover.
+#[test]
+fn a_lease_is_kept_while_its_node_is_not_cached_yet() {
+    let cluster = Cluster::start();
+    let proxy = ApiProxy::start(&cluster);
+    let operator = Operator::launch(&cluster, &proxy.kubeconfig, &[]);
+    operator.wait_until_ready();
     proxy.hold_watches("/nodes?");
     let unseen = join_with(&cluster, "unseen", "10.80.200.0/24");
     let owner = json!({"apiVersion": "v1", "kind": "Node", "name": "unseen", "uid": unseen["metadata"]["uid"], "controller": true});
     let metadata = json!({"name": "unseen", "ownerReferences": [owner]});
-    let refusals = || operator.metric(r#"reconciles_total{loop="subnet_lease",result="conflict"}"#);
-    let before = refusals();
+    let conflicts = || operator.metric(r#"reconciles_total{loop="subnet_lease",result="conflict"}"#);
+    let before = conflicts();
     let made = cluster.create(
         &format!("{API}/subnetleases"),
         &json!({"apiVersion": "moorline.dev/v1alpha1", "kind": "SubnetLease", "metadata": metadata}),
     );
-    wait::until("the operator to doubt its cache", || refusals() > before);
+    wait::until("the operator to find its cache behind", || conflicts() > before);
     proxy.release_watches();
     assert_eq!(wait_until_holds(&cluster, "unseen", &["10.80.200.0/24"])["metadata"]["uid"], made["metadata"]["uid"]);
 }
 
 #[test]
-fn a_node_that_is_deleted_while_the_watch_is_cut_loses_its_lease_records_and_edge_set() {
+fn a_node_deleted_during_a_watch_outage_is_cleaned_up() {
     let cluster = Cluster::start();
     let proxy = ApiProxy::start(&cluster);
     let operator = Operator::launch(&cluster, &proxy.kubeconfig, &[]);
@@ -88,7 +94,7 @@ fn a_node_that_is_deleted_while_the_watch_is_cut_loses_its_lease_records_and_edg
     cluster.add_node("goes", "192.0.2.2", &labels);
     let selected = || cluster.get(&format!("{API}/edgesyncs/shops"))["status"]["nodes"]["selected"].take();
     let addresses = || dns::values(operator.dns, "shops.moorline.internal", "A");
-    wait_for_exact_books(&cluster, "all", 2);
+    wait_for_allocations(&cluster, "all", 2);
     wait::until_eq("the edge nodes", selected, 2);
     wait::until_eq("the addresses", addresses, ["192.0.2.1", "192.0.2.2"]);
 
@@ -101,7 +107,7 @@ fn a_node_that_is_deleted_while_the_watch_is_cut_loses_its_lease_records_and_edg
         (is_about_nodes && !has_relisted).then_some(410)
     });
     proxy.cut_watches();
-    wait_for_exact_books(&cluster, "all", 1);
+    wait_for_allocations(&cluster, "all", 1);
     wait::until_eq("the edge nodes", selected, 1);
     wait::until_eq("the addresses", addresses, ["192.0.2.1"]);
 }
@@ -114,17 +120,17 @@ fn a_frozen_leader_that_wakes_up_writes_nothing() {
     wait::until_eq("the first to lead", || first.metric("leader"), 1.0);
     let mut second = Operator::start(&cluster, &[]);
     join_many(&cluster, 0..10);
-    wait_for_exact_books(&cluster, "all", 10);
+    wait_for_allocations(&cluster, "all", 10);
     cluster.settled_writes();
     assert_eq!((second.metric("leader"), second.metric("api_writes_total")), (0.0, 0.0));
     let (written, heard) = (first.metric("api_writes_total"), first.metric(r#"watch_events_total{kind="Node"}"#));
 
     first.process.signal(Signal::STOP);
     join_many(&cluster, 10..20);
-    wait_for_exact_books(&cluster, "all", 20);
+    wait_for_allocations(&cluster, "all", 20);
     first.process.signal(Signal::CONT);
     join_many(&cluster, 20..30);
-    wait_for_exact_books(&cluster, "all", 30);
+    wait_for_allocations(&cluster, "all", 30);
     wait::until("the first to catch up", || first.metric(r#"watch_events_total{kind="Node"}"#) >= heard + 40.0);
     wait::until_eq("the first to step down", || first.metric("leader"), 0.0);
     assert_eq!(first.metric("api_writes_total"), written);
@@ -135,7 +141,7 @@ fn a_frozen_leader_that_wakes_up_writes_nothing() {
     assert!(second.process.stop().success());
     assert_ne!(cluster.get(&leader)["spec"]["holderIdentity"], stopping);
     join_many(&cluster, 30..31);
-    wait_for_exact_books(&cluster, "all", 31);
+    wait_for_allocations(&cluster, "all", 31);
 }
 
 #[test]
@@ -144,12 +150,12 @@ fn two_leaders_at_once_give_no_subnet_twice() {
     add_pool(&cluster, "all", "cidrs: [10.80.0.0/16]");
     let operators = [(); 2].map(|()| Operator::start(&cluster, &["--leader-elect=false", "--controllers=subnet"]));
     join_many(&cluster, 0..60);
-    wait_for_exact_books(&cluster, "all", 60);
+    wait_for_allocations(&cluster, "all", 60);
     assert!(operators.iter().all(|operator| operator.metric("api_writes_total") > 0.0));
 }
 
 #[test]
-fn an_object_that_no_longer_decodes_hurts_only_itself_and_keeps_its_subnet() {
+fn an_undecodable_object_affects_only_itself() {
     let cluster = Cluster::start();
     let mut operator = Operator::start(&cluster, &[]);
     add_pool(&cluster, "all", "cidrs: [10.80.0.0/16]");

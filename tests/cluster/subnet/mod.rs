@@ -49,7 +49,7 @@ fn join_with(cluster: &Cluster, name: &str, pod_cidr: &str) -> Value {
     cluster.add_node(name, "192.0.2.1", &json!({"spec": {"podCIDRs": [pod_cidr]}}))
 }
 
-/// Waits until the lease is Ready for the present Node, with these subnets on both.
+/// Waits until the lease is Ready for the current Node, and both have these subnets.
 #[track_caller]
 fn wait_until_holds(cluster: &Cluster, name: &str, subnets: &[&str]) -> Value {
     wait::until_ok(&format!("{name} to hold {subnets:?}"), || {
@@ -72,19 +72,18 @@ fn claims(cluster: &Cluster) -> BTreeMap<String, String> {
 
 /// Waits until each of `count` nodes has one subnet of its own, one lease and one claim, and the pool agrees.
 #[track_caller]
-fn wait_for_exact_books(cluster: &Cluster, pool_name: &str, count: usize) {
-    let ready = || {
-        cluster
-            .list(&format!("{API}/subnetleases"))
-            .iter()
-            .filter(|lease| condition(lease, "Ready")["status"] == "True")
-            .count()
+fn wait_for_allocations(cluster: &Cluster, pool_name: &str, count: usize) {
+    // Leases are compared by name, because the lease of a deleted node may still be there, and still be Ready.
+    let name = |object: &Value| text(&object["metadata"]["name"]).to_owned();
+    let all_ready: BTreeMap<_, _> = cluster.list("/api/v1/nodes").iter().map(|node| (name(node), true)).collect();
+    let readiness = || -> BTreeMap<_, _> {
+        let leases = cluster.list(&format!("{API}/subnetleases"));
+        leases.iter().map(|lease| (name(lease), condition(lease, "Ready")["status"] == "True")).collect()
     };
-    wait::until_eq("the ready leases", ready, count);
+    wait::until_eq("the leases' readiness", readiness, all_ready);
     let nodes = cluster.list("/api/v1/nodes");
     let claim_of = |node: &Value| format!("subnet-{}", text(&node["spec"]["podCIDR"]).replace(['.', '/'], "-"));
-    let expected: BTreeMap<_, _> =
-        nodes.iter().map(|node| (claim_of(node), text(&node["metadata"]["name"]).to_owned())).collect();
+    let expected: BTreeMap<_, _> = nodes.iter().map(|node| (claim_of(node), name(node))).collect();
     assert_eq!((nodes.len(), expected.len()), (count, count), "two nodes share a subnet");
     wait::until_eq("the claims", || claims(cluster), expected);
     wait::until_eq("the pool's count", || cluster.get(&pool(pool_name))["status"]["ipv4"]["allocated"].take(), count);

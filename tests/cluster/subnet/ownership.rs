@@ -19,9 +19,9 @@ fn wait_until_claim_is_intact(cluster: &Cluster) {
 }
 
 #[test]
-fn children_are_put_back_and_those_of_an_earlier_owner_are_not_taken_over() {
+fn edited_or_deleted_children_are_repaired() {
     let cluster = Cluster::start();
-    let mut operator = Operator::start(&cluster, &[]);
+    let _operator = Operator::start(&cluster, &[]);
     add_pool(&cluster, "all", "cidrs: [10.80.0.0/16]");
     let joined = join(&cluster, "a");
     wait_until_holds(&cluster, "a", &["10.80.0.0/24"]);
@@ -41,6 +41,16 @@ fn children_are_put_back_and_those_of_an_earlier_owner_are_not_taken_over() {
     );
     cluster.delete(&lease("a"));
     wait_until_claim_is_intact(&cluster);
+    wait_until_holds(&cluster, "a", &["10.80.0.0/24"]);
+}
+
+#[test]
+fn a_recreated_node_gets_new_children() {
+    let cluster = Cluster::start();
+    let mut operator = Operator::start(&cluster, &[]);
+    add_pool(&cluster, "all", "cidrs: [10.80.0.0/16]");
+    join(&cluster, "a");
+    let claim = format!("{CLAIMS}/{CLAIM}");
     let (old_lease, old_claim) = (wait_until_holds(&cluster, "a", &["10.80.0.0/24"]), cluster.get(&claim));
 
     // The operator sees no deletion: only a Node of the same name with another UID.
@@ -51,12 +61,13 @@ fn children_are_put_back_and_those_of_an_earlier_owner_are_not_taken_over() {
     assert_ne!(uid(&wait_until_holds(&cluster, "a", &["10.80.0.0/24"])), uid(&old_lease));
     wait_until_claim_is_intact(&cluster);
     assert_ne!(uid(&cluster.get(&claim)), uid(&old_claim));
-    assert!(cluster.events("a").contains(&"Warning/Orphaned".into()));
-    assert!(cluster.events(CLAIM).contains(&"Warning/Orphaned".into()));
+    for child in ["a", CLAIM] {
+        wait::until(&format!("a warning about {child}"), || cluster.events(child).contains(&"Warning/Orphaned".into()));
+    }
 }
 
 #[test]
-fn release_after_holds_a_subnet_against_the_real_garbage_collector() {
+fn release_after_outlasts_the_garbage_collector() {
     if !programs::needs(&["kube-controller-manager"]) {
         return;
     }

@@ -1,4 +1,7 @@
-use std::sync::{Arc, Mutex};
+use std::{
+    sync::{Arc, Mutex},
+    time::Instant,
+};
 
 use serde_json::{Value, json};
 use support::{
@@ -8,7 +11,7 @@ use support::{
     wait,
 };
 
-use super::{CLAIMS, add_pool, claims, join, lease, node, pool, wait_for_exact_books, wait_until_holds};
+use super::{CLAIMS, add_pool, claims, join, lease, node, pool, wait_for_allocations, wait_until_holds};
 
 const POOL: &str = "cidrs: [10.80.0.0/16]";
 
@@ -20,12 +23,12 @@ fn with_two_nodes() -> (Cluster, Operator) {
         join(&cluster, name);
         wait_until_holds(&cluster, name, &[subnet]);
     }
-    wait_for_exact_books(&cluster, "all", 2);
+    wait_for_allocations(&cluster, "all", 2);
     (cluster, operator)
 }
 
 #[test]
-fn new_nodes_get_subnets_or_the_true_cause_while_the_pool_crd_is_deleted() {
+fn allocation_survives_the_deletion_of_the_pool_crd() {
     let (cluster, mut operator) = with_two_nodes();
     cluster.kubectl("delete crd subnetpools.moorline.dev --timeout=60s");
     join(&cluster, "c");
@@ -36,26 +39,37 @@ fn new_nodes_get_subnets_or_the_true_cause_while_the_pool_crd_is_deleted() {
     wait::until("the cause", || text(&condition(&cluster.get(&lease("d")), "Ready")["message"]).contains("CRD"));
     cluster.install();
     add_pool(&cluster, "all", POOL);
-    wait_for_exact_books(&cluster, "all", 4);
+    wait_for_allocations(&cluster, "all", 4);
 }
 
 #[test]
 fn leases_return_with_their_crd_and_only_one_node_keeps_trying() {
     let (cluster, _operator) = with_two_nodes();
     cluster.kubectl("delete crd subnetleases.moorline.dev");
-    let refused = || cluster.operator_writes().iter().filter(|write| write.ends_with("/subnetleases 404")).count();
+    // Once its watch of the leases has ended, the operator reads a lease before it creates one, and that read fails.
+    let attempts = || {
+        let mut requests = cluster.requests_by(":moorline-operator");
+        requests.retain(|request| {
+            ["create", "get"].iter().any(|verb| request.starts_with(&format!("{verb} {API}/subnetleases")))
+                && request.ends_with(" 404")
+        });
+        requests
+    };
     // The API server takes a moment to stop serving a CRD, so this waits for a first try by each node and two retries.
-    wait::until("the retries to settle", || refused() >= 4);
-    let before = refused();
+    wait::until("the retries to settle", || attempts().len() >= 4);
+    let (started, before) = (Instant::now(), attempts().len());
+    // All nodes have the same address, so each new node also queues the node that keeps trying.
     (0..30).for_each(|number| drop(join(&cluster, &format!("node-{number}"))));
-    wait::until("two more attempts", || refused() >= before + 2);
-    assert!(refused() < before + 30, "{:#?}", cluster.operator_writes());
+    wait::until("two more attempts", || attempts().len() >= before + 2);
+    let since = attempts().split_off(before);
+    // One attempt a second, with room for those that were under way at either end.
+    assert!(since.len() as u64 <= started.elapsed().as_secs() + 3, "in {:?}: {since:#?}", started.elapsed());
     cluster.install();
-    wait_for_exact_books(&cluster, "all", 32);
+    wait_for_allocations(&cluster, "all", 32);
     wait_until_holds(&cluster, "b", &["10.80.1.0/24"]);
 }
 
-/// As a backup tool makes it again.
+/// The object as a backup tool would recreate it.
 fn restored(mut object: Value) -> Value {
     let metadata = object["metadata"].take();
     object["metadata"] =
@@ -86,6 +100,10 @@ fn a_restore_in_any_order_gives_no_subnet_twice() {
         join(&cluster, "new");
         cluster.wait_for_condition(&lease("new"), "Ready", "False/NoPool");
         for (collection, objects) in order.map(|index| &backup[index]) {
+            if *collection == pools {
+                // Each kind has its own watch, so the pool could otherwise reach the operator before the earlier kinds.
+                cluster.settled_writes();
+            }
             for object in objects {
                 let answer = cluster.request("POST", collection, object);
                 assert!(matches!(answer, Ok(_) | Err((409, _))), "{answer:?}");
@@ -94,7 +112,7 @@ fn a_restore_in_any_order_gives_no_subnet_twice() {
                 wait_until_holds(&cluster, "new", &["10.80.2.0/24"]);
             }
         }
-        wait_for_exact_books(&cluster, "all", 3);
+        wait_for_allocations(&cluster, "all", 3);
         assert_eq!(claims(&cluster).into_values().collect::<Vec<_>>(), ["a", "b", "new"]);
     }
 }

@@ -15,9 +15,9 @@ fn configure(cluster: &Cluster, network: &serde_json::Value) {
 }
 
 #[test]
-fn a_lease_follows_flannel_s_annotations_and_its_claim_s_renewals() {
+fn a_lease_follows_flannel_s_annotations() {
     let cluster = Cluster::start();
-    let operator = Operator::start(&cluster, &[]);
+    let _operator = Operator::start(&cluster, &[]);
     join_with(&cluster, "a", "10.80.1.0/24");
     join_with(&cluster, "clone", "10.80.2.0/24");
     cluster.wait_for_condition(&lease("a"), "Announced", "False/NoAgent");
@@ -37,19 +37,23 @@ fn a_lease_follows_flannel_s_annotations_and_its_claim_s_renewals() {
     );
     cluster.patch(&node("clone"), &announcement);
     cluster.wait_for_condition(&lease("clone"), "Ready", "False/Conflict");
+}
 
-    let renew = || {
-        cluster.patch(
-            &format!("{CLAIMS}/subnet-10-80-1-0-24"),
-            &json!({"spec": {"renewTime": MicroTime(Timestamp::now())}}),
-        )
-    };
-    renew();
+#[test]
+fn a_lease_expires_when_its_claim_is_not_renewed() {
+    let cluster = Cluster::start();
+    let operator = Operator::start(&cluster, &[]);
+    join_with(&cluster, "a", "10.80.1.0/24");
+    join_with(&cluster, "no-agent", "10.80.2.0/24");
+    wait_until_holds(&cluster, "a", &["10.80.1.0/24"]);
+
+    let renewal = json!({"spec": {"renewTime": MicroTime(Timestamp::now())}});
+    cluster.patch(&format!("{CLAIMS}/subnet-10-80-1-0-24"), &renewal);
     cluster.wait_for_condition(&lease("a"), "Expired", "False/Renewed");
     configure(&cluster, &json!({"leaseDuration": "3s"}));
     cluster.wait_for_condition(&lease("a"), "Expired", "True");
     wait_until_holds(&cluster, "a", &["10.80.1.0/24"]);
-    cluster.wait_for_condition(&lease("clone"), "Expired", "False/NeverRenewed");
+    cluster.wait_for_condition(&lease("no-agent"), "Expired", "False/NeverRenewed");
     wait::until_eq("the expired leases", || operator.metric(r#"subnet_leases{state="expired"}"#), 1.0);
     configure(&cluster, &json!({"leaseDuration": null}));
     cluster.wait_for_condition(&lease("a"), "Expired", "False/Renewed");
