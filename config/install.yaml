@@ -2181,10 +2181,10 @@ spec:
         properties:
           spec:
             default: {}
-            description: What a user may ask of a node's lease.
+            description: The desired state of a SubnetLease. It is empty unless a user pins the node's subnets.
             properties:
               subnets:
-                description: Pins the node to exactly these subnets, at most one per family. Immutable.
+                description: Pins the node to exactly these subnets, at most one per IP family. Create the SubnetLease before the node joins. Immutable.
                 items:
                   maxLength: 49
                   type: string
@@ -2203,10 +2203,10 @@ spec:
           status:
             default:
               observedGeneration: -1
-            description: What the node holds and has announced.
+            description: The node's subnets, how other nodes reach them, and the health of its pod network.
             properties:
               backend:
-                description: The data path that the node's agent, or flannel, has announced.
+                description: The network backend that the node's agent, or flannel, has announced in the Node's annotations.
                 properties:
                   data:
                     description: The backend's JSON for IPv4. For vxlan it holds the tunnel's MAC address.
@@ -2217,14 +2217,14 @@ spec:
                     maxLength: 1024
                     type: string
                   type:
-                    description: Such as vxlan or host-gw.
+                    description: The kind of backend, such as vxlan or host-gw.
                     maxLength: 63
                     type: string
                 required:
                 - type
                 type: object
               conditions:
-                description: 'Ready: the subnets are the node''s alone. Announced: an agent has said how to reach them. Expired: the agent has stopped renewing its claim. Connected: the agent is alive, has no fault and reaches its peers.'
+                description: 'Ready: the node holds its subnets, and no other node does. Announced: an agent has said how to reach them. Expired: the agent has stopped renewing its claim. Connected: the agent is alive, has no fault and reaches its peers.'
                 items:
                   properties:
                     lastTransitionTime:
@@ -2269,12 +2269,12 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               heartbeatRequestedSince:
-                description: Set while no peer confirms that the agent runs. The agent then renews its claims every 10 seconds.
+                description: Set while no peer confirms that the agent runs. The agent then sends a heartbeat every 10 seconds, by renewing the coordination.k8s.io Leases that claim its subnets.
                 format: date-time
                 maxLength: 64
                 type: string
               nodeMissingSince:
-                description: When a deleted Node was first missed. The pool's releaseAfter counts from here.
+                description: When the operator first saw that the Node was deleted. The pool's releaseAfter counts from this time.
                 format: date-time
                 maxLength: 64
                 type: string
@@ -2287,12 +2287,12 @@ spec:
                 maxLength: 253
                 type: string
               publicIP:
-                description: 'Where peers send IPv4 pod traffic: the agent''s announcement, else the node''s InternalIP.'
+                description: 'Where peers send IPv4 pod traffic: the address that the agent announces, else the Node''s InternalIP.'
                 format: ipv4
                 maxLength: 15
                 type: string
               publicIPv6:
-                description: 'Where peers send IPv6 pod traffic: the agent''s announcement, else the node''s InternalIP.'
+                description: 'Where peers send IPv6 pod traffic: the address that the agent announces, else the Node''s InternalIP.'
                 format: ipv6
                 maxLength: 45
                 type: string
@@ -2378,7 +2378,7 @@ spec:
             description: The ranges of a pool, and the nodes that it serves.
             properties:
               cidrs:
-                description: The ranges to hand out. A node gets one subnet of each family that is listed. Ranges can be added, but not changed or removed.
+                description: The ranges to allocate from. A node gets one subnet of each IP family that is listed. Ranges can be added, but not changed or removed.
                 items:
                   maxLength: 49
                   type: string
@@ -2393,10 +2393,10 @@ spec:
                   rule: oldSelf.all(c, c in self)
               disabled:
                 default: false
-                description: A disabled pool keeps its leases and gives no new ones.
+                description: A disabled pool allocates no new subnets. Nodes keep the subnets that they have.
                 type: boolean
               exclude:
-                description: Ranges that are not handed out.
+                description: Ranges from which no subnet is allocated.
                 items:
                   maxLength: 49
                   type: string
@@ -2413,14 +2413,14 @@ spec:
                 properties:
                   ipv4:
                     default: 24
-                    description: For IPv4 subnets.
+                    description: The prefix length of IPv4 subnets.
                     format: int64
                     maximum: 30.0
                     minimum: 8.0
                     type: integer
                   ipv6:
                     default: 64
-                    description: For IPv6 subnets.
+                    description: The prefix length of IPv6 subnets.
                     format: int64
                     maximum: 126.0
                     minimum: 32.0
@@ -2430,7 +2430,7 @@ spec:
                 - message: nodeMaskSize cannot change; make another pool
                   rule: self == oldSelf
               nodeSelector:
-                description: 'The nodes that the pool serves; absent: every node. The labels must be on the Node when it registers.'
+                description: The nodes that the pool serves. If absent, the pool serves every node. The labels must be on the Node when it registers.
                 properties:
                   matchExpressions:
                     description: Requirements that must all hold.
@@ -2485,7 +2485,7 @@ spec:
                 type: integer
               releaseAfter:
                 default: 0s
-                description: How long a deleted node's subnet is kept for a node of that name.
+                description: How long a deleted node's subnet is kept for a new node of the same name.
                 maxLength: 32
                 type: string
                 x-kubernetes-validations:
@@ -2501,10 +2501,10 @@ spec:
           status:
             default:
               observedGeneration: -1
-            description: How full the pool is.
+            description: The pool's usage and health.
             properties:
               conditions:
-                description: 'Ready: the pool is usable. Exhausted: it has no room. ForeignAllocator: nodes that it selects got their subnets elsewhere.'
+                description: 'Ready: the pool is usable. Exhausted: an IP family has no free subnet. ForeignAllocator: nodes that the pool selects got their subnets from another allocator.'
                 items:
                   properties:
                     lastTransitionTime:
@@ -2552,12 +2552,12 @@ spec:
                 description: IPv4 subnets; absent when the pool has no IPv4 range.
                 properties:
                   allocated:
-                    description: How many of those are taken.
+                    description: How many of those subnets are allocated.
                     format: int64
                     minimum: 0.0
                     type: integer
                   capacity:
-                    description: How many subnets the ranges hold, less those that touch an excluded range, a Service range or a node's address. Counts stop at 2^53.
+                    description: How many subnets the ranges hold, not counting those that overlap an excluded range, a Service range or a node's address. Counts stop at 2^53.
                     format: int64
                     minimum: 0.0
                     type: integer
@@ -2569,12 +2569,12 @@ spec:
                 description: IPv6 subnets; absent when the pool has no IPv6 range.
                 properties:
                   allocated:
-                    description: How many of those are taken.
+                    description: How many of those subnets are allocated.
                     format: int64
                     minimum: 0.0
                     type: integer
                   capacity:
-                    description: How many subnets the ranges hold, less those that touch an excluded range, a Service range or a node's address. Counts stop at 2^53.
+                    description: How many subnets the ranges hold, not counting those that overlap an excluded range, a Service range or a node's address. Counts stop at 2^53.
                     format: int64
                     minimum: 0.0
                     type: integer

@@ -70,10 +70,10 @@ spec:
         properties:
           spec:
             default: {}
-            description: What a user may ask of a node's lease.
+            description: The desired state of a SubnetLease. It is empty unless a user pins the node's subnets.
             properties:
               subnets:
-                description: Pins the node to exactly these subnets, at most one per family. Immutable.
+                description: Pins the node to exactly these subnets, at most one per IP family. Create the SubnetLease before the node joins. Immutable.
                 items:
                   maxLength: 49
                   type: string
@@ -92,10 +92,10 @@ spec:
           status:
             default:
               observedGeneration: -1
-            description: What the node holds and has announced.
+            description: The node's subnets, how other nodes reach them, and the health of its pod network.
             properties:
               backend:
-                description: The data path that the node's agent, or flannel, has announced.
+                description: The network backend that the node's agent, or flannel, has announced in the Node's annotations.
                 properties:
                   data:
                     description: The backend's JSON for IPv4. For vxlan it holds the tunnel's MAC address.
@@ -106,14 +106,14 @@ spec:
                     maxLength: 1024
                     type: string
                   type:
-                    description: Such as vxlan or host-gw.
+                    description: The kind of backend, such as vxlan or host-gw.
                     maxLength: 63
                     type: string
                 required:
                 - type
                 type: object
               conditions:
-                description: 'Ready: the subnets are the node''s alone. Announced: an agent has said how to reach them. Expired: the agent has stopped renewing its claim. Connected: the agent is alive, has no fault and reaches its peers.'
+                description: 'Ready: the node holds its subnets, and no other node does. Announced: an agent has said how to reach them. Expired: the agent has stopped renewing its claim. Connected: the agent is alive, has no fault and reaches its peers.'
                 items:
                   properties:
                     lastTransitionTime:
@@ -158,12 +158,12 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               heartbeatRequestedSince:
-                description: Set while no peer confirms that the agent runs. The agent then renews its claims every 10 seconds.
+                description: Set while no peer confirms that the agent runs. The agent then sends a heartbeat every 10 seconds, by renewing the coordination.k8s.io Leases that claim its subnets.
                 format: date-time
                 maxLength: 64
                 type: string
               nodeMissingSince:
-                description: When a deleted Node was first missed. The pool's releaseAfter counts from here.
+                description: When the operator first saw that the Node was deleted. The pool's releaseAfter counts from this time.
                 format: date-time
                 maxLength: 64
                 type: string
@@ -176,12 +176,12 @@ spec:
                 maxLength: 253
                 type: string
               publicIP:
-                description: 'Where peers send IPv4 pod traffic: the agent''s announcement, else the node''s InternalIP.'
+                description: 'Where peers send IPv4 pod traffic: the address that the agent announces, else the Node''s InternalIP.'
                 format: ipv4
                 maxLength: 15
                 type: string
               publicIPv6:
-                description: 'Where peers send IPv6 pod traffic: the agent''s announcement, else the node''s InternalIP.'
+                description: 'Where peers send IPv6 pod traffic: the address that the agent announces, else the Node''s InternalIP.'
                 format: ipv6
                 maxLength: 45
                 type: string

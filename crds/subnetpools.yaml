@@ -58,7 +58,7 @@ spec:
             description: The ranges of a pool, and the nodes that it serves.
             properties:
               cidrs:
-                description: The ranges to hand out. A node gets one subnet of each family that is listed. Ranges can be added, but not changed or removed.
+                description: The ranges to allocate from. A node gets one subnet of each IP family that is listed. Ranges can be added, but not changed or removed.
                 items:
                   maxLength: 49
                   type: string
@@ -73,10 +73,10 @@ spec:
                   rule: oldSelf.all(c, c in self)
               disabled:
                 default: false
-                description: A disabled pool keeps its leases and gives no new ones.
+                description: A disabled pool allocates no new subnets. Nodes keep the subnets that they have.
                 type: boolean
               exclude:
-                description: Ranges that are not handed out.
+                description: Ranges from which no subnet is allocated.
                 items:
                   maxLength: 49
                   type: string
@@ -93,14 +93,14 @@ spec:
                 properties:
                   ipv4:
                     default: 24
-                    description: For IPv4 subnets.
+                    description: The prefix length of IPv4 subnets.
                     format: int64
                     maximum: 30.0
                     minimum: 8.0
                     type: integer
                   ipv6:
                     default: 64
-                    description: For IPv6 subnets.
+                    description: The prefix length of IPv6 subnets.
                     format: int64
                     maximum: 126.0
                     minimum: 32.0
@@ -110,7 +110,7 @@ spec:
                 - message: nodeMaskSize cannot change; make another pool
                   rule: self == oldSelf
               nodeSelector:
-                description: 'The nodes that the pool serves; absent: every node. The labels must be on the Node when it registers.'
+                description: The nodes that the pool serves. If absent, the pool serves every node. The labels must be on the Node when it registers.
                 properties:
                   matchExpressions:
                     description: Requirements that must all hold.
@@ -165,7 +165,7 @@ spec:
                 type: integer
               releaseAfter:
                 default: 0s
-                description: How long a deleted node's subnet is kept for a node of that name.
+                description: How long a deleted node's subnet is kept for a new node of the same name.
                 maxLength: 32
                 type: string
                 x-kubernetes-validations:
@@ -181,10 +181,10 @@ spec:
           status:
             default:
               observedGeneration: -1
-            description: How full the pool is.
+            description: The pool's usage and health.
             properties:
               conditions:
-                description: 'Ready: the pool is usable. Exhausted: it has no room. ForeignAllocator: nodes that it selects got their subnets elsewhere.'
+                description: 'Ready: the pool is usable. Exhausted: an IP family has no free subnet. ForeignAllocator: nodes that the pool selects got their subnets from another allocator.'
                 items:
                   properties:
                     lastTransitionTime:
@@ -232,12 +232,12 @@ spec:
                 description: IPv4 subnets; absent when the pool has no IPv4 range.
                 properties:
                   allocated:
-                    description: How many of those are taken.
+                    description: How many of those subnets are allocated.
                     format: int64
                     minimum: 0.0
                     type: integer
                   capacity:
-                    description: How many subnets the ranges hold, less those that touch an excluded range, a Service range or a node's address. Counts stop at 2^53.
+                    description: How many subnets the ranges hold, not counting those that overlap an excluded range, a Service range or a node's address. Counts stop at 2^53.
                     format: int64
                     minimum: 0.0
                     type: integer
@@ -249,12 +249,12 @@ spec:
                 description: IPv6 subnets; absent when the pool has no IPv6 range.
                 properties:
                   allocated:
-                    description: How many of those are taken.
+                    description: How many of those subnets are allocated.
                     format: int64
                     minimum: 0.0
                     type: integer
                   capacity:
-                    description: How many subnets the ranges hold, less those that touch an excluded range, a Service range or a node's address. Counts stop at 2^53.
+                    description: How many subnets the ranges hold, not counting those that overlap an excluded range, a Service range or a node's address. Counts stop at 2^53.
                     format: int64
                     minimum: 0.0
                     type: integer

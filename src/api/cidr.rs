@@ -4,7 +4,7 @@ use ipnet::IpNet;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
-/// An IPv4 or IPv6 range such as `10.80.0.0/16`. Host bits are dropped.
+/// An IPv4 or IPv6 range such as `10.80.0.0/16`. Any host bits are cleared when it is parsed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Cidr(IpNet);

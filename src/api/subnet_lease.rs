@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Cidr, schema};
 
-/// What a user may ask of a node's lease.
+/// The desired state of a SubnetLease. It is empty unless a user pins the node's subnets.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "moorline.dev",
@@ -63,7 +63,8 @@ use super::{Cidr, schema};
     "message": "the pin cannot change; delete the SubnetLease and make it again, before its node joins",
 }]))]
 pub struct SubnetLeaseSpec {
-    /// Pins the node to exactly these subnets, at most one per family. Immutable.
+    /// Pins the node to exactly these subnets, at most one per IP family.
+    /// Create the SubnetLease before the node joins. Immutable.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 2), extend("x-kubernetes-validations" = [{
         "rule": "size(self) < 2 || self[0].contains(':') != self[1].contains(':')",
@@ -72,7 +73,7 @@ pub struct SubnetLeaseSpec {
     pub subnets: Vec<Cidr>,
 }
 
-/// What the node holds and has announced.
+/// The node's subnets, how other nodes reach them, and the health of its pod network.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct SubnetLeaseStatus {
@@ -87,26 +88,27 @@ pub struct SubnetLeaseStatus {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 253))]
     pub pool: Option<String>,
-    /// Where peers send IPv4 pod traffic: the agent's announcement, else the node's InternalIP.
+    /// Where peers send IPv4 pod traffic: the address that the agent announces, else the Node's InternalIP.
     #[serde(default, rename = "publicIP", skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 15))]
     pub public_ip: Option<Ipv4Addr>,
-    /// Where peers send IPv6 pod traffic: the agent's announcement, else the node's InternalIP.
+    /// Where peers send IPv6 pod traffic: the address that the agent announces, else the Node's InternalIP.
     #[serde(default, rename = "publicIPv6", skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 45))]
     pub public_ipv6: Option<Ipv6Addr>,
-    /// The data path that the node's agent, or flannel, has announced.
+    /// The network backend that the node's agent, or flannel, has announced in the Node's annotations.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub backend: Option<AnnouncedBackend>,
-    /// When a deleted Node was first missed. The pool's releaseAfter counts from here.
+    /// When the operator first saw that the Node was deleted. The pool's releaseAfter counts from this time.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "schema::time")]
     pub node_missing_since: Option<Time>,
-    /// Set while no peer confirms that the agent runs. The agent then renews its claims every 10 seconds.
+    /// Set while no peer confirms that the agent runs. The agent then sends a heartbeat every 10 seconds,
+    /// by renewing the coordination.k8s.io Leases that claim its subnets.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "schema::time")]
     pub heartbeat_requested_since: Option<Time>,
-    /// Ready: the subnets are the node's alone. Announced: an agent has said how to reach them.
+    /// Ready: the node holds its subnets, and no other node does. Announced: an agent has said how to reach them.
     /// Expired: the agent has stopped renewing its claim.
     /// Connected: the agent is alive, has no fault and reaches its peers.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -114,11 +116,11 @@ pub struct SubnetLeaseStatus {
     pub conditions: Vec<Condition>,
 }
 
-/// A node's data path, in flannel's format.
+/// A node's network backend, in flannel's format.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct AnnouncedBackend {
-    /// Such as vxlan or host-gw.
+    /// The kind of backend, such as vxlan or host-gw.
     #[serde(rename = "type")]
     #[schemars(length(max = 63))]
     pub type_: String,

@@ -40,7 +40,7 @@ use super::{Cidr, Duration, schema};
     "fieldPath": ".cidrs",
 }]))]
 pub struct SubnetPoolSpec {
-    /// The ranges to hand out. A node gets one subnet of each family that is listed.
+    /// The ranges to allocate from. A node gets one subnet of each IP family that is listed.
     /// Ranges can be added, but not changed or removed.
     #[schemars(length(min = 1, max = 32), extend("x-kubernetes-validations" = [{
         "rule": "oldSelf.all(c, c in self)",
@@ -54,7 +54,7 @@ pub struct SubnetPoolSpec {
         "message": "nodeMaskSize cannot change; make another pool",
     }]))]
     pub node_mask_size: NodeMaskSize,
-    /// The nodes that the pool serves; absent: every node.
+    /// The nodes that the pool serves. If absent, the pool serves every node.
     /// The labels must be on the Node when it registers.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "schema::selector")]
@@ -63,26 +63,26 @@ pub struct SubnetPoolSpec {
     #[serde(default)]
     #[schemars(range(min = -2_147_483_648, max = 2_147_483_647))]
     pub priority: i32,
-    /// Ranges that are not handed out.
+    /// Ranges from which no subnet is allocated.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 256))]
     pub exclude: Vec<Cidr>,
-    /// A disabled pool keeps its leases and gives no new ones.
+    /// A disabled pool allocates no new subnets. Nodes keep the subnets that they have.
     #[serde(default)]
     pub disabled: bool,
-    /// How long a deleted node's subnet is kept for a node of that name.
+    /// How long a deleted node's subnet is kept for a new node of the same name.
     #[serde(default)]
     pub release_after: Duration,
 }
 
-/// Prefix lengths by family.
+/// Prefix lengths by IP family.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct NodeMaskSize {
-    /// For IPv4 subnets.
+    /// The prefix length of IPv4 subnets.
     #[schemars(range(min = 8, max = 30))]
     pub ipv4: u8,
-    /// For IPv6 subnets.
+    /// The prefix length of IPv6 subnets.
     #[schemars(range(min = 32, max = 126))]
     pub ipv6: u8,
 }
@@ -93,7 +93,7 @@ impl Default for NodeMaskSize {
     }
 }
 
-/// How full the pool is.
+/// The pool's usage and health.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct SubnetPoolStatus {
@@ -106,19 +106,19 @@ pub struct SubnetPoolStatus {
     /// IPv6 subnets; absent when the pool has no IPv6 range.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ipv6: Option<PoolUsage>,
-    /// Ready: the pool is usable. Exhausted: it has no room.
-    /// ForeignAllocator: nodes that it selects got their subnets elsewhere.
+    /// Ready: the pool is usable. Exhausted: an IP family has no free subnet.
+    /// ForeignAllocator: nodes that the pool selects got their subnets from another allocator.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(schema_with = "schema::conditions")]
     pub conditions: Vec<Condition>,
 }
 
-/// Counts of node subnets in one family.
+/// Counts of node subnets in one IP family.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct PoolUsage {
-    /// How many subnets the ranges hold, less those that touch an excluded range,
+    /// How many subnets the ranges hold, not counting those that overlap an excluded range,
     /// a Service range or a node's address. Counts stop at 2^53.
     pub capacity: u64,
-    /// How many of those are taken.
+    /// How many of those subnets are allocated.
     pub allocated: u64,
 }

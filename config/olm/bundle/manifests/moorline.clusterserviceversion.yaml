@@ -354,22 +354,22 @@ spec:
       specDescriptors:
       - path: subnets
         displayName: subnets
-        description: Pins the node to exactly these subnets, at most one per family. Immutable.
+        description: Pins the node to exactly these subnets, at most one per IP family. Create the SubnetLease before the node joins. Immutable.
       statusDescriptors:
       - path: backend
         displayName: backend
-        description: The data path that the node's agent, or flannel, has announced.
+        description: The network backend that the node's agent, or flannel, has announced in the Node's annotations.
       - path: conditions
         displayName: conditions
-        description: 'Ready: the subnets are the node''s alone. Announced: an agent has said how to reach them. Expired: the agent has stopped renewing its claim. Connected: the agent is alive, has no fault and reaches its peers.'
+        description: 'Ready: the node holds its subnets, and no other node does. Announced: an agent has said how to reach them. Expired: the agent has stopped renewing its claim. Connected: the agent is alive, has no fault and reaches its peers.'
         x-descriptors:
         - urn:alm:descriptor:io.kubernetes.conditions
       - path: heartbeatRequestedSince
         displayName: heartbeatRequestedSince
-        description: Set while no peer confirms that the agent runs. The agent then renews its claims every 10 seconds.
+        description: Set while no peer confirms that the agent runs. The agent then sends a heartbeat every 10 seconds, by renewing the coordination.k8s.io Leases that claim its subnets.
       - path: nodeMissingSince
         displayName: nodeMissingSince
-        description: When a deleted Node was first missed. The pool's releaseAfter counts from here.
+        description: When the operator first saw that the Node was deleted. The pool's releaseAfter counts from this time.
       - path: observedGeneration
         displayName: observedGeneration
         description: The generation of the spec that this status describes.
@@ -378,10 +378,10 @@ spec:
         description: The SubnetPool that the subnets lie in; absent when there is none.
       - path: publicIP
         displayName: publicIP
-        description: 'Where peers send IPv4 pod traffic: the agent''s announcement, else the node''s InternalIP.'
+        description: 'Where peers send IPv4 pod traffic: the address that the agent announces, else the Node''s InternalIP.'
       - path: publicIPv6
         displayName: publicIPv6
-        description: 'Where peers send IPv6 pod traffic: the agent''s announcement, else the node''s InternalIP.'
+        description: 'Where peers send IPv6 pod traffic: the address that the agent announces, else the Node''s InternalIP.'
       - path: subnets
         displayName: subnets
         description: The node's pod subnets.
@@ -393,31 +393,31 @@ spec:
       specDescriptors:
       - path: cidrs
         displayName: cidrs
-        description: The ranges to hand out. A node gets one subnet of each family that is listed. Ranges can be added, but not changed or removed.
+        description: The ranges to allocate from. A node gets one subnet of each IP family that is listed. Ranges can be added, but not changed or removed.
       - path: disabled
         displayName: disabled
-        description: A disabled pool keeps its leases and gives no new ones.
+        description: A disabled pool allocates no new subnets. Nodes keep the subnets that they have.
         x-descriptors:
         - urn:alm:descriptor:com.tectonic.ui:booleanSwitch
       - path: exclude
         displayName: exclude
-        description: Ranges that are not handed out.
+        description: Ranges from which no subnet is allocated.
       - path: nodeMaskSize
         displayName: nodeMaskSize
         description: The prefix length of each node's subnet. Immutable.
       - path: nodeSelector
         displayName: nodeSelector
-        description: 'The nodes that the pool serves; absent: every node. The labels must be on the Node when it registers.'
+        description: The nodes that the pool serves. If absent, the pool serves every node. The labels must be on the Node when it registers.
       - path: priority
         displayName: priority
         description: Of the pools that select a node and have room, the highest priority wins, then the first by name.
       - path: releaseAfter
         displayName: releaseAfter
-        description: How long a deleted node's subnet is kept for a node of that name.
+        description: How long a deleted node's subnet is kept for a new node of the same name.
       statusDescriptors:
       - path: conditions
         displayName: conditions
-        description: 'Ready: the pool is usable. Exhausted: it has no room. ForeignAllocator: nodes that it selects got their subnets elsewhere.'
+        description: 'Ready: the pool is usable. Exhausted: an IP family has no free subnet. ForeignAllocator: nodes that the pool selects got their subnets from another allocator.'
         x-descriptors:
         - urn:alm:descriptor:io.kubernetes.conditions
       - path: ipv4
