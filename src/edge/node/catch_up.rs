@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::{
     Node,
-    overlay::{Overlay, Pin},
+    overrides::{Overlay, Pin},
     upstream::Reach,
 };
 use crate::{

@@ -8,32 +8,26 @@
 //!  └───────────────── upstream ◀──────────────────┘
 //! ```
 
-mod any_certificate;
 pub mod api;
+mod auth;
 mod catch_up;
-mod contents;
-mod credential;
-mod direct;
-mod disk;
-mod endpoints;
-mod files;
-mod keyring;
-mod merge;
-mod overlay;
+mod direct_sync;
+mod hub_client;
+mod objects;
+mod overrides;
+mod state_dir;
 mod store;
 mod tokens;
-mod uplink;
 mod upstream;
-mod view;
 
 use std::{
     path::PathBuf,
     sync::{Arc, atomic::AtomicBool},
 };
 
-use credential::Credential;
-use files::StateFolder;
-use keyring::Keyring;
+use auth::Keyring;
+use auth::credential::Credential;
+use state_dir::StateFolder;
 use store::Store;
 use tokens::Tokens;
 use tokio::sync::watch;
@@ -111,7 +105,7 @@ pub async fn run(
     let others =
         async { tokio::join!(upstream::keep_probing(&node), tokens::keep(&node), catch_up::keep(&node), become_ready) };
     tokio::select! {
-        () = uplink::keep(&node, &options.hubs, &metrics, stop) => {}
+        () = hub_client::keep(&node, &options.hubs, &metrics, stop) => {}
         _ = others => {}
     }
     Ok(())

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::{
     Node,
-    overlay::own_pods,
+    overrides::own_pods,
     store::{Note, Store},
     upstream::Reach,
 };

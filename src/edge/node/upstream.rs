@@ -8,7 +8,7 @@ use parking_lot::RwLock;
 use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::{Notify, watch};
 
-use super::{Node, keyring::Keyring, store::Note};
+use super::{Node, auth::Keyring, store::Note};
 use crate::{
     daemon::metrics::Metrics,
     k8s::{

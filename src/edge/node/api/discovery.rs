@@ -9,11 +9,12 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{
 
 use super::{
     forward,
-    reply::{self, Answer, Refused},
     request::Call,
+    response as reply,
+    response::{Answer, Refused},
 };
 use crate::edge::{
-    node::{Node, keyring::Caller, store::Note},
+    node::{Node, auth::Caller, store::Note},
     resource::{Resource, TRUST_BUNDLE_VERSIONS, TRUST_BUNDLES},
 };
 

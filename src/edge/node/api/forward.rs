@@ -9,15 +9,15 @@ use serde_json::Value;
 
 use super::{
     body,
-    reply::{Refused, Reply},
     request::{Call, Target},
+    response::{Refused, Reply},
 };
 use crate::{
     edge::{
         node::{
             Node,
+            store::view::is_local,
             upstream::{PATIENCE, Reach},
-            view::is_local,
         },
         object::{Object, text},
     },

@@ -6,22 +6,23 @@ mod forward;
 mod read;
 mod relay;
 mod render;
-mod reply;
 pub mod request;
+mod response;
 pub mod select;
 mod server;
+mod strategic_merge;
 mod table;
 mod watch;
 
 use std::sync::Arc;
 
 use http::{Method, StatusCode};
-use reply::{Answer, Refused};
 use request::{Call, Target};
+use response::{Answer, Refused};
 use select::Filter;
 pub use server::serve;
 
-use super::{Node, keyring::Caller, upstream::Reach};
+use super::{Node, auth::Caller, upstream::Reach};
 use crate::{
     edge::{object::Id, resource},
     k8s::kind::{ENDPOINT_SLICE, NAMESPACE, NODE, SERVICE, SERVICE_CIDR},

@@ -6,8 +6,9 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
 
 use super::{
     render::Renderer,
-    reply::{self, Answer, Refused},
     request::{Call, Target},
+    response as reply,
+    response::{Answer, Refused},
     select::Filter,
 };
 use crate::edge::{node::Node, resource::Resource};

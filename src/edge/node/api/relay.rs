@@ -17,15 +17,17 @@ use k8s_openapi::{
 use serde_json::Value;
 
 use super::{
-    body,
-    forward::{self, Wait},
+    body, forward,
+    forward::Wait,
     render::Head,
-    reply::{self, Answer, Refused, Reply},
     request::{Call, Target},
+    response as reply,
+    response::{Answer, Refused, Reply},
+    strategic_merge as merge,
 };
 use crate::{
     edge::{
-        node::{Node, merge, overlay::Pin, tokens::Purpose, upstream::NODE_LEASES},
+        node::{Node, overrides::Pin, tokens::Purpose, upstream::NODE_LEASES},
         object::{elements, is_finished},
         resource::{CSI_NODE, SERVICE_ACCOUNT},
     },

@@ -5,8 +5,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, value::RawValue};
 
-use super::{reply::Refused, request::Call, table};
-use crate::edge::{node::view::Served, resource::Resource};
+use super::{request::Call, response::Refused, table};
+use crate::edge::{node::store::view::Served, resource::Resource};
 
 const META: &str = "meta.k8s.io/v1";
 

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderName, Method, Uri, request::Parts};
 use percent_encoding::percent_decode_str;
 
-use super::reply::Refused;
+use super::response::Refused;
 use crate::{edge::object::Id, k8s::kind::Kind};
 
 #[derive(Clone)]

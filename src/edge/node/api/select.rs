@@ -3,8 +3,8 @@
 use serde_json::Value;
 
 use super::{
-    reply::Refused,
     request::{Query, Target},
+    response::Refused,
 };
 use crate::{
     edge::{

@@ -15,12 +15,12 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 
 use super::{
-    reply::{Answer, Refused},
     request::Call,
+    response::{Answer, Refused},
 };
 use crate::{
     daemon::accept::{Limits, Stranger, accept},
-    edge::node::{Node, credential::Shown},
+    edge::node::{Node, auth::credential::Shown},
 };
 
 const LIMITS: Limits = Limits { connections: 1024, strangers: 256, grace: Duration::from_secs(1) };

@@ -8,15 +8,17 @@ use tokio::{sync::watch, time::Instant};
 
 use super::{
     read::CHUNK_BYTES,
-    render::{self, Head, Renderer},
-    reply::{self, Answer, Refused},
+    render,
+    render::{Head, Renderer},
     request::Call,
+    response as reply,
+    response::{Answer, Refused},
     select::Filter,
 };
 use crate::edge::{
     node::{
         Node,
-        view::{Event, Served},
+        store::view::{Event, Served},
     },
     resource::Resource,
 };

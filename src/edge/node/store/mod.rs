@@ -1,5 +1,8 @@
 //! The node's copy: the cluster's objects, the overlay on them, and the view that both add up to.
 
+pub mod disk;
+pub mod view;
+
 use std::collections::BTreeSet;
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
@@ -7,11 +10,13 @@ use prometheus_client::metrics::gauge::Gauge;
 use tokio::{sync::watch, task::block_in_place};
 
 use super::{
-    contents::Contents,
-    disk::{Changes, Disk, Notes, Objects},
-    files::StateFolder,
-    overlay::{Overlaid, Overlay, Pin},
-    view::View,
+    objects::Contents,
+    overrides::{Overlaid, Overlay, Pin},
+    state_dir::StateFolder,
+    store::{
+        disk::{Changes, Disk, Notes, Objects},
+        view::View,
+    },
 };
 use crate::{daemon::metrics::Metrics, edge::object::Id, util::error::Error};
 

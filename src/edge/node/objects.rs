@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, de::IgnoredAny};
 
-use super::disk::Objects;
+use super::store::disk::Objects;
 use crate::{
     edge::{
         item::SERVICE_NAME_LABEL,

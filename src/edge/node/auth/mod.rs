@@ -1,5 +1,8 @@
 //! Who may call the local API, and the two kubeconfigs that lead to it.
 
+mod any_certificate;
+pub mod credential;
+
 use std::{
     net::{Ipv4Addr, SocketAddr},
     path::PathBuf,
@@ -17,9 +20,11 @@ use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
 use super::{
-    any_certificate::AnyCertificate,
-    credential::{Credential, Shown},
-    files::StateFolder,
+    auth::{
+        any_certificate::AnyCertificate,
+        credential::{Credential, Shown},
+    },
+    state_dir::StateFolder,
 };
 use crate::{
     edge::{tls, tls::Authority},

@@ -11,13 +11,11 @@ use k8s_openapi::{
 };
 use serde_json::Value;
 
-use super::{
-    contents::{Contents, Listing},
-    overlay::Pin,
-};
+use super::Pin;
 use crate::{
     edge::{
         item::SERVICE_NAME_LABEL,
+        node::objects::{Contents, Listing},
         object::{Id, Object, elements, text},
     },
     k8s::kind::{ENDPOINT_SLICE, POD, SERVICE},

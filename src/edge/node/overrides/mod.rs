@@ -1,5 +1,7 @@
 //! What this node knows better than the cluster, from the start of an outage until the cluster has caught up.
 
+mod endpoints;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
@@ -9,7 +11,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{contents::Contents, disk::Objects, endpoints};
+use super::{objects::Contents, store::disk::Objects};
 use crate::{
     edge::object::{Id, Object, elements, is_finished, is_ready, text, within},
     k8s::kind::{Kind, NODE, POD},

@@ -9,7 +9,7 @@ use std::{
 
 use tokio::{sync::Notify, time::Instant};
 
-use super::{Node, disk::Changes, overlay::own_pods, upstream::Reach};
+use super::{Node, overrides::own_pods, store::disk::Changes, upstream::Reach};
 use crate::{
     daemon::metrics::Metrics,
     edge::{

@@ -12,9 +12,11 @@ use std::{
 
 use redb::{Database, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition, backends::InMemoryBackend};
 
-use super::files::{self, StateFolder};
 use crate::{
-    edge::object::{Id, Object},
+    edge::{
+        node::{state_dir as files, state_dir::StateFolder},
+        object::{Id, Object},
+    },
     k8s::kind::{CONFIG_MAP, SECRET},
     util::{error::Error, files::sync_folder},
 };
@@ -322,7 +324,7 @@ impl Disk {
 mod tests {
     use super::*;
     use crate::{
-        edge::node::{overlay::Overlay, store::Store, tokens::Purpose},
+        edge::node::{overrides::Overlay, store::Store, tokens::Purpose},
         k8s::kind::SERVICE,
     };
 

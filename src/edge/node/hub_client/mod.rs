@@ -12,9 +12,9 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Node, direct,
-    disk::Changes,
-    overlay::Overlay,
+    Node, direct_sync as direct,
+    overrides::Overlay,
+    store::disk::Changes,
     upstream::{PATIENCE, Reach},
 };
 use crate::{
