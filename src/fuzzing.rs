@@ -25,7 +25,7 @@ use crate::{
     edge::{
         node::api::{
             body,
-            request::{Call, Target},
+            request::{ApiRequest, Target},
             select::Filter,
         },
         object::{Id, Object},
@@ -83,7 +83,9 @@ pub fn selectors(input: &[u8]) {
     static PODS: LazyLock<Resource> = LazyLock::new(|| Resource::built_in().find(|r| r.plural == "pods").unwrap());
     let [labels, fields, uri] = lines(input);
     let Ok(request) = http::Request::get(format!("/api/v1/pods{uri}")).body(()) else { return };
-    let Ok(Call { mut query, uri, .. }) = Call::new(request.into_parts().0, Default::default()) else { return };
+    let Ok(ApiRequest { mut query, uri, .. }) = ApiRequest::new(request.into_parts().0, Default::default()) else {
+        return;
+    };
     let Some(target) = Target::parse(uri.path()) else { return };
     let _ = (query.version(), target.id().key());
     let mut selects = |labels| {

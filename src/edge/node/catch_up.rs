@@ -1,4 +1,4 @@
-//! Lays the overlay down when a link goes, and lifts it as the cluster catches up.
+//! Adds local overrides when the API server becomes unreachable, and removes them as the cluster catches up.
 
 use std::time::Duration;
 
@@ -9,8 +9,8 @@ use tokio::time::Instant;
 
 use super::{
     Node,
-    overrides::{Overlay, Pin},
-    upstream::Reach,
+    overrides::{LocalOverrides, PodOverride},
+    upstream::Connectivity,
 };
 use crate::{
     controller::{queue::backoff, writer::PatchType},
@@ -21,74 +21,80 @@ use crate::{
     },
 };
 
-const CHECK_EVERY: Duration = Duration::from_secs(1);
-/// A status that the API server took and that a current copy still lacks was lost, as in a restore of etcd.
-const DOUBT_DELIVERY_AFTER: Duration = Duration::from_secs(30);
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// If an up-to-date copy still lacks a status this long after the API server accepted it, the status was lost, as in a
+/// restore of etcd.
+const REDELIVER_AFTER: Duration = Duration::from_secs(30);
 
-pub async fn keep(node: &Node) {
+pub async fn run(node: &Node) {
     loop {
-        node.upstream.until(|reach| reach == Reach::Up).await;
+        node.upstream.wait_for(Connectivity::Up).await;
         tokio::select! {
-            () = lift(node) => {}
-            () = node.upstream.until(|reach| reach == Reach::Down) => {}
+            () = release_overrides(node) => {}
+            () = node.upstream.wait_for(Connectivity::Down) => {}
         }
-        node.store.edit_overlay(Overlay::hold);
+        node.store.edit_overrides(LocalOverrides::hold_ready_pods);
     }
 }
 
-async fn lift(node: &Node) {
+/// Runs for as long as the API server is reachable.
+async fn release_overrides(node: &Node) {
     let (mut in_sync, mut changes) = (node.in_sync.subscribe(), node.store.changes());
-    let (mut calm_since, mut next_delivery, mut failures) = (Instant::now(), Instant::now(), 0);
-    let mut last_doubt = Instant::now();
+    let (mut in_sync_since, mut redelivery_timer) = (Instant::now(), Instant::now());
+    let (mut next_delivery, mut failures) = (Instant::now(), 0);
     loop {
-        if in_sync.has_changed().unwrap_or(false) | !*in_sync.borrow_and_update() {
-            calm_since = Instant::now();
+        let has_flapped = in_sync.has_changed().unwrap_or(false);
+        let is_in_sync = *in_sync.borrow_and_update();
+        if has_flapped || !is_in_sync {
+            in_sync_since = Instant::now();
         }
-        let (finished, is_lifted) = node.store.edit_overlay(|overlay, contents| {
-            if calm_since.max(last_doubt).elapsed() > DOUBT_DELIVERY_AFTER {
-                overlay.pods.values_mut().for_each(|pin| pin.delivered = false);
-                last_doubt = Instant::now();
+        let (finished, none_left) = node.store.edit_overrides(|overrides, cluster| {
+            if in_sync_since.max(redelivery_timer).elapsed() > REDELIVER_AFTER {
+                overrides.pods.values_mut().for_each(|local| local.delivered = false);
+                redelivery_timer = Instant::now();
             }
-            let finished = overlay.hand_back(contents.objects());
-            overlay.release(contents, calm_since.elapsed());
-            (finished, overlay.is_empty())
+            overrides.drop_statuses(cluster);
+            overrides.release_pods(cluster, in_sync_since.elapsed());
+            (overrides.undelivered(), overrides.is_empty())
         });
         if !finished.is_empty() && Instant::now() >= next_delivery {
             failures = if deliver(node, finished).await { 0 } else { failures + 1 };
             next_delivery = Instant::now() + backoff(ErrorClass::Permanent, failures);
         }
-        tokio::time::sleep(CHECK_EVERY).await;
-        if is_lifted {
+        tokio::time::sleep(CHECK_INTERVAL).await;
+        if none_left {
             let _ = changes.changed().await;
-            last_doubt = Instant::now();
+            redelivery_timer = Instant::now();
         }
     }
 }
 
-/// Returns whether the API server took them all.
-async fn deliver(node: &Node, finished: Vec<(Id, Pin)>) -> bool {
-    let mut is_complete = true;
-    for (id, pin) in finished {
-        match report_finished(node, &id, pin).await {
-            Ok(_) | Err(ApiError::NotFound(_)) => {
-                node.store.edit_overlay(|overlay, _| _ = overlay.pods.entry(id).and_modify(|pin| pin.delivered = true));
-            }
+/// Sends the statuses of finished pods to the API server, and returns whether it accepted them all. The kubelet will
+/// not send them, because the local API already shows it these statuses.
+async fn deliver(node: &Node, finished: Vec<(Id, PodOverride)>) -> bool {
+    let mut all_accepted = true;
+    for (id, local) in finished {
+        match patch_status(node, &id, local).await {
+            Ok(_) | Err(ApiError::NotFound(_)) => node.store.edit_overrides(|overrides, _| {
+                if let Some(local) = overrides.pods.get_mut(&id) {
+                    local.delivered = true;
+                }
+            }),
             Err(error) => {
-                tracing::warn!("cannot report that the pod {} has finished: {error}", id.key());
-                is_complete = false;
+                tracing::warn!(pod = %id.key(), %error, "cannot report that a pod has finished");
+                all_accepted = false;
             }
         }
     }
-    is_complete
+    all_accepted
 }
 
-/// The kubelet will not, since the local API already shows it this status.
-async fn report_finished(node: &Node, id: &Id, pin: Pin) -> Result<String, ApiError> {
+async fn patch_status(node: &Node, id: &Id, local: PodOverride) -> Result<String, ApiError> {
     #[derive(Serialize)]
     struct Patch {
         metadata: ObjectMeta,
         status: Option<Value>,
     }
-    let patch = Patch { metadata: ObjectMeta { uid: Some(pin.uid), ..ObjectMeta::default() }, status: pin.status };
+    let patch = Patch { metadata: ObjectMeta { uid: Some(local.uid), ..ObjectMeta::default() }, status: local.status };
     node.upstream.cluster().call(PatchType::Merge.call(&POD, POD.object_path(&id.key()) + "/status", &patch)?).await
 }

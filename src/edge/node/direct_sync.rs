@@ -1,4 +1,4 @@
-//! While the hub is down and the API server is not, keeps the node's own objects current from the API server.
+//! While the hub is down but the API server is up, syncs the node's pods and what they refer to from the API server.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -9,16 +9,18 @@ use std::{
 
 use tokio::{sync::Notify, time::Instant};
 
-use super::{Node, overrides::own_pods, store::disk::Changes, upstream::Reach};
+use super::{
+    Node,
+    objects::{Changes, own_pods},
+    upstream::Connectivity,
+};
 use crate::{
     daemon::metrics::Metrics,
     edge::{
-        item,
-        item::{Item, Items, Reached},
-        object::{Id, within},
+        item::{self, Item, Items, Reached},
+        object::{Id, Object, within},
         origin::{ORIGIN, Origin, is_young},
-        resource,
-        resource::VOLUME_CLAIM,
+        resource::{self, VOLUME_CLAIM},
     },
     k8s::{
         cache::{Cache, CacheFactory, Scope, Subscription},
@@ -31,23 +33,24 @@ use crate::{
     util::error::Error,
 };
 
-/// A hub that only restarts is back before this.
-const GRACE: Duration = Duration::from_secs(3);
+/// A hub that only restarts is back sooner than this.
+const START_DELAY: Duration = Duration::from_secs(3);
 /// For the kinds that a node may get but not watch.
-const REREAD_EVERY: Duration = Duration::from_secs(30);
-const RETRY_PAUSE: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_secs(30);
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
-pub async fn follow(node: &Node) -> Infallible {
+/// The caller drops this future when it has a session with the hub again.
+pub async fn run(node: &Node) -> Infallible {
     loop {
-        tokio::time::sleep(GRACE).await;
-        node.upstream.until(|reach| reach == Reach::Up).await;
-        let (mut changes, mut credential) = (node.store.changes(), node.keyring.current.subscribe());
-        if node.store.view().is_whole() {
+        tokio::time::sleep(START_DELAY).await;
+        node.upstream.wait_for(Connectivity::Up).await;
+        let (mut changes, mut credential) = (node.store.changes(), node.auth.credential.subscribe());
+        if node.store.has_copy() {
             tracing::info!("following this node's pods at the API server until the hub is back");
             tokio::select! {
-                () = Direct::new(node).run() => {}
-                () = node.upstream.until(|reach| reach == Reach::Down) => {}
-                _ = changes.wait_for(|()| !node.store.view().is_whole()) => {}
+                () = DirectSync::new(node).run() => {}
+                () = node.upstream.wait_for(Connectivity::Down) => {}
+                _ = changes.wait_for(|()| !node.store.has_copy()) => {}
                 _ = credential.changed() => {}
             }
         }
@@ -59,31 +62,35 @@ struct Watched {
     _subscription: Subscription,
 }
 
-struct Direct<'a> {
-    node: &'a Node,
-    watches: CacheFactory,
-    changed: Arc<Notify>,
-    watched: BTreeMap<Id, Watched>,
-    read: BTreeMap<Id, (Instant, Option<Arc<Item>>)>,
-    /// What was last stored from the API server, the Node among it.
-    stored: Items,
+struct Polled {
+    at: Instant,
+    item: Option<Arc<Item>>,
 }
 
-impl<'a> Direct<'a> {
+struct DirectSync<'a> {
+    node: &'a Node,
+    cache_factory: CacheFactory,
+    changed: Arc<Notify>,
+    /// One watch for each object, which is all that the node authorizer allows.
+    watched: BTreeMap<Id, Watched>,
+    polled: BTreeMap<Id, Polled>,
+    /// What the last successful sync found at the API server, including the Node.
+    last_synced: Items,
+}
+
+fn uid_of(object: &Object) -> Option<String> {
+    serde_json::from_slice::<Bare>(object.json()).ok().map(|object| object.metadata.uid)
+}
+
+impl<'a> DirectSync<'a> {
     fn new(node: &'a Node) -> Self {
-        let watches = CacheFactory::new(node.upstream.cluster(), node.health.clone(), Metrics::default());
-        Self {
-            node,
-            watches,
-            changed: Arc::default(),
-            watched: BTreeMap::new(),
-            read: BTreeMap::new(),
-            stored: Items::new(),
-        }
+        let cache_factory = CacheFactory::new(node.upstream.cluster(), node.health.clone(), Metrics::default());
+        let (changed, watched, polled, last_synced) = Default::default();
+        Self { node, cache_factory, changed, watched, polled, last_synced }
     }
 
     fn watch(&self, kind: &'static Kind, scope: Scope) -> Watched {
-        let cache = self.watches.cache_with(scope, |_, json| Item::decode(kind, json).map(Some));
+        let cache = self.cache_factory.cache_with(scope, |_, json| Item::decode(kind, json).map(Some));
         let changed = self.changed.clone();
         Watched { _subscription: cache.subscribe(move |_| changed.notify_one()), cache }
     }
@@ -93,39 +100,34 @@ impl<'a> Direct<'a> {
         pods.cache.synced().await;
         let mut problem = self.node.health.problem();
         loop {
-            let outcome = match self.gather(&pods.cache).await {
-                Ok(Some(reached)) => self.store(reached).await.map(|()| REREAD_EVERY),
-                Ok(None) => Ok(RETRY_PAUSE),
-                Err(error) => Err(error),
-            };
-            problem.set(outcome.as_ref().err().map(|error| format!("cannot keep this node's pods current: {error}")));
-            let pause = outcome.unwrap_or(RETRY_PAUSE);
-            let _ = tokio::time::timeout(pause, self.changed.notified()).await;
+            let result = self.sync(&pods.cache).await;
+            problem.set(result.as_ref().err().map(|error| format!("cannot keep this node's pods current: {error}")));
+            let _ = tokio::time::timeout(result.unwrap_or(RETRY_INTERVAL), self.changed.notified()).await;
         }
     }
 
-    fn find(&self, id: &Id) -> Option<Arc<Item>> {
-        match self.watched.get(id) {
-            Some(watched) => watched.cache.get(&id.key()),
-            None => self.read.get(id)?.1.clone(),
+    /// Returns how long to wait for a change before the next sync.
+    async fn sync(&mut self, pods: &Cache<Item>) -> Result<Duration, Error> {
+        let Some(desired) = self.gather(pods).await? else { return Ok(RETRY_INTERVAL) };
+        let mut changes = self.diff(&desired);
+        self.guard_against_restore(&mut changes).await?;
+        if self.node.store.commit(&changes).is_err() {
+            self.commit_by_namespace(changes)?;
         }
+        self.last_synced = desired.found;
+        Ok(POLL_INTERVAL)
     }
 
-    /// `None` while something that a pod refers to is not known yet.
+    /// Follows the pods' references, and starts to watch or poll each new one. `None` while some watch has not synced.
     async fn gather(&mut self, pods: &Cache<Item>) -> Result<Option<Reached>, Error> {
-        self.read.retain(|_, (when, _)| when.elapsed() < REREAD_EVERY);
+        self.polled.retain(|_, polled| polled.at.elapsed() < POLL_INTERVAL);
         loop {
-            let own = pods.all().into_iter().map(|pod| Id::of(&POD, &pod.object.key()));
-            let find = |id: &Id| if id.is(&POD) { pods.get(&id.key()) } else { self.find(id) };
-            // Asked before the walk, so that a cache which syncs during it is not read as empty.
-            let synced: BTreeSet<Id> = self
-                .watched
-                .iter()
-                .filter(|(_, watched)| watched.cache.is_synced())
-                .map(|(id, _)| id.clone())
-                .collect();
-            let reached = item::reach(&self.node.name, own, find);
-            let is_new = |id: &&Id| !id.is(&POD) && !self.watched.contains_key(*id) && !self.read.contains_key(*id);
+            let pod_ids = pods.all().into_iter().map(|pod| Id::of(&POD, &pod.object.key()));
+            // Noted before the walk, so that a cache which syncs during the walk is not taken for empty.
+            let synced = self.watched.iter().filter(|(_, watched)| watched.cache.is_synced());
+            let synced: BTreeSet<Id> = synced.map(|(id, _)| id.clone()).collect();
+            let reached = item::reach(&self.node.name, pod_ids, |id| self.find(pods, id));
+            let is_new = |id: &&Id| !id.is(&POD) && !self.watched.contains_key(*id) && !self.polled.contains_key(*id);
             let new: Vec<Id> = reached.sought.iter().filter(is_new).cloned().collect();
             if new.is_empty() {
                 self.watched.retain(|id, _| reached.sought.contains(id));
@@ -137,59 +139,89 @@ impl<'a> Direct<'a> {
                     self.watched.insert(id.clone(), self.watch(kind, Scope::one(kind, &id.key())));
                 } else {
                     let item = self.get(kind, &id.key()).await.map_err(|error| format!("reading {id}: {error}"))?;
-                    self.read.insert(id, (Instant::now(), item.map(Arc::new)));
+                    self.polled.insert(id, Polled { at: Instant::now(), item: item.map(Arc::new) });
                 }
             }
         }
     }
 
+    fn find(&self, pods: &Cache<Item>, id: &Id) -> Option<Arc<Item>> {
+        if id.is(&POD) {
+            return pods.get(&id.key());
+        }
+        match self.watched.get(id) {
+            Some(watched) => watched.cache.get(&id.key()),
+            None => self.polled.get(id)?.item.clone(),
+        }
+    }
+
+    /// Falls back to the copy for an object that the node may not read.
     async fn get(&self, kind: &Kind, key: &ObjectKey) -> Result<Option<Item>, ApiError> {
         match self.node.upstream.cluster().call(Call::get(kind, kind.object_path(key))).await {
             Ok(json) => Ok(Some(Item::decode(kind, &json)?)),
             Err(ApiError::NotFound(_) | ApiError::KindMissing(_)) => Ok(None),
-            // The API server takes a moment to see that a new pod gives the node its claim.
+            // A claim is retried instead: the node authorizer takes a moment to grant the claim of a new pod.
             Err(ApiError::Forbidden(_)) if *kind != VOLUME_CLAIM => {
-                let stored = self.node.store.with_objects(|objects| objects.get(&Id::of(kind, key)).cloned());
-                Ok(stored.and_then(|stored| Item::new(kind, stored.read()).ok()))
+                Ok(self.copied(&Id::of(kind, key)).and_then(|copied| Item::new(kind, copied.read()).ok()))
             }
             Err(error) => Err(error),
         }
     }
 
-    async fn store(&mut self, reached: Reached) -> Result<(), Error> {
-        let (mut changes, node_id) = (self.changes(&reached), Id::new(&NODE, "", &self.node.name));
-        if changes.values().any(Option::is_none) || changes.contains_key(&node_id) {
-            // Read anew, since the watch of the pods may have reached a restored cluster before that of the Node.
-            match self.node.upstream.cluster().get::<Bare>(&NODE, &node_id.key()).await? {
-                Some(node) if !self.may_be_restoring(&node) => {}
-                node => {
-                    let uid = |item: &Arc<Item>| {
-                        serde_json::from_slice::<Bare>(item.object.json()).ok().map(|node| node.metadata.uid)
-                    };
-                    let is_same_node =
-                        node.is_some_and(|node| self.stored.get(&node_id).and_then(uid) == Some(node.metadata.uid));
-                    // What goes now, after it was seen in this cluster, was deleted. The rest may not be back yet.
-                    changes.retain(|id, object| object.is_some() || (is_same_node && self.stored.contains_key(id)));
-                    // In a copy with no origins, the old Node's UID is the only sign of a restore.
-                    if self.origins().is_empty() {
-                        changes.remove(&node_id);
-                    }
+    fn copied(&self, id: &Id) -> Option<Object> {
+        self.node.store.with_objects(|objects| objects.get(id).cloned())
+    }
+
+    /// Of the objects that no pod needs any more, only pods and Secrets are deleted. An EdgeSync's `extra` may have
+    /// asked for the others, which only the hub can tell.
+    fn diff(&self, desired: &Reached) -> Changes {
+        let damaged = self.node.store.view().damaged.clone();
+        self.node.store.with_objects(|objects| {
+            let pods = own_pods(objects, &self.node.name).map(|(id, _)| id);
+            let secrets = within(objects, &SECRET, None).map(|(id, _)| id);
+            let mut changes = Changes::new();
+            for id in pods.chain(secrets).chain(&desired.sought) {
+                let object = desired.found.get(id).map(|item| &item.object);
+                if objects.get(id) != object || damaged.contains(id) {
+                    changes.insert(id.clone(), object.cloned());
                 }
             }
+            changes
+        })
+    }
+
+    /// While the cluster may be in the middle of a restore, takes out the deletions of objects that may yet come back.
+    async fn guard_against_restore(&self, changes: &mut Changes) -> Result<(), Error> {
+        let node_id = Id::new(&NODE, "", &self.node.name);
+        if changes.values().all(Option::is_some) && !changes.contains_key(&node_id) {
+            return Ok(());
         }
-        self.node.store.commit(&changes).or_else(|_| self.store_by_namespace(changes))?;
-        self.stored = reached.found;
+        // Not from the cache, because the watch of the pods may have reached a restored cluster before that of the Node.
+        let live_node = self.node.upstream.cluster().get::<Bare>(&NODE, &node_id.key()).await?;
+        if live_node.as_ref().is_some_and(|node| !self.may_be_restoring(node)) {
+            return Ok(());
+        }
+        // An object that was seen under this very Node and has gone since was really deleted.
+        let synced_uid = self.last_synced.get(&node_id).and_then(|node| uid_of(&node.object));
+        let is_same_node = live_node.is_some_and(|node| synced_uid == Some(node.metadata.uid));
+        changes.retain(|id, object| object.is_some() || (is_same_node && self.last_synced.contains_key(id)));
+        // In a copy without origins, the old Node's UID is the only evidence of the restore, so the old Node stays.
+        if self.origins().is_empty() {
+            changes.remove(&node_id);
+        }
         Ok(())
     }
 
-    /// What does not fit on the disk must hold up only its own namespace.
-    fn store_by_namespace(&self, changes: Changes) -> Result<(), Error> {
-        let mut parts: BTreeMap<String, Changes> = BTreeMap::new();
-        for (id, object) in changes {
-            parts.entry(id.namespace().into()).or_default().insert(id, object);
-        }
-        let outcomes: Vec<_> = parts.values().map(|part| self.node.store.commit(part)).collect();
-        outcomes.into_iter().collect()
+    fn may_be_restoring(&self, live_node: &Bare) -> bool {
+        let origins = self.origins();
+        // The hub leaves an EdgeSync's old origin beside its new one for as long as a restore is under way.
+        let edge_syncs: BTreeSet<&str> = origins.iter().map(|origin| &*origin.sync).collect();
+        let has_old_origin = edge_syncs.len() < origins.len();
+        let mut known_uids: Vec<String> = origins.iter().map(|origin| origin.node_uid.clone()).collect();
+        known_uids.extend(self.copied(&Id::of(&NODE, &live_node.metadata.key)).as_ref().and_then(uid_of));
+        let was_just_recreated =
+            is_young(live_node.metadata.created) && known_uids.iter().any(|uid| *uid != live_node.metadata.uid);
+        self.node.is_restoring.load(Ordering::Relaxed) || has_old_origin || was_just_recreated
     }
 
     fn origins(&self) -> Vec<Origin> {
@@ -198,30 +230,16 @@ impl<'a> Direct<'a> {
         })
     }
 
-    fn may_be_restoring(&self, node: &Bare) -> bool {
-        let origins = self.origins();
-        let mut uids: Vec<String> = origins.iter().map(|origin| origin.node_uid.clone()).collect();
-        let copied = self.node.store.with_objects(|objects| objects.get(&Id::of(&NODE, &node.metadata.key)).cloned());
-        uids.extend(
-            copied
-                .and_then(|copied| serde_json::from_slice::<Bare>(copied.json()).ok())
-                .map(|copied| copied.metadata.uid),
-        );
-        // The hub leaves an EdgeSync's old origin beside its new one for as long as a restore is under way.
-        let names: BTreeSet<&str> = origins.iter().map(|origin| &*origin.sync).collect();
-        self.node.is_restoring.load(Ordering::Relaxed)
-            || names.len() < origins.len()
-            || (is_young(node.metadata.created) && uids.iter().any(|uid| *uid != node.metadata.uid))
-    }
-
-    /// Of what no pod needs any more, only pods and Secrets go now. The rest may be there through `extra`.
-    fn changes(&self, reached: &Reached) -> Changes {
-        let damaged = self.node.store.view().damaged.clone();
-        self.node.store.with_objects(|objects| {
-            let own = own_pods(objects, &self.node.name).map(|(id, _)| id);
-            let ids = own.chain(within(objects, &SECRET, None).map(|(id, _)| id)).chain(&reached.sought);
-            let wanted = ids.map(|id| (id.clone(), reached.found.get(id).map(|item| item.object.clone())));
-            wanted.filter(|(id, object)| objects.get(id) != object.as_ref() || damaged.contains(id)).collect()
-        })
+    /// Lets an object that does not fit on the disk block only its own namespace. Returns the first error.
+    fn commit_by_namespace(&self, changes: Changes) -> Result<(), Error> {
+        let mut by_namespace: BTreeMap<String, Changes> = BTreeMap::new();
+        for (id, object) in changes {
+            by_namespace.entry(id.namespace().into()).or_default().insert(id, object);
+        }
+        let mut result = Ok(());
+        for changes in by_namespace.values() {
+            result = result.and(self.node.store.commit(changes));
+        }
+        result
     }
 }

@@ -1,12 +1,15 @@
-//! `moorline edge`: keeps one node's copy, and serves it as a Kubernetes API.
+//! `moorline edge`: keeps on disk a copy of the objects that one node needs, and serves it as a Kubernetes API.
 //!
 //! ```text
-//! hub ──▶ uplink ─┐                 ┌─ overlay ◀── what the kubelet reports
-//!                 ├─▶ store (disk) ─┴─▶ view ──▶ api ──▶ kubelet, kube-proxy, CoreDNS
-//! API ──▶ direct ─┘                               │
-//!  ▲      (while the hub is down)                 │ all that is not a read of the copy
-//!  └───────────────── upstream ◀──────────────────┘
+//! hub ────────▶ hub_client ──┐            ┌── overrides ◀── statuses that the kubelet reports while offline
+//!                            ├─▶ store ◀──┘
+//! API server ─▶ direct_sync ─┘     └─▶ api ◀──▶ kubelet, kube-proxy, CoreDNS
+//!     ▲     (while the hub is down)     │
+//!     └─────────── upstream ◀───────────┘ every request that is not a read of the copy
 //! ```
+//!
+//! Three tasks run beside these: [`upstream`] probes the API server, [`tokens`] fetches service-account tokens ahead of
+//! an outage, and [`catch_up`] removes the overrides after one.
 
 pub mod api;
 mod auth;
@@ -25,11 +28,10 @@ use std::{
     sync::{Arc, atomic::AtomicBool},
 };
 
-use auth::Keyring;
-use auth::credential::Credential;
-use state_dir::StateFolder;
+use auth::{Authenticator, Credential};
+use state_dir::StateDir;
 use store::Store;
-use tokens::Tokens;
+use tokens::TokenCache;
 use tokio::sync::watch;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use upstream::Upstream;
@@ -53,22 +55,22 @@ pub struct Options {
     pub listen: Vec<ListenAddress>,
 }
 
-/// What the parts of the process share.
+/// The state that the daemon's tasks share.
 pub struct Node {
     name: String,
-    folder: StateFolder,
-    keyring: Arc<Keyring>,
+    state_dir: StateDir,
+    auth: Arc<Authenticator>,
     upstream: Upstream,
     store: Store,
-    tokens: Tokens,
-    /// Whether a session with the hub has brought the copy up to date, and still lasts.
+    tokens: TokenCache,
+    /// Whether a session with the hub is open and has brought the copy up to date.
     in_sync: watch::Sender<bool>,
-    /// Whether the hub has said that the cluster may not have all of this node's pods back yet.
+    /// Whether the hub has said that the cluster is being restored, and may still lack some of this node's pods.
     is_restoring: AtomicBool,
     health: Health,
 }
 
-/// Returns after `stop`, once the hub has been told.
+/// Runs until `stop` is cancelled and the hub has been told that the daemon is stopping.
 pub async fn run(
     options: Options,
     health: Health,
@@ -78,35 +80,37 @@ pub async fn run(
 ) -> Result<(), Error> {
     let credential = Credential::load(options.kubeconfig.as_deref()).await?;
     let name = credential.node_name(options.node_name.as_deref())?;
-    let folder = StateFolder::open(&options.state_dir)?;
-    let store = Store::open(&folder, &name, &metrics)?;
+    let state_dir = StateDir::open(&options.state_dir)?;
+    let store = Store::open(&state_dir, &name, &metrics)?;
     let listeners = options.listen.iter().map(|address| address.tcp("--listen")).collect::<Result<Vec<_>, _>>()?;
     let addresses = listeners.iter().map(|listener| listener.local_addr()).collect::<Result<Vec<_>, _>>()?;
-    let keyring = Arc::new(Keyring::open(&folder, options.kubeconfig, credential, &addresses)?);
-    let acceptor = keyring.acceptor(&addresses)?;
+    let auth = Arc::new(Authenticator::open(&state_dir, options.kubeconfig, credential, &addresses)?);
+    let acceptor = auth.acceptor(&addresses)?;
     let node = Arc::new(Node {
-        upstream: Upstream::new(keyring.clone(), &options.namespace, &metrics)?,
-        tokens: Tokens::load(&store),
+        upstream: Upstream::new(auth.clone(), &options.namespace, &metrics)?,
+        tokens: TokenCache::load(&store),
         in_sync: watch::Sender::new(false),
         is_restoring: AtomicBool::new(false),
         name,
-        folder,
-        keyring,
+        state_dir,
+        auth,
         store,
         health,
     });
-    tracing::info!("serving the local API of {} at {}", node.name, node.keyring.local_url);
+    tracing::info!(node = node.name, url = node.auth.local_url, "serving the local API");
+
+    // The server gets its own task, because the other futures block theirs while they write to disk.
+    let _server = AbortOnDropHandle::new(tokio::spawn(api::serve(node.clone(), listeners, acceptor)));
     let become_ready = async {
-        let _ = node.store.changes().wait_for(|()| node.store.view().is_whole()).await;
+        let _ = node.store.changes().wait_for(|()| node.store.has_copy()).await;
         ready.mark_ready();
     };
-    // On a task of its own, since the others wait for the disk.
-    let _server = AbortOnDropHandle::new(tokio::spawn(api::serve(node.clone(), listeners, acceptor)));
-    let others =
-        async { tokio::join!(upstream::keep_probing(&node), tokens::keep(&node), catch_up::keep(&node), become_ready) };
+    let background = async {
+        tokio::join!(upstream::run_prober(&node), tokens::run_prefetcher(&node), catch_up::run(&node), become_ready)
+    };
     tokio::select! {
-        () = hub_client::keep(&node, &options.hubs, &metrics, stop) => {}
-        _ = others => {}
+        () = hub_client::run(&node, &options.hubs, &metrics, stop) => {}
+        _ = background => {}
     }
     Ok(())
 }

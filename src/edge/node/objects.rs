@@ -1,14 +1,14 @@
-//! The objects as the cluster has them, with indexes from each of this node's pods to its Services and endpoints.
+//! The copied objects without local overrides, and indexes from this node's pods to their Services and endpoints.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, de::IgnoredAny};
+use serde_json::Value;
 
-use super::store::disk::Objects;
 use crate::{
     edge::{
         item::SERVICE_NAME_LABEL,
-        object::{Id, Object},
+        object::{Id, Object, within},
     },
     k8s::{
         kind::{ENDPOINT_SLICE, POD, SERVICE},
@@ -17,14 +17,23 @@ use crate::{
     util::multimap::MultiMap,
 };
 
-pub struct Contents {
+pub type Objects = BTreeMap<Id, Object>;
+/// `None` deletes the object.
+pub type Changes = BTreeMap<Id, Option<Object>>;
+
+/// Decodes the pods that are scheduled on `node`. The copy can also hold other nodes' pods, as backends of Services.
+pub fn own_pods<'a>(objects: &'a Objects, node: &'a str) -> impl Iterator<Item = (&'a Id, Value)> {
+    let candidates = within(objects, &POD, None).filter(move |(_, pod)| pod.mentions_node(node));
+    candidates.map(|(id, pod)| (id, pod.read::<Value>())).filter(move |(_, pod)| pod["spec"]["nodeName"] == node)
+}
+
+pub struct ClusterObjects {
     pub node: String,
     objects: Objects,
     own_pods: BTreeMap<Id, OwnPod>,
-    /// By their namespace and their selector's terms in order, each ended by a NUL.
-    services: MultiMap<String, Id>,
-    /// By pod.
-    listings: MultiMap<Id, Listing>,
+    /// The key is the Service's namespace and then its selector's sorted terms, each followed by a NUL.
+    services_by_selector: MultiMap<String, Id>,
+    endpoints_by_pod: MultiMap<Id, EndpointRef>,
 }
 
 pub struct OwnPod {
@@ -32,9 +41,9 @@ pub struct OwnPod {
     pub is_terminating: bool,
 }
 
-/// An endpoint that the cluster has for one of this node's pods.
+/// Where one of the cluster's EndpointSlices lists one of this node's pods.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub struct Listing {
+pub struct EndpointRef {
     pub slice: Id,
     pub service: String,
     pub address_type: String,
@@ -44,7 +53,7 @@ pub struct Listing {
 /// The few fields of a Pod, a Service or an EndpointSlice that are indexed.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Indexed {
+struct IndexedFields {
     metadata: Metadata,
     spec: Spec,
     address_type: String,
@@ -70,49 +79,60 @@ struct Spec {
 #[serde(default, rename_all = "camelCase")]
 struct Endpoint {
     node_name: Option<String>,
-    target_ref: Option<Target>,
+    target_ref: Option<TargetRef>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Target {
+struct TargetRef {
     name: String,
     uid: Option<String>,
 }
 
+/// Appends one selector term to a key of `services_by_selector`.
 fn with_term(key: &str, (label, value): (&String, &String)) -> String {
     format!("{key}{label}={value}\0")
 }
 
-impl Contents {
+impl ClusterObjects {
     pub fn new(node: &str, objects: Objects) -> Self {
-        let (own_pods, services, listings) = Default::default();
-        let mut contents = Self { node: node.into(), objects: Objects::new(), own_pods, services, listings };
-        objects.into_iter().for_each(|(id, object)| contents.set(&id, Some(object)));
-        contents
+        let (own_pods, services_by_selector, endpoints_by_pod) = Default::default();
+        let mut indexed =
+            Self { node: node.into(), objects: Objects::new(), own_pods, services_by_selector, endpoints_by_pod };
+        for (id, object) in objects {
+            indexed.set(&id, Some(object));
+        }
+        indexed
     }
 
-    pub fn objects(&self) -> &Objects {
+    pub fn all(&self) -> &Objects {
         &self.objects
+    }
+
+    pub fn get(&self, id: &Id) -> Option<&Object> {
+        self.objects.get(id)
     }
 
     pub fn own_pod(&self, id: &Id) -> Option<&OwnPod> {
         self.own_pods.get(id)
     }
 
-    pub fn listings(&self, pod: &Id) -> impl Iterator<Item = &Listing> + use<'_> {
-        self.listings.get(pod)
+    pub fn endpoints_of(&self, pod: &Id) -> impl Iterator<Item = &EndpointRef> + use<'_> {
+        self.endpoints_by_pod.get(pod)
     }
 
-    /// It follows only the selectors that match so far, so the other Services of the namespace cost nothing.
+    /// Searches the sorted keys like a trie: a prefix is extended by one of the pod's labels only while some selector
+    /// starts with the result. The namespace's other Services therefore cost nothing.
     pub fn services_selecting(&self, namespace: &str, labels: &Labels) -> Vec<&Id> {
-        let (mut found, mut open) = (Vec::new(), vec![(format!("{namespace}\0"), 0)]);
-        while let Some((key, first_unused)) = open.pop() {
-            for (index, label) in labels.iter().enumerate().skip(first_unused) {
-                let longer = with_term(&key, label);
-                if self.services.starting_at(longer.clone()).next().is_some_and(|(next, _)| next.starts_with(&longer)) {
-                    found.extend(self.services.get(&longer));
-                    open.push((longer, index + 1));
+        let mut found = Vec::new();
+        let mut prefixes = vec![(format!("{namespace}\0"), 0)];
+        while let Some((prefix, first_unused_label)) = prefixes.pop() {
+            for (index, label) in labels.iter().enumerate().skip(first_unused_label) {
+                let extended = with_term(&prefix, label);
+                let next = self.services_by_selector.starting_at(extended.clone()).next();
+                if next.is_some_and(|(key, _)| key.starts_with(&extended)) {
+                    found.extend(self.services_by_selector.get(&extended));
+                    prefixes.push((extended, index + 1));
                 }
             }
         }
@@ -121,40 +141,54 @@ impl Contents {
 
     pub fn set(&mut self, id: &Id, new: Option<Object>) {
         if let Some(old) = self.objects.remove(id) {
-            self.index(id, &old, false);
+            self.update_indexes(id, &old, false);
         }
         if let Some(new) = new {
-            self.index(id, &new, true);
+            self.update_indexes(id, &new, true);
             self.objects.insert(id.clone(), new);
         }
     }
 
-    fn index(&mut self, id: &Id, object: &Object, is_added: bool) {
+    fn update_indexes(&mut self, id: &Id, object: &Object, is_added: bool) {
         if id.is(&SERVICE) {
-            let Some(selector) = object.read::<Indexed>().spec.selector.filter(|terms| !terms.is_empty()) else {
-                return;
-            };
-            let key = selector.iter().fold(format!("{}\0", id.namespace()), |key, term| with_term(&key, term));
-            if is_added { self.services.insert(key, id.clone()) } else { self.services.remove(&key, id) }
+            self.index_service(id, object.read(), is_added);
         } else if id.is(&POD) && !is_added {
             self.own_pods.remove(id);
         } else if id.is(&POD) && object.mentions_node(&self.node) {
-            let Indexed { metadata, spec, .. } = object.read();
+            let IndexedFields { metadata, spec, .. } = object.read();
             if spec.node_name == self.node {
                 let is_terminating = metadata.deletion_timestamp.is_some();
                 self.own_pods.insert(id.clone(), OwnPod { uid: metadata.uid, is_terminating });
             }
         } else if id.is(&ENDPOINT_SLICE) && object.mentions_node(&self.node) {
-            let Indexed { metadata, address_type, endpoints, .. } = object.read();
-            let service =
-                metadata.labels.and_then(|labels| labels.get(SERVICE_NAME_LABEL).cloned()).unwrap_or_default();
-            for endpoint in endpoints.into_iter().flatten() {
-                let is_elsewhere = endpoint.node_name.is_some_and(|node| node != self.node);
-                let Some(target) = endpoint.target_ref.filter(|_| !is_elsewhere) else { continue };
-                let pod = Id::new(&POD, id.namespace(), &target.name);
-                let (service, address_type) = (service.clone(), address_type.clone());
-                let listing = Listing { slice: id.clone(), service, address_type, pod_uid: target.uid };
-                if is_added { self.listings.insert(pod, listing) } else { self.listings.remove(&pod, &listing) }
+            self.index_slice(id, object.read(), is_added);
+        }
+    }
+
+    fn index_service(&mut self, id: &Id, service: IndexedFields, is_added: bool) {
+        let Some(selector) = service.spec.selector.filter(|terms| !terms.is_empty()) else { return };
+        let key = selector.iter().fold(format!("{}\0", id.namespace()), |key, term| with_term(&key, term));
+        if is_added {
+            self.services_by_selector.insert(key, id.clone());
+        } else {
+            self.services_by_selector.remove(&key, id);
+        }
+    }
+
+    fn index_slice(&mut self, id: &Id, slice: IndexedFields, is_added: bool) {
+        let service = slice.metadata.labels.unwrap_or_default().get(SERVICE_NAME_LABEL).cloned().unwrap_or_default();
+        for endpoint in slice.endpoints.into_iter().flatten() {
+            if endpoint.node_name.is_some_and(|node| node != self.node) {
+                continue;
+            }
+            let Some(target) = endpoint.target_ref else { continue };
+            let pod = Id::new(&POD, id.namespace(), &target.name);
+            let (service, address_type) = (service.clone(), slice.address_type.clone());
+            let endpoint = EndpointRef { slice: id.clone(), service, address_type, pod_uid: target.uid };
+            if is_added {
+                self.endpoints_by_pod.insert(pod, endpoint);
+            } else {
+                self.endpoints_by_pod.remove(&pod, &endpoint);
             }
         }
     }
@@ -167,18 +201,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_index_finds_the_services_that_a_scan_would() {
+    fn the_service_index_agrees_with_a_scan() {
         let mut random = fastrand::Rng::with_seed(1);
         let labels = |random: &mut fastrand::Rng| -> Labels {
             let term =
                 |random: &mut fastrand::Rng| (["a", "a-b", "b"][random.usize(..3)].into(), random.u8(..2).to_string());
             (0..random.usize(..4)).map(|_| term(random)).collect()
         };
-        let (mut contents, mut selectors) = (Contents::new("n", Objects::new()), BTreeMap::new());
+        let (mut objects, mut selectors) = (ClusterObjects::new("n", Objects::new()), BTreeMap::new());
         for _ in 0..500 {
             let (namespace, name) = (["shop", "shop-2"][random.usize(..2)], random.u8(..20).to_string());
             let (id, selector) = (Id::new(&SERVICE, namespace, &name), labels(&mut random));
-            contents
+            objects
                 .set(&id, Object::new(&SERVICE, json!({"metadata": {"name": name}, "spec": {"selector": selector}})));
             selectors.insert(id, selector);
 
@@ -186,7 +220,7 @@ mod tests {
             let selects =
                 |terms: &Labels| !terms.is_empty() && terms.iter().all(|(key, value)| of_pod.get(key) == Some(value));
             let scanned = selectors.iter().filter(|(id, terms)| id.namespace() == "shop" && selects(terms));
-            let mut found = contents.services_selecting("shop", &of_pod);
+            let mut found = objects.services_selecting("shop", &of_pod);
             found.sort();
             assert_eq!(found, scanned.map(|(id, _)| id).collect::<Vec<_>>());
         }

@@ -1,4 +1,4 @@
-//! The state folder. Only its owner can read anything in it.
+//! The directory that `--state-dir` names. It holds Secrets and keys, so only its owner can read anything in it.
 
 use std::{
     fs::{self, DirBuilder, OpenOptions},
@@ -9,17 +9,16 @@ use std::{
 
 use crate::util::{
     error::Error,
-    files,
-    files::{PRIVATE, sync_folder},
+    files::{self, PRIVATE, sync_folder},
 };
 
 #[derive(Clone)]
-pub struct StateFolder(PathBuf);
+pub struct StateDir(PathBuf);
 
-impl StateFolder {
+impl StateDir {
     pub fn open(path: &Path) -> Result<Self, Error> {
         let open = || {
-            make_folder(path)?;
+            create_private_dir(path)?;
             fs::set_permissions(path, fs::Permissions::from_mode(0o700))?;
             path.canonicalize()
         };
@@ -37,27 +36,27 @@ impl StateFolder {
         fs::read_to_string(self.path(name)).ok()
     }
 
-    /// Leaves a file alone that is right already, so that a full disk stops no start.
+    /// Skips the write if the file already has this content, so that the daemon can start on a full disk.
     pub fn write(&self, name: &str, content: &str) -> Result<(), Error> {
         if self.read(name).as_deref() == Some(content) {
             return Ok(());
         }
         let path = self.path(name);
-        let written = replace(&path, content.as_bytes()).and_then(|()| sync_folder(&self.0));
+        let written = replace_private_file(&path, content.as_bytes()).and_then(|()| sync_folder(&self.0));
         Ok(written.map_err(|error| format!("cannot write {} ({error}); check that disk", path.display()))?)
     }
 }
 
-pub fn make_folder(path: &Path) -> io::Result<()> {
+pub fn create_private_dir(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
-pub fn private_file() -> OpenOptions {
-    let mut options = OpenOptions::new();
-    options.read(true).write(true).create(true).mode(PRIVATE);
-    options
+/// Creates the file if it does not exist.
+pub fn open_private_file(path: &Path) -> io::Result<fs::File> {
+    OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(PRIVATE).open(path)
 }
 
-pub fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
+/// Replaces the file atomically.
+pub fn replace_private_file(path: &Path, content: &[u8]) -> io::Result<()> {
     files::replace(path, PRIVATE, |file| file.write_all(content))
 }

@@ -1,4 +1,6 @@
-//! Service-account tokens for this node's pods, fetched ahead and kept, since the kubelet forgets its own at a reboot.
+//! Fetches and saves the service-account tokens of this node's pods.
+//!
+//! The kubelet keeps tokens only in memory, so without these it could start no pod after a reboot while offline.
 
 use std::collections::BTreeSet;
 
@@ -10,9 +12,9 @@ use serde_json::Value;
 
 use super::{
     Node,
-    overrides::own_pods,
+    objects::own_pods,
     store::{Note, Store},
-    upstream::Reach,
+    upstream::Connectivity,
 };
 use crate::{
     controller::queue::backoff,
@@ -29,26 +31,25 @@ use crate::{
     util::jitter::jittered,
 };
 
-const DEFAULT_SECONDS: i64 = 3600;
+const DEFAULT_EXPIRATION_SECONDS: i64 = 3600;
 
-/// What a token is for. Equal purposes may share one.
+/// What a TokenRequest asks for. Requests with equal keys can share a token. The field names are a stored format.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Purpose {
-    pub account: ObjectKey,
-    pub pod: String,
-    pub pod_uid: String,
-    pub audiences: Vec<String>,
-    pub seconds: i64,
+pub struct TokenKey {
+    account: ObjectKey,
+    pod: String,
+    pod_uid: String,
+    audiences: Vec<String>,
+    seconds: i64,
 }
 
-impl Purpose {
+impl TokenKey {
     /// `None` for a token that is not bound to a pod.
     pub fn new(account: ObjectKey, spec: TokenRequestSpec) -> Option<Self> {
         let pod = spec.bound_object_ref.filter(|bound| bound.kind.as_deref() == Some("Pod"))?;
-        let audiences = spec.audiences;
-        let seconds = spec.expiration_seconds.unwrap_or(DEFAULT_SECONDS);
-        Some(Self { account, pod: pod.name?, pod_uid: pod.uid?, audiences, seconds })
+        let seconds = spec.expiration_seconds.unwrap_or(DEFAULT_EXPIRATION_SECONDS);
+        Some(Self { account, pod: pod.name?, pod_uid: pod.uid?, audiences: spec.audiences, seconds })
     }
 
     pub fn spec(&self) -> TokenRequestSpec {
@@ -65,90 +66,94 @@ impl Purpose {
         }
     }
 
-    /// What the kubelet will ask for when it starts a pod.
-    fn all_of(pod: &Value) -> impl Iterator<Item = Self> {
+    /// The tokens that the kubelet will ask for when it starts this pod.
+    fn needed_by(pod: &Value) -> Vec<Self> {
         let metadata = &pod["metadata"];
-        let will_run = !is_mirror(pod) && !is_finished(&pod["status"]) && metadata["deletionTimestamp"].is_null();
+        if is_mirror(pod) || is_finished(&pod["status"]) || !metadata["deletionTimestamp"].is_null() {
+            return Vec::new();
+        }
         let sources = elements(&pod["spec"]["volumes"]).flat_map(|volume| elements(&volume["projected"]["sources"]));
-        sources.map(|source| &source["serviceAccountToken"]).filter(move |token| will_run && token.is_object()).map(
-            |token| Self {
-                account: ObjectKey::new(text(&metadata["namespace"]), text(&pod["spec"]["serviceAccountName"])),
-                pod: text(&metadata["name"]).into(),
-                pod_uid: text(&metadata["uid"]).into(),
-                audiences: token["audience"]
-                    .as_str()
-                    .filter(|set| !set.is_empty())
-                    .map(Into::into)
-                    .into_iter()
-                    .collect(),
-                seconds: token["expirationSeconds"].as_i64().unwrap_or(DEFAULT_SECONDS),
+        let projections = sources.map(|source| &source["serviceAccountToken"]).filter(|token| token.is_object());
+        let key = |projection: &Value| Self {
+            account: ObjectKey::new(text(&metadata["namespace"]), text(&pod["spec"]["serviceAccountName"])),
+            pod: text(&metadata["name"]).into(),
+            pod_uid: text(&metadata["uid"]).into(),
+            audiences: match text(&projection["audience"]) {
+                "" => Vec::new(),
+                audience => vec![audience.into()],
             },
-        )
+            seconds: projection["expirationSeconds"].as_i64().unwrap_or(DEFAULT_EXPIRATION_SECONDS),
+        };
+        projections.map(key).collect()
     }
 }
 
-pub struct Tokens(Mutex<Vec<(Purpose, String)>>);
+pub struct TokenCache(Mutex<Vec<(TokenKey, String)>>);
 
-impl Tokens {
+impl TokenCache {
     pub fn load(store: &Store) -> Self {
         Self(Mutex::new(store.note(Note::Tokens).and_then(|note| serde_json::from_str(&note).ok()).unwrap_or_default()))
     }
 
-    /// Whatever its age: only the API server can judge that, and it cannot be asked.
-    pub fn get(&self, purpose: &Purpose) -> Option<String> {
-        self.0.lock().iter().find(|(saved, _)| saved == purpose).map(|(_, token)| token.clone())
+    /// Returns an expired token too: the pod needs one to start, and only the API server checks the expiry.
+    pub fn get(&self, key: &TokenKey) -> Option<String> {
+        self.0.lock().iter().find(|(saved, _)| saved == key).map(|(_, token)| token.clone())
     }
 
-    /// Keeps the token in the API server's answer.
-    pub fn put(&self, store: &Store, purpose: Purpose, answer: &[u8]) {
-        let issued = serde_json::from_slice::<TokenRequest>(answer).ok().and_then(|answer| answer.status);
-        if let Some(token) = issued.map(|status| status.token).filter(|_| store.view().is_whole()) {
+    /// Saves the token in the API server's response to a TokenRequest. A node without a copy saves none.
+    pub fn save(&self, store: &Store, key: TokenKey, response: &[u8]) {
+        if let Ok(TokenRequest { status: Some(status), .. }) = serde_json::from_slice(response)
+            && store.has_copy()
+        {
             self.edit(store, |tokens| {
-                tokens.retain(|(saved, _)| *saved != purpose);
-                tokens.push((purpose, token));
+                tokens.retain(|(saved, _)| *saved != key);
+                tokens.push((key, status.token));
             });
         }
     }
 
-    fn edit(&self, store: &Store, edit: impl FnOnce(&mut Vec<(Purpose, String)>)) {
+    fn edit(&self, store: &Store, edit: impl FnOnce(&mut Vec<(TokenKey, String)>)) {
         let mut tokens = self.0.lock();
         edit(&mut tokens);
         store.set_note(Note::Tokens, serde_json::to_string(&*tokens).unwrap_or_default());
     }
 }
 
-pub async fn keep(node: &Node) {
-    let (mut changes, mut failures) = (node.store.changes_of_own_pods(), 0);
+/// Whenever the node's pods change, fetches the tokens that are missing and drops those of deleted pods.
+pub async fn run_prefetcher(node: &Node) {
+    let (mut changes, mut failures) = (node.store.own_pod_changes(), 0);
     loop {
-        let (mut uids, mut wanted) = (BTreeSet::new(), Vec::new());
+        let (mut pod_uids, mut needed) = (BTreeSet::new(), Vec::new());
         node.store.with_objects(|objects| {
             for (_, pod) in own_pods(objects, &node.name) {
-                uids.insert(text(&pod["metadata"]["uid"]).to_owned());
-                wanted.extend(Purpose::all_of(&pod));
+                pod_uids.insert(text(&pod["metadata"]["uid"]).to_owned());
+                needed.extend(TokenKey::needed_by(&pod));
             }
         });
-        node.tokens.edit(&node.store, |tokens| tokens.retain(|(purpose, _)| uids.contains(&purpose.pod_uid)));
-        let mut is_complete = true;
-        for purpose in wanted.into_iter().filter(|purpose| node.tokens.get(purpose).is_none()) {
-            is_complete &= !node.upstream.is(Reach::Down) && fetch(node, purpose).await.is_ok();
+        node.tokens.edit(&node.store, |tokens| tokens.retain(|(key, _)| pod_uids.contains(&key.pod_uid)));
+        let mut has_all = true;
+        for key in needed.into_iter().filter(|key| node.tokens.get(key).is_none()) {
+            if node.upstream.is(Connectivity::Down) || fetch(node, key).await.is_err() {
+                has_all = false;
+            }
         }
-        failures = if is_complete { 0 } else { failures + 1 };
+        failures = if has_all { 0 } else { failures + 1 };
         let retry = async {
             tokio::time::sleep(jittered(backoff(ErrorClass::Transient, failures))).await;
-            node.upstream.until(|reach| reach == Reach::Up).await;
+            node.upstream.wait_for(Connectivity::Up).await;
         };
         tokio::select! {
             _ = changes.changed() => {}
-            () = retry, if !is_complete => {}
+            () = retry, if !has_all => {}
         }
     }
 }
 
-async fn fetch(node: &Node, purpose: Purpose) -> Result<(), ApiError> {
-    let request = TokenRequest { spec: purpose.spec(), ..TokenRequest::default() };
-    let path = SERVICE_ACCOUNT.object_path(&purpose.account) + "/token";
-    let answer = node.upstream.cluster().call(Call::with_body(&SERVICE_ACCOUNT, Method::POST, path, &request)?).await;
-    let answer = answer.inspect_err(|error| tracing::debug!("cannot get a token for {}: {error}", purpose.pod))?;
-    node.tokens.put(&node.store, purpose, answer.as_bytes());
+async fn fetch(node: &Node, key: TokenKey) -> Result<(), ApiError> {
+    let request = TokenRequest { spec: key.spec(), ..TokenRequest::default() };
+    let path = SERVICE_ACCOUNT.object_path(&key.account) + "/token";
+    let response = node.upstream.cluster().call(Call::with_body(&SERVICE_ACCOUNT, Method::POST, path, &request)?).await;
+    let response = response.inspect_err(|error| tracing::debug!(pod = key.pod, %error, "cannot get a token"))?;
+    node.tokens.save(&node.store, key, response.as_bytes());
     Ok(())
 }

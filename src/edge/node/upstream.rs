@@ -1,4 +1,4 @@
-//! The way to the API server, and whether it is open.
+//! The client of the real API server, and whether that server is reachable.
 
 use std::{sync::Arc, time::Duration};
 
@@ -8,7 +8,7 @@ use parking_lot::RwLock;
 use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::{Notify, watch};
 
-use super::{Node, auth::Keyring, store::Note};
+use super::{Node, auth::Authenticator, store::Note};
 use crate::{
     daemon::metrics::Metrics,
     k8s::{
@@ -20,124 +20,128 @@ use crate::{
     util::{error::Error, jitter::jittered},
 };
 
-/// Half of the kubelet's own, so that it gets an answer from here rather than none.
-pub const PATIENCE: Duration = Duration::from_secs(5);
-const FIRST_PAUSE: Duration = Duration::from_millis(500);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
-const REREAD_CREDENTIAL: Duration = Duration::from_secs(30);
-pub const NODE_LEASES: &str = "kube-node-lease";
+/// Half of the kubelet's own timeout, which leaves time to answer the kubelet locally.
+pub const SHORT_TIMEOUT: Duration = Duration::from_secs(5);
+const MIN_BACKOFF: Duration = Duration::from_millis(500);
+const MAX_BACKOFF: Duration = Duration::from_secs(5);
+const CREDENTIAL_RELOAD_INTERVAL: Duration = Duration::from_secs(30);
+pub const NODE_LEASE_NAMESPACE: &str = "kube-node-lease";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Reach {
-    Untried,
+pub enum Connectivity {
+    /// The first probe has not finished.
+    Unknown,
     Up,
-    /// Also when the API server no longer accepts the node's credential.
+    /// The API server is unreachable, or no longer accepts the node's credential.
     Down,
 }
 
 pub struct Upstream {
-    pub reach: watch::Sender<Reach>,
-    keyring: Arc<Keyring>,
+    pub connectivity: watch::Sender<Connectivity>,
+    auth: Arc<Authenticator>,
     cluster: RwLock<Cluster>,
-    doubt: Notify,
-    gauge: Gauge,
+    probe_requested: Notify,
+    reachable: Gauge,
 }
 
 impl Upstream {
-    pub fn new(keyring: Arc<Keyring>, namespace: &str, metrics: &Metrics) -> Result<Self, Error> {
-        let cluster = Cluster::new(keyring.current.borrow().config.clone(), namespace)?.into();
-        let gauge = metrics.register("edge_api_reachable", "Whether the API server answers", Gauge::default());
-        Ok(Self { reach: watch::Sender::new(Reach::Untried), keyring, cluster, doubt: Notify::new(), gauge })
+    pub fn new(auth: Arc<Authenticator>, namespace: &str, metrics: &Metrics) -> Result<Self, Error> {
+        let cluster = Cluster::new(auth.credential.borrow().config.clone(), namespace)?.into();
+        let reachable = metrics.register("edge_api_reachable", "Whether the API server answers", Gauge::default());
+        let connectivity = watch::Sender::new(Connectivity::Unknown);
+        Ok(Self { connectivity, auth, cluster, probe_requested: Notify::new(), reachable })
     }
 
     pub fn cluster(&self) -> Cluster {
         self.cluster.read().clone()
     }
 
-    pub fn is(&self, reach: Reach) -> bool {
-        *self.reach.borrow() == reach
+    pub fn is(&self, connectivity: Connectivity) -> bool {
+        *self.connectivity.borrow() == connectivity
     }
 
-    pub async fn until(&self, holds: impl Fn(Reach) -> bool) {
-        let _ = self.reach.subscribe().wait_for(|reach| holds(*reach)).await;
+    pub async fn wait_for(&self, wanted: Connectivity) {
+        let _ = self.connectivity.subscribe().wait_for(|current| *current == wanted).await;
     }
 
-    /// Has the API server probed now.
-    pub fn doubt(&self) {
-        self.doubt.notify_one();
+    pub fn request_probe(&self) {
+        self.probe_requested.notify_one();
     }
 
-    fn set(&self, reach: Reach) {
-        self.gauge.set((reach == Reach::Up).into());
-        self.reach.send_if_modified(|known| std::mem::replace(known, reach) != reach);
+    fn set(&self, new: Connectivity) {
+        self.reachable.set((new == Connectivity::Up).into());
+        self.connectivity.send_if_modified(|current| std::mem::replace(current, new) != new);
     }
 
-    /// `None` if no API server has dealt with the request. With no `patience`, the client's own deadline holds.
-    pub async fn send(&self, request: Request<Body>, patience: Option<Duration>) -> Option<Response<Body>> {
-        let asked = format!("{} {}", request.method(), request.uri().path());
-        let cause = match tokio::time::timeout(patience.unwrap_or(Duration::MAX), self.cluster().send(request)).await {
-            Ok(Ok(answer)) if !matches!(answer.status().as_u16(), 401 | 502..=504) => return Some(answer),
-            Ok(Ok(answer)) => answer.status().to_string(),
+    /// Returns `None`, and marks the API server as down, if the request fails, is not authenticated, or gets a gateway
+    /// error. Without a `timeout`, the client's own deadline applies.
+    pub async fn send(&self, request: Request<Body>, timeout: Option<Duration>) -> Option<Response<Body>> {
+        let request_line = format!("{} {}", request.method(), request.uri().path());
+        let cause = match tokio::time::timeout(timeout.unwrap_or(Duration::MAX), self.cluster().send(request)).await {
+            Ok(Ok(response)) if !matches!(response.status().as_u16(), 401 | 502..=504) => return Some(response),
+            Ok(Ok(response)) => response.status().to_string(),
             Ok(Err(error)) => error.to_string(),
             Err(_) => "no answer in time".into(),
         };
-        if self.is(Reach::Up) {
-            tracing::warn!("{asked} failed ({cause}); answering here until the API server does again");
+        if self.is(Connectivity::Up) {
+            tracing::warn!(request = request_line, cause, "the API server failed; answering locally until it is back");
         }
-        self.set(Reach::Down);
+        self.set(Connectivity::Down);
         None
     }
 
-    /// Asks through new connections, since the old may lead into a dead link or carry an old certificate.
+    /// Probes with a new client, which replaces the old one on success. The old client's connections may be dead, or
+    /// authenticated with an old certificate.
     async fn probe(&self, node: &str) -> Result<(), Error> {
-        let cluster = Cluster::new(self.keyring.reload().await.config.clone(), &self.cluster().namespace)?;
-        // Unlike /version, a Lease takes both a good credential and a working etcd.
-        let request = Request::get(LEASE.object_path(&ObjectKey::new(NODE_LEASES, node))).body(Body::empty())?;
-        let answer = tokio::time::timeout(PATIENCE, cluster.send(request)).await;
-        let answer = answer.map_err(|_| cluster.unreachable("no answer in time".into()))??;
-        match answer.status() {
+        let cluster = Cluster::new(self.auth.reload().await.config.clone(), &self.cluster().namespace)?;
+        // Unlike /version, reading a Lease needs both a valid credential and a working etcd.
+        let lease = LEASE.object_path(&ObjectKey::new(NODE_LEASE_NAMESPACE, node));
+        let request = Request::get(lease).body(Body::empty())?;
+        let response = tokio::time::timeout(SHORT_TIMEOUT, cluster.send(request)).await;
+        let response = response.map_err(|_| cluster.unreachable("no answer in time".into()))??;
+        match response.status() {
             StatusCode::UNAUTHORIZED => return Err(ApiError::Unauthorized.into()),
             status if status.is_server_error() => return Err(ApiError::Unavailable(status.to_string()).into()),
-            // Read to its end, so that the connection can be used again.
-            _ => drop(tokio::time::timeout(PATIENCE, answer.into_body().collect_bytes()).await),
+            // Reading the body to its end lets the connection be reused.
+            _ => drop(tokio::time::timeout(SHORT_TIMEOUT, response.into_body().collect_bytes()).await),
         }
         *self.cluster.write() = cluster;
         Ok(())
     }
 }
 
-/// Sends nothing while all is well: the kubelet's own calls show when that ends.
-pub async fn keep_probing(node: &Node) {
+/// Probes the API server until it is up. While it is up no probes are sent: the kubelet's requests reveal an outage.
+pub async fn run_prober(node: &Node) {
     let (upstream, mut problem) = (&node.upstream, node.health.problem());
-    let mut credential = node.keyring.current.subscribe();
-    let mut pause = FIRST_PAUSE;
+    let mut credential = node.auth.credential.subscribe();
+    let mut backoff = MIN_BACKOFF;
     loop {
         credential.mark_unchanged();
         if let Err(error) = upstream.probe(&node.name).await {
-            upstream.set(Reach::Down);
+            upstream.set(Connectivity::Down);
             problem.set(Some(format!("offline: {error}")));
-            tokio::time::sleep(jittered(pause)).await;
-            pause = LONGEST_PAUSE.min(pause * 2);
+            tokio::time::sleep(jittered(backoff)).await;
+            backoff = MAX_BACKOFF.min(backoff * 2);
             continue;
         }
-        // Some clients will not start without it.
+        // Saved for outages, because some clients do not start without /version.
         if let Ok(version) = upstream.cluster().call(Call::get(&NODE, "/version".into())).await {
             node.store.set_note(Note::ServerVersion, version);
         }
-        upstream.set(Reach::Up);
+        upstream.set(Connectivity::Up);
         problem.set(None);
-        pause = FIRST_PAUSE;
-        let reread = async {
+        backoff = MIN_BACKOFF;
+        let reload_credential = async {
             loop {
-                tokio::time::sleep(REREAD_CREDENTIAL).await;
-                node.keyring.reload().await;
+                tokio::time::sleep(CREDENTIAL_RELOAD_INTERVAL).await;
+                node.auth.reload().await;
             }
         };
         tokio::select! {
-            () = upstream.until(|reach| reach == Reach::Down) => tokio::time::sleep(FIRST_PAUSE).await,
-            () = upstream.doubt.notified() => {}
+            () = upstream.wait_for(Connectivity::Down) => tokio::time::sleep(MIN_BACKOFF).await,
+            () = upstream.probe_requested.notified() => {}
             _ = credential.changed() => {}
-            () = reread => {}
+            () = reload_credential => {}
         }
     }
 }

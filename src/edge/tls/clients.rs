@@ -21,7 +21,7 @@ use crate::util::{error::Error, tls::provider};
 
 /// Accepts callers with no certificate, and those whose certificate comes from one of the cluster's client CAs.
 ///
-/// That includes a certificate that has expired, so that the hub can report on its Node why it refuses that caller.
+/// An expired certificate passes too. The hub refuses it after the handshake, and can then report the cause on the Node.
 #[derive(Debug)]
 pub struct ClusterClients {
     standard: Arc<dyn ClientCertVerifier>,
@@ -39,7 +39,7 @@ impl ClusterClients {
         Ok(Arc::new(Self { standard: standard.allow_unauthenticated().build()?, authorities }))
     }
 
-    /// Such a certificate has no extensions, so its dates and its signature are all that there is to check.
+    /// A version 1 certificate has no extensions, so its dates and its signature are all that there is to check.
     fn verify_version_1(&self, certificate: &X509Certificate, now: UnixTime) -> Result<(), CertificateError> {
         let now = i64::try_from(now.as_secs()).ok().and_then(|now| ASN1Time::from_timestamp(now).ok());
         if !now.is_some_and(|now| certificate.validity().is_valid_at(now)) {
@@ -89,6 +89,7 @@ impl ClientCertVerifier for ClusterClients {
     ) -> Result<ClientCertVerified, rustls::Error> {
         let parsed = parse(certificate)?;
         let expiry = Duration::from_secs(parsed.validity().not_after.timestamp().try_into().unwrap_or(0));
+        // Checks an expired certificate as of the last moment at which it was valid.
         let now = now.min(UnixTime::since_unix_epoch(expiry));
         if parsed.version() != X509Version::V1 {
             return self.standard.verify_client_cert(certificate, intermediates, now);

@@ -1,4 +1,4 @@
-//! Moorline's own certificate authorities: the hub's, and that of each local API.
+//! The certificate authorities of the hub and of each local API, and how a node is recognised by its credential.
 
 pub mod clients;
 
@@ -14,14 +14,14 @@ use x509_parser::prelude::{FromDer, X509Certificate};
 
 use crate::util::{error::Error, tls::provider};
 
-/// In PEM.
+/// A CA's certificate and private key, in PEM.
 #[derive(Clone, PartialEq)]
 pub struct Authority {
     pub certificate: String,
     pub key: String,
 }
 
-/// Valid from 1970 on, for nodes that boot with no clock.
+/// Certificates are valid from 1970 on, because a node may boot without a real-time clock.
 fn params(common_name: &str, names: Vec<String>) -> Result<CertificateParams, Error> {
     let mut params = CertificateParams::new(names)?;
     params.distinguished_name = DistinguishedName::new();
@@ -30,7 +30,7 @@ fn params(common_name: &str, names: Vec<String>) -> Result<CertificateParams, Er
     Ok(params)
 }
 
-/// On P-256 as the kubelet's are, since each handshake signs and checks with these.
+/// Uses P-256, as the kubelet does. Every handshake signs and verifies with these keys, so they must be fast.
 fn new_key() -> Result<KeyPair, rcgen::Error> {
     KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
@@ -42,20 +42,21 @@ impl Authority {
         Ok(Self { certificate: params.self_signed(&key)?.pem(), key: key.serialize_pem() })
     }
 
-    /// A secret that all who hold the key agree on, and that tells nothing about the key.
+    /// Derives a secret that every holder of the CA's key can compute, and that reveals nothing about the key.
     pub fn derive_secret(&self, purpose: &str) -> Vec<u8> {
         let key = ring::hmac::Key::new(ring::hmac::HMAC_SHA256, self.key.as_bytes());
         ring::hmac::sign(&key, purpose.as_bytes()).as_ref().into()
     }
 
-    /// Serves under a new certificate for `names`.
+    /// Issues a server certificate for `names`, and returns a TLS configuration that presents it.
     pub fn server(&self, names: Vec<String>, clients: Arc<dyn ClientCertVerifier>) -> Result<ServerConfig, Error> {
-        let (signer, own) =
-            (KeyPair::from_pem(&self.key)?, CertificateDer::from_pem_slice(self.certificate.as_bytes())?);
-        if *X509Certificate::from_der(&own)?.1.public_key().subject_public_key.data != *signer.public_key_raw() {
+        let ca_key = KeyPair::from_pem(&self.key)?;
+        let ca_certificate = CertificateDer::from_pem_slice(self.certificate.as_bytes())?;
+        let (_, parsed) = X509Certificate::from_der(&ca_certificate)?;
+        if *parsed.public_key().subject_public_key.data != *ca_key.public_key_raw() {
             return Err("the key is not that of the certificate".into());
         }
-        let issuer = Issuer::from_ca_cert_der(&own, signer)?;
+        let issuer = Issuer::from_ca_cert_der(&ca_certificate, ca_key)?;
         let key = new_key()?;
         let certificate = params("moorline", names)?.signed_by(&key, &issuer)?;
         let mut config = ServerConfig::builder_with_provider(provider())
@@ -79,13 +80,13 @@ pub fn roots(pem: &str) -> RootCertStore {
     roots
 }
 
-/// The node that Kubernetes takes this user for.
+/// The name of the node, if Kubernetes would treat this user as a node.
 pub fn node_of<'a>(user: &str, mut groups: impl Iterator<Item = &'a str>) -> Option<String> {
     let name = user.strip_prefix("system:node:").filter(|name| !name.is_empty() && !name.contains('/'))?;
     groups.any(|group| group == "system:nodes").then(|| name.into())
 }
 
-/// The node that a certificate names, and the second in which it expires.
+/// The node that a client certificate names, and the certificate's expiry in Unix seconds.
 pub fn node_in(certificate: &CertificateDer) -> Option<(String, i64)> {
     let (_, parsed) = X509Certificate::from_der(certificate).ok()?;
     // Of several common names, the API server reads the last.
@@ -94,7 +95,7 @@ pub fn node_in(certificate: &CertificateDer) -> Option<(String, i64)> {
     Some((node, parsed.validity().not_after.timestamp()))
 }
 
-/// Compares in a time that tells nothing about either.
+/// Compares digests, so that the time that the comparison takes reveals nothing about the secrets.
 pub fn same_secret(one: &[u8], other: &[u8]) -> bool {
     let digest = |secret| ring::digest::digest(&ring::digest::SHA256, secret);
     digest(one).as_ref() == digest(other).as_ref()
@@ -105,7 +106,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_authority_with_the_key_of_another_is_refused() {
+    fn a_mismatched_ca_key_is_refused() {
         let [one, other] = ["one", "other"].map(|name| Authority::generate(name).unwrap());
         let serve = |authority: &Authority| {
             authority.server(Vec::new(), rustls::server::WebPkiClientVerifier::no_client_auth())
@@ -115,7 +116,7 @@ mod tests {
     }
 
     #[test]
-    fn certificates_are_valid_on_a_clock_that_shows_1970() {
+    fn certificates_are_valid_from_1970() {
         let pem = Authority::generate("test").unwrap().certificate;
         let der = certificates(pem.as_bytes()).remove(0);
         assert_eq!(X509Certificate::from_der(&der).unwrap().1.validity().not_before.timestamp(), 0);

@@ -1,14 +1,15 @@
-//! The little that is read from request bodies, in JSON or in Kubernetes' protobuf.
+//! Reads the few fields of request bodies that the daemon needs, from JSON or from Kubernetes' protobuf encoding.
 
 use bytes::Bytes;
 use k8s_openapi::api::authentication::v1::{BoundObjectReference, TokenRequest, TokenRequestSpec};
 use prost::Message;
 use serde_json::Value;
 
-const MAGIC: &[u8] = b"k8s\0";
+const PROTOBUF_PREFIX: &[u8] = b"k8s\0";
 /// Where a JSON body can name the version that it expects.
 const VERSION_FIELDS: [&str; 2] = ["/metadata/resourceVersion", "/preconditions/resourceVersion"];
 
+/// Kubernetes' `runtime.Unknown`, which wraps every protobuf body.
 #[derive(Message)]
 struct Envelope {
     #[prost(bytes = "vec", tag = "1")]
@@ -17,6 +18,7 @@ struct Envelope {
     object: Vec<u8>,
 }
 
+/// Any object, reduced to its resource version.
 #[derive(Message)]
 struct Versioned {
     #[prost(message, optional, tag = "1")]
@@ -58,7 +60,7 @@ struct ProtoBoundObject {
 }
 
 fn envelope(body: &[u8]) -> Option<Envelope> {
-    Envelope::decode(body.strip_prefix(MAGIC)?).ok()
+    Envelope::decode(body.strip_prefix(PROTOBUF_PREFIX)?).ok()
 }
 
 pub fn token_spec(body: &[u8]) -> Option<TokenRequestSpec> {
@@ -71,7 +73,7 @@ pub fn token_spec(body: &[u8]) -> Option<TokenRequestSpec> {
     Some(TokenRequestSpec { audiences, bound_object_ref: bound_to.map(bound), expiration_seconds: seconds })
 }
 
-/// The version of the object on which a write is conditional.
+/// The resource version on which a write is conditional.
 pub fn expected_version(body: &[u8]) -> Option<String> {
     if let Some(envelope) = envelope(body) {
         return Some(Versioned::decode(&*envelope.object).ok()?.metadata?.resource_version);
@@ -82,14 +84,16 @@ pub fn expected_version(body: &[u8]) -> Option<String> {
 
 pub fn with_expected_version(body: &[u8], version: &str) -> Option<Bytes> {
     if let Some(mut envelope) = envelope(body) {
-        // Protobuf merges a field that comes twice, so no other field has to be understood.
+        // Protobuf merges a field that occurs twice, so appending the version works without decoding the object.
         let metadata = Some(Metadata { resource_version: version.into() });
         envelope.object.extend(Versioned { metadata }.encode_to_vec());
-        return Some([MAGIC, &envelope.encode_to_vec()].concat().into());
+        return Some([PROTOBUF_PREFIX, &envelope.encode_to_vec()].concat().into());
     }
     let mut json: Value = serde_json::from_slice(body).ok()?;
     for field in VERSION_FIELDS {
-        json.pointer_mut(field).into_iter().for_each(|expected| *expected = version.into());
+        if let Some(expected) = json.pointer_mut(field) {
+            *expected = version.into();
+        }
     }
     Some(json.to_string().into())
 }
@@ -103,7 +107,7 @@ mod tests {
         b"k8s\0\x0a\x00\x12\x20\x0a\x03\x32\x017\x12\x19\x0a\x03api\x1a\x0f\x0a\x03Pod\x1a\x03web\x22\x03u-1\x20\x97\x1c";
 
     #[test]
-    fn a_new_version_leaves_the_rest_of_a_protobuf_body_as_it_was() {
+    fn a_new_version_keeps_the_rest_of_a_protobuf_body() {
         let rewritten = with_expected_version(TOKEN_REQUEST, "42").unwrap();
         assert_eq!([TOKEN_REQUEST, &rewritten].map(|body| expected_version(body).unwrap()), ["7", "42"]);
         let spec = token_spec(&rewritten).unwrap();
@@ -111,12 +115,12 @@ mod tests {
     }
 
     #[test]
-    fn no_damage_to_a_body_panics_or_loses_a_version_that_was_set() {
+    fn a_corrupt_body_keeps_the_version_that_was_set() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..20_000 {
-            let mut body = TOKEN_REQUEST
-                [..random.usize(1..=TOKEN_REQUEST.len()).max(random.usize(1..=TOKEN_REQUEST.len()))]
-                .to_vec();
+            // The larger of two draws, since long bodies are more likely to decode.
+            let length = random.usize(1..=TOKEN_REQUEST.len()).max(random.usize(1..=TOKEN_REQUEST.len()));
+            let mut body = TOKEN_REQUEST[..length].to_vec();
             let place = random.usize(..body.len());
             body[place] = random.u8(..);
             let _ = token_spec(&body);

@@ -1,4 +1,6 @@
-//! Paths that name no objects. The API server answers them if it can, and otherwise they tell of the copy.
+//! Serves the paths that name no objects: discovery, `/version` and the health checks.
+//!
+//! The kubelet gets the API server's own answer if possible. Otherwise, discovery lists the kinds in the copy.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,54 +10,60 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{
 };
 
 use super::{
-    forward,
-    request::Call,
-    response as reply,
-    response::{Answer, Refused},
+    forward::{self, Timeout},
+    request::ApiRequest,
+    response::{self, ApiResult, Reason, StatusError},
 };
 use crate::edge::{
     node::{Node, auth::Caller, store::Note},
     resource::{Resource, TRUST_BUNDLE_VERSIONS, TRUST_BUNDLES},
 };
 
-pub async fn answer(node: &Node, caller: Caller, call: &Call) -> Answer {
+pub async fn serve(node: &Node, caller: Caller, request: &ApiRequest) -> ApiResult {
     if caller == Caller::Kubelet
-        && let Some(reply) = forward::stream(node, call, forward::Wait::Briefly).await
+        && let Some(response) = forward::streamed(node, request, Timeout::Short).await
     {
-        return Ok(reply);
+        return Ok(response);
     }
     let resources: Vec<Resource> = node.store.view().resources().values().cloned().collect();
     if resources.is_empty() {
-        return Err(Refused::unavailable());
+        return Err(StatusError::unavailable());
     }
-    let path: Vec<&str> = call.uri.path().trim_matches('/').split('/').collect();
-    let unknown = || Refused::new(StatusCode::NOT_FOUND, "NotFound", "the node's copy has nothing at this path");
-    // The kubelet asks once whether the cluster has an API, and takes NotFound as the answer until it restarts.
-    // Only for ClusterTrustBundles does the hub copy every version, so that one of them speaks for the others.
-    let has_bundles = resources.iter().any(|resource| resource.plural == TRUST_BUNDLES);
-    let not_copied = |name: &str| {
-        let is_known_absent = has_bundles && TRUST_BUNDLE_VERSIONS.contains(&name);
-        if caller == Caller::Kubelet && !is_known_absent { Refused::unavailable() } else { unknown() }
-    };
+    if request.method != Method::GET {
+        return Err(unknown_path());
+    }
+    let path: Vec<&str> = request.uri.path().trim_matches('/').split('/').collect();
     let ok = StatusCode::OK;
-    Ok(match path.as_slice() {
-        _ if call.method != Method::GET => return Err(unknown()),
+    match path.as_slice() {
         ["version"] => {
-            reply::json(ok, reply::whole(node.store.note(Note::ServerVersion).ok_or_else(Refused::unavailable)?))
+            let version = node.store.note(Note::ServerVersion).ok_or_else(StatusError::unavailable)?;
+            Ok(response::json(ok, response::full_body(version)))
         }
-        ["healthz" | "livez" | "readyz"] => http::Response::new(reply::whole("ok")),
-        ["api"] => reply::object(ok, &APIVersions { versions: vec!["v1".into()], ..APIVersions::default() }),
-        ["apis"] => reply::object(ok, &APIGroupList { groups: groups(&resources) }),
-        ["apis", name] => reply::object(
-            ok,
-            groups(&resources).iter().find(|group| group.name == *name).ok_or_else(|| not_copied(name))?,
-        ),
-        ["api" | "apis", rest @ ..] => {
-            let group_version = rest.join("/");
-            reply::object(ok, &listed(&resources, group_version.clone()).ok_or_else(|| not_copied(&group_version))?)
-        }
-        _ => return Err(unknown()),
-    })
+        ["healthz" | "livez" | "readyz"] => Ok(http::Response::new(response::full_body("ok"))),
+        ["api"] => Ok(response::object(ok, &APIVersions { versions: vec!["v1".into()], ..APIVersions::default() })),
+        ["apis"] => Ok(response::object(ok, &APIGroupList { groups: groups(&resources) })),
+        ["apis", name] => match groups(&resources).iter().find(|group| group.name == *name) {
+            Some(group) => Ok(response::object(ok, group)),
+            None => Err(api_not_copied(caller, &resources, name)),
+        },
+        ["api" | "apis", rest @ ..] => match resource_list(&resources, rest.join("/")) {
+            Some(list) => Ok(response::object(ok, &list)),
+            None => Err(api_not_copied(caller, &resources, &rest.join("/"))),
+        },
+        _ => Err(unknown_path()),
+    }
+}
+
+fn unknown_path() -> StatusError {
+    StatusError::new(Reason::NotFound, "the node's copy has nothing at this path")
+}
+
+/// The kubelet asks only once whether the cluster has an API, and believes a NotFound until it restarts. So it gets
+/// NotFound only if that is certain: the hub copies every version of ClusterTrustBundle that the cluster serves.
+fn api_not_copied(caller: Caller, resources: &[Resource], api: &str) -> StatusError {
+    let is_known_absent =
+        TRUST_BUNDLE_VERSIONS.contains(&api) && resources.iter().any(|resource| resource.plural == TRUST_BUNDLES);
+    if caller == Caller::Kubelet && !is_known_absent { StatusError::unavailable() } else { unknown_path() }
 }
 
 fn groups(resources: &[Resource]) -> Vec<APIGroup> {
@@ -64,18 +72,18 @@ fn groups(resources: &[Resource]) -> Vec<APIGroup> {
         versions.entry(group).or_default().insert(version);
     }
     let group = |(name, versions): (&str, BTreeSet<&str>)| {
-        let described = |version: &str| GroupVersionForDiscovery {
+        let describe = |version: &str| GroupVersionForDiscovery {
             group_version: format!("{name}/{version}"),
             version: version.into(),
         };
-        let versions: Vec<_> = versions.into_iter().map(described).collect();
+        let versions: Vec<_> = versions.into_iter().map(describe).collect();
         APIGroup { name: name.into(), preferred_version: versions.first().cloned(), versions, ..APIGroup::default() }
     };
     versions.into_iter().map(group).collect()
 }
 
-fn listed(resources: &[Resource], group_version: String) -> Option<APIResourceList> {
-    let described = |resource: &Resource| APIResource {
+fn resource_list(resources: &[Resource], group_version: String) -> Option<APIResourceList> {
+    let describe = |resource: &Resource| APIResource {
         name: resource.plural.clone(),
         singular_name: resource.object_kind.to_lowercase(),
         kind: resource.object_kind.clone(),
@@ -85,6 +93,6 @@ fn listed(resources: &[Resource], group_version: String) -> Option<APIResourceLi
         ..APIResource::default()
     };
     let resources: Vec<_> =
-        resources.iter().filter(|resource| resource.group_version == group_version).map(described).collect();
+        resources.iter().filter(|resource| resource.group_version == group_version).map(describe).collect();
     (!resources.is_empty()).then_some(APIResourceList { group_version, resources })
 }

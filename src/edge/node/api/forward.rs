@@ -1,96 +1,109 @@
-//! Passes requests to the API server, under the node's credential.
+//! Forwards requests to the API server, under the node's credential.
 
 use bytes::Bytes;
-use futures::StreamExt;
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
-use http_body_util::{BodyExt, BodyStream, StreamBody};
+use http_body_util::BodyExt;
 use kube::client::Body;
 use serde_json::Value;
 
 use super::{
     body,
-    request::{Call, Target},
-    response::{Refused, Reply},
+    request::{ApiRequest, Target},
+    response::{self, ApiResponse, StatusError},
 };
 use crate::{
     edge::{
         node::{
             Node,
-            store::view::is_local,
-            upstream::{PATIENCE, Reach},
+            store::view::is_local_version,
+            upstream::{Connectivity, SHORT_TIMEOUT},
         },
         object::{Object, text},
     },
     k8s::cluster::JSON,
 };
 
-#[derive(Clone, Copy)]
-pub enum Wait {
-    /// There is an answer to fall back on.
-    Briefly,
-    Fully,
+#[derive(Clone, Copy, PartialEq)]
+pub enum Timeout {
+    /// For a request that can be answered locally instead.
+    Short,
+    Default,
 }
 
-async fn send(node: &Node, call: &Call, wait: Wait) -> Option<Response<Body>> {
-    let has_copy = node.store.view().is_whole();
-    if has_copy && node.upstream.is(Reach::Down) {
+async fn send(node: &Node, request: &ApiRequest, timeout: Timeout) -> Option<Response<Body>> {
+    // Without a copy there is nothing to fall back on, so the API server is always tried, and given its full time.
+    let has_copy = node.store.has_copy();
+    if has_copy && node.upstream.is(Connectivity::Down) {
         return None;
     }
-    let mut request = Request::builder().method(&call.method).uri(call.uri.path_and_query()?.as_str());
+    let mut forwarded = Request::builder().method(&request.method).uri(request.uri.path_and_query()?.as_str());
     for name in [header::ACCEPT, header::ACCEPT_ENCODING, header::CONTENT_TYPE, header::USER_AGENT] {
-        if let Some(value) = call.headers.get(&name) {
-            request = request.header(name, value);
+        if let Some(value) = request.headers.get(&name) {
+            forwarded = forwarded.header(name, value);
         }
     }
-    let patience = (has_copy && matches!(wait, Wait::Briefly)).then_some(PATIENCE);
-    node.upstream.send(request.body(call.body.clone().into()).ok()?, patience).await
-}
-
-/// `None` if the API server cannot be reached.
-pub async fn stream(node: &Node, call: &Call, wait: Wait) -> Option<Reply> {
-    let (mut head, body) = send(node, call, wait).await?.into_parts();
-    [header::CONNECTION, header::TRANSFER_ENCODING].iter().for_each(|name| _ = head.headers.remove(name));
-    let mut reach = node.upstream.reach.subscribe();
-    // A watch would wait on a dead link for minutes.
-    let link_dies = async move { while reach.changed().await.is_ok() && *reach.borrow() != Reach::Down {} };
-    let frames = BodyStream::new(body.map_err(std::io::Error::other)).take_until(link_dies);
-    Some(Response::from_parts(head, BodyExt::boxed_unsync(StreamBody::new(frames))))
-}
-
-/// For an answer that is read here too.
-pub async fn fetch(node: &Node, call: &Call) -> Option<Response<Bytes>> {
-    let mut call = call.clone();
-    call.headers.insert(header::ACCEPT, HeaderValue::from_static(JSON));
-    call.headers.remove(header::ACCEPT_ENCODING);
-    let (mut head, body) = send(node, &call, Wait::Briefly).await?.into_parts();
-    [header::CONNECTION, header::TRANSFER_ENCODING].iter().for_each(|name| _ = head.headers.remove(name));
-    Some(Response::from_parts(head, tokio::time::timeout(PATIENCE, body.collect_bytes()).await.ok()?.ok()?))
-}
-
-/// Puts the cluster's version of an object in place of this node's, which means nothing to the API server.
-/// `None` if the API server cannot be reached.
-pub async fn translated(node: &Node, call: &Call, target: &Target) -> Result<Option<Call>, Refused> {
-    if is_local(&call.query.version) {
-        return Err(Refused::expired());
+    let timeout = (has_copy && timeout == Timeout::Short).then_some(SHORT_TIMEOUT);
+    let mut response = node.upstream.send(forwarded.body(request.body.clone().into()).ok()?, timeout).await?;
+    for hop_by_hop in [header::CONNECTION, header::TRANSFER_ENCODING] {
+        response.headers_mut().remove(hop_by_hop);
     }
-    let expected = target.name.as_ref().and_then(|_| body::expected_version(&call.body));
-    let Some(expected) = expected.filter(|expected| is_local(expected)) else { return Ok(Some(call.clone())) };
+    Some(response)
+}
+
+/// Passes the response's body on as it arrives. `None` if the API server cannot be reached.
+pub async fn streamed(node: &Node, request: &ApiRequest, timeout: Timeout) -> Option<ApiResponse> {
+    let response = send(node, request, timeout).await?;
+    // A watch would hang on a dead link for minutes, so the body ends the next time that the API server goes down.
+    let mut connectivity = node.upstream.connectivity.subscribe();
+    let goes_down =
+        async move { while connectivity.changed().await.is_ok() && *connectivity.borrow() != Connectivity::Down {} };
+    Some(response.map(|body| response::body_until(body.map_err(std::io::Error::other).boxed_unsync(), goes_down)))
+}
+
+/// Reads the whole response as plain JSON, for the daemon to look into. `None` if the API server cannot be reached.
+pub async fn buffered(node: &Node, request: &ApiRequest) -> Option<Response<Bytes>> {
+    let mut request = request.clone();
+    request.headers.insert(header::ACCEPT, HeaderValue::from_static(JSON));
+    request.headers.remove(header::ACCEPT_ENCODING);
+    let (head, body) = send(node, &request, Timeout::Short).await?.into_parts();
+    let body = tokio::time::timeout(SHORT_TIMEOUT, body.collect_bytes()).await.ok()?.ok()?;
+    Some(Response::from_parts(head, body))
+}
+
+/// Replaces a local resource version in a write's body, which means nothing to the API server, with the cluster's.
+///
+/// The write is a conflict unless the cluster's object is still the one that the client read from the copy. `None` if
+/// the API server cannot be reached.
+pub async fn translate_version(
+    node: &Node,
+    request: &ApiRequest,
+    target: &Target,
+) -> Result<Option<ApiRequest>, StatusError> {
+    if is_local_version(&request.query.resource_version) {
+        return Err(StatusError::expired());
+    }
+    let expected = if target.name.is_some() { body::expected_version(&request.body) } else { None };
+    let Some(expected) = expected.filter(|version| is_local_version(version)) else { return Ok(Some(request.clone())) };
     let id = target.id();
-    let seen = {
+    let (hash, kind) = {
         let view = node.store.view();
-        let served = view.get(&id).filter(|served| served.version.to_string() == expected);
-        served.zip(view.resources().get(id.resource())).map(|(served, resource)| (served.object.hash, resource.kind()))
+        match (view.get(&id), view.resources().get(id.resource())) {
+            (Some(served), Some(resource)) if served.version.to_string() == expected => {
+                (served.object.hash, resource.kind())
+            }
+            _ => return Err(StatusError::conflict()),
+        }
     };
-    let (hash, kind) = seen.ok_or_else(Refused::conflict)?;
-    let uri = kind.object_path(&id.key()).parse().map_err(|_| Refused::conflict())?;
-    let Some(answer) = fetch(node, &Call { method: Method::GET, uri, body: Bytes::new(), ..call.clone() }).await else {
-        return Ok(None);
-    };
-    if answer.status() == StatusCode::TOO_MANY_REQUESTS {
-        return Err(Refused::throttled(answer.headers()));
+    let uri = kind.object_path(&id.key()).parse().map_err(|_| StatusError::conflict())?;
+    let get = ApiRequest { method: Method::GET, uri, body: Bytes::new(), ..request.clone() };
+    let Some(response) = buffered(node, &get).await else { return Ok(None) };
+    if response.status() == StatusCode::TOO_MANY_REQUESTS {
+        return Err(StatusError::throttled(response.headers()));
     }
-    let present: Value = serde_json::from_slice(answer.body()).unwrap_or_default();
-    let body = body::with_expected_version(&call.body, text(&present["metadata"]["resourceVersion"]));
-    let is_as_seen = Object::new(&kind, present).is_some_and(|present| present.hash == hash);
-    Ok(Some(Call { body: body.filter(|_| is_as_seen).ok_or_else(Refused::conflict)?, ..call.clone() }))
+    let live: Value = serde_json::from_slice(response.body()).unwrap_or_default();
+    let body = body::with_expected_version(&request.body, text(&live["metadata"]["resourceVersion"]));
+    match (body, Object::new(&kind, live)) {
+        (Some(body), Some(live)) if live.hash == hash => Ok(Some(ApiRequest { body, ..request.clone() })),
+        _ => Err(StatusError::conflict()),
+    }
 }

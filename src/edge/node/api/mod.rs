@@ -1,15 +1,23 @@
-//! The local Kubernetes API.
+//! The local Kubernetes API. [`server`] authenticates a request, and [`route`] picks what serves it:
+//!
+//! | Request | Served by |
+//! |---|---|
+//! | A get, list or watch of a copied kind | The copy: [`read`], [`watch`] |
+//! | Discovery, `/version`, health checks | The API server if possible, else the copy: [`discovery`] |
+//! | Anything else | The API server if possible, else a stand-in for what the kubelet needs: [`proxy`] |
 
 pub mod body;
 mod discovery;
 mod forward;
+mod proxy;
 mod read;
-mod relay;
 mod render;
 pub mod request;
 mod response;
 pub mod select;
+mod selector_syntax;
 mod server;
+mod status_patch;
 mod strategic_merge;
 mod table;
 mod watch;
@@ -17,67 +25,88 @@ mod watch;
 use std::sync::Arc;
 
 use http::{Method, StatusCode};
-use request::{Call, Target};
-use response::{Answer, Refused};
+use request::{ApiRequest, Target};
+use response::{ApiResult, Reason, StatusError};
 use select::Filter;
 pub use server::serve;
 
-use super::{Node, auth::Caller, upstream::Reach};
+use super::{Node, auth::Caller, upstream::Connectivity};
 use crate::{
-    edge::{object::Id, resource},
+    edge::{
+        object::Id,
+        resource::{self, Resource},
+    },
     k8s::kind::{ENDPOINT_SLICE, NAMESPACE, NODE, SERVICE, SERVICE_CIDR},
 };
 
-async fn route(node: &Arc<Node>, caller: Caller, call: &Call) -> Answer {
-    let Some(target) = Target::parse(call.uri.path()) else {
-        return discovery::answer(node, caller, call).await;
+async fn route(node: &Arc<Node>, caller: Caller, request: &ApiRequest) -> ApiResult {
+    let Some(target) = Target::parse(request.uri.path()) else {
+        return discovery::serve(node, caller, request).await;
     };
-    let is_read = call.method == Method::GET && target.subresource.as_deref().is_none_or(|sub| sub == "status");
-    if caller == Caller::Reader && !(is_read && is_for_readers(node, &target)) {
-        return Err(Refused::forbidden());
+    let is_read = request.method == Method::GET && matches!(target.subresource.as_deref(), None | Some("status"));
+    if caller == Caller::Reader && !(is_read && is_open_to_readers(node, &target)) {
+        let message =
+            "reader.kubeconfig may only read Services, EndpointSlices, Namespaces, ServiceCIDRs and this Node";
+        return Err(StatusError::new(Reason::Forbidden, message));
     }
-    // Only the hub can find a node's VolumeAttachments, and without it a new pod must still get its volume.
-    let is_fresher_upstream = target.is(&resource::VOLUME_ATTACHMENT)
-        && target.name.is_some()
-        && !*node.in_sync.borrow()
-        && node.upstream.is(Reach::Up);
     let copied = node.store.view().resources().get(&target.resource()).cloned();
-    let copied = copied.filter(|_| is_read && !is_fresher_upstream);
-    let Some(resource) = copied else {
-        return match caller {
-            Caller::Kubelet => relay::pass_or_answer(node, call, &target).await,
-            // It must not be given what only the node's credential may see.
-            Caller::Reader => Err(Refused::unavailable()),
-        };
-    };
-    let mut filter = Filter::new(&resource, &target, &call.query)?;
-    if caller == Caller::Reader && target.is(&NODE) {
-        filter.only_named(&node.name);
-    }
-    // "Not found" would make the kubelet start a pod without an optional ConfigMap, or empty its volume.
-    if let Some((namespace, name)) = filter.namespace.as_deref().zip(filter.name())
-        && node.store.view().damaged.contains(&Id::new(&resource.kind(), namespace, name))
-    {
-        return Err(Refused::damaged(&resource.kind(), name));
-    }
-    if call.query.watch {
-        return watch::answer(node.clone(), resource, filter, call);
-    }
-    match &target.name {
-        None => read::list(node, &resource, &filter, call),
-        // `extra` copies some objects of a kind, and the node may have rights to others.
-        Some(name) => match read::get(node, &resource, &target, name, call) {
-            Err(missing) if resource::built_in_kind(&target.resource()).is_none() => {
-                let elsewhere = relay::pass_or_answer(node, call, &target).await;
-                let is_answer = |status: StatusCode| status.is_success() || status == StatusCode::TOO_MANY_REQUESTS;
-                elsewhere.ok().filter(|reply| is_answer(reply.status())).ok_or(missing)
-            }
-            answer => answer,
-        },
+    match (copied, caller) {
+        (Some(resource), _) if is_read && !prefers_upstream(node, &target) => {
+            read_copy(node, caller, request, &target, resource).await
+        }
+        (_, Caller::Kubelet) => proxy::serve(node, request, &target).await,
+        // A forwarded request runs under the node's credential, which may see more than a reader.
+        (_, Caller::Reader) => Err(StatusError::unavailable()),
     }
 }
 
-fn is_for_readers(node: &Node, target: &Target) -> bool {
+fn is_open_to_readers(node: &Node, target: &Target) -> bool {
     [&SERVICE, &ENDPOINT_SLICE, &NAMESPACE, &SERVICE_CIDR].iter().any(|kind| target.is(kind))
         || (target.is(&NODE) && target.name.as_ref().is_none_or(|name| *name == node.name))
+}
+
+/// Only the hub can find a node's new VolumeAttachments. While the hub is down, a new pod must still get its volume.
+fn prefers_upstream(node: &Node, target: &Target) -> bool {
+    target.is(&resource::VOLUME_ATTACHMENT)
+        && target.name.is_some()
+        && !*node.in_sync.borrow()
+        && node.upstream.is(Connectivity::Up)
+}
+
+async fn read_copy(
+    node: &Arc<Node>,
+    caller: Caller,
+    request: &ApiRequest,
+    target: &Target,
+    resource: Resource,
+) -> ApiResult {
+    let mut filter = Filter::new(&resource, target, &request.query)?;
+    if caller == Caller::Reader && target.is(&NODE) {
+        filter.require_name(&node.name);
+    }
+    // NotFound would make the kubelet start a pod without an optional ConfigMap, or empty that ConfigMap's volume.
+    if let (Some(namespace), Some(name)) = (&filter.namespace, filter.required_name())
+        && node.store.view().damaged.contains(&Id::new(&resource.kind(), namespace, name))
+    {
+        let kind = resource.kind();
+        let message =
+            format!("this node's file of {kind} \"{name}\" is damaged; it is fetched again when the uplink is up");
+        return Err(StatusError::new(Reason::ServiceUnavailable, message));
+    }
+    if request.query.watch {
+        return watch::serve(node.clone(), resource, filter, request);
+    }
+    let Some(name) = &target.name else { return read::list(node, &resource, &filter, request) };
+    match read::get(node, &resource, target, name, request) {
+        // An EdgeSync's `extra` may copy only some objects of a kind, and the node may be allowed to read the others.
+        Err(error) if resource::built_in_kind(&target.resource()).is_none() => {
+            match proxy::serve(node, request, target).await {
+                Ok(found) if found.status().is_success() || found.status() == StatusCode::TOO_MANY_REQUESTS => {
+                    Ok(found)
+                }
+                _ => Err(error),
+            }
+        }
+        result => result,
+    }
 }

@@ -1,4 +1,4 @@
-//! Takes a request apart.
+//! Parses a request's path and query.
 
 use std::time::Duration;
 
@@ -6,11 +6,11 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderName, Method, Uri, request::Parts};
 use percent_encoding::percent_decode_str;
 
-use super::response::Refused;
+use super::response::StatusError;
 use crate::{edge::object::Id, k8s::kind::Kind};
 
 #[derive(Clone)]
-pub struct Call {
+pub struct ApiRequest {
     pub method: Method,
     pub uri: Uri,
     pub headers: HeaderMap,
@@ -18,50 +18,53 @@ pub struct Call {
     pub body: Bytes,
 }
 
-impl Call {
-    pub fn new(Parts { method, uri, headers, .. }: Parts, body: Bytes) -> Result<Self, Refused> {
+impl ApiRequest {
+    pub fn new(Parts { method, uri, headers, .. }: Parts, body: Bytes) -> Result<Self, StatusError> {
         Ok(Self { query: Query::parse(uri.query().unwrap_or_default())?, method, uri, headers, body })
     }
 
-    /// Empty if there is none.
+    /// Empty if the request has no such header.
     pub fn header(&self, name: HeaderName) -> &str {
         self.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
     }
 }
 
+/// The parameters of Kubernetes' `ListOptions`, and a few others. A string is empty if its parameter is absent.
 #[derive(Clone, Default)]
 pub struct Query {
     pub labels: String,
     pub fields: String,
-    pub version: String,
-    pub is_exact: bool,
+    pub resource_version: String,
+    pub match_exact_version: bool,
     pub limit: usize,
-    pub resume: String,
+    pub continue_token: String,
     pub watch: bool,
-    pub bookmarks: bool,
-    pub initial_events: Option<bool>,
+    pub allow_bookmarks: bool,
+    pub send_initial_events: Option<bool>,
     pub timeout: Option<Duration>,
     pub include_object: String,
     pub dry_run: bool,
 }
 
 impl Query {
-    fn parse(text: &str) -> Result<Self, Refused> {
+    fn parse(text: &str) -> Result<Self, StatusError> {
         let mut query = Self::default();
         for (name, value) in form_urlencoded::parse(text.as_bytes()) {
-            let is_on = !(value == "0" || value.eq_ignore_ascii_case("false"));
-            let number = || value.parse::<u32>().map_err(|_| Refused::bad_request(format!("{name} must be a number")));
+            let is_true = !(value == "0" || value.eq_ignore_ascii_case("false"));
+            let number =
+                || value.parse::<u32>().map_err(|_| StatusError::bad_request(format!("{name} must be a number")));
             match &*name {
                 "labelSelector" => query.labels = value.into(),
                 "fieldSelector" => query.fields = value.into(),
-                "resourceVersion" => query.version = value.into(),
-                "resourceVersionMatch" => query.is_exact = value == "Exact",
+                "resourceVersion" => query.resource_version = value.into(),
+                "resourceVersionMatch" => query.match_exact_version = value == "Exact",
                 "limit" => query.limit = number()? as usize,
-                "continue" => query.resume = value.into(),
-                "watch" => query.watch = is_on,
-                "allowWatchBookmarks" => query.bookmarks = is_on,
-                "sendInitialEvents" => query.initial_events = Some(is_on),
-                "timeoutSeconds" => query.timeout = Some(Duration::from_secs(number()?.into())).filter(|_| is_on),
+                "continue" => query.continue_token = value.into(),
+                "watch" => query.watch = is_true,
+                "allowWatchBookmarks" => query.allow_bookmarks = is_true,
+                "sendInitialEvents" => query.send_initial_events = Some(is_true),
+                "timeoutSeconds" if value == "0" => query.timeout = None,
+                "timeoutSeconds" => query.timeout = Some(Duration::from_secs(number()?.into())),
                 "includeObject" => query.include_object = value.into(),
                 "dryRun" => query.dry_run = true,
                 _ => {}
@@ -70,16 +73,16 @@ impl Query {
         Ok(query)
     }
 
-    /// `None` for any version, which the present one is.
-    pub fn version(&self) -> Result<Option<u64>, Refused> {
-        match self.version.as_str() {
+    /// `None` if the client accepts any version.
+    pub fn version(&self) -> Result<Option<u64>, StatusError> {
+        match self.resource_version.as_str() {
             "" | "0" => Ok(None),
-            text => text.parse().map(Some).map_err(|_| Refused::bad_request("resourceVersion must be a number")),
+            text => text.parse().map(Some).map_err(|_| StatusError::bad_request("resourceVersion must be a number")),
         }
     }
 }
 
-/// The objects that a path names.
+/// The object or the collection that a path names.
 #[derive(Debug, PartialEq)]
 pub struct Target {
     group_version: String,
@@ -101,6 +104,7 @@ impl Target {
             _ => return None,
         };
         let (namespace, rest) = match rest {
+            // The excluded paths name a Namespace itself, or one of its subresources.
             ["namespaces", namespace, rest @ ..] if !matches!(rest, [] | ["status" | "finalize"]) => {
                 (Some(*namespace), rest)
             }
@@ -111,10 +115,11 @@ impl Target {
             plural: (*rest.first()?).into(),
             namespace: namespace.map(Into::into),
             name: rest.get(1).map(|name| (*name).into()),
-            subresource: rest.get(2..).filter(|rest| !rest.is_empty()).map(|rest| rest.join("/")),
+            subresource: (rest.len() > 2).then(|| rest[2..].join("/")),
         })
     }
 
+    /// `<apiVersion>/<plural>`.
     pub fn resource(&self) -> String {
         format!("{}/{}", self.group_version, self.plural)
     }

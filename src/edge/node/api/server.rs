@@ -1,8 +1,8 @@
-//! Connections to the local API: TLS, who is calling, and the limits.
+//! Accepts connections to the local API, authenticates their requests, and enforces the limits.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use http::{Request, StatusCode, header};
+use http::{HeaderMap, Request, header};
 use http_body_util::{BodyExt, Limited};
 use hyper::{body::Incoming, service::service_fn};
 use hyper_util::{
@@ -15,12 +15,12 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 
 use super::{
-    request::Call,
-    response::{Answer, Refused},
+    request::ApiRequest,
+    response::{ApiResult, Reason, StatusError},
 };
 use crate::{
     daemon::accept::{Limits, Stranger, accept},
-    edge::node::{Node, auth::credential::Shown},
+    edge::node::{Node, auth::Presented},
 };
 
 const LIMITS: Limits = Limits { connections: 1024, strangers: 256, grace: Duration::from_secs(1) };
@@ -29,65 +29,81 @@ const MAX_STREAMS: u32 = 2048;
 const MAX_HEAD_BYTES: u32 = 64 << 10;
 /// The API server's own limit.
 const MAX_BODY_BYTES: usize = 3 << 20;
-/// For TLS and a first request with a good credential, and later for each body.
+/// The time that a connection has to authenticate, and that each request has to send its body.
 const DEADLINE: Duration = Duration::from_secs(10);
-const IDLE: Duration = Duration::from_secs(120);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub async fn serve(node: Arc<Node>, listeners: Vec<TcpListener>, acceptor: TlsAcceptor) {
-    let serve = |stream, _, stranger| connection(node.clone(), acceptor.clone(), stream, stranger);
+    let serve = |stream, _, stranger| serve_connection(node.clone(), acceptor.clone(), stream, stranger);
     futures::future::join_all(listeners.into_iter().map(|listener| accept(listener, LIMITS, serve))).await;
 }
 
 struct Peer {
     certificate: Option<CertificateDer<'static>>,
-    /// `None` once it has shown a good credential.
-    stranger: Arc<Mutex<Option<Stranger>>>,
+    /// The connection's place among the unauthenticated ones. `None` once a request has authenticated.
+    unauthenticated: Arc<Mutex<Option<Stranger>>>,
 }
 
-async fn connection(node: Arc<Node>, acceptor: TlsAcceptor, stream: TcpStream, stranger: Stranger) {
-    let stranger = Arc::new(Mutex::new(Some(stranger)));
+async fn serve_connection(node: Arc<Node>, acceptor: TlsAcceptor, stream: TcpStream, stranger: Stranger) {
+    let unauthenticated = Arc::new(Mutex::new(Some(stranger)));
     let serve = async {
         let Ok(stream) = acceptor.accept(stream).await else { return };
         let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first).cloned();
-        let peer = Arc::new(Peer { certificate, stranger: stranger.clone() });
+        let peer = Arc::new(Peer { certificate, unauthenticated: unauthenticated.clone() });
         let service = service_fn(move |request| {
             let (node, peer) = (node.clone(), peer.clone());
-            async move { Ok::<_, Infallible>(answer(&node, &peer, request).await.unwrap_or_else(Refused::into_reply)) }
+            async move {
+                Ok::<_, Infallible>(handle(&node, &peer, request).await.unwrap_or_else(StatusError::into_response))
+            }
         });
         let mut builder = auto::Builder::new(TokioExecutor::new());
-        builder.http1().timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(MAX_HEAD_BYTES as usize);
-        (builder.http2().timer(TokioTimer::new()).keep_alive_interval(IDLE))
+        builder
+            .http1()
+            .timer(TokioTimer::new())
+            .header_read_timeout(IDLE_TIMEOUT)
+            .max_buf_size(MAX_HEAD_BYTES as usize);
+        (builder.http2().timer(TokioTimer::new()).keep_alive_interval(IDLE_TIMEOUT))
             .max_concurrent_streams(MAX_STREAMS)
             .max_header_list_size(MAX_HEAD_BYTES);
         let _ = builder.serve_connection(TokioIo::new(stream), service).await;
     };
-    let end_a_stranger = async {
+    let authentication_timeout = async {
         tokio::time::sleep(DEADLINE).await;
-        if stranger.lock().is_none() {
+        if unauthenticated.lock().is_none() {
             std::future::pending::<()>().await;
         }
     };
     tokio::select! {
         () = serve => {}
-        () = end_a_stranger => {}
+        () = authentication_timeout => {}
     }
 }
 
-async fn answer(node: &Arc<Node>, peer: &Peer, request: Request<Incoming>) -> Answer {
-    let (head, body) = request.into_parts();
-    let authorization = head.headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
-    let bearer =
-        authorization.and_then(|value| value.split_once(' ')).filter(|(how, _)| how.eq_ignore_ascii_case("bearer"));
-    let shown = Shown { certificate: peer.certificate.as_deref(), token: bearer.map_or("", |(_, token)| token.trim()) };
-    let caller = node.keyring.identify(shown).await.ok_or_else(Refused::unauthorized)?;
-    peer.stranger.lock().take();
-    // Dropping the header instead would carry the request out with more rights than were asked for.
-    if head.headers.contains_key("impersonate-user") {
-        return Err(Refused::new(StatusCode::FORBIDDEN, "Forbidden", "the local API allows no impersonation"));
+/// Empty if the request has no bearer token.
+fn bearer_token(headers: &HeaderMap) -> &str {
+    let authorization = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
+    match authorization.and_then(|value| value.split_once(' ')) {
+        Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => token.trim(),
+        _ => "",
     }
-    let body = tokio::time::timeout(DEADLINE, Limited::new(body, MAX_BODY_BYTES).collect()).await;
-    let body = body.map_err(|_| Refused::bad_request("the request's body did not arrive in time"))?.map_err(|_| {
-        Refused::new(StatusCode::PAYLOAD_TOO_LARGE, "RequestEntityTooLarge", "a body may have at most 3 MiB")
-    })?;
-    super::route(node, caller, &Call::new(head, body.to_bytes())?).await
+}
+
+async fn handle(node: &Arc<Node>, peer: &Peer, request: Request<Incoming>) -> ApiResult {
+    let (head, body) = request.into_parts();
+    let presented = Presented { certificate: peer.certificate.as_deref(), token: bearer_token(&head.headers) };
+    let Some(caller) = node.auth.authenticate(presented).await else {
+        let message = "use kubelet.kubeconfig or reader.kubeconfig from the state folder of `moorline edge`";
+        return Err(StatusError::new(Reason::Unauthorized, message));
+    };
+    peer.unauthenticated.lock().take();
+    // Ignoring the header would run the request with more rights than the caller asked for.
+    if head.headers.contains_key("impersonate-user") {
+        return Err(StatusError::new(Reason::Forbidden, "the local API allows no impersonation"));
+    }
+    let body = match tokio::time::timeout(DEADLINE, Limited::new(body, MAX_BODY_BYTES).collect()).await {
+        Ok(Ok(body)) => body.to_bytes(),
+        Ok(Err(_)) => return Err(StatusError::new(Reason::RequestEntityTooLarge, "a body may have at most 3 MiB")),
+        Err(_) => return Err(StatusError::bad_request("the request's body did not arrive in time")),
+    };
+    super::route(node, caller, &ApiRequest::new(head, body)?).await
 }

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use crate::edge::object::elements;
 
-/// Other lists in a status are replaced whole.
+/// The field by which the elements of a list are matched. A list without a merge key is replaced whole.
 fn merge_key(field: &str) -> Option<&'static str> {
     match field {
         "conditions" | "addresses" => Some("type"),
@@ -14,7 +14,7 @@ fn merge_key(field: &str) -> Option<&'static str> {
     }
 }
 
-pub fn strategic(target: &mut Value, patch: &Value) {
+pub fn apply(target: &mut Value, patch: &Value) {
     let Some(fields) = patch.as_object() else { return target.clone_from(patch) };
     if !target.is_object() || patch["$patch"] == "replace" {
         *target = Value::Object(Default::default());
@@ -28,10 +28,10 @@ pub fn strategic(target: &mut Value, patch: &Value) {
             target.remove(field);
             continue;
         }
-        let slot = target.entry(field).or_insert(Value::Null);
+        let value = target.entry(field).or_insert(Value::Null);
         match merge_key(field).zip(change.as_array()) {
-            Some((key, changes)) => merge_list(slot, changes, key),
-            None => strategic(slot, change),
+            Some((key, changes)) => merge_list(value, changes, key),
+            None => apply(value, change),
         }
     }
     for (directive, order) in fields {
@@ -54,10 +54,11 @@ fn merge_list(target: &mut Value, changes: &[Value], key: &str) {
         if change["$patch"] == "delete" {
             list.retain(|element| element[key] != change[key]);
         } else if let Some(element) = list.iter_mut().find(|element| element[key] == change[key]) {
-            strategic(element, change);
+            apply(element, change);
         } else {
-            list.push(Value::Null);
-            list.last_mut().into_iter().for_each(|element| strategic(element, change));
+            let mut added = Value::Null;
+            apply(&mut added, change);
+            list.push(added);
         }
     }
     *target = list.into();
@@ -70,7 +71,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_kubelets_patch_merges_by_key_deletes_and_orders() {
+    fn a_kubelets_patch_is_merged_by_key() {
         let mut status = json!({
             "conditions": [{"type": "Ready", "status": "False", "reason": "Probe"}, {"type": "Scheduled"}],
             "podIPs": [{"ip": "10.0.0.1"}, {"ip": "fd00::1"}],
@@ -84,7 +85,7 @@ mod tests {
             "containerStatuses": [{"name": "b"}],
             "addresses": [{"type": "InternalIP"}, {"type": "InternalIP"}, {"$patch": "replace"}],
         });
-        strategic(&mut status, &patch);
+        apply(&mut status, &patch);
         let expected = json!({
             "conditions": [{"type": "Ready", "status": "True"}, {"type": "Scheduled"}],
             "podIPs": [{"ip": "10.0.0.2"}, {"ip": "fd00::1"}],

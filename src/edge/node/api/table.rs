@@ -15,7 +15,7 @@ pub struct Column {
     r#type: &'static str,
     format: &'static str,
     description: &'static str,
-    /// Above 0, it is shown only with `-o wide`.
+    /// A column with a priority above 0 is shown only with `-o wide`.
     priority: u8,
     #[serde(skip)]
     cell: fn(&Value) -> String,
@@ -25,52 +25,54 @@ fn column(name: &'static str, cell: fn(&Value) -> String) -> Column {
     Column { name, r#type: "string", format: "", description: "", priority: 0, cell }
 }
 
-fn wide(name: &'static str, cell: fn(&Value) -> String) -> Column {
+fn wide_column(name: &'static str, cell: fn(&Value) -> String) -> Column {
     Column { priority: 1, ..column(name, cell) }
 }
 
 pub fn columns(resource: &Resource) -> Vec<Column> {
-    let own = match resource.name().as_str() {
+    let specific = match resource.name().as_str() {
         "v1/pods" => vec![
             column("Ready", |pod| {
-                let ready = containers(pod).filter(|container| container["ready"] == true).count();
+                let ready = container_statuses(pod).filter(|container| container["ready"] == true).count();
                 format!("{ready}/{}", elements(&pod["spec"]["containers"]).len())
             }),
-            column("Status", pod_state),
+            column("Status", pod_status),
             column("Restarts", |pod| {
-                containers(pod).filter_map(|c| c["restartCount"].as_u64()).sum::<u64>().to_string()
+                container_statuses(pod).filter_map(|c| c["restartCount"].as_u64()).sum::<u64>().to_string()
             }),
-            wide("IP", |pod| plain(&pod["status"]["podIP"])),
-            wide("Node", |pod| plain(&pod["spec"]["nodeName"])),
+            wide_column("IP", |pod| cell_text(&pod["status"]["podIP"])),
+            wide_column("Node", |pod| cell_text(&pod["spec"]["nodeName"])),
         ],
         "v1/services" => vec![
-            column("Type", |service| plain(&service["spec"]["type"])),
-            column("Cluster-IP", |service| plain(&service["spec"]["clusterIP"])),
+            column("Type", |service| cell_text(&service["spec"]["type"])),
+            column("Cluster-IP", |service| cell_text(&service["spec"]["clusterIP"])),
             column("Port(s)", |service| {
-                joined(
+                abbreviated_list(
                     elements(&service["spec"]["ports"])
                         .map(|port| format!("{}/{}", port["port"], text(&port["protocol"]))),
                 )
             }),
         ],
         "discovery.k8s.io/v1/endpointslices" => vec![
-            column("AddressType", |slice| plain(&slice["addressType"])),
-            column("Ports", |slice| joined(elements(&slice["ports"]).map(|port| plain(&port["port"])))),
-            column("Endpoints", |slice| joined(elements(&slice["endpoints"]).map(|each| plain(&each["addresses"][0])))),
+            column("AddressType", |slice| cell_text(&slice["addressType"])),
+            column("Ports", |slice| abbreviated_list(elements(&slice["ports"]).map(|port| cell_text(&port["port"])))),
+            column("Endpoints", |slice| {
+                abbreviated_list(elements(&slice["endpoints"]).map(|each| cell_text(&each["addresses"][0])))
+            }),
         ],
         "v1/nodes" => vec![
             column("Status", |node| if is_ready(&node["status"]) { "Ready" } else { "NotReady" }.into()),
-            column("Version", |node| plain(&node["status"]["nodeInfo"]["kubeletVersion"])),
+            column("Version", |node| cell_text(&node["status"]["nodeInfo"]["kubeletVersion"])),
         ],
-        "v1/secrets" => vec![column("Type", |secret| plain(&secret["type"])), column("Data", entries)],
-        "v1/configmaps" => vec![column("Data", entries)],
+        "v1/secrets" => vec![column("Type", |secret| cell_text(&secret["type"])), column("Data", data_count)],
+        "v1/configmaps" => vec![column("Data", data_count)],
         "v1/namespaces" | "v1/persistentvolumes" | "v1/persistentvolumeclaims" => {
-            vec![column("Status", |object| plain(&object["status"]["phase"]))]
+            vec![column("Status", |object| cell_text(&object["status"]["phase"]))]
         }
         _ => Vec::new(),
     };
-    let name = Column { format: "name", ..column("Name", |object| plain(&object["metadata"]["name"])) };
-    let mut columns: Vec<_> = [name].into_iter().chain(own).chain([column("Age", age)]).collect();
+    let name = Column { format: "name", ..column("Name", |object| cell_text(&object["metadata"]["name"])) };
+    let mut columns: Vec<_> = [name].into_iter().chain(specific).chain([column("Age", age)]).collect();
     columns.sort_by_key(|column| column.priority);
     columns
 }
@@ -79,7 +81,7 @@ pub fn cells(resource: &Resource, object: &Value) -> Vec<String> {
     columns(resource).iter().map(|column| (column.cell)(object)).collect()
 }
 
-fn plain(value: &Value) -> String {
+fn cell_text(value: &Value) -> String {
     match value {
         Value::Null => "<none>".into(),
         Value::String(text) => text.clone(),
@@ -87,7 +89,7 @@ fn plain(value: &Value) -> String {
     }
 }
 
-fn joined(parts: impl Iterator<Item = String>) -> String {
+fn abbreviated_list(parts: impl Iterator<Item = String>) -> String {
     match parts.collect::<Vec<_>>().as_slice() {
         [] => "<none>".into(),
         [a, b, c, more @ ..] if !more.is_empty() => format!("{a},{b},{c} + {} more...", more.len()),
@@ -95,22 +97,22 @@ fn joined(parts: impl Iterator<Item = String>) -> String {
     }
 }
 
-fn entries(object: &Value) -> String {
+fn data_count(object: &Value) -> String {
     ["data", "binaryData"].iter().filter_map(|field| Some(object[field].as_object()?.len())).sum::<usize>().to_string()
 }
 
-fn containers(pod: &Value) -> impl Iterator<Item = &Value> {
+fn container_statuses(pod: &Value) -> impl Iterator<Item = &Value> {
     elements(&pod["status"]["containerStatuses"])
 }
 
-fn pod_state(pod: &Value) -> String {
+fn pod_status(pod: &Value) -> String {
     if !pod["metadata"]["deletionTimestamp"].is_null() {
         return "Terminating".into();
     }
     let states =
-        containers(pod).flat_map(|container| ["waiting", "terminated"].map(|state| &container["state"][state]));
+        container_statuses(pod).flat_map(|container| ["waiting", "terminated"].map(|state| &container["state"][state]));
     let mut reasons = states.map(|state| &state["reason"]).chain([&pod["status"]["reason"]]);
-    plain(reasons.find(|reason| reason.is_string()).unwrap_or(&pod["status"]["phase"]))
+    cell_text(reasons.find(|reason| reason.is_string()).unwrap_or(&pod["status"]["phase"]))
 }
 
 fn age(object: &Value) -> String {

@@ -1,4 +1,7 @@
-//! Watches. Each holds only its place in the history, so a slow one costs nothing until it gets a 410.
+//! Serves watches from the copy.
+//!
+//! A watch keeps only its position in the view's history. A slow client therefore costs no memory, and gets a 410 once
+//! the history has moved past it.
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
@@ -7,27 +10,26 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use tokio::{sync::watch, time::Instant};
 
 use super::{
-    read::CHUNK_BYTES,
-    render,
-    render::{Head, Renderer},
-    request::Call,
-    response as reply,
-    response::{Answer, Refused},
+    render::{Renderer, TypedMetadata, write_json},
+    request::ApiRequest,
+    response::{self, ApiResult, CHUNK_BYTES, StatusError},
     select::Filter,
 };
 use crate::edge::{
     node::{
         Node,
-        store::view::{Event, Served},
+        store::view::{Event, VersionedObject},
     },
     resource::Resource,
 };
 
-const LONGEST: Duration = Duration::from_secs(3600);
-const BOOKMARK_EVERY: Duration = Duration::from_secs(30);
+const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
+const BOOKMARK_INTERVAL: Duration = Duration::from_secs(30);
 
-enum Line {
-    Change(&'static str, Served),
+enum WatchEvent {
+    Added(VersionedObject),
+    Modified(VersionedObject),
+    Deleted(VersionedObject),
     Bookmark { version: u64, ends_initial_events: bool },
     Expired,
 }
@@ -37,32 +39,38 @@ struct Watcher {
     renderer: Renderer,
     filter: Filter,
     changes: watch::Receiver<()>,
+    /// Every event up to this version has been sent, or is in `pending`.
     version: u64,
-    pending: VecDeque<Line>,
+    pending: VecDeque<WatchEvent>,
+    /// `None` if the client wants no bookmarks.
     next_bookmark: Option<Instant>,
-    ends: Instant,
+    deadline: Instant,
 }
 
-pub fn answer(node: Arc<Node>, resource: Resource, filter: Filter, call: &Call) -> Answer {
-    let (query, changes, view) = (&call.query, node.store.changes(), node.store.view());
+pub fn serve(node: Arc<Node>, resource: Resource, filter: Filter, request: &ApiRequest) -> ApiResult {
+    let (query, changes, view) = (&request.query, node.store.changes(), node.store.view());
     if !view.resources().contains_key(&resource.name()) {
-        return Err(Refused::unavailable());
+        return Err(StatusError::unavailable());
     }
-    let (mut pending, mut version) = (VecDeque::new(), query.version()?.unwrap_or(view.version()));
-    if query.initial_events.unwrap_or(query.version()?.is_none()) && version <= view.version() {
+    let requested_version = query.version()?;
+    let mut version = requested_version.unwrap_or(view.version());
+    let mut pending = VecDeque::new();
+    if query.send_initial_events.unwrap_or(requested_version.is_none()) && version <= view.version() {
         version = view.version();
-        let present = view.within(&resource.kind(), filter.namespace.as_deref());
-        let matching = present.filter(|(id, served)| filter.matches(id, &served.object));
+        let current = view.within(&resource.kind(), filter.namespace.as_deref());
+        let matching = current.filter(|(id, served)| filter.matches(id, &served.object));
         let mut initial: Vec<_> = matching.map(|(_, served)| served.clone()).collect();
         initial.sort_by_key(|served| served.version);
-        pending.extend(initial.into_iter().map(|served| Line::Change("ADDED", served)));
-        pending.extend(query.initial_events.map(|_| Line::Bookmark { version, ends_initial_events: true }));
+        pending.extend(initial.into_iter().map(WatchEvent::Added));
+        if query.send_initial_events.is_some() {
+            pending.push_back(WatchEvent::Bookmark { version, ends_initial_events: true });
+        }
     }
     drop(view);
     let watcher = Watcher {
-        renderer: Renderer::new(&resource, call)?,
-        next_bookmark: query.bookmarks.then(|| Instant::now() + BOOKMARK_EVERY),
-        ends: Instant::now() + query.timeout.unwrap_or(LONGEST).min(LONGEST),
+        renderer: Renderer::new(&resource, request)?,
+        next_bookmark: query.allow_bookmarks.then(|| Instant::now() + BOOKMARK_INTERVAL),
+        deadline: Instant::now() + query.timeout.unwrap_or(MAX_TIMEOUT).min(MAX_TIMEOUT),
         node,
         filter,
         changes,
@@ -70,89 +78,92 @@ pub fn answer(node: Arc<Node>, resource: Resource, filter: Filter, call: &Call) 
         pending,
     };
     let chunks = futures::stream::unfold(watcher, async |mut watcher| Some((watcher.next_chunk().await?, watcher)));
-    Ok(reply::json(StatusCode::OK, reply::streamed(chunks)))
+    Ok(response::json(StatusCode::OK, response::streamed_body(chunks)))
 }
 
 impl Watcher {
+    /// `None` ends the watch.
     async fn next_chunk(&mut self) -> Option<Vec<u8>> {
         while self.pending.is_empty() {
-            if Instant::now() >= self.ends {
-                return self.next_bookmark.take().map(|_| self.written(self.bookmark()));
+            if Instant::now() >= self.deadline {
+                // A last bookmark, if the client wants bookmarks, lets it resume without a new list.
+                self.next_bookmark.take()?;
+                self.queue_bookmark();
+                break;
             }
-            self.collect()?;
+            self.queue_new_events()?;
             if self.next_bookmark.is_some_and(|due| due <= Instant::now()) {
-                self.next_bookmark = Some(Instant::now() + BOOKMARK_EVERY);
-                self.pending.push_back(self.bookmark());
+                self.next_bookmark = Some(Instant::now() + BOOKMARK_INTERVAL);
+                self.queue_bookmark();
             }
             if self.pending.is_empty() {
-                let wake = self.next_bookmark.map_or(self.ends, |due| due.min(self.ends));
-                let _ = tokio::time::timeout_at(wake, self.changes.changed()).await;
+                let wake_at = self.next_bookmark.map_or(self.deadline, |due| due.min(self.deadline));
+                let _ = tokio::time::timeout_at(wake_at, self.changes.changed()).await;
             }
         }
         let mut chunk = Vec::new();
         while chunk.len() < CHUNK_BYTES
-            && let Some(line) = self.pending.pop_front()
+            && let Some(event) = self.pending.pop_front()
         {
-            chunk.append(&mut self.written(line));
+            self.write_event(&event, &mut chunk);
         }
         Some(chunk)
     }
 
-    fn bookmark(&self) -> Line {
-        Line::Bookmark { version: self.version, ends_initial_events: false }
+    fn queue_bookmark(&mut self) {
+        self.pending.push_back(WatchEvent::Bookmark { version: self.version, ends_initial_events: false });
     }
 
-    /// `None` if the kind is no longer copied. Its objects must not look deleted then.
-    fn collect(&mut self) -> Option<()> {
+    /// `None` if the kind is no longer copied. The watch must then end without reporting its objects as deleted.
+    fn queue_new_events(&mut self) -> Option<()> {
         let (view, resource) = (self.node.store.view(), self.renderer.resource.name());
         view.resources().get(&resource)?;
         match view.events_after(&resource, self.version) {
-            Some(events) => self.pending.extend(events.filter_map(|event| line_for(&self.filter, event))),
+            Some(events) => self.pending.extend(events.filter_map(|event| watch_event(&self.filter, event))),
             None => {
-                self.pending.push_back(Line::Expired);
-                (self.ends, self.next_bookmark) = (Instant::now(), None);
+                self.pending.push_back(WatchEvent::Expired);
+                (self.deadline, self.next_bookmark) = (Instant::now(), None);
             }
         }
         self.version = view.version();
         Some(())
     }
 
-    fn written(&self, line: Line) -> Vec<u8> {
-        let opening = |type_: &str| format!(r#"{{"type":"{type_}","object":"#).into_bytes();
-        let mut out;
-        match line {
-            Line::Change(type_, served) => {
-                out = opening(type_);
-                self.renderer.one(&served, &mut out);
+    fn write_event(&self, event: &WatchEvent, out: &mut Vec<u8>) {
+        let type_ = match event {
+            WatchEvent::Added(_) => "ADDED",
+            WatchEvent::Modified(_) => "MODIFIED",
+            WatchEvent::Deleted(_) => "DELETED",
+            WatchEvent::Bookmark { .. } => "BOOKMARK",
+            WatchEvent::Expired => "ERROR",
+        };
+        out.extend(format!(r#"{{"type":"{type_}","object":"#).as_bytes());
+        match event {
+            WatchEvent::Added(object) | WatchEvent::Modified(object) | WatchEvent::Deleted(object) => {
+                self.renderer.write_object(object, out);
             }
-            Line::Bookmark { version, ends_initial_events } => {
-                let metadata = ObjectMeta {
-                    resource_version: Some(version.to_string()),
-                    annotations: ends_initial_events
-                        .then(|| [("k8s.io/initial-events-end".into(), "true".into())].into()),
-                    ..ObjectMeta::default()
-                };
-                let (api_version, kind) = self.renderer.type_of_one();
-                out = opening("BOOKMARK");
-                render::append(&mut out, &Head { api_version, kind, metadata });
+            WatchEvent::Bookmark { version, ends_initial_events } => {
+                let mut metadata = ObjectMeta { resource_version: Some(version.to_string()), ..ObjectMeta::default() };
+                if *ends_initial_events {
+                    metadata.annotations = Some([("k8s.io/initial-events-end".into(), "true".into())].into());
+                }
+                let (api_version, kind) = self.renderer.object_type();
+                write_json(out, &TypedMetadata { api_version, kind, metadata });
             }
-            Line::Expired => {
-                out = opening("ERROR");
-                render::append(&mut out, &Refused::expired().into_status());
-            }
+            WatchEvent::Expired => write_json(out, &StatusError::expired().into_status()),
         }
         out.extend(b"}\n");
-        out
     }
 }
 
-/// An object that enters or leaves the selectors is added or deleted.
-fn line_for(filter: &Filter, event: &Event) -> Option<Line> {
+/// An object that starts or stops matching the selectors is reported as added or deleted.
+fn watch_event(filter: &Filter, event: &Event) -> Option<WatchEvent> {
     let old = event.old.as_ref().map(|old| &old.object).filter(|old| filter.matches(&event.id, old));
-    let (type_, object) = match (old, event.new.as_ref().filter(|new| filter.matches(&event.id, new))) {
-        (None, new) => ("ADDED", new?),
-        (Some(_), Some(new)) => ("MODIFIED", new),
-        (Some(old), None) => ("DELETED", old),
-    };
-    Some(Line::Change(type_, Served { version: event.version, object: object.clone() }))
+    let new = event.new.as_ref().filter(|new| filter.matches(&event.id, new));
+    let object = VersionedObject { version: event.version, object: new.or(old)?.clone() };
+    Some(match (old, new) {
+        (None, _) => WatchEvent::Added(object),
+        (_, None) => WatchEvent::Deleted(object),
+        (Some(_), Some(_)) => WatchEvent::Modified(object),
+    })
 }

@@ -10,7 +10,8 @@ use rustls::{
 
 use crate::{edge::tls::clients::verify_possession, util::tls};
 
-/// Checks only that the caller holds its certificate's key. Each request compares the certificate with the node's.
+/// Checks only that the caller holds its certificate's key. The certificate itself is compared with the node's at each
+/// request, because the node's certificate can rotate while a connection is open.
 #[derive(Debug)]
 pub struct AnyCertificate;
 

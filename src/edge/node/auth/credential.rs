@@ -1,4 +1,4 @@
-//! The node's own credential, as its kubeconfig gives it.
+//! The node's own credential, read from the kubelet's kubeconfig.
 
 use std::path::Path;
 
@@ -6,7 +6,10 @@ use rustls::pki_types::{PrivateKeyDer, pem::PemObject};
 
 use crate::{
     edge::{protocol::ClientCertificate, tls},
-    k8s::{client::Login, kubeconfig, kubeconfig::InlineSecrets},
+    k8s::{
+        client::Login,
+        kubeconfig::{self, InlineSecrets},
+    },
     util::error::Error,
 };
 
@@ -14,8 +17,16 @@ pub struct Credential {
     pub config: kube::Config,
     certificate: Vec<u8>,
     key: Vec<u8>,
-    /// Empty if there is none.
+    /// Empty if the kubeconfig has no token.
     pub token: String,
+}
+
+/// What a caller of the local API has presented to authenticate itself.
+#[derive(Clone, Copy)]
+pub struct Presented<'a> {
+    pub certificate: Option<&'a [u8]>,
+    /// Empty if the request has no bearer token.
+    pub token: &'a str,
 }
 
 impl Credential {
@@ -37,29 +48,35 @@ impl Credential {
     }
 
     pub fn client_certificate(&self) -> Option<ClientCertificate> {
-        let chain = Some(tls::certificates(&self.certificate)).filter(|chain| !chain.is_empty())?;
-        Some((chain, PrivateKeyDer::from_pem_slice(&self.key).ok()?))
+        let chain = tls::certificates(&self.certificate);
+        let key = PrivateKeyDer::from_pem_slice(&self.key).ok()?;
+        (!chain.is_empty()).then_some((chain, key))
     }
 
+    /// The node that the client certificate names, and the certificate's expiry in Unix seconds.
+    fn certified_node(&self) -> Option<(String, i64)> {
+        tls::certificates(&self.certificate).first().and_then(tls::node_in)
+    }
+
+    /// The name from `--node-name` or from the client certificate. If both give a name, they must agree.
     pub fn node_name(&self, flag: Option<&str>) -> Result<String, Error> {
-        let certified = tls::certificates(&self.certificate).first().and_then(tls::node_in).map(|(name, _)| name);
-        match (flag.map(|flag| flag.trim().to_lowercase()), certified) {
-            (Some(flag), Some(certified)) if flag != certified => {
-                Err(format!("--node-name is {flag}, but the kubeconfig is that of {certified}; mend one of them")
+        match (flag.map(|flag| flag.trim().to_lowercase()), self.certified_node()) {
+            (Some(flag), Some((certified, _))) if flag != certified => {
+                Err(format!("--node-name is {flag}, but the kubeconfig is that of {certified}; fix one of them").into())
+            }
+            (Some(name), _) | (None, Some((name, _))) => Ok(name),
+            (None, None) => {
+                Err("the kubeconfig's credential names no node; pass the kubelet's kubeconfig, or give --node-name"
                     .into())
             }
-            (flag, certified) => Ok(flag.or(certified).ok_or(
-                "the kubeconfig's credential names no node; pass the kubelet's kubeconfig, or give --node-name",
-            )?),
         }
     }
 
     pub fn has_expired(&self) -> bool {
-        let certified = tls::certificates(&self.certificate).first().and_then(tls::node_in);
-        certified.is_some_and(|(_, expiry)| expiry < k8s_openapi::jiff::Timestamp::now().as_second())
+        self.certified_node().is_some_and(|(_, expiry)| expiry < k8s_openapi::jiff::Timestamp::now().as_second())
     }
 
-    pub fn leads_to(&self, url: &str) -> bool {
+    pub fn has_server(&self, url: &str) -> bool {
         self.config.cluster_url.to_string().trim_end_matches('/') == url
     }
 
@@ -69,17 +86,10 @@ impl Credential {
                 == (&other.config.cluster_url, &other.config.root_cert, &other.config.proxy_url)
     }
 
-    /// No date is looked at: a credential that has expired, or a wrong clock, must not lock the kubelet out.
-    pub fn accepts(&self, shown: Shown) -> bool {
-        let own = tls::certificates(&self.certificate);
-        shown.certificate.is_some_and(|shown| own.first().is_some_and(|own| **own == *shown))
-            || (!self.token.is_empty() && tls::same_secret(shown.token.as_bytes(), self.token.as_bytes()))
+    /// Ignores expiry, because neither an expired credential nor a wrong clock may lock the kubelet out.
+    pub fn matches(&self, presented: Presented) -> bool {
+        let chain = tls::certificates(&self.certificate);
+        chain.first().is_some_and(|own| presented.certificate == Some(own.as_ref()))
+            || (!self.token.is_empty() && tls::same_secret(presented.token.as_bytes(), self.token.as_bytes()))
     }
-}
-
-/// What a caller of the local API has shown.
-#[derive(Clone, Copy)]
-pub struct Shown<'a> {
-    pub certificate: Option<&'a [u8]>,
-    pub token: &'a str,
 }

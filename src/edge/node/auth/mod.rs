@@ -1,7 +1,7 @@
-//! Who may call the local API, and the two kubeconfigs that lead to it.
+//! Authenticates the callers of the local API, and writes the two kubeconfigs that they use.
 
 mod any_certificate;
-pub mod credential;
+mod credential;
 
 use std::{
     net::{Ipv4Addr, SocketAddr},
@@ -10,53 +10,65 @@ use std::{
     time::{Duration, Instant},
 };
 
+use any_certificate::AnyCertificate;
 use base64::{
     Engine,
     prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD},
 };
+pub use credential::{Credential, Presented};
 use kube::config::{AuthInfo, Cluster, Context, Kubeconfig, NamedAuthInfo, NamedCluster, NamedContext};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
-use super::{
-    auth::{
-        any_certificate::AnyCertificate,
-        credential::{Credential, Shown},
-    },
-    state_dir::StateFolder,
-};
+use super::state_dir::StateDir;
 use crate::{
-    edge::{tls, tls::Authority},
+    edge::tls::{self, Authority},
     util::error::Error,
 };
 
-const LEADS_TO_ITSELF: &str = "the kubeconfig leads to the local API itself; pass one that leads to the API server";
-const LOCAL: &str = "moorline-edge";
-/// How long a replaced credential still counts. The kubelet looks for a new one every 10 seconds.
-const OVERLAP: Duration = Duration::from_secs(30);
+const POINTS_AT_ITSELF: &str = "the kubeconfig points at the local API itself; pass one that points at the API server";
+/// The name of the cluster, the user and the context in both kubeconfigs.
+const CONTEXT: &str = "moorline-edge";
+/// How long a replaced credential is still accepted. The kubelet looks for a new certificate every 10 seconds.
+const ROTATION_OVERLAP: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Caller {
+    /// Presented the node's own credential.
     Kubelet,
+    /// Presented the token in `reader.kubeconfig`, as kube-proxy and CoreDNS do.
     Reader,
 }
 
-pub struct Keyring {
-    pub current: watch::Sender<Arc<Credential>>,
+pub struct Authenticator {
+    /// The node's credential. Subscribers are woken when it rotates.
+    pub credential: watch::Sender<Arc<Credential>>,
     pub local_url: String,
-    /// The kubelet goes on using it for a moment after a rotation.
+    /// The credential before the last rotation, and when it was replaced.
     previous: Mutex<Option<(Arc<Credential>, Instant)>>,
-    reloading: tokio::sync::Mutex<()>,
+    reload_lock: tokio::sync::Mutex<()>,
     kubeconfig: Option<PathBuf>,
-    folder: StateFolder,
+    state_dir: StateDir,
     authority: Authority,
     reader_token: String,
 }
 
-impl Keyring {
+/// Loads the local API's CA, or generates a new CA if the saved one is missing or unusable.
+fn load_authority(state_dir: &StateDir) -> Result<Authority, Error> {
+    let saved = state_dir.read("local-ca.crt").zip(state_dir.read("local-ca.key"));
+    let authority = match saved.map(|(certificate, key)| Authority { certificate, key }) {
+        Some(saved) if saved.server(Vec::new(), Arc::new(AnyCertificate)).is_ok() => saved,
+        _ => Authority::generate("Moorline local API CA")?,
+    };
+    state_dir.write("local-ca.key", &authority.key)?;
+    state_dir.write("local-ca.crt", &authority.certificate)?;
+    Ok(authority)
+}
+
+impl Authenticator {
     pub fn open(
-        folder: &StateFolder,
+        state_dir: &StateDir,
         kubeconfig: Option<PathBuf>,
         credential: Credential,
         addresses: &[SocketAddr],
@@ -66,44 +78,86 @@ impl Keyring {
             address.set_ip(Ipv4Addr::LOCALHOST.into());
         }
         let local_url = format!("https://{address}");
-        if credential.leads_to(&local_url) {
-            return Err(LEADS_TO_ITSELF.into());
+        if credential.has_server(&local_url) {
+            return Err(POINTS_AT_ITSELF.into());
         }
-        let saved = folder.read("local-ca.crt").zip(folder.read("local-ca.key"));
-        let saved = saved.map(|(certificate, key)| Authority { certificate, key });
-        let authority = match saved.filter(|saved| saved.server(Vec::new(), Arc::new(AnyCertificate)).is_ok()) {
-            Some(saved) => saved,
-            None => Authority::generate("Moorline local API CA")?,
-        };
-        folder.write("local-ca.key", &authority.key)?;
-        folder.write("local-ca.crt", &authority.certificate)?;
-        let keyring = Self {
-            current: watch::Sender::new(Arc::new(credential)),
+        let authority = load_authority(state_dir)?;
+        let auth = Self {
+            credential: watch::Sender::new(Arc::new(credential)),
             local_url,
             previous: Mutex::default(),
-            reloading: Default::default(),
+            reload_lock: Default::default(),
             kubeconfig,
-            folder: folder.clone(),
+            state_dir: state_dir.clone(),
             reader_token: BASE64_URL_SAFE_NO_PAD.encode(authority.derive_secret("reader")),
             authority,
         };
-        let reader = AuthInfo { token: Some(keyring.reader_token.clone().into()), ..AuthInfo::default() };
-        keyring.write_kubeconfig("reader.kubeconfig", reader)?;
-        keyring.write_kubelet_kubeconfig()?;
-        Ok(keyring)
+        let reader = AuthInfo { token: Some(auth.reader_token.clone().into()), ..AuthInfo::default() };
+        auth.write_kubeconfig("reader.kubeconfig", reader)?;
+        auth.write_kubelet_kubeconfig()?;
+        Ok(auth)
     }
 
     pub fn acceptor(&self, addresses: &[SocketAddr]) -> Result<TlsAcceptor, Error> {
-        let usual = ["localhost", "127.0.0.1", "::1"].map(String::from);
-        let names = addresses.iter().map(|address| address.ip().to_string()).chain(usual).collect();
+        let loopback = ["localhost", "127.0.0.1", "::1"].map(String::from);
+        let names = addresses.iter().map(|address| address.ip().to_string()).chain(loopback).collect();
         let mut config = self.authority.server(names, Arc::new(AnyCertificate))?;
         config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
         Ok(Arc::new(config).into())
     }
 
+    pub async fn authenticate(&self, presented: Presented<'_>) -> Option<Caller> {
+        if self.credential.borrow().matches(presented) || self.matches_previous(presented) {
+            return Some(Caller::Kubelet);
+        }
+        if tls::same_secret(presented.token.as_bytes(), self.reader_token.as_bytes()) {
+            return Some(Caller::Reader);
+        }
+        if presented.certificate.is_some() || !presented.token.is_empty() {
+            // The kubelet may have rotated its credential since the last reload.
+            return self.reload().await.matches(presented).then_some(Caller::Kubelet);
+        }
+        if self.credential.borrow().has_expired() {
+            static LOGGED: Once = Once::new();
+            LOGGED.call_once(|| {
+                tracing::error!(
+                    "the node's certificate has expired, and a kubelet that rotates certificates does not present an \
+                     expired one; restart the kubelet with --rotate-certificates=false until the certificate is renewed"
+                );
+            });
+        }
+        None
+    }
+
+    fn matches_previous(&self, presented: Presented) -> bool {
+        let previous = self.previous.lock();
+        previous.as_ref().is_some_and(|(old, replaced)| replaced.elapsed() < ROTATION_OVERLAP && old.matches(presented))
+    }
+
+    /// Reads the kubeconfig again, and returns the credential to use. An unreadable kubeconfig changes nothing.
+    pub async fn reload(&self) -> Arc<Credential> {
+        let _guard = self.reload_lock.lock().await;
+        let current = self.credential.borrow().clone();
+        let new = match Credential::load(self.kubeconfig.as_deref()).await {
+            Ok(new) if !new.is_same(&current) => Arc::new(new),
+            _ => return current,
+        };
+        if new.has_server(&self.local_url) {
+            tracing::warn!("{POINTS_AT_ITSELF}; the previous kubeconfig stays in use");
+            return current;
+        }
+        tracing::info!("the node's credential has changed");
+        *self.previous.lock() = Some((current, Instant::now()));
+        self.credential.send_replace(new.clone());
+        if let Err(error) = self.write_kubelet_kubeconfig() {
+            tracing::warn!(%error, "cannot update kubelet.kubeconfig");
+        }
+        new
+    }
+
     fn write_kubelet_kubeconfig(&self) -> Result<(), Error> {
-        let mut user = self.current.borrow().config.auth_info.clone();
-        // Those who read this file run in other folders.
+        let mut user = self.credential.borrow().config.auth_info.clone();
+        // The kubelet has another working directory than this process.
         for file in [&mut user.client_certificate, &mut user.client_key, &mut user.token_file].into_iter().flatten() {
             *file = std::path::absolute(&*file)?.display().to_string();
         }
@@ -116,64 +170,16 @@ impl Keyring {
             certificate_authority_data: Some(BASE64_STANDARD.encode(&self.authority.certificate)),
             ..Cluster::default()
         };
-        let context = Context { cluster: LOCAL.into(), user: Some(LOCAL.into()), ..Context::default() };
+        let context = Context { cluster: CONTEXT.into(), user: Some(CONTEXT.into()), ..Context::default() };
         let kubeconfig = Kubeconfig {
             api_version: Some("v1".into()),
             kind: Some("Config".into()),
-            current_context: Some(LOCAL.into()),
-            clusters: vec![NamedCluster { name: LOCAL.into(), cluster: Some(cluster), ..Default::default() }],
-            contexts: vec![NamedContext { name: LOCAL.into(), context: Some(context), ..Default::default() }],
-            auth_infos: vec![NamedAuthInfo { name: LOCAL.into(), auth_info: Some(user), ..Default::default() }],
+            current_context: Some(CONTEXT.into()),
+            clusters: vec![NamedCluster { name: CONTEXT.into(), cluster: Some(cluster), ..Default::default() }],
+            contexts: vec![NamedContext { name: CONTEXT.into(), context: Some(context), ..Default::default() }],
+            auth_infos: vec![NamedAuthInfo { name: CONTEXT.into(), auth_info: Some(user), ..Default::default() }],
             ..Kubeconfig::default()
         };
-        self.folder.write(file, &serde_yaml::to_string(&kubeconfig)?)
-    }
-
-    /// Takes up a rotated credential. One that cannot be read leaves the last in use.
-    pub async fn reload(&self) -> Arc<Credential> {
-        let _one_at_a_time = self.reloading.lock().await;
-        let known = self.current.borrow().clone();
-        let Some(new) = Credential::load(self.kubeconfig.as_deref()).await.ok().filter(|new| !new.is_same(&known))
-        else {
-            return known;
-        };
-        if new.leads_to(&self.local_url) {
-            tracing::warn!("{LEADS_TO_ITSELF}; the last one stays in use");
-            return known;
-        }
-        tracing::info!("the node's credential has changed");
-        let new = Arc::new(new);
-        *self.previous.lock() = Some((known, Instant::now()));
-        self.current.send_replace(new.clone());
-        if let Err(error) = self.write_kubelet_kubeconfig() {
-            tracing::warn!("{error}");
-        }
-        new
-    }
-
-    pub async fn identify(&self, shown: Shown<'_>) -> Option<Caller> {
-        if self.current.borrow().accepts(shown)
-            || self
-                .previous
-                .lock()
-                .as_ref()
-                .is_some_and(|(old, replaced)| replaced.elapsed() < OVERLAP && old.accepts(shown))
-        {
-            return Some(Caller::Kubelet);
-        }
-        if tls::same_secret(shown.token.as_bytes(), self.reader_token.as_bytes()) {
-            return Some(Caller::Reader);
-        }
-        let has_shown_something = shown.certificate.is_some() || !shown.token.is_empty();
-        if !has_shown_something && self.current.borrow().has_expired() {
-            static SAID: Once = Once::new();
-            SAID.call_once(|| {
-                tracing::error!(
-                    "the node's certificate has expired, and a kubelet that rotates certificates then shows none; \
-                     restart it with --rotate-certificates=false until the certificate is renewed"
-                );
-            });
-        }
-        (has_shown_something && self.reload().await.accepts(shown)).then_some(Caller::Kubelet)
+        self.state_dir.write(file, &serde_yaml::to_string(&kubeconfig)?)
     }
 }

@@ -1,4 +1,4 @@
-//! Makes EndpointSlices true to the addresses and readiness of this node's pods.
+//! Does the EndpointSlice controller's work for this node's pods, from their local overrides.
 
 use std::{collections::BTreeMap, net::IpAddr};
 
@@ -11,44 +11,47 @@ use k8s_openapi::{
 };
 use serde_json::Value;
 
-use super::Pin;
+use super::pod::PodOverride;
 use crate::{
     edge::{
         item::SERVICE_NAME_LABEL,
-        node::objects::{Contents, Listing},
+        node::objects::ClusterObjects,
         object::{Id, Object, elements, text},
     },
     k8s::kind::{ENDPOINT_SLICE, POD, SERVICE},
 };
 
-pub type PinnedPod<'a> = (&'a Id, &'a Pin, &'a Value);
-
 fn family(address: &IpAddr) -> &'static str {
     if address.is_ipv4() { "IPv4" } else { "IPv6" }
 }
 
-fn conditions(pin: &Pin, terminating: bool, service: &Service) -> EndpointConditions {
-    let always = service.spec.as_ref().is_some_and(|spec| spec.publish_not_ready_addresses == Some(true));
-    let ready = !pin.addresses.is_empty() && (always || (pin.ready && !terminating));
-    EndpointConditions { ready: Some(ready), serving: Some(pin.ready), terminating: Some(terminating) }
+fn conditions(local: &PodOverride, terminating: bool, service: &Service) -> EndpointConditions {
+    let publishes_unready = service.spec.as_ref().is_some_and(|spec| spec.publish_not_ready_addresses == Some(true));
+    let ready = !local.addresses.is_empty() && (publishes_unready || (local.ready && !terminating));
+    EndpointConditions { ready: Some(ready), serving: Some(local.ready), terminating: Some(terminating) }
 }
 
-/// One of the cluster's slices as the pins have it, and the pods about which it was wrong. `None` if it is right.
-pub fn corrected_slice(contents: &Contents, pins: &BTreeMap<Id, Pin>, slice_id: &Id) -> Option<(Object, Vec<Id>)> {
-    let (objects, namespace) = (contents.objects(), slice_id.namespace());
-    let mut slice: Value = objects.get(slice_id)?.read();
+/// Applies the overrides to one of the cluster's EndpointSlices. Returns the result and the pods whose endpoints
+/// changed, or `None` if no endpoint did.
+pub fn corrected_slice(
+    cluster: &ClusterObjects,
+    overrides: &BTreeMap<Id, PodOverride>,
+    slice_id: &Id,
+) -> Option<(Object, Vec<Id>)> {
+    let namespace = slice_id.namespace();
+    let mut slice: Value = cluster.get(slice_id)?.read();
     let service_id = Id::new(&SERVICE, namespace, text(&slice["metadata"]["labels"][SERVICE_NAME_LABEL]));
-    let service: Service = objects.get(&service_id).map(Object::read).unwrap_or_default();
+    let service: Service = cluster.get(&service_id).map(Object::read).unwrap_or_default();
     let address_type = text(&slice["addressType"]).to_owned();
     let mut corrected = Vec::new();
     for endpoint in slice.get_mut("endpoints").and_then(Value::as_array_mut).into_iter().flatten() {
         let id = Id::new(&POD, namespace, text(&endpoint["targetRef"]["name"]));
-        let Some((pin, pod)) = pins.get(&id).zip(contents.own_pod(&id)) else { continue };
-        if pod.uid != pin.uid || endpoint["targetRef"]["uid"].as_str().is_some_and(|uid| uid != pin.uid) {
+        let (Some(local), Some(pod)) = (overrides.get(&id), cluster.own_pod(&id)) else { continue };
+        if pod.uid != local.uid || endpoint["targetRef"]["uid"].as_str().is_some_and(|uid| uid != local.uid) {
             continue;
         }
-        let address = pin.addresses.iter().find(|address| family(address) == address_type);
-        if correct_endpoint(endpoint, address, &conditions(pin, pod.is_terminating, &service)) {
+        let address = local.addresses.iter().find(|address| family(address) == address_type);
+        if correct_endpoint(endpoint, address, &conditions(local, pod.is_terminating, &service)) {
             corrected.push(id);
         }
     }
@@ -58,31 +61,12 @@ pub fn corrected_slice(contents: &Contents, pins: &BTreeMap<Id, Pin>, slice_id: 
     Some((Object::new(&ENDPOINT_SLICE, slice)?, corrected))
 }
 
-/// A slice for each Service and address of a pod for which the cluster has no endpoint.
-pub fn own_slices(contents: &Contents, pinned @ (id, pin, _): &PinnedPod) -> Vec<(Id, Object)> {
-    let mut slices = Vec::new();
-    let labels = contents.objects().get(*id).filter(|_| pin.reported).map(Object::labels).unwrap_or_default();
-    for service_id in contents.services_selecting(id.namespace(), &labels) {
-        let service: Service = contents.objects().get(service_id).map(Object::read).unwrap_or_default();
-        for address in &pin.addresses {
-            let is_for_it = |listing: &Listing| {
-                (&*listing.service, &*listing.address_type) == (service_id.name(), family(address))
-                    && listing.pod_uid.as_ref().is_none_or(|uid| *uid == pin.uid)
-            };
-            if !contents.listings(id).any(is_for_it) {
-                slices.extend(own_slice(&service, pinned, address, &contents.node));
-            }
-        }
-    }
-    slices
-}
-
-/// Returns whether that changed anything.
+/// Returns whether the endpoint changed.
 fn correct_endpoint(endpoint: &mut Value, address: Option<&IpAddr>, conditions: &EndpointConditions) -> bool {
-    let is_moved = address.is_some_and(|address| text(&endpoint["addresses"][0]).parse() != Ok(*address));
+    let has_moved = address.is_some_and(|address| text(&endpoint["addresses"][0]).parse() != Ok(*address));
     let was_ready = endpoint["conditions"]["ready"].as_bool().unwrap_or(true);
     let was_serving = endpoint["conditions"]["serving"].as_bool().unwrap_or(was_ready);
-    if !is_moved && (Some(was_ready), Some(was_serving)) == (conditions.ready, conditions.serving) {
+    if !has_moved && conditions.ready == Some(was_ready) && conditions.serving == Some(was_serving) {
         return false;
     }
     if let Some(address) = address {
@@ -92,37 +76,69 @@ fn correct_endpoint(endpoint: &mut Value, address: Option<&IpAddr>, conditions: 
     true
 }
 
-/// A slice for a pod that got its address when the cluster could no longer hear of it.
-fn own_slice(service: &Service, (id, pin, pod): &PinnedPod, address: &IpAddr, node: &str) -> Option<(Id, Object)> {
+/// Makes an EndpointSlice for each Service and address family in which the cluster does not list the pod. That happens
+/// when the pod gets its first address during an outage.
+pub fn local_slices(cluster: &ClusterObjects, id: &Id, local: &PodOverride, pod: &Value) -> Vec<(Id, Object)> {
+    let mut slices = Vec::new();
+    if !local.reported {
+        return slices;
+    }
+    let labels = cluster.get(id).map(Object::labels).unwrap_or_default();
+    for service_id in cluster.services_selecting(id.namespace(), &labels) {
+        let service: Service = cluster.get(service_id).map(Object::read).unwrap_or_default();
+        for address in &local.addresses {
+            let is_listed = cluster.endpoints_of(id).any(|endpoint| {
+                endpoint.service == service_id.name()
+                    && endpoint.address_type == family(address)
+                    && endpoint.pod_uid.as_ref().is_none_or(|uid| *uid == local.uid)
+            });
+            if !is_listed {
+                slices.extend(local_slice(&service, id, local, pod, address, &cluster.node));
+            }
+        }
+    }
+    slices
+}
+
+/// `None` if the Service does not serve the address's family.
+fn local_slice(
+    service: &Service,
+    id: &Id,
+    local: &PodOverride,
+    pod: &Value,
+    address: &IpAddr,
+    node: &str,
+) -> Option<(Id, Object)> {
     let (service_name, spec) = (service.metadata.name.as_ref()?, service.spec.as_ref()?);
-    spec.ip_families.iter().flatten().find(|served| *served == family(address))?;
+    if !spec.ip_families.iter().flatten().any(|served| served == family(address)) {
+        return None;
+    }
     let mut labels = service.metadata.labels.clone().unwrap_or_default();
     labels.insert(SERVICE_NAME_LABEL.into(), service_name.clone());
     labels.insert("endpointslice.kubernetes.io/managed-by".into(), "edge.moorline.dev".into());
     if spec.cluster_ip.as_deref() == Some("None") {
         labels.insert("service.kubernetes.io/headless".into(), String::new());
     }
-    let name = format!("{service_name}-{}-{}", pin.uid, family(address).to_lowercase());
+    let name = format!("{service_name}-{}-{}", local.uid, family(address).to_lowercase());
+    let is_in_subdomain = pod["spec"]["subdomain"] == **service_name;
     let endpoint = Endpoint {
         addresses: vec![address.to_string()],
-        conditions: Some(conditions(pin, !pod["metadata"]["deletionTimestamp"].is_null(), service)),
-        hostname: pod["spec"]["hostname"]
-            .as_str()
-            .filter(|_| pod["spec"]["subdomain"] == **service_name)
-            .map(Into::into),
+        conditions: Some(conditions(local, !pod["metadata"]["deletionTimestamp"].is_null(), service)),
+        hostname: if is_in_subdomain { pod["spec"]["hostname"].as_str().map(Into::into) } else { None },
         node_name: Some(node.into()),
         target_ref: Some(ObjectReference {
             kind: Some("Pod".into()),
             namespace: Some(id.namespace().into()),
             name: Some(id.name().into()),
-            uid: Some(pin.uid.clone()),
+            uid: Some(local.uid.clone()),
             ..ObjectReference::default()
         }),
         ..Endpoint::default()
     };
+    let slice_id = Id::new(&ENDPOINT_SLICE, id.namespace(), &name);
     let slice = EndpointSlice {
         metadata: ObjectMeta {
-            name: Some(name.clone()),
+            name: Some(name),
             namespace: Some(id.namespace().into()),
             labels: Some(labels),
             ..ObjectMeta::default()
@@ -131,12 +147,10 @@ fn own_slice(service: &Service, (id, pin, pod): &PinnedPod, address: &IpAddr, no
         endpoints: vec![endpoint],
         ports: Some(spec.ports.iter().flatten().filter_map(|port| target_port(port, pod)).collect()),
     };
-    Some((
-        Id::new(&ENDPOINT_SLICE, id.namespace(), &name),
-        Object::new(&ENDPOINT_SLICE, serde_json::to_value(slice).ok()?)?,
-    ))
+    Some((slice_id, Object::new(&ENDPOINT_SLICE, serde_json::to_value(slice).ok()?)?))
 }
 
+/// `None` if the Service names a port that the pod does not have.
 fn target_port(port: &ServicePort, pod: &Value) -> Option<EndpointPort> {
     let number = match &port.target_port {
         Some(IntOrString::String(name)) => {

@@ -1,34 +1,35 @@
-//! What the local API serves: objects with versions of this node's own, and their recent changes.
+//! What the local API serves: objects with local resource versions, and a history of recent changes for watches.
 //!
-//! The cluster's versions cannot serve: an old Secret may newly join the set, and the overlay has none.
+//! The cluster's resource versions would not do. A Secret with an old version can be added to the copy at any time,
+//! and an overridden object has no version in the cluster.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use k8s_openapi::jiff::Timestamp;
 
-use super::disk::Changes;
 use crate::{
     edge::{
+        node::objects::Changes,
         object::{Id, Object, within},
         resource::{DESCRIPTION, Resource},
     },
     k8s::kind::Kind,
 };
 
-/// Far above any revision of etcd, so that a version shows by itself who gave it out.
-const LOWEST_VERSION: u64 = 1_000_000_000_000_000;
-/// Skipped at each start, for versions that were given out and not saved.
+/// Far above any revision of etcd, so that a local version can be told from one of the cluster's.
+const MIN_LOCAL_VERSION: u64 = 1_000_000_000_000_000;
+/// This many versions are skipped at each start, to pass those that were served but never saved.
 const RESTART_GAP: u64 = 100_000;
-/// For each kind, besides the last transaction.
+/// The history limits of each kind. The latest transaction is always kept whole, whatever its size.
 const HISTORY_EVENTS: usize = 512;
 const HISTORY_BYTES: usize = 1 << 20;
 
-pub fn is_local(version: &str) -> bool {
-    version.parse().is_ok_and(|version: u64| version >= LOWEST_VERSION)
+pub fn is_local_version(version: &str) -> bool {
+    version.parse().is_ok_and(|version: u64| version >= MIN_LOCAL_VERSION)
 }
 
 #[derive(Clone)]
-pub struct Served {
+pub struct VersionedObject {
     pub version: u64,
     pub object: Object,
 }
@@ -37,12 +38,12 @@ pub struct Served {
 pub struct Event {
     pub version: u64,
     pub id: Id,
-    pub old: Option<Served>,
+    pub old: Option<VersionedObject>,
     pub new: Option<Object>,
 }
 
 impl Event {
-    /// The new object is counted with the event that replaces it.
+    /// Counts only the old object. The new object shares its memory with the view, or with a later event.
     fn bytes(&self) -> usize {
         self.old.as_ref().map_or(0, |old| old.object.json().len())
     }
@@ -53,13 +54,25 @@ struct History {
     events: VecDeque<Event>,
     bytes: usize,
     /// The version of the last event that was dropped.
-    forgotten: u64,
+    compacted: u64,
+}
+
+impl History {
+    fn compact(&mut self) {
+        while (self.events.len() > HISTORY_EVENTS || self.bytes > HISTORY_BYTES)
+            && let Some(oldest) = self.events.pop_front()
+        {
+            self.bytes -= oldest.bytes();
+            self.compacted = oldest.version;
+        }
+    }
 }
 
 pub struct View {
-    /// They exist, but their files cannot be read.
+    /// Objects that exist, but whose files cannot be read.
     pub damaged: BTreeSet<Id>,
-    objects: BTreeMap<Id, Served>,
+    objects: BTreeMap<Id, VersionedObject>,
+    /// The kinds in the copy, by `<apiVersion>/<plural>`.
     resources: BTreeMap<String, Resource>,
     histories: HashMap<String, History>,
     first_version: u64,
@@ -68,10 +81,10 @@ pub struct View {
 
 impl View {
     pub fn new(last_version: u64, objects: impl Iterator<Item = (Id, Object)>) -> Self {
-        // The clock carries versions over a wipe of the store.
+        // Starting from the clock keeps versions rising even if the store was wiped.
         let now = u64::try_from(Timestamp::now().as_microsecond()).unwrap_or(0);
-        let version = now.max(last_version.saturating_add(RESTART_GAP)).max(LOWEST_VERSION);
-        let objects = objects.map(|(id, object)| (id, Served { version, object })).collect();
+        let version = now.max(last_version.saturating_add(RESTART_GAP)).max(MIN_LOCAL_VERSION);
+        let objects = objects.map(|(id, object)| (id, VersionedObject { version, object })).collect();
         let mut view = Self {
             damaged: BTreeSet::new(),
             objects,
@@ -89,8 +102,8 @@ impl View {
         self.resources = described.map(|resource| (resource.name(), resource)).collect();
     }
 
-    /// The first transaction brings the whole set, and the descriptions with it.
-    pub fn is_whole(&self) -> bool {
+    /// The hub's first transaction brings the complete copy, including the descriptions of its kinds.
+    pub fn has_copy(&self) -> bool {
         !self.resources.is_empty()
     }
 
@@ -106,7 +119,7 @@ impl View {
         self.version = self.version.max(version);
     }
 
-    pub fn get(&self, id: &Id) -> Option<&Served> {
+    pub fn get(&self, id: &Id) -> Option<&VersionedObject> {
         self.objects.get(id)
     }
 
@@ -114,27 +127,33 @@ impl View {
         &'a self,
         kind: &Kind,
         namespace: Option<&str>,
-    ) -> impl Iterator<Item = (&'a Id, &'a Served)> + use<'a> {
+    ) -> impl Iterator<Item = (&'a Id, &'a VersionedObject)> + use<'a> {
         within(&self.objects, kind, namespace)
     }
 
-    /// `None` if the history does not reach from `version` to now.
+    /// `None` if `version` is older than the history, or in the future.
     pub fn events_after(
         &self,
         resource: &str,
         version: u64,
     ) -> Option<impl DoubleEndedIterator<Item = &Event> + use<'_>> {
         let history = self.histories.get(resource);
-        let oldest = history.map_or(0, |history| history.forgotten).max(self.first_version);
-        (oldest..=self.version).contains(&version).then(|| {
-            history.into_iter().flat_map(move |history| {
-                history.events.range(history.events.partition_point(|event| event.version <= version)..)
-            })
-        })
+        let oldest = history.map_or(0, |history| history.compacted).max(self.first_version);
+        if !(oldest..=self.version).contains(&version) {
+            return None;
+        }
+        Some(history.into_iter().flat_map(move |history| {
+            history.events.range(history.events.partition_point(|event| event.version <= version)..)
+        }))
     }
 
-    /// The objects of one kind as they were at `version`.
-    pub fn at(&self, resource: &Resource, namespace: Option<&str>, version: u64) -> Option<BTreeMap<Id, Served>> {
+    /// The objects of one kind as they were at `version`, found by undoing the later events.
+    pub fn list_at(
+        &self,
+        resource: &Resource,
+        namespace: Option<&str>,
+        version: u64,
+    ) -> Option<BTreeMap<Id, VersionedObject>> {
         let present = self.within(&resource.kind(), namespace);
         let mut objects: BTreeMap<_, _> = present.map(|(id, served)| (id.clone(), served.clone())).collect();
         let later = self.events_after(&resource.name(), version)?;
@@ -148,16 +167,10 @@ impl View {
     }
 
     pub fn apply(&mut self, changes: Changes) {
-        for history in self.histories.values_mut() {
-            while (history.events.len() > HISTORY_EVENTS || history.bytes > HISTORY_BYTES)
-                && let Some(oldest) = history.events.pop_front()
-            {
-                history.bytes -= oldest.bytes();
-                history.forgotten = oldest.version;
-            }
-        }
-        let (was_whole, has_descriptions) = (self.is_whole(), changes.keys().any(|id| id.is(&DESCRIPTION)));
-        // Deletions go last, so that an endpoint which moves between slices is never in neither.
+        self.histories.values_mut().for_each(History::compact);
+        let had_copy = self.has_copy();
+        let has_descriptions = changes.keys().any(|id| id.is(&DESCRIPTION));
+        // Deletions go last, so that an endpoint which moves between slices is never missing from both.
         let (puts, deletions): (Vec<_>, Vec<_>) = changes.into_iter().partition(|(_, new)| new.is_some());
         for (id, new) in puts.into_iter().chain(deletions) {
             if self.objects.get(&id).map(|served| served.object.hash) == new.as_ref().map(|new| new.hash) {
@@ -165,17 +178,17 @@ impl View {
             }
             self.version += 1;
             let old = match new.clone() {
-                Some(object) => self.objects.insert(id.clone(), Served { version: self.version, object }),
+                Some(object) => self.objects.insert(id.clone(), VersionedObject { version: self.version, object }),
                 None => self.objects.remove(&id),
             };
-            if was_whole {
+            if had_copy {
                 let history = self.histories.entry(id.resource().into()).or_default();
                 let event = Event { version: self.version, id, old, new };
                 history.bytes += event.bytes();
                 history.events.push_back(event);
             }
         }
-        if !was_whole {
+        if !had_copy {
             self.first_version = self.version;
         }
         if has_descriptions {
@@ -197,17 +210,17 @@ mod tests {
     }
 
     #[test]
-    fn the_history_gives_back_earlier_states_and_says_when_it_no_longer_can() {
+    fn earlier_versions_are_listed_until_they_are_compacted() {
         let mut view = View::new(0, Resource::built_in().filter_map(|resource| resource.description()));
         let services = view.resources()["v1/services"].clone();
         view.apply(service(0));
         let early = view.version();
         view.apply(service(1));
-        let then = view.at(&services, None, early).unwrap();
+        let then = view.list_at(&services, None, early).unwrap();
         assert_eq!(then.values().next().map(|served| &served.object), service(0).values().flatten().next());
 
         (2..HISTORY_EVENTS + 9).for_each(|revision| view.apply(service(revision)));
-        assert!(view.at(&services, None, early).is_none());
+        assert!(view.list_at(&services, None, early).is_none());
         assert!(view.events_after("v1/pods", early).is_some(), "a busy kind must not cost a quiet one its history");
         assert!(view.events_after("v1/pods", view.version() + 1).is_none());
     }

@@ -1,58 +1,57 @@
-//! The store's files. docs/edge-formats.md describes them.
-//!
-//! A database reuses the pages of what it deletes only in time. So each Secret and ConfigMap is a file of
-//! its own, written before the transaction that names it, and removed after the one that drops it.
+//! The store on disk: a redb database, called the index, and [`object_files`]. docs/edge-formats.md has the format.
+
+mod object_files;
+#[cfg(test)]
+mod tests;
 
 use std::{
-    collections::{BTreeMap, HashSet},
-    fs,
-    io::{self, Write},
-    path::{Path, PathBuf},
+    collections::BTreeMap,
+    fs, io,
+    panic::{AssertUnwindSafe, catch_unwind},
+    path::PathBuf,
 };
 
+use object_files::{ObjectFiles, has_own_file, remove};
 use redb::{Database, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition, backends::InMemoryBackend};
 
 use crate::{
     edge::{
-        node::{state_dir as files, state_dir::StateFolder},
+        node::{
+            objects::{Changes, Objects},
+            state_dir::{StateDir, create_private_dir, open_private_file},
+        },
         object::{Id, Object},
     },
-    k8s::kind::{CONFIG_MAP, SECRET},
-    util::{error::Error, files::sync_folder},
+    util::error::Error,
 };
 
 const FORMAT: &str = "1";
-/// The hash and the JSON, which is empty if it is in a file.
+/// Maps an id to the object's hash and JSON. The JSON is empty if the object has its own file.
 const OBJECTS: TableDefinition<&str, (u64, &[u8])> = TableDefinition::new("objects");
 const NOTES: TableDefinition<&str, &str> = TableDefinition::new("notes");
-const INDEX: &str = "index.redb";
-const DAMAGED: &str = "damaged.redb";
 const CACHE_BYTES: usize = 512 << 10;
-/// Files of more than this are stored only if as much space is left after them, so that small changes still fit.
-const HEADROOM_BYTES: usize = 256 << 10;
-const HEADROOM: &str = "headroom";
 const EIO: i32 = 5;
 
-pub type Objects = BTreeMap<Id, Object>;
-pub type Changes = BTreeMap<Id, Option<Object>>;
 pub type Notes = BTreeMap<String, String>;
 
 pub struct Disk {
-    folder: PathBuf,
     node: String,
-    /// `None` after a failed write, which may or may not have reached the disk.
+    index_path: PathBuf,
+    /// Where an index that cannot be used is moved to.
+    set_aside_path: PathBuf,
+    /// `None` if the index's content is not known, as after a failed write. The next write then rewrites all of it.
     database: Option<Database>,
-    /// The hashes of the objects whose files cannot be used. They stay in the index until they are replaced.
-    damaged: BTreeMap<Id, u64>,
+    files: ObjectFiles,
 }
 
-enum Fault {
-    /// Nothing is wrong with the files.
+enum LoadError {
+    /// The files may be intact, so they are left alone and the daemon exits.
     Unavailable(String),
+    /// The index is set aside, and the daemon starts without a copy.
     Damaged(String),
 }
 
-impl<E: Into<redb::Error>> From<E> for Fault {
+impl<E: Into<redb::Error>> From<E> for LoadError {
     fn from(error: E) -> Self {
         use io::ErrorKind::{InvalidData, IsADirectory, NotFound, PermissionDenied, UnexpectedEof};
         let is_damage = |error: &io::Error| {
@@ -67,66 +66,70 @@ impl<E: Into<redb::Error>> From<E> for Fault {
     }
 }
 
+fn is_disk_full(error: &redb::Error) -> bool {
+    matches!(error, redb::Error::Io(error) if error.kind() == io::ErrorKind::StorageFull)
+}
+
 fn builder() -> redb::Builder {
     let mut builder = Database::builder();
     builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true);
     builder
 }
 
-fn is_in_file(id: &Id) -> bool {
-    id.is(&SECRET) || id.is(&CONFIG_MAP)
-}
-
-/// Damage may have left a folder in a file's place.
-fn remove(path: &Path) {
-    let _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
-}
-
 impl Disk {
-    pub fn open(state: &StateFolder, node: &str) -> Result<(Self, Objects, Notes), Error> {
-        let mut disk =
-            Self { folder: state.path("store"), node: node.into(), database: None, damaged: BTreeMap::new() };
-        let loaded = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| disk.load()));
-        let (objects, notes) = match loaded.unwrap_or_else(|_| Err(Fault::Damaged("its index is unreadable".into()))) {
-            Ok(contents) => contents,
-            Err(Fault::Unavailable(why)) => {
-                return Err(format!("cannot open the store in {} ({why}); mend that", disk.folder.display()).into());
+    pub fn open(state_dir: &StateDir, node: &str) -> Result<(Self, Objects, Notes), Error> {
+        let dir = state_dir.path("store");
+        let mut disk = Self {
+            node: node.into(),
+            index_path: dir.join("index.redb"),
+            set_aside_path: state_dir.path("damaged.redb"),
+            database: None,
+            files: ObjectFiles { dir, damaged: BTreeMap::new() },
+        };
+        // redb can panic on a corrupt file.
+        let loaded = catch_unwind(AssertUnwindSafe(|| disk.load()))
+            .unwrap_or_else(|_| Err(LoadError::Damaged("its index is unreadable".into())));
+        let (objects, notes) = match loaded {
+            Ok(loaded) => loaded,
+            Err(LoadError::Unavailable(cause)) => {
+                let dir = disk.files.dir.display();
+                return Err(format!("cannot open the store in {dir} ({cause}); fix that and start again").into());
             }
-            Err(Fault::Damaged(why)) => {
-                let aside = state.path(DAMAGED);
-                tracing::error!(
-                    "the store cannot be used ({why}); it is set aside as {}, and the hub will fill a new one",
-                    aside.display()
-                );
-                (disk.database, disk.damaged) = Default::default();
-                remove(&aside);
-                fs::rename(disk.folder.join(INDEX), &aside)
-                    .map_err(|error| format!("cannot make {} ({error}); check that disk", aside.display()))?;
+            Err(LoadError::Damaged(cause)) => {
+                disk.set_index_aside(&cause)?;
                 Default::default()
             }
         };
-        disk.sweep(objects.iter());
+        disk.files.remove_unused(&disk.index_path, objects.iter());
         Ok((disk, objects, notes))
     }
 
-    fn connect(&self) -> Result<Database, redb::Error> {
-        files::make_folder(&self.folder)?;
-        let path = self.folder.join(INDEX);
-        // Made here, so that it is private from its first byte.
-        files::private_file().open(&path)?;
-        Ok(builder().create(path)?)
+    fn set_index_aside(&mut self, cause: &str) -> Result<(), Error> {
+        let aside = self.set_aside_path.display();
+        tracing::error!(cause, "the store cannot be used; it is set aside as {aside}, and the hub will fill a new one");
+        (self.database, self.files.damaged) = Default::default();
+        remove(&self.set_aside_path);
+        let moved = fs::rename(&self.index_path, &self.set_aside_path);
+        Ok(moved.map_err(|error| format!("cannot make {aside} ({error}); check that disk"))?)
     }
 
-    fn load(&mut self) -> Result<(Objects, Notes), Fault> {
-        match self.connect() {
+    fn open_database(&self) -> Result<Database, redb::Error> {
+        create_private_dir(&self.files.dir)?;
+        // redb would create the file with the default permissions.
+        open_private_file(&self.index_path)?;
+        Ok(builder().create(&self.index_path)?)
+    }
+
+    fn load(&mut self) -> Result<(Objects, Notes), LoadError> {
+        match self.open_database() {
             Ok(database) => {
-                let contents = self.read(&database)?;
+                let loaded = self.read(&database)?;
                 self.database = Some(database);
-                Ok(contents)
+                Ok(loaded)
             }
-            // Opening writes, which a full disk must not make a reason to start no pod.
-            Err(redb::Error::Io(error)) if error.kind() == io::ErrorKind::StorageFull => {
-                let (bytes, memory) = (fs::read(self.folder.join(INDEX))?, InMemoryBackend::new());
+            // Opening a database writes to it. Pods must start on a full disk too, so a copy is opened in memory.
+            Err(error) if is_disk_full(&error) => {
+                let (bytes, memory) = (fs::read(&self.index_path)?, InMemoryBackend::new());
                 memory.set_len(bytes.len() as u64).and_then(|()| memory.write(0, &bytes)).map_err(|_| error)?;
                 self.read(&builder().create_with_backend(memory)?)
             }
@@ -134,7 +137,7 @@ impl Disk {
         }
     }
 
-    fn read(&mut self, database: &Database) -> Result<(Objects, Notes), Fault> {
+    fn read(&mut self, database: &Database) -> Result<(Objects, Notes), LoadError> {
         let transaction = database.begin_read()?;
         let (mut objects, mut notes) = (Objects::new(), Notes::new());
         if transaction.list_tables()?.next().is_none() {
@@ -147,142 +150,90 @@ impl Disk {
         for (name, expected) in [("format", FORMAT), ("node", &self.node)] {
             let found = notes.remove(name).unwrap_or_default();
             if found != expected {
-                return Err(Fault::Damaged(format!("its {name} is {found}, not {expected}")));
+                return Err(LoadError::Damaged(format!("its {name} is {found}, not {expected}")));
             }
         }
         for entry in transaction.open_table(OBJECTS)?.iter()? {
             let (id, value) = entry?;
             let (id, (hash, json)) = (Id::from(id.value()), value.value());
             if json.is_empty() {
-                objects.extend(self.read_file(&id, hash).map(|object| (id, object)));
+                objects.extend(self.files.read(&id, hash).map(|object| (id, object)));
                 continue;
             }
-            let object = Object::from_json(json.into()).filter(|object| object.hash == hash);
-            objects.insert(id.clone(), object.ok_or_else(|| Fault::Damaged(format!("{id} is not as it was written")))?);
+            match Object::from_json(json.into()) {
+                Some(object) if object.hash == hash => objects.insert(id, object),
+                _ => return Err(LoadError::Damaged(format!("{id} does not match its hash"))),
+            };
         }
         Ok((objects, notes))
     }
 
-    fn read_file(&mut self, id: &Id, hash: u64) -> Option<Object> {
-        let file = self.file_of(hash);
-        let cause = match fs::read(&file).map(Object::from_json) {
-            Ok(Some(object)) if object.hash == hash => return Some(object),
-            Ok(_) => "it is not as it was written".into(),
-            Err(error) => error.to_string(),
-        };
-        tracing::error!(
-            "the file {} of {id} is damaged ({cause}); pods that need it cannot start until the uplink brings it again, \
-             and the rest of the copy is served",
-            file.display()
-        );
-        self.damaged.insert(id.clone(), hash);
-        None
-    }
-
     pub fn damaged(&self) -> impl Iterator<Item = (&Id, u64)> {
-        self.damaged.iter().map(|(id, hash)| (id, *hash))
+        self.files.damaged.iter().map(|(id, hash)| (id, *hash))
     }
 
-    fn file_of(&self, hash: u64) -> PathBuf {
-        self.folder.join(format!("{hash:016x}.json"))
-    }
-
-    /// Removes every file that holds none of these objects.
-    fn sweep<'a>(&self, objects: impl Iterator<Item = (&'a Id, &'a Object)>) {
-        // A file that could not be read may be readable at the next start.
-        let hashes = objects.filter(|(id, _)| is_in_file(id)).map(|(_, kept)| kept.hash);
-        let kept: HashSet<_> = hashes.chain(self.damaged.values().copied()).map(|hash| self.file_of(hash)).collect();
-        let is_stray = |path: &Path| !path.ends_with(INDEX) && !kept.contains(path);
-        for entry in fs::read_dir(&self.folder).into_iter().flatten().flatten().filter(|entry| is_stray(&entry.path()))
-        {
-            remove(&entry.path());
-        }
-    }
-
-    /// Stores `changes` to `present`, and the notes that are named, all or nothing. A name with no note removes it.
+    /// Atomically applies `changes` to the `current` objects and saves `changed_notes`. A changed note that `notes`
+    /// lacks is deleted.
     pub fn write(
         &mut self,
-        present: &Objects,
+        current: &Objects,
         changes: &Changes,
         notes: &Notes,
-        names: &[&str],
+        changed_notes: &[&str],
     ) -> Result<(), redb::Error> {
-        // A store that was deleted under this process is written anew too.
-        self.database.take_if(|_| !self.folder.join(INDEX).exists());
-        let is_anew = self.database.is_none();
-        let unchanged = || present.iter().filter(|(id, _)| !changes.contains_key(*id));
-        let changed = || changes.iter().filter_map(|(id, object)| Some((id, object.as_ref()?)));
-        let mut to_store: Vec<_> = changed().collect();
-        if is_anew {
-            to_store.extend(unchanged());
+        // Someone may have deleted the store while this process was running.
+        if !self.index_path.exists() {
+            self.database = None;
         }
-        let has_files = is_anew || changes.keys().any(is_in_file);
+        let is_rewrite = self.database.is_none();
+        let unchanged = || current.iter().filter(|(id, _)| !changes.contains_key(*id));
+        let changed = || changes.iter().filter_map(|(id, object)| Some((id, object.as_ref()?)));
+        let mut to_write: Vec<_> = changed().collect();
+        if is_rewrite {
+            to_write.extend(unchanged());
+        }
+        let affects_files = is_rewrite || changes.keys().any(has_own_file);
 
-        // Files come first, so that one which does not fit leaves the index open.
-        let mut made = Vec::new();
-        let written = if has_files { self.write_files(&to_store, &mut made) } else { Ok(()) };
-        let failure = match written {
-            Ok(()) => self.write_index(&to_store, changes, notes, names).err(),
-            Err(error) => Some(error.into()),
-        };
-        if let Some(error) = failure {
-            // After any other failure the index may name the files.
-            if matches!(&error, redb::Error::Io(error) if error.kind() == io::ErrorKind::StorageFull)
-                || self.database.is_some()
-            {
-                made.iter().for_each(|file| remove(file));
+        // Files come first, so that a file which does not fit leaves the database open and untouched.
+        let mut created = Vec::new();
+        let result = if affects_files { self.files.write(&to_write, &mut created) } else { Ok(()) };
+        let result =
+            result.map_err(Into::into).and_then(|()| self.write_index(&to_write, changes, notes, changed_notes));
+        if let Err(error) = result {
+            // After any other failure the transaction may have reached the disk, and then it needs the new files.
+            if is_disk_full(&error) || self.database.is_some() {
+                created.iter().for_each(|path| remove(path));
             }
             return Err(error);
         }
-        self.damaged.retain(|id, _| !changes.contains_key(id));
-        if has_files {
-            self.sweep(unchanged().chain(changed()));
+        self.files.damaged.retain(|id, _| !changes.contains_key(id));
+        if affects_files {
+            self.files.remove_unused(&self.index_path, unchanged().chain(changed()));
         }
         Ok(())
     }
 
-    fn write_files(&self, objects: &[(&Id, &Object)], made: &mut Vec<PathBuf>) -> io::Result<()> {
-        files::make_folder(&self.folder)?;
-        let mut bytes = 0;
-        for (id, object) in objects.iter().filter(|(id, _)| is_in_file(id)) {
-            let file = self.file_of(object.hash);
-            if self.damaged.contains_key(*id) {
-                remove(&file);
-            }
-            if !file.exists() {
-                files::replace(&file, object.json())?;
-                bytes += object.json().len();
-                made.push(file);
-            }
-        }
-        if bytes > HEADROOM_BYTES {
-            let probe = self.folder.join(HEADROOM);
-            let has_room =
-                files::private_file().open(&probe).and_then(|mut file| file.write_all(&vec![1; HEADROOM_BYTES]));
-            remove(&probe);
-            has_room?;
-        }
-        sync_folder(&self.folder)
-    }
-
+    /// Leaves `self.database` empty if it fails.
     fn write_index(
         &mut self,
         objects: &[(&Id, &Object)],
         changes: &Changes,
         notes: &Notes,
-        names: &[&str],
+        changed_notes: &[&str],
     ) -> Result<(), redb::Error> {
-        let is_anew = self.database.is_none();
-        let database = self.database.take().map_or_else(|| self.connect(), Ok)?;
+        let (database, is_rewrite) = match self.database.take() {
+            Some(database) => (database, false),
+            None => (self.open_database()?, true),
+        };
         let transaction = database.begin_write()?;
         {
             let (mut object_table, mut note_table) = (transaction.open_table(OBJECTS)?, transaction.open_table(NOTES)?);
-            let mut names = names.to_vec();
-            if is_anew {
+            let mut changed_notes = changed_notes.to_vec();
+            if is_rewrite {
                 object_table.retain(|_, _| false)?;
                 note_table.retain(|_, _| false)?;
-                names.extend(notes.keys().map(String::as_str));
-                for (id, hash) in &self.damaged {
+                changed_notes.extend(notes.keys().map(String::as_str));
+                for (id, hash) in &self.files.damaged {
                     object_table.insert(id.as_str(), (*hash, &[][..]))?;
                 }
             }
@@ -290,10 +241,10 @@ impl Disk {
                 object_table.remove(id.as_str())?;
             }
             for (id, object) in objects {
-                object_table
-                    .insert(id.as_str(), (object.hash, if is_in_file(id) { &[][..] } else { object.json() }))?;
+                let json = if has_own_file(id) { &[][..] } else { object.json() };
+                object_table.insert(id.as_str(), (object.hash, json))?;
             }
-            for name in names {
+            for name in changed_notes {
                 match notes.get(name) {
                     Some(note) => note_table.insert(name, note.as_str())?,
                     None => note_table.remove(name)?,
@@ -307,77 +258,15 @@ impl Disk {
         Ok(())
     }
 
-    /// Removes the files themselves, so that no page of them stays.
+    /// Removes the database's file and not just its rows, so that no token stays behind in a free page.
     pub fn erase(&mut self) -> io::Result<()> {
-        (self.database, self.damaged) = Default::default();
-        let _ = fs::remove_file(self.folder.join(INDEX));
-        fs::remove_dir_all(&self.folder)
+        (self.database, self.files.damaged) = Default::default();
+        let _ = fs::remove_file(&self.index_path);
+        fs::remove_dir_all(&self.files.dir)
     }
 
-    /// It may hold tokens.
-    pub fn erase_damaged(&self) {
-        let _ = fs::remove_file(self.folder.with_file_name(DAMAGED));
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::{
-        edge::node::{overrides::Overlay, store::Store, tokens::Purpose},
-        k8s::kind::SERVICE,
-    };
-
-    const SERVICE_JSON: &[u8] = br#"{"metadata":{"name":"a"},"kind":"Service"}"#;
-    const SECRET_JSON: &[u8] = br#"{"metadata":{"name":"a"},"kind":"Secret"}"#;
-    const OVERLAY: &str = r#"{"pods":{"v1/pods/shop/a":{"uid":"u","addresses":["10.0.0.1"],"ready":true,"reported":true,"status":{}}},"nodeStatus":null}"#;
-    const TOKENS: &str = r#"[[{"account":{"namespace":"shop","name":"default"},"pod":"a","podUid":"u","audiences":[],"seconds":3607},"t"]]"#;
-
-    /// Lays a store out by hand, as version 1 did.
-    fn sample(format: &str) -> (tempfile::TempDir, StateFolder) {
-        let scratch = tempfile::tempdir().unwrap();
-        let store = scratch.path().join("store");
-        fs::create_dir(&store).unwrap();
-        fs::write(store.join("6a3ab93ba31557ca.json"), SECRET_JSON).unwrap();
-        let database = Database::create(store.join("index.redb")).unwrap();
-        let transaction = database.begin_write().unwrap();
-        let mut objects = transaction.open_table(TableDefinition::<&str, (u64, &[u8])>::new("objects")).unwrap();
-        objects.insert("v1/services/shop/a", (0xb2b08ea151d113c3, SERVICE_JSON)).unwrap();
-        objects.insert("v1/secrets/shop/a", (0x6a3ab93ba31557ca, &[][..])).unwrap();
-        let mut notes = transaction.open_table(TableDefinition::<&str, &str>::new("notes")).unwrap();
-        for (name, note) in [("format", format), ("node", "shop-1"), ("overlay", OVERLAY), ("tokens", TOKENS)] {
-            notes.insert(name, note).unwrap();
-        }
-        drop((objects, notes));
-        transaction.commit().unwrap();
-        let folder = StateFolder::open(scratch.path()).unwrap();
-        (scratch, folder)
-    }
-
-    #[test]
-    fn a_store_of_version_1_is_read() {
-        let (_scratch, folder) = sample("1");
-        let (_, objects, notes) = Disk::open(&folder, "shop-1").unwrap();
-        assert_eq!(
-            [&SERVICE, &SECRET].map(|kind| objects[&Id::new(kind, "shop", "a")].json()),
-            [SERVICE_JSON, SECRET_JSON]
-        );
-        let overlay: Overlay = serde_json::from_str(&notes["overlay"]).unwrap();
-        assert_eq!(serde_json::to_string(&overlay).unwrap(), OVERLAY);
-        let tokens: Vec<(Purpose, String)> = serde_json::from_str(&notes["tokens"]).unwrap();
-        assert_eq!(serde_json::to_string(&tokens).unwrap(), TOKENS);
-    }
-
-    #[test]
-    fn a_store_of_a_later_version_or_of_another_node_is_set_aside_until_the_copy_is_dropped() {
-        for (format, node) in [("2", "shop-1"), ("1", "shop-2")] {
-            let (_scratch, folder) = sample(format);
-            let store = Store::open(&folder, node, &Default::default()).unwrap();
-            assert!(store.with_objects(|objects| objects.is_empty()));
-            assert!(folder.path("damaged.redb").exists());
-            assert!(!folder.path("store/6a3ab93ba31557ca.json").exists());
-            store.clear();
-            assert!(!folder.path("damaged.redb").exists());
-        }
+    /// An index that was set aside may hold tokens too.
+    pub fn erase_set_aside_index(&self) {
+        let _ = fs::remove_file(&self.set_aside_path);
     }
 }

@@ -1,0 +1,168 @@
+//! Serves the requests that the copy cannot answer.
+//!
+//! They go to the API server. While it is unreachable, those that the kubelet depends on are answered locally. None is
+//! replayed later: the kubelet sends again whatever still matters once it sees the cluster's state.
+
+use std::sync::Arc;
+
+use http::{Method, StatusCode, header};
+use k8s_openapi::{
+    api::{
+        authentication::v1::{TokenRequest, TokenRequestStatus},
+        coordination::v1::Lease,
+    },
+    apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
+    jiff::{SignedDuration, Timestamp},
+};
+
+use super::{
+    body,
+    forward::{self, Timeout},
+    render::TypedMetadata,
+    request::{ApiRequest, Target},
+    response::{self, ApiResponse, ApiResult, Reason, StatusError},
+    status_patch,
+};
+use crate::{
+    edge::{
+        node::{Node, tokens::TokenKey, upstream::NODE_LEASE_NAMESPACE},
+        resource::{CSI_NODE, SERVICE_ACCOUNT},
+    },
+    k8s::kind::{EVENT, Kind, LEASE, NODE, POD},
+};
+
+static CORE_EVENT: Kind = Kind::new("v1", "Event", "events");
+/// The lifetime that is claimed for a saved token. It is short, so that the kubelet soon asks for a new token.
+const SAVED_TOKEN_LIFETIME: SignedDuration = SignedDuration::from_secs(60);
+
+/// A request that can be answered offline.
+#[derive(Clone, Copy)]
+enum KubeletRequest {
+    CreateToken,
+    PatchPodStatus,
+    PatchNodeStatus,
+    RegisterNode,
+    GetLease,
+    PatchEvent,
+    /// A create or update of the node's Lease, its CSINode or an Event. The kubelet needs only its own body back.
+    Echo,
+}
+
+impl KubeletRequest {
+    fn classify(node: &Node, request: &ApiRequest, target: &Target) -> Option<Self> {
+        if request.query.dry_run || request.query.watch {
+            return None;
+        }
+        let is_own = target.name.as_ref().is_none_or(|name| *name == node.name);
+        let is_own_lease = is_own && target.is(&LEASE) && target.namespace.as_deref() == Some(NODE_LEASE_NAMESPACE);
+        let is_own_csi_node = is_own && target.is(&CSI_NODE);
+        let is_event = target.is(&CORE_EVENT) || target.is(&EVENT);
+        Some(match (&request.method, target.subresource.as_deref()) {
+            (&Method::POST, Some("token")) if target.is(&SERVICE_ACCOUNT) => Self::CreateToken,
+            (&Method::PATCH, Some("status")) if target.is(&POD) => Self::PatchPodStatus,
+            (&Method::PATCH, Some("status")) if target.is(&NODE) && is_own => Self::PatchNodeStatus,
+            (&Method::POST, None) if target.is(&NODE) => Self::RegisterNode,
+            (&Method::GET, None) if is_own_lease && target.name.is_some() => Self::GetLease,
+            (&Method::PATCH, None) if is_event => Self::PatchEvent,
+            (&Method::POST | &Method::PUT, None) if is_own_lease || is_own_csi_node || is_event => Self::Echo,
+            _ => return None,
+        })
+    }
+}
+
+pub async fn serve(node: &Arc<Node>, request: &ApiRequest, target: &Target) -> ApiResult {
+    let kind = KubeletRequest::classify(node, request, target);
+    if let Some(translated) = forward::translate_version(node, request, target).await?
+        && let Some(response) = serve_online(node, &translated, target, kind).await
+    {
+        return Ok(response);
+    }
+    match kind {
+        Some(kind) if node.store.has_copy() => serve_offline(node, request, target, kind),
+        _ => Err(StatusError::unavailable()),
+    }
+}
+
+/// Forwards the request, and saves what a later outage will need. `None` if the API server cannot be reached.
+async fn serve_online(
+    node: &Arc<Node>,
+    request: &ApiRequest,
+    target: &Target,
+    kind: Option<KubeletRequest>,
+) -> Option<ApiResponse> {
+    match kind {
+        Some(KubeletRequest::CreateToken) => {
+            let response = forward::buffered(node, request).await?;
+            if response.status().is_success()
+                && let Some(key) = token_key(request, target)
+            {
+                node.tokens.save(&node.store, key, response.body());
+            }
+            Some(response.map(response::full_body))
+        }
+        Some(KubeletRequest::PatchPodStatus) => {
+            let response = forward::buffered(node, request).await?;
+            if response.status().is_success() {
+                status_patch::record_accepted(node, request, target);
+            }
+            Some(response.map(response::full_body))
+        }
+        Some(_) => forward::streamed(node, request, Timeout::Short).await,
+        None if request.query.watch => {
+            let response = forward::streamed(node, request, Timeout::Default).await?;
+            // Ending the watch when the copy arrives moves its client over to the copy before any outage.
+            Some(response.map(|body| response::body_until(body, wait_until_copied(node.clone(), target.resource()))))
+        }
+        None => forward::streamed(node, request, Timeout::Default).await,
+    }
+}
+
+async fn wait_until_copied(node: Arc<Node>, resource: String) {
+    let _ = node.store.changes().wait_for(|()| node.store.view().resources().contains_key(&resource)).await;
+}
+
+fn serve_offline(node: &Node, request: &ApiRequest, target: &Target, kind: KubeletRequest) -> ApiResult {
+    // No object in the cluster has this version, so the first write after the outage gets an ordinary conflict.
+    let metadata = ObjectMeta {
+        name: target.name.clone(),
+        namespace: target.namespace.clone(),
+        resource_version: Some("1".into()),
+        ..ObjectMeta::default()
+    };
+    match kind {
+        KubeletRequest::CreateToken => saved_token(node, request, target).ok_or_else(StatusError::unavailable),
+        KubeletRequest::PatchPodStatus | KubeletRequest::PatchNodeStatus => {
+            status_patch::apply_offline(node, request, target)
+        }
+        KubeletRequest::RegisterNode => {
+            Err(StatusError::new(Reason::AlreadyExists, format!("nodes \"{}\" already exists", node.name)))
+        }
+        KubeletRequest::GetLease => Ok(response::object(StatusCode::OK, &Lease { metadata, spec: None })),
+        KubeletRequest::PatchEvent => {
+            let api_version = if target.is(&EVENT) { &EVENT.api_version } else { &CORE_EVENT.api_version };
+            Ok(response::object(StatusCode::OK, &TypedMetadata { api_version, kind: "Event", metadata }))
+        }
+        KubeletRequest::Echo => {
+            let status = if request.method == Method::POST { StatusCode::CREATED } else { StatusCode::OK };
+            let mut echo = response::json(status, response::full_body(request.body.clone()));
+            if let Some(content_type) = request.headers.get(header::CONTENT_TYPE) {
+                echo.headers_mut().insert(header::CONTENT_TYPE, content_type.clone());
+            }
+            Ok(echo)
+        }
+    }
+}
+
+fn token_key(request: &ApiRequest, target: &Target) -> Option<TokenKey> {
+    TokenKey::new(target.id().key(), body::token_spec(&request.body)?)
+}
+
+fn saved_token(node: &Node, request: &ApiRequest, target: &Target) -> Option<ApiResponse> {
+    let key = token_key(request, target)?;
+    let status = TokenRequestStatus {
+        token: node.tokens.get(&key)?,
+        expiration_timestamp: Time(Timestamp::now().checked_add(SAVED_TOKEN_LIFETIME).ok()?),
+    };
+    let issued = TokenRequest { spec: key.spec(), status: Some(status), ..TokenRequest::default() };
+    Some(response::object(StatusCode::CREATED, &issued))
+}
