@@ -17,6 +17,7 @@ use super::{
     records::ProviderError,
 };
 use crate::{
+    api::reasons::dns::DnsReason,
     controller::{Queue, conditions, conditions::READY},
     daemon::metrics::Metrics,
     k8s::{cache::Cache, key::ObjectKey, view},
@@ -288,7 +289,7 @@ impl Ledger {
         match (book.open.get(&slot.name), &book.health) {
             (None, _) => Progress::Accepted,
             (Some(_), Some(Err(fault))) => Progress::Failed(ProviderError::new(
-                "ProviderError",
+                DnsReason::ProviderError,
                 format!("DnsProvider {}: {}", slot.provider, fault.message),
             )),
             (Some(Some(fault)), _) => Progress::Failed(fault.clone()),

@@ -6,7 +6,7 @@ use k8s_openapi::jiff::Timestamp;
 
 use super::{model::holders::end_of_grace, name::Name};
 use crate::{
-    api::FirstRead,
+    api::{FirstRead, reasons::dns::DnsReason},
     controller::{conditions, conditions::READY},
     k8s::view,
 };
@@ -46,7 +46,9 @@ impl Leftovers {
                 lacks_zone: false,
             },
             // A release that kept no such record has been using it.
-            None if status.owner_id.is_none() && ready.is_some_and(|ready| ready.reason == "Connected") => {
+            None if status.owner_id.is_none()
+                && ready.is_some_and(|ready| ready.reason == DnsReason::Connected.as_str()) =>
+            {
                 Self { first_read: Some(created), ..Self::default() }
             }
             _ => Self::default(),

@@ -2,6 +2,7 @@
 
 use super::records::ProviderError;
 use crate::{
+    api::reasons::dns::DnsReason,
     k8s::view,
     settings::{OWNER_ID_ANNOTATION, is_valid_owner_id},
 };
@@ -19,7 +20,7 @@ pub fn in_use(
     if !is_valid_owner_id(id) {
         let rule = "at most 63 letters, digits, dots, dashes and underscores";
         return Err(ProviderError::new(
-            "Invalid",
+            DnsReason::Invalid,
             format!("The annotation {OWNER_ID_ANNOTATION} must be {rule}. Fix it."),
         ));
     }
@@ -39,7 +40,7 @@ mod tests {
             (true, " east\n", Ok("east")),
             (false, "east", Ok("configured")),
             (true, "", Ok("configured")),
-            (true, "a,provider=b", Err("Invalid")),
+            (true, "a,provider=b", Err(DnsReason::Invalid)),
         ] {
             let provider = view(&json!({"metadata": {"annotations": {OWNER_ID_ANNOTATION: annotation}}}));
             let id = in_use("configured", is_default, Some(&provider));

@@ -64,7 +64,7 @@ pub struct Problem {
 
 impl Problem {
     fn new(name: &str, ProviderError { reason, message }: ProviderError) -> Self {
-        Self { name: name.into(), reason, message }
+        Self { name: name.into(), reason: reason.into(), message }
     }
 }
 
@@ -171,7 +171,7 @@ impl Snapshot {
     ) -> Result<(), Error> {
         session.provider.check().await?;
         let wanted: Vec<Name> = self.model.claims.at(provider).map(|(name, _)| name.clone()).collect();
-        let survey = session.provider.survey(&wanted).await?;
+        let survey = session.provider.list(&wanted).await?;
         let names: BTreeSet<_> = survey.held.keys().cloned().chain(wanted).collect();
         session.known.end_read(survey.held);
         for name in names {

@@ -3,6 +3,7 @@
 use std::{fmt, net::IpAddr, sync::Arc};
 
 use super::name::Name;
+use crate::api::reasons::dns::DnsReason;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Type {
@@ -108,12 +109,12 @@ impl Records {
 /// A reason for a condition, with its cause and cure.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ProviderError {
-    pub reason: &'static str,
+    pub reason: DnsReason,
     pub message: String,
 }
 
 impl ProviderError {
-    pub fn new(reason: &'static str, message: impl Into<String>) -> Self {
+    pub fn new(reason: DnsReason, message: impl Into<String>) -> Self {
         Self { reason, message: message.into() }
     }
 }

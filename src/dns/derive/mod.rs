@@ -24,10 +24,10 @@ use wishes::{Rules, ServiceSync, Wishes};
 use super::{
     Shared,
     budget::{self, Budgeted},
-    model::{LIMIT_EXCEEDED, Provider},
+    model::Provider,
 };
 use crate::{
-    api::{AddressType, AnnotationStyle, DnsBinding, DnsBindingSpec},
+    api::{AddressType, AnnotationStyle, DnsBinding, DnsBindingSpec, reasons::dns::DnsReason},
     controller::{
         Queue,
         queue::Outcome,
@@ -155,14 +155,16 @@ impl Deriver<'_> {
                 Identity { kind: key.0.kind(), namespace: key.1.namespace(), name: &key.1.name, uid: &parent.uid };
             if parent.shape == Shape::Unread {
                 let note = budget::explanation(key.0.kind().plural.as_ref());
-                writer.warn(identity, LIMIT_EXCEEDED, &format!("Its DnsBindings are not kept current. {note}")).await;
+                writer
+                    .warn(identity, DnsReason::LimitExceeded, &format!("Its DnsBindings are not kept current. {note}"))
+                    .await;
                 return Ok(None);
             }
             let any_external = self.external_nodes.load(Ordering::Relaxed) > 0;
             let node_addresses = if any_external { AddressType::External } else { AddressType::Internal };
             let Wishes { bindings, warnings } = self.rules.wishes(parent, node_addresses);
             for warning in warnings.iter().take(MAX_WARNINGS) {
-                writer.warn(identity, "BadAnnotation", warning).await;
+                writer.warn(identity, DnsReason::BadAnnotation, warning).await;
             }
             for (role, spec) in bindings {
                 let name = child_for(identity, &role, spec.as_ref(), &children, &wanted);

@@ -6,7 +6,7 @@ use k8s_openapi::jiff::Timestamp;
 
 use super::{FINALIZER, Leader, annotations::Annotate};
 use crate::{
-    api::{DnsBindingStatus, NameProblem, PublishedRecord},
+    api::{DnsBindingStatus, NameProblem, PublishedRecord, reasons::dns::DnsReason},
     controller::{
         conditions,
         conditions::{ConditionUpdate, READY},
@@ -114,7 +114,7 @@ fn plan(model: &Model, ledger: &Ledger, binding: &Binding, now: Timestamp) -> Pl
         let is_real = !is_lost && model.providers.get(&slot.provider).is_some_and(|provider| !provider.spec.dry_run);
         tally.outside |= is_real && (ledger.awaits_successor(model, slot) || !tally.is_accepted(ledger, slot));
     }
-    let is_unrouted = tally.faults.iter().any(|(_, fault)| fault.reason == "NoProvider");
+    let is_unrouted = tally.faults.iter().any(|(_, fault)| fault.reason == DnsReason::NoProvider);
     // Until its provider is restored too, the finalizer may be all that shows that this binding held its names.
     let finalizer = tally.outside || (is_unrouted && binding.came_with_finalizer());
     let (generation, mut annotate) = (object.meta.generation, Annotate::default());
@@ -151,7 +151,7 @@ fn plan(model: &Model, ledger: &Ledger, binding: &Binding, now: Timestamp) -> Pl
     status.admitted = Some(binding.size).filter(|size| *size != Default::default() || status.record_count > 0);
     let problem = |(name, fault): (String, ProviderError)| NameProblem {
         name: clipped(&name, 1024),
-        reason: fault.reason.into(),
+        reason: fault.reason.as_str().into(),
         message: clipped(&fault.message, 2048),
     };
     status.problems = tally.faults.into_iter().map(problem).collect();
@@ -172,8 +172,8 @@ impl Tally {
         match ledger.progress(slot) {
             Progress::Accepted => return true,
             Progress::Pending => self.pending = true,
-            Progress::Failed(ProviderError { reason: "ZoneRefused", message }) => {
-                self.fail(&slot.name, &ProviderError::new("ProviderError", message));
+            Progress::Failed(ProviderError { reason: DnsReason::ZoneRefused, message }) => {
+                self.fail(&slot.name, &ProviderError::new(DnsReason::ProviderError, message));
             }
             Progress::Failed(fault) => self.fail(&slot.name, &fault),
         }
@@ -202,11 +202,11 @@ impl Tally {
         self.capped_at = self.capped_at.or(claim.capped.then_some(claim.limit));
         if provider.is_builtin() && provider.spec.dry_run {
             let message = format!("DnsProvider {} is in dry run, so this name is not served.", slot.provider);
-            self.fail(&slot.name, &ProviderError::new("DryRun", message));
+            self.fail(&slot.name, &ProviderError::new(DnsReason::DryRun, message));
         } else if wanted.frozen || self.is_accepted(ledger, slot) {
             self.list(slot, &claim.records, if binding.is_frozen() { LISTED_WHILE_FROZEN } else { LISTED });
         } else if self.status.records.len() < LISTED.0
-            && !matches!(ledger.progress(slot), Progress::Failed(ProviderError { reason: "Conflict", .. }))
+            && !matches!(ledger.progress(slot), Progress::Failed(ProviderError { reason: DnsReason::Conflict, .. }))
         {
             // A change that failed has left the earlier records in place.
             let earlier = binding.object.status.records.iter();
@@ -239,7 +239,7 @@ impl Tally {
         }
     }
 
-    fn verdict(&self, binding: &Binding) -> ConditionUpdate {
+    fn verdict(&self, binding: &Binding) -> ConditionUpdate<DnsReason> {
         let object = &binding.object;
         if let Some((name, fault)) = self.faults.first() {
             let mut message = format!("{name}: {}", fault.message);
@@ -255,26 +255,26 @@ impl Tally {
             return ConditionUpdate::new_false(fault.reason, message);
         }
         match (&object.spec, self.capped_at) {
-            (Err(message), _) => ConditionUpdate::new_false("Invalid", message),
+            (Err(message), _) => ConditionUpdate::new_false(DnsReason::Invalid, message),
             _ if binding.is_frozen() => {
-                ConditionUpdate::new_true("Suspended", "Its records stay as they are until suspend is unset.")
+                ConditionUpdate::new_true(DnsReason::Suspended, "Its records stay as they are until suspend is unset.")
             }
             _ if self.status.record_count == 0 => ConditionUpdate::new_false(
-                "NoAddresses",
+                DnsReason::NoAddresses,
                 "The source has no address to publish. Check its selector and addressType, and that something is Ready.",
             ),
             _ if binding.falls_back => ConditionUpdate::new_true(
-                "NoneReady",
+                DnsReason::NoneReady,
                 "No matching node is Ready, so all are published. Set whenNoneReady: Withdraw to publish none.",
             ),
             (_, Some(limit)) => ConditionUpdate::new_true(
-                "Capped",
+                DnsReason::Capped,
                 format!("A stable subset of {limit} addresses per name and family is published. See maxAddresses."),
             ),
             _ if self.delegated => {
-                ConditionUpdate::new_true("Delegated", "The records are in DNSEndpoints, for external-dns.")
+                ConditionUpdate::new_true(DnsReason::Delegated, "The records are in DNSEndpoints, for external-dns.")
             }
-            _ => ConditionUpdate::new_true("Published", "Every record is published."),
+            _ => ConditionUpdate::new_true(DnsReason::Published, "Every record is published."),
         }
     }
 }

@@ -4,7 +4,7 @@ use k8s_openapi::jiff::Timestamp;
 
 use super::{FINALIZER, Leader, annotations::Annotate};
 use crate::{
-    api::{DnsProviderStatus, ZoneStatus},
+    api::{DnsProviderStatus, ZoneStatus, reasons::dns::DnsReason},
     controller::{
         conditions,
         conditions::{ConditionUpdate, READY},
@@ -68,12 +68,12 @@ fn plan(model: &Model, ledger: &Ledger, object: &view::DnsProvider, observed: Ob
     let (name, generation) = (&object.meta.key.name, object.meta.generation);
     let (ready, finalizer) = match Provider::of(object) {
         Err(message) => (
-            Some(ConditionUpdate::new_false("Invalid", message)),
+            Some(ConditionUpdate::new_false(DnsReason::Invalid, message)),
             object.meta.has_finalizer(FINALIZER) && !object.meta.deleting,
         ),
         Ok(provider) if model.providers.get(name).is_none_or(|known| !known.is_same(&provider)) => return None,
         Ok(Provider { flaw: Some(flaw), deleting: false, spec, .. }) => {
-            (Some(ConditionUpdate::new_false("Invalid", flaw)), spec.builtin.is_none())
+            (Some(ConditionUpdate::new_false(DnsReason::Invalid, flaw)), spec.builtin.is_none())
         }
         Ok(provider) if provider.is_builtin() => (Some(builtin(model, &provider)), false),
         Ok(provider) => outside(model, ledger, &provider, clock)?,
@@ -107,17 +107,17 @@ fn plan(model: &Model, ledger: &Ledger, object: &view::DnsProvider, observed: Ob
 
 const DRY_RUN: &str = "Nothing is changed until dryRun is unset. `moorline plan` shows what would be.";
 
-fn builtin(model: &Model, provider: &Provider) -> ConditionUpdate {
+fn builtin(model: &Model, provider: &Provider) -> ConditionUpdate<DnsReason> {
     if provider.spec.dry_run {
-        return ConditionUpdate::new_true("DryRun", DRY_RUN);
+        return ConditionUpdate::new_true(DnsReason::DryRun, DRY_RUN);
     }
     let mut servers = provider.zones.iter().filter_map(|zone| Some((zone, &model.providers.serving(zone)?.name)));
     match servers.find(|(_, server)| **server != provider.name) {
         Some((zone, other)) => ConditionUpdate::new_false(
-            "Conflict",
+            DnsReason::Conflict,
             format!("DnsProvider {other} already serves {zone}. Remove the zone from one."),
         ),
-        None => ConditionUpdate::new_true("Serving", "Every replica of the operator answers for its zones."),
+        None => ConditionUpdate::new_true(DnsReason::Serving, "Every replica of the operator answers for its zones."),
     }
 }
 
@@ -127,7 +127,7 @@ fn outside(
     ledger: &Ledger,
     provider: &Provider,
     clock: Clock,
-) -> Option<(Option<ConditionUpdate>, bool)> {
+) -> Option<(Option<ConditionUpdate<DnsReason>>, bool)> {
     let book = ledger.book(&provider.name)?;
     if provider.deleting {
         let stuck = book.health.iter().filter_map(|health| health.as_ref().err());
@@ -135,7 +135,8 @@ fn outside(
         let mut open = book.open.keys().map(|name| Slot { provider: provider.name.clone(), name: name.clone() });
         let handing_over = || {
             let message = "Another DnsProvider has yet to accept its names. If that lasts, mend that one.";
-            open.any(|slot| ledger.awaits_successor(model, &slot)).then(|| ProviderError::new("ProviderError", message))
+            open.any(|slot| ledger.awaits_successor(model, &slot))
+                .then(|| ProviderError::new(DnsReason::ProviderError, message))
         };
         let way_out = "Deletion waits until its records are removed; to leave them, set deletionPolicy: Retain.";
         let verdict = fault
@@ -145,10 +146,10 @@ fn outside(
     }
     let verdict = book.health.as_ref().map(|health| match health {
         Err(fault) => ConditionUpdate::new_false(fault.reason, &fault.message),
-        Ok(_) if provider.spec.dry_run => ConditionUpdate::new_true("DryRun", DRY_RUN),
+        Ok(_) if provider.spec.dry_run => ConditionUpdate::new_true(DnsReason::DryRun, DRY_RUN),
         Ok(remark) => {
             let spared = book.leftovers.remark(clock).map(|spared| spared + " ").unwrap_or_default();
-            ConditionUpdate::new_true("Connected", format!("It can be reached. {spared}{remark}").trim_end())
+            ConditionUpdate::new_true(DnsReason::Connected, format!("It can be reached. {spared}{remark}").trim_end())
         }
     });
     Some((verdict, true))

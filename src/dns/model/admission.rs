@@ -7,12 +7,12 @@ use super::{
     Model,
     binding::Binding,
     nodes::GroupId,
-    quota::{LIMIT_EXCEEDED, Usage},
+    quota::Usage,
     size::measure,
     source::{self, Source},
 };
 use crate::{
-    api::{AdmittedSize, DnsBindingSpec},
+    api::{AdmittedSize, DnsBindingSpec, reasons::dns::DnsReason},
     controller::{conditions, conditions::READY},
     dns::{budget, records::ProviderError},
     k8s::{key::ObjectKey, view},
@@ -26,7 +26,8 @@ pub fn is_observed(object: &view::DnsBinding) -> bool {
 /// The leader's refusal of the present spec, if the status has one.
 pub fn recorded_refusal(object: &view::DnsBinding) -> Option<ProviderError> {
     let ready = conditions::find(&object.status.conditions, READY)?;
-    (is_observed(object) && ready.reason == LIMIT_EXCEEDED).then(|| ProviderError::new(LIMIT_EXCEEDED, &ready.message))
+    (is_observed(object) && ready.reason == DnsReason::LimitExceeded.as_str())
+        .then(|| ProviderError::new(DnsReason::LimitExceeded, &ready.message))
 }
 
 /// Whether the status says that the present spec was admitted. Releases before the limits wrote no `admitted`.
@@ -65,7 +66,9 @@ impl Model {
         let (mut growth, mut source_unread) = (None, false);
         let verdict = match (&object.spec, recorded) {
             _ if binding.gone => Ok(AdmittedSize::default()),
-            (Err(message), _) if budget::is_left_out(&object) => Err(ProviderError::new(LIMIT_EXCEEDED, message)),
+            (Err(message), _) if budget::is_left_out(&object) => {
+                Err(ProviderError::new(DnsReason::LimitExceeded, message))
+            }
             (Err(_), _) => Ok(binding.size),
             (Ok(_), Some(refusal)) => Err(refusal),
             (Ok(spec), None) => self.judge(key, spec, &mut growth),

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use super::{FINALIZER, claims::Slot, holders::Holders, nodes::GroupId};
 use crate::{
-    api::{AdmittedSize, DnsBindingSpec, DnsBindingStatus},
+    api::{AdmittedSize, DnsBindingSpec, DnsBindingStatus, reasons::dns::DnsReason},
     dns::records::ProviderError,
     k8s::{key::ObjectKey, view},
 };
@@ -102,7 +102,7 @@ impl Binding {
     /// Whether it was restored with the finalizer and has yet to reach its provider. It had records in the backup.
     pub fn came_with_finalizer(&self) -> bool {
         let status = self.holdings();
-        let lacks_provider = status.problems.iter().any(|problem| problem.reason == "NoProvider");
+        let lacks_provider = status.problems.iter().any(|problem| problem.reason == DnsReason::NoProvider.as_str());
         self.object.meta.has_finalizer(FINALIZER) && (status.conditions.is_empty() || lacks_provider)
     }
 

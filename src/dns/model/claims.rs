@@ -7,6 +7,7 @@ use std::{
 
 use super::{binding::Binding, holders::Holders, ring::Ring};
 use crate::{
+    api::reasons::dns::DnsReason,
     dns::{
         name::Name,
         records::{Records, Value},
@@ -211,7 +212,7 @@ enum Hold {
 fn hold(binding: &Binding, Slot { provider, name }: &Slot, claim: &Claim) -> Hold {
     let status = binding.holdings();
     let is_listed = status.records.iter().any(|record| *record.name == **name && *record.provider == **provider);
-    if status.problems.iter().any(|problem| *problem.name == **name && problem.reason == "Conflict") {
+    if status.problems.iter().any(|problem| *problem.name == **name && problem.reason == DnsReason::Conflict.as_str()) {
         Hold::None
     } else if is_listed || status.held_names.iter().any(|title| title.split_once('/') == Some((provider, name))) {
         Hold::VeryName

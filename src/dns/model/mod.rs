@@ -36,7 +36,6 @@ use jobs::Jobs;
 use k8s_openapi::jiff::Timestamp;
 use nodes::Nodes;
 pub use providers::{MARKER_LABEL, Provider, Providers, type_name};
-pub use quota::LIMIT_EXCEEDED;
 use quota::Quota;
 
 use super::{
@@ -44,6 +43,7 @@ use super::{
     views::{Exposure, Namespace, Service, Slice},
 };
 use crate::{
+    api::reasons::dns::DnsReason,
     k8s::{key::ObjectKey, view},
     settings::dns_limits::DnsLimits,
     util::multimap::MultiMap,
@@ -159,7 +159,7 @@ impl Model {
                 holders::HELD_BY,
             ),
         };
-        Some(ProviderError::new("Conflict", message))
+        Some(ProviderError::new(DnsReason::Conflict, message))
     }
 
     /// The holder of a slot, once its status says so. Until then an older binding could still take the name.

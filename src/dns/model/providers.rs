@@ -6,7 +6,7 @@ use k8s_openapi::jiff::Timestamp;
 
 use super::seniority;
 use crate::{
-    api::{BuiltinProvider, DnsProviderSpec},
+    api::{BuiltinProvider, DnsProviderSpec, reasons::dns::DnsReason},
     dns::{address::ServerAddress, name, name::Name, records::ProviderError},
     k8s::{
         selector::{Labels, Selector},
@@ -54,7 +54,10 @@ impl Provider {
 
     /// Its names in a misspelt zone look unwanted, so nothing outside is changed until it is mended.
     pub fn check_usable(&self) -> Result<(), ProviderError> {
-        self.flaw.as_ref().filter(|_| !self.deleting).map_or(Ok(()), |flaw| Err(ProviderError::new("Invalid", flaw)))
+        self.flaw
+            .as_ref()
+            .filter(|_| !self.deleting)
+            .map_or(Ok(()), |flaw| Err(ProviderError::new(DnsReason::Invalid, flaw)))
     }
 
     fn new(name: Arc<str>, spec: DnsProviderSpec) -> Result<Self, String> {
@@ -92,7 +95,7 @@ impl Provider {
     }
 
     pub fn admit(&self, name: &Name, namespace: &str, labels: &Labels) -> Result<(), ProviderError> {
-        let refuse = |cause: String| Err(ProviderError::new("NotAllowed", cause));
+        let refuse = |cause: String| Err(ProviderError::new(DnsReason::NotAllowed, cause));
         let provider = &self.name;
         if !self.namespaces.matches(labels) {
             return refuse(format!(
@@ -231,7 +234,7 @@ impl Providers {
     }
 
     pub fn route(&self, name: &Name, asked: Option<&str>) -> Result<&Arc<Provider>, ProviderError> {
-        let none = |message: String| ProviderError::new("NoProvider", message);
+        let none = |message: String| ProviderError::new(DnsReason::NoProvider, message);
         let Some(asked) = asked.map(str::trim).filter(|asked| !asked.is_empty()) else {
             return self
                 .best(name, |_| true)

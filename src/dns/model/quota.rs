@@ -6,9 +6,13 @@ use std::{
 };
 
 use super::nodes::GroupId;
-use crate::{api::AdmittedSize, dns::records::ProviderError, k8s::key::ObjectKey, settings::dns_limits::DnsLimits};
+use crate::{
+    api::{AdmittedSize, reasons::dns::DnsReason},
+    dns::records::ProviderError,
+    k8s::key::ObjectKey,
+    settings::dns_limits::DnsLimits,
+};
 
-pub const LIMIT_EXCEEDED: &str = "LimitExceeded";
 /// A node in a group takes several times the memory of a value.
 const VALUES_PER_SELECTED_NODE: u64 = 4;
 
@@ -76,7 +80,7 @@ impl Quota {
             "The binding would take {whose} past the limit of {limit} {what}. What it had published stays. Make the \
              bindings smaller, or raise spec.dns.limits.{setting} in the MoorlineConfig."
         );
-        Err(ProviderError::new(LIMIT_EXCEEDED, message))
+        Err(ProviderError::new(DnsReason::LimitExceeded, message))
     }
 
     /// A limit that is already passed, as when it has been lowered, stops only what would add to it.

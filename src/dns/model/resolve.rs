@@ -11,7 +11,7 @@ use super::{
     source::Source,
 };
 use crate::{
-    api::DnsBindingSpec,
+    api::{DnsBindingSpec, reasons::dns::DnsReason},
     dns::{
         name,
         name::Name,
@@ -53,11 +53,14 @@ pub fn max_nodes(spec: &DnsBindingSpec, ports: usize) -> Option<usize> {
 
 pub fn too_many() -> ProviderError {
     let limits = format!("{MAX_NAMES} names or {MAX_CONSUL_INSTANCES} Consul instances");
-    ProviderError::new("TooManyNames", format!("The binding comes to over {limits}. Use fewer names, nodes or ports."))
+    ProviderError::new(
+        DnsReason::TooManyNames,
+        format!("The binding comes to over {limits}. Use fewer names, nodes or ports."),
+    )
 }
 
 fn invalid(fault: impl std::fmt::Display) -> ProviderError {
-    ProviderError::new("InvalidName", format!("It is not a usable DNS name: {fault}. Mend it."))
+    ProviderError::new(DnsReason::InvalidName, format!("It is not a usable DNS name: {fault}. Mend it."))
 }
 
 pub fn admit(model: &Model, binding: &view::DnsBinding, provider: &Provider, name: &Name) -> Result<(), ProviderError> {
@@ -161,7 +164,10 @@ impl<'a> Resolver<'a> {
             add(name, if provider.deleting { Records::default() } else { records }, capped);
         }
         if provider.deleting {
-            return Err(ProviderError::new("NoProvider", format!("DnsProvider {} is being deleted.", provider.name)));
+            return Err(ProviderError::new(
+                DnsReason::NoProvider,
+                format!("DnsProvider {} is being deleted.", provider.name),
+            ));
         }
         Ok(())
     }

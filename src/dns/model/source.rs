@@ -5,11 +5,10 @@ use std::{collections::HashMap, sync::Arc};
 use super::{
     Model,
     nodes::{Choice, Group},
-    quota::LIMIT_EXCEEDED,
     ring::Ring,
 };
 use crate::{
-    api::{AdmittedSize, DnsBindingSpec, DnsSource, WhenNoneReady},
+    api::{AdmittedSize, DnsBindingSpec, DnsSource, WhenNoneReady, reasons::dns::DnsReason},
     dns::{
         budget,
         name::Name,
@@ -27,7 +26,7 @@ pub fn choice(source: &DnsSource) -> Option<Result<Choice, String>> {
 }
 
 pub fn unread() -> ProviderError {
-    ProviderError::new(LIMIT_EXCEEDED, budget::explanation("Services or EndpointSlices"))
+    ProviderError::new(DnsReason::LimitExceeded, budget::explanation("Services or EndpointSlices"))
 }
 
 impl Model {
@@ -85,18 +84,19 @@ impl<'a> Source<'a> {
         }
         let Some(group) = group else {
             let cause = choice(&spec.source).and_then(Result::err).unwrap_or_else(|| "it is empty; set it".into());
-            return Err(ProviderError::new("Invalid", format!("The source cannot be used: {cause}.")));
+            return Err(ProviderError::new(DnsReason::Invalid, format!("The source cannot be used: {cause}.")));
         };
         if let Some(service) = &spec.source.service {
             let key = ObjectKey::new(key.namespace.clone(), service.name.trim());
             let message = || format!("The Service {key} does not exist. Make it, or mend spec.source.service.name.");
-            let service = model.services.get(&key).ok_or_else(|| ProviderError::new("SourceNotFound", message()))?;
+            let service =
+                model.services.get(&key).ok_or_else(|| ProviderError::new(DnsReason::SourceNotFound, message()))?;
             let slices = model.slices.get(&key).into_iter().flat_map(|slices| slices.values());
             return Self::service(service, &slices.collect::<Vec<_>>(), group, spec);
         }
         if let Some(node) = group.choice.named().filter(|_| group.members.is_empty()) {
             return Err(ProviderError::new(
-                "SourceNotFound",
+                DnsReason::SourceNotFound,
                 format!("The node {node} does not exist. Mend the alias."),
             ));
         }
@@ -130,7 +130,7 @@ impl<'a> Source<'a> {
             Exposure::Unread => return Err(unread()),
             Exposure::At(values) if values.is_empty() => {
                 let message = "The Service has no address yet. Check that its load balancer is being made.";
-                return Err(ProviderError::new("SourceNotFound", message));
+                return Err(ProviderError::new(DnsReason::SourceNotFound, message));
             }
             Exposure::At(values) => Self::at(values),
             Exposure::Headless => {
@@ -226,5 +226,9 @@ fn fixed(targets: &[String]) -> Result<Vec<Value>, ProviderError> {
         Ok(value) => Ok(value),
         Err(fault) => Err(format!("The target {text:?} is neither an address nor a host name: {fault}. Mend it.")),
     };
-    targets.iter().map(value).collect::<Result<_, _>>().map_err(|message| ProviderError::new("Invalid", message))
+    targets
+        .iter()
+        .map(value)
+        .collect::<Result<_, _>>()
+        .map_err(|message| ProviderError::new(DnsReason::Invalid, message))
 }

@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 
 use super::{Change, Error, Planned, Provider, Setup, Survey, Verb};
 use crate::{
-    api::DnsEndpointProvider,
+    api::{DnsEndpointProvider, reasons::dns::DnsReason},
     controller::writer::{PatchType, Writer},
     dns::{hash::stable_hash, model::Wanted, name::Name, records::Value},
     k8s::{
@@ -125,7 +125,7 @@ impl DnsEndpoint {
         self.writer.as_ref().ok_or(ApiError::NotLeader)
     }
 
-    async fn apply(&self, name: &Name, Object { key, owner, spec }: &Object) -> Result<(), ApiError> {
+    async fn write(&self, name: &Name, Object { key, owner, spec }: &Object) -> Result<(), ApiError> {
         #[derive(Serialize)]
         #[serde(rename_all = "camelCase")]
         struct Manifest<'a> {
@@ -170,7 +170,7 @@ impl Provider for DnsEndpoint {
         }
     }
 
-    async fn survey(&mut self, wanted: &[Name]) -> Result<Survey<Held>, Error> {
+    async fn list(&mut self, wanted: &[Name]) -> Result<Survey<Held>, Error> {
         let names = self.names().into_iter().chain(wanted.iter().cloned());
         Ok(Survey {
             held: names.map(|name| (name.clone(), self.held(&name))).collect::<HashMap<_, _>>(),
@@ -178,7 +178,7 @@ impl Provider for DnsEndpoint {
         })
     }
 
-    async fn inspect(&mut self, name: &Name) -> Result<Held, Error> {
+    async fn get(&mut self, name: &Name) -> Result<Held, Error> {
         Ok(self.held(name))
     }
 
@@ -216,10 +216,10 @@ impl Provider for DnsEndpoint {
         1.0
     }
 
-    async fn commit(&mut self, changes: &[Change<Held>]) -> Result<(), Error> {
+    async fn apply(&mut self, changes: &[Change<Held>]) -> Result<(), Error> {
         for Change { name, old, new, .. } in changes {
             for object in new {
-                self.apply(name, object).await?;
+                self.write(name, object).await?;
             }
             let gone = old.iter().filter(|old| new.iter().all(|new| new.key != old.key));
             for stored in gone.filter_map(|old| self.cache.get(&old.key)).collect::<Vec<_>>() {
@@ -239,12 +239,12 @@ impl Provider for DnsEndpoint {
     /// Objects that are kept lose their owners, or they would go with the bindings.
     async fn keep(&mut self) -> Result<(), Error> {
         match self.check().await {
-            Err(Error::Down(fault)) if fault.reason == "ZoneRefused" => return Ok(()),
+            Err(Error::Down(fault)) if fault.reason == DnsReason::ZoneRefused => return Ok(()),
             checked => checked?,
         }
         for name in self.names() {
             for object in self.held(&name).into_iter().filter(|object| object.owner.is_some()) {
-                self.apply(&name, &Object { owner: None, ..object }).await?;
+                self.write(&name, &Object { owner: None, ..object }).await?;
             }
         }
         Ok(())

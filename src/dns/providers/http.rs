@@ -14,6 +14,7 @@ use rustls::{
 
 use super::{Error, invalid};
 use crate::{
+    api::reasons::dns::DnsReason,
     dns::records::ProviderError,
     util::{
         dialer::Dialer,
@@ -84,7 +85,7 @@ impl Http {
         let outcome = tokio::time::timeout(DEADLINE, exchange).await.unwrap_or(Err("no answer in time".to_owned()));
         outcome.map_err(|cause| {
             let cure = "Check its address, that it is up, and for https its certificates.";
-            Error::down("Unreachable", format!("{server} cannot be reached ({cause}). {cure}"))
+            Error::down(DnsReason::Unreachable, format!("{server} cannot be reached ({cause}). {cure}"))
         })
     }
 }

@@ -19,6 +19,7 @@ pub use session::{Round, Session, Task};
 
 use super::{model, model::Wanted, name::Name, records::ProviderError};
 use crate::{
+    api::reasons::dns::DnsReason,
     controller::writer::Writer,
     k8s::{
         cache::CacheFactory,
@@ -37,9 +38,9 @@ pub trait Provider {
     async fn check(&mut self) -> Result<(), Error>;
 
     /// Reads everything.
-    async fn survey(&mut self, wanted: &[Name]) -> Result<Survey<Self::Held>, Error>;
+    async fn list(&mut self, wanted: &[Name]) -> Result<Survey<Self::Held>, Error>;
 
-    async fn inspect(&mut self, name: &Name) -> Result<Self::Held, Error>;
+    async fn get(&mut self, name: &Name) -> Result<Self::Held, Error>;
 
     /// What it should have instead, or `None` if all is well. `wanted` has at least one value.
     fn plan(&self, name: &Name, held: &Self::Held, wanted: Option<&Wanted>) -> Planned<Self::Held>;
@@ -51,7 +52,7 @@ pub trait Provider {
     fn load(change: &Change<Self::Held>) -> f64;
 
     /// Makes changes whose loads add up to at most 1, or one that is larger.
-    async fn commit(&mut self, changes: &[Change<Self::Held>]) -> Result<(), Error>;
+    async fn apply(&mut self, changes: &[Change<Self::Held>]) -> Result<(), Error>;
 
     /// Waits for an outside edit, where the provider tells of those.
     async fn edited(&mut self) -> Name {
@@ -117,23 +118,24 @@ pub enum Error {
 impl From<ApiError> for Error {
     fn from(error: ApiError) -> Self {
         match (&error, error.class()) {
-            (ApiError::KindMissing(_), _) => {
-                Self::down("ZoneRefused", "The cluster does not serve DNSEndpoints. Install external-dns's CRD.")
-            }
-            (ApiError::Forbidden(_), _) => Self::down("Unauthorized", error.to_string()),
-            (_, ErrorClass::Transient) => Self::down("Unreachable", error.to_string()),
+            (ApiError::KindMissing(_), _) => Self::down(
+                DnsReason::ZoneRefused,
+                "The cluster does not serve DNSEndpoints. Install external-dns's CRD.",
+            ),
+            (ApiError::Forbidden(_), _) => Self::down(DnsReason::Unauthorized, error.to_string()),
+            (_, ErrorClass::Transient) => Self::down(DnsReason::Unreachable, error.to_string()),
             _ => Self::rejected(error.to_string()),
         }
     }
 }
 
 impl Error {
-    fn down(reason: &'static str, message: impl Into<String>) -> Self {
+    fn down(reason: DnsReason, message: impl Into<String>) -> Self {
         Self::Down(ProviderError::new(reason, message))
     }
 
     fn rejected(message: impl Into<String>) -> Self {
-        Self::Rejected(ProviderError::new("ProviderError", message))
+        Self::Rejected(ProviderError::new(DnsReason::ProviderError, message))
     }
 
     pub fn into_fault(self) -> ProviderError {
@@ -144,13 +146,13 @@ impl Error {
 
 fn held_by(rival: &str) -> ProviderError {
     ProviderError::new(
-        "Conflict",
+        DnsReason::Conflict,
         format!("A binding holds this name through DnsProvider {rival}. Choose another, or remove it there."),
     )
 }
 
 fn invalid(message: impl Into<String>) -> ProviderError {
-    ProviderError::new("Invalid", message)
+    ProviderError::new(DnsReason::Invalid, message)
 }
 
 /// What a provider is made from.

@@ -6,7 +6,7 @@ use k8s_openapi::ByteString;
 use serde::Deserialize;
 
 use crate::{
-    api::{DnsProviderSpec, SecretKeyRef},
+    api::{DnsProviderSpec, SecretKeyRef, reasons::dns::DnsReason},
     dns::records::ProviderError,
 };
 
@@ -38,7 +38,7 @@ impl Secrets {
     pub fn optional(&self, name: &str, key: &str) -> Result<Option<&[u8]>, ProviderError> {
         let secret = self.found.get(name).ok_or_else(|| {
             ProviderError::new(
-                "SecretNotFound",
+                DnsReason::SecretNotFound,
                 format!("The Secret {}/{name} does not exist. Make it there.", self.namespace),
             )
         })?;
@@ -48,7 +48,7 @@ impl Secrets {
     pub fn required(&self, name: &str, key: &str) -> Result<&[u8], ProviderError> {
         self.optional(name, key)?.ok_or_else(|| {
             ProviderError::new(
-                "SecretNotFound",
+                DnsReason::SecretNotFound,
                 format!("The Secret {}/{name} has no value for {key}. Add it.", self.namespace),
             )
         })

@@ -83,7 +83,7 @@ impl<P: Provider> Session<P> {
         let wanted = wanted.filter(|wanted| !wanted.records.values.is_empty());
         let old = match self.known.take(name) {
             Some(held) => held,
-            None => self.provider.inspect(name).await?,
+            None => self.provider.get(name).await?,
         };
         match self.provider.plan(name, &old, wanted).map_err(Error::Rejected)? {
             Some((verb, new)) => return Ok(Some(Change { name: name.clone(), verb, old, new })),
@@ -146,7 +146,7 @@ impl<P: Provider> Session<P> {
                 continue;
             }
             request.changes.first().map_or(Ok(()), &permit).map_err(Error::into_fault)?;
-            match (self.provider.commit(&request.changes).await, &request.changes[..]) {
+            match (self.provider.apply(&request.changes).await, &request.changes[..]) {
                 (Ok(()), _) => {
                     round.wrote = true;
                     for Change { name, verb, new, .. } in request.changes {

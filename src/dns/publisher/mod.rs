@@ -18,7 +18,7 @@ use super::{
     records::ProviderError,
 };
 use crate::{
-    api::DeletionPolicy,
+    api::{DeletionPolicy, reasons::dns::DnsReason},
     controller::{queue::backoff, writer::Writer},
     k8s::{
         cache::{Cache, Scope},
@@ -55,7 +55,7 @@ impl Publisher {
             while !cache.is_synced() {
                 if let Some(error) = trouble.borrow_and_update().clone() {
                     self.set_health(Err(ProviderError::new(
-                        "SecretNotFound",
+                        DnsReason::SecretNotFound,
                         format!("Its Secret cannot be read: {error}."),
                     )));
                 }
@@ -122,7 +122,7 @@ impl Publisher {
             Err(fault) if lacks_secret && provider.deleting => {
                 if let Some(object) = self.shared.providers.get(&ObjectKey::global(provider.name.clone())) {
                     let note = format!("Its records stay at the server, and are yours to remove. {}", fault.message);
-                    self.writer.warn(object.meta.identity(&kind::DNS_PROVIDER), "RecordsLeft", &note).await;
+                    self.writer.warn(object.meta.identity(&kind::DNS_PROVIDER), DnsReason::RecordsLeft, &note).await;
                 }
             }
             Err(fault) => {

@@ -50,7 +50,7 @@ impl Publisher {
             let was_whole = unlisted.is_empty() && reading.remark.lock().as_ref().is_some_and(String::is_empty);
             for name in unlisted {
                 known.begin_read();
-                match reader.inspect(&name).await {
+                match reader.get(&name).await {
                     Ok(held) => known.end_read([(name.clone(), held)]),
                     // The sending half meets the same refusal, and reports it.
                     Err(Error::Rejected(_)) => known.end_read([]),
@@ -94,7 +94,7 @@ impl Publisher {
         });
         let names: Vec<_> = asked.iter().cloned().collect();
         known.begin_read();
-        let mut survey = pin!(reader.survey(&names));
+        let mut survey = pin!(reader.list(&names));
         let outcome = match timeout(SLOW_READ, &mut survey).await {
             Ok(outcome) => outcome,
             Err(_) => {

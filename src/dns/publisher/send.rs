@@ -7,6 +7,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::{Publisher, resync::Reading};
 use crate::{
+    api::reasons::dns::DnsReason,
     controller::queue::backoff,
     dns::{
         name::Name,
@@ -50,7 +51,7 @@ impl Publisher {
             let round = self.send_round(session, reading, lost_secret, offered).await?;
             offered = (2 * round.outcomes.len()).clamp(ROUND_NAMES.0, ROUND_NAMES.1);
             let is_worth_retrying =
-                |outcome: &Result<(), ProviderError>| outcome.as_ref().is_err_and(|f| f.reason != "DryRun");
+                |outcome: &Result<(), ProviderError>| outcome.as_ref().is_err_and(|f| f.reason != DnsReason::DryRun);
             if retry_at.is_none() && round.outcomes.iter().any(|(_, outcome)| is_worth_retrying(outcome)) {
                 retries = if std::mem::take(&mut has_retried) { retries + 1 } else { 0 };
                 retry_at = Some(Instant::now() + jittered(backoff(ErrorClass::Permanent, retries)));
@@ -113,10 +114,10 @@ impl Publisher {
         let permit = |change: &Change<P::Held>| {
             if self.provider.spec.dry_run {
                 let message = format!("DnsProvider {provider} is in dry run, and would {} it.", change.verb.as_str());
-                return Err(Error::Rejected(ProviderError::new("DryRun", message)));
+                return Err(Error::Rejected(ProviderError::new(DnsReason::DryRun, message)));
             }
             if let Some(fault) = lost_secret.filter(|_| change.verb != Verb::Delete) {
-                return Err(Error::Rejected(ProviderError::new("ProviderError", &fault.message)));
+                return Err(Error::Rejected(ProviderError::new(DnsReason::ProviderError, &fault.message)));
             }
             Ok(self.writer.check()?)
         };

@@ -121,7 +121,7 @@ fn a_replica_that_chose_otherwise_follows_the_leader() {
     let [a, b] = ["a", "b"].map(|name| binding(name, pointing(&[&format!("{name}.test")], "10.0.0.1")));
     let mut model = model(Inputs { bindings: [a.clone(), b.clone()].into(), leads: false, ..limited(1, 9) });
     assert_eq!(table(&model), ["a.test 10.0.0.1"]);
-    let refusal = [("Ready", crate::controller::conditions::ConditionUpdate::new_false(LIMIT_EXCEEDED, ""))];
+    let refusal = [("Ready", crate::controller::conditions::ConditionUpdate::new_false(DnsReason::LimitExceeded, ""))];
     let a = edited(a, |object| {
         object.status.observed_generation = Some(0);
         object.status.conditions = crate::controller::conditions::build(&[], 0, Timestamp::UNIX_EPOCH, refusal);

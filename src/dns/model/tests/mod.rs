@@ -5,9 +5,12 @@ use proptest::prelude::*;
 use serde_json::{Value as Json, json};
 
 use super::*;
-use crate::dns::{
-    name::Name,
-    testing::{binding, node, provider, seeded, view},
+use crate::{
+    api::reasons::dns::DnsReason,
+    dns::{
+        name::Name,
+        testing::{binding, node, provider, seeded, view},
+    },
 };
 
 fn model(mut inputs: Inputs) -> Model {
@@ -38,7 +41,7 @@ fn table(model: &Model) -> Vec<String> {
     lines
 }
 
-fn reasons(model: &Model) -> Vec<&'static str> {
+fn reasons(model: &Model) -> Vec<DnsReason> {
     let parts = model.bindings.values().flat_map(|binding| binding.parts.values());
     parts.flat_map(|part| &part.faults).map(|(_, fault)| fault.reason).collect()
 }
@@ -142,7 +145,11 @@ fn a_name_goes_to_the_longest_zone_and_each_refusal_has_its_reason() {
     let spec = json!({"names": ([&good[..], &bad[..]].concat()), "source": {"targets": ["192.0.2.1"]}});
     let model = model(Inputs { providers: providers.into(), ..with_bindings([binding("a", spec)]) });
     assert_eq!(table(&model), ["deep x.shop.a.example.com 192.0.2.1", "wide x.example.com 192.0.2.1"]);
-    assert_eq!(reasons(&model), [&["NotAllowed"; 4][..], &["NoProvider", "InvalidName", "InvalidName"]].concat());
+    assert_eq!(
+        reasons(&model),
+        [&[DnsReason::NotAllowed; 4][..], &[DnsReason::NoProvider, DnsReason::InvalidName, DnsReason::InvalidName]]
+            .concat()
+    );
 }
 
 #[test]
@@ -181,7 +188,7 @@ fn one_binding_gets_no_more_than_50000_names() {
     let nodes = (1..=201).map(|number| node(number, true, "a")).collect();
     let mut model =
         model(Inputs { nodes, ..with_bindings([binding("a", json!({"names": names, "source": {"nodes": {}}}))]) });
-    assert_eq!((model.claims.set_count("(built-in)"), reasons(&model)), (50_000, vec!["TooManyNames"]));
+    assert_eq!((model.claims.set_count("(built-in)"), reasons(&model)), (50_000, vec![DnsReason::TooManyNames]));
     model.apply(with_nodes([(ObjectKey::global("n1"), None)]));
     assert_eq!((model.claims.set_count("(built-in)"), reasons(&model)), (50_000, vec![]));
 }

@@ -15,7 +15,7 @@ use super::{
     invalid,
 };
 use crate::{
-    api::ConsulProvider,
+    api::{ConsulProvider, reasons::dns::DnsReason},
     dns::{model::Wanted, name::Name, records::ProviderError},
 };
 
@@ -79,7 +79,9 @@ impl Consul {
         let needs = || format!("It needs write access to the node {} and to each service.", self.node.node);
         match head.status.as_u16() {
             200 => Ok(answer),
-            401 | 403 => Err(Error::down("Unauthorized", format!("Consul refuses the ACL token. {}", needs()))),
+            401 | 403 => {
+                Err(Error::down(DnsReason::Unauthorized, format!("Consul refuses the ACL token. {}", needs())))
+            }
             409 => {
                 let rollback: catalog::Rollback = serde_json::from_slice(&answer).unwrap_or_default();
                 let said = rollback.errors.first().map(|cause| excerpt(cause.what.as_bytes())).unwrap_or_default();
@@ -90,7 +92,7 @@ impl Consul {
             }
             413 => Err(Error::rejected("The change is too large for Consul. Use fewer or shorter tags.")),
             _ => Err(Error::down(
-                "Unreachable",
+                DnsReason::Unreachable,
                 format!(
                     "{} answers {}: {}. Check consul.address, and Consul.",
                     self.url,
@@ -107,16 +109,19 @@ impl Consul {
         let filter = service.map(|service| format!("&filter={}", encoded(&format!("Service == \"{service}\""))));
         let path = format!("catalog/node/{}?consistent{}", encoded(&self.node.node), filter.unwrap_or_default());
         let found: Option<NodeServices> = serde_json::from_slice(&self.call(Method::GET, &path, Vec::new()).await?)
-            .map_err(|_| Error::down("Unreachable", "The answer is not Consul's. Check consul.address."))?;
+            .map_err(|_| Error::down(DnsReason::Unreachable, "The answer is not Consul's. Check consul.address."))?;
         if found.as_ref().is_some_and(|found| !catalog::is_marked(&found.node.meta)) {
             let cure = "An agent would remove the instances there, so choose another consul.nodeName.";
             return Err(Error::down(
-                "Conflict",
+                DnsReason::Conflict,
                 format!("The Consul node {} is not Moorline's. {cure}", self.node.node),
             ));
         }
         if std::mem::replace(&mut self.node_exists, found.is_some()) && found.is_none() {
-            return Err(Error::down("Unreachable", "Consul has lost Moorline's node. It is being filled again."));
+            return Err(Error::down(
+                DnsReason::Unreachable,
+                "Consul has lost Moorline's node. It is being filled again.",
+            ));
         }
         Ok(found)
     }
@@ -165,7 +170,7 @@ impl Provider for Consul {
         self.read(Some("consul")).await.map(drop)
     }
 
-    async fn survey(&mut self, wanted: &[Name]) -> Result<Survey<Held>, Error> {
+    async fn list(&mut self, wanted: &[Name]) -> Result<Survey<Held>, Error> {
         let mut held = self.instances(None).await?;
         for name in wanted {
             held.entry(name.clone()).or_default();
@@ -173,7 +178,7 @@ impl Provider for Consul {
         Ok(Survey { held, remark: String::new() })
     }
 
-    async fn inspect(&mut self, name: &Name) -> Result<Held, Error> {
+    async fn get(&mut self, name: &Name) -> Result<Held, Error> {
         Ok(self.instances(name.split('.').next()).await?.remove(name).unwrap_or_default())
     }
 
@@ -210,7 +215,7 @@ impl Provider for Consul {
         edits(change).count() as f64 / MAX_OPERATIONS as f64
     }
 
-    async fn commit(&mut self, changes: &[Change<Held>]) -> Result<(), Error> {
+    async fn apply(&mut self, changes: &[Change<Held>]) -> Result<(), Error> {
         for edits in changes.iter().flat_map(edits).collect::<Vec<_>>().chunks(MAX_OPERATIONS) {
             let node = (!self.node_exists).then_some(Operation::Node { verb: "cas", node: &self.node });
             let services =

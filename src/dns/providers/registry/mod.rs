@@ -10,7 +10,7 @@ use marker::Marker;
 
 use super::{Change, Planned, Setup, Verb, held_by};
 use crate::{
-    api::Adoption,
+    api::{Adoption, reasons::dns::DnsReason},
     dns::{
         model::Wanted,
         name,
@@ -132,7 +132,7 @@ pub struct Ownership {
 }
 
 fn conflict(message: String) -> ProviderError {
-    ProviderError::new("Conflict", message)
+    ProviderError::new(DnsReason::Conflict, message)
 }
 
 impl Ownership {
@@ -267,7 +267,10 @@ impl Ownership {
 fn check_room(name: &Name, foreign: &Held, types: &[Type], is_own: bool) -> Result<(), ProviderError> {
     const CURE: &str = "Remove that, or choose another name.";
     if marker::place(name).len() > name::MAX_BYTES {
-        return Err(ProviderError::new("InvalidName", "It leaves no room for its marker. Shorten it to 243 bytes."));
+        return Err(ProviderError::new(
+            DnsReason::InvalidName,
+            "It leaves no room for its marker. Shorten it to 243 bytes.",
+        ));
     }
     let wants_cname = types.contains(&Type::Cname);
     let is_in_the_way = |set: &&RecordSet| match set.type_ {

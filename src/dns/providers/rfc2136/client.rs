@@ -15,7 +15,7 @@ use tokio::{net::TcpStream, time::timeout};
 
 use super::records::wire_name;
 use crate::{
-    api::Tsig,
+    api::{Tsig, reasons::dns::DnsReason},
     dns::{
         address::ServerAddress,
         name,
@@ -114,7 +114,7 @@ impl Client {
         let server = &self.server;
         let bytes = answer.map_err(|error| {
             let cure = "Check rfc2136.server, and that it listens on TCP.";
-            Error::down("Unreachable", format!("{server} cannot be reached ({}). {cure}", error.kind()))
+            Error::down(DnsReason::Unreachable, format!("{server} cannot be reached ({}). {cure}", error.kind()))
         })?;
         let message = Message::from_vec(&bytes)
             .map_err(|_| Error::rejected(format!("The answer of {server} cannot be read. Check rfc2136.server.")))?;
@@ -126,7 +126,7 @@ impl Client {
             matches!(message.response_code, ResponseCode::Refused | ResponseCode::NotAuth | ResponseCode::NotImp);
         if !is_refusal && self.verifier.as_mut().is_some_and(|verifier| verifier.verify(&bytes).is_err()) {
             let message = format!("The answer of {server} is not signed with the TSIG key. Check that it has the key.");
-            return Err(Error::down("Unauthorized", message));
+            return Err(Error::down(DnsReason::Unauthorized, message));
         }
         Ok(message)
     }
@@ -134,12 +134,14 @@ impl Client {
 
 fn tsig_failure(server: &ServerAddress, error: TsigError) -> Error {
     let (reason, cause) = match error {
-        TsigError::BadKey => ("Unauthorized", "does not know the TSIG key (BADKEY). Check keyName and algorithm"),
+        TsigError::BadKey => {
+            (DnsReason::Unauthorized, "does not know the TSIG key (BADKEY). Check keyName and algorithm")
+        }
         TsigError::BadTime => (
-            "ClockSkew",
+            DnsReason::ClockSkew,
             "has a clock that is over 5 minutes from the operator's (BADTIME). Set both clocks, as with NTP",
         ),
-        _ => ("Unauthorized", "has another secret for the TSIG key (BADSIG). Copy its secret into the Secret"),
+        _ => (DnsReason::Unauthorized, "has another secret for the TSIG key (BADSIG). Copy its secret into the Secret"),
     };
     Error::down(reason, format!("{server} {cause}."))
 }
@@ -158,11 +160,11 @@ mod tests {
         let mut answer = Message::response(1, OpCode::Update);
         let mut reason =
             |answer: &Message| client.accept(Ok(answer.to_vec().unwrap())).unwrap_err().into_fault().reason;
-        assert_eq!(reason(&answer), "Unauthorized");
+        assert_eq!(reason(&answer), DnsReason::Unauthorized);
 
         answer.metadata.response_code = ResponseCode::NotAuth;
         let context = TSigResponseContext::new(1, 9000, signer, Vec::new(), Some(TsigError::BadTime));
         answer.set_signature(context.sign(&answer.to_vec().unwrap()).unwrap());
-        assert_eq!(reason(&answer), "ClockSkew");
+        assert_eq!(reason(&answer), DnsReason::ClockSkew);
     }
 }

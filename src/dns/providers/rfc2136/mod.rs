@@ -17,7 +17,7 @@ use super::{
     registry::{Held, Listing, Ownership, marker},
 };
 use crate::{
-    api::Rfc2136Provider,
+    api::{Rfc2136Provider, reasons::dns::DnsReason},
     dns::{
         address::ServerAddress,
         model::Wanted,
@@ -54,17 +54,17 @@ impl Rfc2136 {
     fn refusal(&self, zone: &Name, code: ResponseCode) -> Error {
         let (reason, cause) = match code {
             ResponseCode::NotAuth | ResponseCode::NotZone => {
-                ("ZoneRefused", format!("is not a primary for the zone {zone}. Mend zones, or rfc2136.server"))
+                (DnsReason::ZoneRefused, format!("is not a primary for the zone {zone}. Mend zones, or rfc2136.server"))
             }
             ResponseCode::Refused => (
-                "ZoneRefused",
+                DnsReason::ZoneRefused,
                 format!("refuses this in the zone {zone}. Let the key update it, as with update-policy"),
             ),
             ResponseCode::ServFail => (
-                "ProviderError",
+                DnsReason::ProviderError,
                 "failed (SERVFAIL). See its log; BIND takes 100 records a set, so maxAddresses may be too high".into(),
             ),
-            code => ("ProviderError", format!("answered \"{code}\" for the zone {zone}. See its log")),
+            code => (DnsReason::ProviderError, format!("answered \"{code}\" for the zone {zone}. See its log")),
         };
         Error::Rejected(ProviderError::new(reason, format!("{} {cause}.", self.client.server)))
     }
@@ -167,7 +167,7 @@ impl Provider for Rfc2136 {
         outcome
     }
 
-    async fn survey(&mut self, wanted: &[Name]) -> Result<Survey<Held>, Error> {
+    async fn list(&mut self, wanted: &[Name]) -> Result<Survey<Held>, Error> {
         let (mut held, mut remarks) = (HashMap::new(), Vec::new());
         for zone in self.zones.clone() {
             if let Err(Error::Rejected(fault)) = self.check_zone(&zone).await {
@@ -192,7 +192,7 @@ impl Provider for Rfc2136 {
         Ok(Survey { held, remark: remarks.join(" ") })
     }
 
-    async fn inspect(&mut self, name: &Name) -> Result<Held, Error> {
+    async fn get(&mut self, name: &Name) -> Result<Held, Error> {
         let (mut listing, place) = (Listing::default(), marker::place(name));
         let Some(zone) = self.zone_of(name).filter(|_| place.len() <= name::MAX_BYTES) else {
             return Ok(Held::default());
@@ -228,7 +228,7 @@ impl Provider for Rfc2136 {
         records::size(change) as f64 / MAX_UPDATE_BYTES as f64
     }
 
-    async fn commit(&mut self, changes: &[Change<Held>]) -> Result<(), Error> {
+    async fn apply(&mut self, changes: &[Change<Held>]) -> Result<(), Error> {
         if changes.iter().any(|change| records::size(change) > MAX_UPDATE_BYTES) {
             return Err(Error::rejected("Its records do not fit into one DNS message. Lower maxAddresses."));
         }
@@ -242,7 +242,7 @@ impl Provider for Rfc2136 {
             {
                 let message =
                     "The server has records at this name that are not Moorline's. Remove them, or choose another name.";
-                return Err(Error::Rejected(ProviderError::new("Conflict", message)));
+                return Err(Error::Rejected(ProviderError::new(DnsReason::Conflict, message)));
             }
         }
         Ok(())

@@ -20,7 +20,7 @@ use aws_smithy_types::body::SdkBody;
 use bytes::Bytes;
 
 use crate::{
-    api::Route53Provider,
+    api::{Route53Provider, reasons::dns::DnsReason},
     dns::{
         providers::{Error, Secrets, http::Http},
         records::ProviderError,
@@ -70,7 +70,7 @@ impl Signer {
         }
         self.current.clone().ok_or_else(|| {
             let cure = "Set route53.credentialsSecretRef, or give the operator's service account a role; its log has the cause.";
-            Error::down("Unauthorized", format!("The standard chain gave no AWS credentials. {cure}"))
+            Error::down(DnsReason::Unauthorized, format!("The standard chain gave no AWS credentials. {cure}"))
         })
     }
 
@@ -86,7 +86,8 @@ impl Signer {
         let (method, uri, body) = (request.method().as_str(), request.uri().to_string(), request.body());
         let signable = SignableRequest::new(method, uri, std::iter::empty(), SignableBody::Bytes(body)).ok();
         let signed = signable.zip(params).and_then(|(signable, params)| sign(signable, &params.into()).ok());
-        let unusable = || Error::down("Invalid", "The AWS credentials hold characters that no key has. Mend them.");
+        let unusable =
+            || Error::down(DnsReason::Invalid, "The AWS credentials hold characters that no key has. Mend them.");
         for (name, value) in signed.ok_or_else(unusable)?.output().headers() {
             let name = http::HeaderName::try_from(name).map_err(|_| unusable())?;
             request.headers_mut().insert(name, value.try_into().map_err(|_| unusable())?);

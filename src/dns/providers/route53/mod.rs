@@ -15,7 +15,7 @@ use super::{
     registry::{Held, Listing, Ownership, marker},
 };
 use crate::{
-    api::Route53Provider,
+    api::{Route53Provider, reasons::dns::DnsReason},
     controller::queue::backoff,
     dns::{model::Wanted, name, name::Name, records::ProviderError},
     k8s::error::ErrorClass,
@@ -78,7 +78,7 @@ impl Route53 {
             tokio::time::sleep(jittered(backoff(ErrorClass::Transient, attempt))).await;
         }
         Err(Error::down(
-            "Throttled",
+            DnsReason::Throttled,
             "Route 53 is throttling this account. It catches up when the other callers ease off.",
         ))
     }
@@ -90,7 +90,7 @@ impl Route53 {
             ["expired", "not yet current"].iter().any(|words| said.starts_with(&format!("Signature {words}")));
         match (&*code, status.as_u16()) {
             _ if is_clock || code == "RequestTimeTooSkewed" || code == "RequestExpired" => {
-                Error::down("ClockSkew", "The operator's clock is too far from AWS's. Set it, as with NTP.")
+                Error::down(DnsReason::ClockSkew, "The operator's clock is too far from AWS's. Set it, as with NTP.")
             }
             ("AccessDenied", _) if method == Method::POST => {
                 Error::rejected("AWS denies this change. Allow route53:ChangeResourceRecordSets for the name.")
@@ -98,21 +98,26 @@ impl Route53 {
             (_, 401 | 403) => {
                 self.signer.doubt();
                 let cure = "Check the key, and that it may call GetHostedZone and ListResourceRecordSets.";
-                Error::down("Unauthorized", format!("AWS refuses the credentials ({code}). {cure}"))
+                Error::down(DnsReason::Unauthorized, format!("AWS refuses the credentials ({code}). {cure}"))
             }
-            (_, 404) => Error::down("ZoneRefused", format!("There is no hosted zone {}. Mend hostedZoneID.", self.id)),
+            (_, 404) => {
+                Error::down(DnsReason::ZoneRefused, format!("There is no hosted zone {}. Mend hostedZoneID.", self.id))
+            }
             (_, 400) => Error::rejected(format!("Route 53 refuses the change: {said}")),
-            _ => Error::down("Unreachable", format!("Route 53 answers {status}. Wait, or check route53.endpoint.")),
+            _ => Error::down(
+                DnsReason::Unreachable,
+                format!("Route 53 answers {status}. Wait, or check route53.endpoint."),
+            ),
         }
     }
 
-    async fn get<T: DeserializeOwned>(&mut self, path: &str) -> Result<T, Error> {
+    async fn fetch<T: DeserializeOwned>(&mut self, path: &str) -> Result<T, Error> {
         quick_xml::de::from_reader(&*self.call(Method::GET, path, Bytes::new()).await?)
-            .map_err(|_| Error::down("Unreachable", "The answer is not Route 53's. Check route53.endpoint."))
+            .map_err(|_| Error::down(DnsReason::Unreachable, "The answer is not Route 53's. Check route53.endpoint."))
     }
 
     /// Reads the sets at one name, or all.
-    async fn list(&mut self, only: Option<&str>, listing: &mut Listing) -> Result<(), Error> {
+    async fn read_sets(&mut self, only: Option<&str>, listing: &mut Listing) -> Result<(), Error> {
         let mut start = [only.map(xml::escaped_name), None, None];
         loop {
             let pairs = ["name", "type", "identifier"].into_iter().zip(&start);
@@ -120,7 +125,7 @@ impl Route53 {
                 .extend_pairs(pairs.filter_map(|(key, value)| Some((key, value.as_ref()?))))
                 .append_pair("maxitems", if only.is_some() { ONE_NAME_SETS } else { PAGE_SETS })
                 .finish();
-            let page: xml::Page = self.get(&format!("/rrset?{}", query.replace('+', "%20"))).await?;
+            let page: xml::Page = self.fetch(&format!("/rrset?{}", query.replace('+', "%20"))).await?;
             page.read(only, listing);
             let next = [page.next_record_name, page.next_record_type, page.next_record_identifier];
             if !page.is_truncated
@@ -129,7 +134,10 @@ impl Route53 {
                 return Ok(());
             }
             if next[0].is_none() || std::mem::replace(&mut start, next) == start {
-                return Err(Error::down("Unreachable", "The list of records never ends. Check route53.endpoint."));
+                return Err(Error::down(
+                    DnsReason::Unreachable,
+                    "The list of records never ends. Check route53.endpoint.",
+                ));
             }
         }
     }
@@ -143,10 +151,10 @@ impl Provider for Route53 {
     }
 
     async fn check(&mut self) -> Result<(), Error> {
-        let apex = xml::plain_name(&self.get::<xml::ZoneAnswer>("").await?.hosted_zone.name);
+        let apex = xml::plain_name(&self.fetch::<xml::ZoneAnswer>("").await?.hosted_zone.name);
         match self.zones.iter().find(|zone| !zone.is_in(&apex)) {
             Some(zone) => Err(Error::down(
-                "ZoneRefused",
+                DnsReason::ZoneRefused,
                 format!(
                     "The hosted zone {} is {apex}, which does not hold {zone}. Mend zones or hostedZoneID.",
                     self.id
@@ -156,21 +164,21 @@ impl Provider for Route53 {
         }
     }
 
-    async fn survey(&mut self, wanted: &[Name]) -> Result<Survey<Held>, Error> {
+    async fn list(&mut self, wanted: &[Name]) -> Result<Survey<Held>, Error> {
         let mut listing = Listing::default();
-        self.list(None, &mut listing).await?;
+        self.read_sets(None, &mut listing).await?;
         Ok(Survey { held: self.ownership.surveyed(wanted.iter(), &listing), remark: String::new() })
     }
 
-    async fn inspect(&mut self, name: &Name) -> Result<Held, Error> {
+    async fn get(&mut self, name: &Name) -> Result<Held, Error> {
         let (mut listing, place) = (Listing::default(), marker::place(name));
         if place.len() <= name::MAX_BYTES {
-            self.list(Some(name), &mut listing).await?;
-            self.list(Some(&place), &mut listing).await?;
+            self.read_sets(Some(name), &mut listing).await?;
+            self.read_sets(Some(&place), &mut listing).await?;
         }
         for place in self.ownership.other_places(name, &self.ownership.held(name, &listing)) {
             if self.zones.iter().any(|zone| name::is_in(&place, zone)) {
-                self.list(Some(&place), &mut listing).await?;
+                self.read_sets(Some(&place), &mut listing).await?;
             }
         }
         Ok(self.ownership.held(name, &listing))
@@ -188,7 +196,7 @@ impl Provider for Route53 {
         xml::load(change)
     }
 
-    async fn commit(&mut self, changes: &[Change<Held>]) -> Result<(), Error> {
+    async fn apply(&mut self, changes: &[Change<Held>]) -> Result<(), Error> {
         self.call(Method::POST, "/rrset/", xml::change_request(changes).into()).await.map(drop)
     }
 }
