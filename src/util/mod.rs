@@ -5,7 +5,7 @@ pub mod error;
 pub mod files;
 pub mod jitter;
 pub mod multimap;
-mod proxy;
+pub mod proxy;
 pub mod rotation;
 pub mod text;
 pub mod tls;

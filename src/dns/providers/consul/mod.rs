@@ -11,7 +11,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::{
     Change, Error, Planned, Provider, Setup, Survey, Verb,
-    http::{Http, Tls, base_url, excerpt},
+    http::{HttpClient, TlsFiles, base_url, excerpt},
     invalid,
 };
 use crate::{
@@ -27,7 +27,7 @@ type Held = BTreeMap<String, Instance>;
 
 #[derive(Clone)]
 pub struct Consul {
-    http: Http,
+    http: HttpClient,
     url: String,
     token: Option<HeaderValue>,
     node: Node,
@@ -40,9 +40,9 @@ pub struct Consul {
 impl Consul {
     pub fn new(spec: &ConsulProvider, setup: &Setup) -> Result<Self, ProviderError> {
         let Setup { secrets, owner, provider, .. } = setup;
-        let mut tls = Tls::default();
+        let mut tls = TlsFiles::default();
         if let Some(secret) = &spec.tls_secret_ref {
-            tls.authority = secrets.optional(&secret.name, "ca.crt")?;
+            tls.ca = secrets.optional(&secret.name, "ca.crt")?;
             if let Some(certificate) = secrets.optional(&secret.name, "tls.crt")? {
                 tls.certificate_and_key = Some((certificate, secrets.required(&secret.name, "tls.key")?));
             }
@@ -59,7 +59,7 @@ impl Consul {
         let node = Node { node: name, address: "127.0.0.1".into(), meta: catalog::marked([]), modify_index: 0 };
         Ok(Self {
             url: base_url(&spec.address, scheme, Some(port))?,
-            http: Http::new(&tls)?,
+            http: HttpClient::new(&tls)?,
             token: token.transpose()?,
             node,
             node_exists: false,

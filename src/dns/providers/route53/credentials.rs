@@ -22,7 +22,7 @@ use bytes::Bytes;
 use crate::{
     api::{Route53Provider, reasons::dns::DnsReason},
     dns::{
-        providers::{Error, Secrets, http::Http},
+        providers::{Error, Secrets, http::HttpClient},
         records::ProviderError,
     },
     util::error::root_cause,
@@ -39,7 +39,7 @@ pub struct Signer {
 }
 
 impl Signer {
-    pub async fn new(spec: &Route53Provider, secrets: &Secrets, http: &Http) -> Result<Self, ProviderError> {
+    pub async fn new(spec: &Route53Provider, secrets: &Secrets, http: &HttpClient) -> Result<Self, ProviderError> {
         if let Some(secret) = &spec.credentials_secret_ref {
             let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
             let id = text(secrets.required(&secret.name, "AWS_ACCESS_KEY_ID")?);
@@ -97,7 +97,7 @@ impl Signer {
 }
 
 /// Lets the credential chain call STS and the metadata services with our client.
-impl HttpConnector for Http {
+impl HttpConnector for HttpClient {
     fn call(&self, request: HttpRequest) -> HttpConnectorFuture {
         let client = self.clone();
         HttpConnectorFuture::new(async move {

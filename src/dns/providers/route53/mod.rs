@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 
 use super::{
     Change, Error, Planned, Provider, Setup, Survey,
-    http::{Http, Tls, base_url, excerpt},
+    http::{HttpClient, TlsFiles, base_url, excerpt},
     invalid,
     registry::{Held, Listing, Ownership, marker},
 };
@@ -29,7 +29,7 @@ const ONE_NAME_SETS: &str = "10";
 
 #[derive(Clone)]
 pub struct Route53 {
-    http: Http,
+    http: HttpClient,
     signer: Signer,
     signing_region: &'static str,
     id: String,
@@ -56,7 +56,7 @@ impl Route53 {
         }
         let (amazon, signing_region) = partition(&spec.region);
         let endpoint = base_url(if spec.endpoint.trim().is_empty() { amazon } else { &spec.endpoint }, "https", None)?;
-        let (http, url) = (Http::new(&Tls::default())?, format!("{endpoint}/2013-04-01/hostedzone/{id}"));
+        let (http, url) = (HttpClient::new(&TlsFiles::default())?, format!("{endpoint}/2013-04-01/hostedzone/{id}"));
         let (signer, zones) = (Signer::new(spec, &setup.secrets, &http).await?, setup.provider.zones.clone());
         Ok(Self { http, signer, signing_region, id, url, zones, ownership: Ownership::new(setup) })
     }
