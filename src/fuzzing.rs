@@ -9,10 +9,6 @@ use serde_json::{Value, json};
 use crate::{
     api::{AddressType, Adoption, AnnotationStyle},
     dns::{
-        derive::{
-            parent::{EXTERNAL_DNS, KOPS, ParentKind},
-            wishes::Rules,
-        },
         model::{Inputs, Model},
         name,
         name::Name,
@@ -20,6 +16,10 @@ use crate::{
         server::{
             Zones, answer,
             answer::{Outcome, Transport},
+        },
+        sources::{
+            parent::{EXTERNAL_DNS, KOPS, ParentKind},
+            wishes::Rules,
         },
     },
     edge::{

@@ -12,10 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{
-    derive::ROLE_ANNOTATION,
-    model::{self, holders},
-};
+use super::{model, model::holders, sources::ROLE_ANNOTATION};
 use crate::{
     api::DnsBindingSpec,
     k8s::{

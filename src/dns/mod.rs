@@ -9,13 +9,10 @@
 //! ```
 
 mod address;
-mod backlog;
 mod budget;
-pub mod derive;
+mod controllers;
 mod gather;
 mod hash;
-mod leader;
-mod ledger;
 mod leftovers;
 mod metrics;
 pub mod model;
@@ -23,9 +20,10 @@ pub mod name;
 mod owner_id;
 pub mod preview;
 pub mod providers;
-mod publisher;
 mod records;
 pub mod server;
+pub mod sources;
+mod sync;
 mod tcp;
 #[cfg(test)]
 mod testing;
@@ -35,7 +33,6 @@ use std::sync::Arc;
 
 use gather::Gatherer;
 use k8s_openapi::jiff::Timestamp;
-use ledger::Ledger;
 use leftovers::Clock;
 use metrics::{BindingMetrics, ProviderMetrics};
 use model::{Inputs, Model};
@@ -43,6 +40,7 @@ use parking_lot::{Mutex, MutexGuard};
 use records::ProviderError;
 pub use server::Listeners;
 use server::{Notifier, Serials, Server, Zones};
+use sync::tracker::Ledger;
 use tokio::sync::{Notify, watch};
 
 use crate::{
@@ -131,7 +129,7 @@ async fn follow(operator: Operator, ready: ReadinessCheck, server: Arc<Server>) 
     };
     tokio::select! {
         () = keep_current => {}
-        () = shared.operator.while_leader(|writer| leader::lead(&shared, writer)) => {}
+        () = shared.operator.while_leader(|writer| controllers::lead(&shared, writer)) => {}
     }
 }
 

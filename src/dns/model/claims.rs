@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{binding::Binding, holders::Holders, ring::Ring};
+use super::{binding::Binding, hash_ring::Ring, holders::Holders};
 use crate::{
     api::reasons::dns::DnsReason,
     dns::{

@@ -8,7 +8,7 @@ use std::{
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 
-use super::ring::Ring;
+use super::hash_ring::Ring;
 use crate::{
     api::AddressType,
     dns::hash::stable_hash,

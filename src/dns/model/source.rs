@@ -4,8 +4,8 @@ use std::{collections::HashMap, sync::Arc};
 
 use super::{
     Model,
+    hash_ring::Ring,
     nodes::{Choice, Group},
-    ring::Ring,
 };
 use crate::{
     api::{AdmittedSize, DnsBindingSpec, DnsSource, WhenNoneReady, reasons::dns::DnsReason},

@@ -21,11 +21,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use wishes::{Rules, ServiceSync, Wishes};
 
-use super::{
-    Shared,
-    budget::{self, Budgeted},
-    model::Provider,
-};
+use super::{Shared, budget, budget::Budgeted, model::Provider};
 use crate::{
     api::{AddressType, AnnotationStyle, DnsBinding, DnsBindingSpec, reasons::dns::DnsReason},
     controller::{

@@ -1,8 +1,8 @@
 //! The leader's loops over DnsBindings and DnsProviders.
 
-mod annotations;
-mod binding;
-mod provider;
+mod annotation_patch;
+mod dns_binding;
+mod dns_provider;
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -11,10 +11,10 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::{
-    Shared, derive,
-    ledger::Ledger,
+    Shared,
     model::{FINALIZER, Provider},
-    publisher::Publisher,
+    sources as derive,
+    sync::{publisher::Publisher, tracker::Ledger},
 };
 use crate::{controller::writer::Writer, k8s::key::ObjectKey};
 
@@ -69,7 +69,7 @@ pub async fn lead(shared: &Arc<Shared>, writer: Writer) {
     let leader = Leader { shared, writer, publishers: Mutex::default() };
     tokio::join!(
         derive::run(shared, &leader.writer),
-        bindings.run(CONCURRENT_WRITES, |key| binding::reconcile(&leader, key)),
-        providers.run(CONCURRENT_WRITES, |key| provider::reconcile(&leader, key)),
+        bindings.run(CONCURRENT_WRITES, |key| dns_binding::reconcile(&leader, key)),
+        providers.run(CONCURRENT_WRITES, |key| dns_provider::reconcile(&leader, key)),
     );
 }

@@ -8,18 +8,17 @@ use std::{collections::BTreeMap, sync::Arc};
 use resync::Reading;
 use tokio::{sync::Notify, time::sleep};
 
-use super::{
-    Shared,
-    ledger::{Book, Ledger},
-    model,
-    model::Model,
-    providers as provider,
-    providers::{Any, Error, Provider, Secret, Secrets, Session, Setup, with_provider},
-    records::ProviderError,
-};
+use super::tracker::{Book, Ledger};
 use crate::{
     api::{DeletionPolicy, reasons::dns::DnsReason},
     controller::{queue::backoff, writer::Writer},
+    dns::{
+        Shared, model,
+        model::Model,
+        providers as provider,
+        providers::{Any, Error, Provider, Secret, Secrets, Session, Setup, with_provider},
+        records::ProviderError,
+    },
     k8s::{
         cache::{Cache, Scope},
         error::ErrorClass,

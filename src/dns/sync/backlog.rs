@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use super::name::Name;
+use crate::dns::name::Name;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Urgency {

@@ -8,18 +8,18 @@ use std::{
 
 use tokio::sync::Notify;
 
-use super::{
-    backlog::{Backlog, Place, Urgency},
-    leftovers::{Clock, Leftovers},
-    model::{Binding, Delta, Model, Provider, Slot, is_observed},
-    name::Name,
-    providers::{Secret, Task},
-    records::ProviderError,
-};
+use super::backlog::{Backlog, Place, Urgency};
 use crate::{
     api::reasons::dns::DnsReason,
     controller::{Queue, conditions, conditions::READY},
     daemon::metrics::Metrics,
+    dns::{
+        leftovers::{Clock, Leftovers},
+        model::{Binding, Delta, Model, Provider, Slot, is_observed},
+        name::Name,
+        providers::{Secret, Task},
+        records::ProviderError,
+    },
     k8s::{cache::Cache, key::ObjectKey, view},
     util::multimap::MultiMap,
 };

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use k8s_openapi::jiff::Timestamp;
 
-use super::{FINALIZER, Leader, annotations::Annotate};
+use super::{FINALIZER, Leader, annotation_patch::Annotate};
 use crate::{
     api::{DnsBindingStatus, NameProblem, PublishedRecord, reasons::dns::DnsReason},
     controller::{
@@ -15,9 +15,9 @@ use crate::{
     dns::{
         budget,
         budget::MAX_CACHED_FINALIZERS,
-        ledger::{Ledger, Progress, STATUS_DELAY},
         model::{Binding, Model, Slot, holders, holders::Holders},
         records::{ProviderError, Records},
+        sync::tracker::{Ledger, Progress, STATUS_DELAY},
     },
     k8s::{key::ObjectKey, kind, view::Bare},
     util::text::clipped,

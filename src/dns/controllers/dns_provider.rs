@@ -2,7 +2,7 @@
 
 use k8s_openapi::jiff::Timestamp;
 
-use super::{FINALIZER, Leader, annotations::Annotate};
+use super::{FINALIZER, Leader, annotation_patch::Annotate};
 use crate::{
     api::{DnsProviderStatus, ZoneStatus, reasons::dns::DnsReason},
     controller::{
@@ -11,11 +11,11 @@ use crate::{
         queue::Outcome,
     },
     dns::{
-        ledger::Ledger,
         leftovers::Clock,
         model::{Model, Provider, Slot, holders, seniority, type_name},
         records::ProviderError,
         server::{Serials, Zones},
+        sync::tracker::Ledger,
     },
     k8s::{key::ObjectKey, view},
     settings::OWNER_ID_ANNOTATION,

@@ -1,0 +1,5 @@
+//! Brings the external providers in line with the model.
+
+mod backlog;
+pub mod publisher;
+pub mod tracker;
