@@ -18,8 +18,9 @@ use crate::{
             answer::{Outcome, Transport},
         },
         sources::{
-            parent::{EXTERNAL_DNS, KOPS, ParentKind},
-            wishes::Rules,
+            Rules,
+            annotations::{EXTERNAL_DNS_PREFIXES, KOPS_PREFIX},
+            parent::ParentKind,
         },
     },
     edge::{
@@ -147,9 +148,9 @@ pub fn annotations(input: &[u8]) {
         assert!([backend.data, backend.data_v6].iter().flatten().all(|data| data.len() <= 1024));
     }
 
-    let key = |key| format!("{}{key}", EXTERNAL_DNS[0]);
+    let key = |key| format!("{}{key}", EXTERNAL_DNS_PREFIXES[0]);
     let annotated = object(json!({
-        format!("{KOPS}internal"): first,
+        format!("{KOPS_PREFIX}internal"): first,
         key("hostname"): first,
         key("target"): second,
         key("ttl"): third,
@@ -158,7 +159,9 @@ pub fn annotations(input: &[u8]) {
     .to_string();
     let rules = Rules { styles: vec![AnnotationStyle::Kops, AnnotationStyle::ExternalDns], ..Rules::default() };
     for parent in ParentKind::ALL.into_iter().filter_map(|kind| kind.decode(&annotated).unwrap()) {
-        for spec in rules.wishes(&parent, AddressType::Internal).bindings.into_iter().filter_map(|(_, spec)| spec) {
+        for spec in
+            rules.desired_bindings(&parent, AddressType::Internal).bindings.into_iter().filter_map(|(_, spec)| spec)
+        {
             assert!(!spec.names.is_empty() && spec.names.iter().all(|name| Name::parse(name).is_ok()));
             assert!(i32::try_from(spec.ttl).is_ok());
         }

@@ -46,7 +46,7 @@ impl BindingMetrics {
         Self { failed: metrics.register("dns_bindings_failed", help, Family::default()), reasons: Mutex::default() }
     }
 
-    /// `None` for a binding that has not failed, or is gone.
+    /// `reason` is `None` for a binding that has not failed, or is gone.
     pub fn set_failure(&self, binding: &ObjectKey, reason: Option<&str>) {
         let mut reasons = self.reasons.lock();
         if reasons.get(binding).map(String::as_str) == reason {
@@ -54,6 +54,7 @@ impl BindingMetrics {
         }
         let labels = |reason: String| [("binding_namespace", binding.namespace.to_string()), ("reason", reason)];
         if let Some(old) = reasons.remove(binding).map(labels) {
+            // A series that reaches zero is removed, so that deleted namespaces leave none behind.
             let was_last = self.failed.get_or_create(&old).dec() == 1;
             if was_last {
                 self.failed.remove(&old);

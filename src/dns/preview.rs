@@ -9,9 +9,9 @@ use k8s_openapi::jiff::Timestamp;
 use serde::Serialize;
 
 use super::{
-    gather::Gatherer,
+    inputs::InputCollector,
     model,
-    model::{Inputs, Model, Slot},
+    model::{Inputs, Model, RecordKey},
     name::Name,
     owner_id, providers as provider,
     providers::{Any, Error, Provider, Secrets, Session, Setup, Verb, with_provider},
@@ -86,7 +86,7 @@ impl Snapshot {
         let (owner, zone, limits) = (in_force.dns.owner_id.clone(), in_force.dns.zone.clone(), in_force.dns.limits);
         let is_default = settings.dns.owner_id_is_default && owner == settings.dns.owner_id;
         let mut gatherer =
-            Gatherer::start(cache_factory, tokio::sync::watch::channel(Arc::new(in_force)).1, false).await;
+            InputCollector::start(cache_factory, tokio::sync::watch::channel(Arc::new(in_force)).1, false).await;
         let (mut model, inputs) = (Model::default(), gatherer.take().await);
         let owner_of = |object: &Arc<view::DnsProvider>| {
             (object.meta.key.name.clone(), owner_id::in_use(&owner, is_default, Some(object)))
@@ -112,15 +112,15 @@ impl Snapshot {
         let providers = futures::future::join_all(providers).await;
         let mut problems = Vec::new();
         for (key, binding) in &self.model.bindings {
-            problems.extend(binding.refusal.iter().map(|fault| {
-                let name = binding.object.spec.as_ref().ok().and_then(|spec| spec.names.first());
+            problems.extend(binding.rejection.iter().map(|fault| {
+                let name = binding.object.readable_spec().and_then(|spec| spec.names.first());
                 let message = format!("In DnsBinding {key}: {}", fault.message);
                 Problem::new(name.map_or("", String::as_str), ProviderError::new(fault.reason, message))
             }));
-            for part in binding.parts.values() {
+            for part in binding.name_groups() {
                 let lost =
-                    part.slots.iter().filter_map(|slot| Some((slot.name.to_string(), self.model.loss(key, slot)?)));
-                problems.extend(part.faults.iter().cloned().chain(lost).map(|(name, fault)| {
+                    part.keys.iter().filter_map(|slot| Some((slot.name.to_string(), self.model.conflict(key, slot)?)));
+                problems.extend(part.problems.iter().cloned().chain(lost).map(|(name, fault)| {
                     Problem::new(
                         &name,
                         ProviderError { message: format!("In DnsBinding {key}: {}", fault.message), ..fault },
@@ -133,10 +133,10 @@ impl Snapshot {
 
     /// The built-in server always says what is wanted, unless it is in dry run.
     fn unserved(&self, provider: &model::Provider) -> Vec<NameChange> {
-        let claims = self.model.claims.at(&provider.name).filter(|_| provider.spec.dry_run);
+        let claims = self.model.candidates.at_provider(&provider.name).filter(|_| provider.spec.dry_run);
         let wanted: BTreeMap<_, _> =
-            claims.filter_map(|(name, contest)| Some((name, contest.wanted.as_ref()?))).collect();
-        let changes = wanted.into_iter().map(|(name, model::Wanted { records, .. })| {
+            claims.filter_map(|(name, contest)| Some((name, contest.desired.as_ref()?))).collect();
+        let changes = wanted.into_iter().map(|(name, model::DesiredRecords { records, .. })| {
             let lines =
                 records.values.iter().map(|value| format!("{name} {} {} {value}", records.ttl, value.type_().as_str()));
             NameChange { action: Verb::Create, name: name.to_string(), remove: Vec::new(), add: lines.collect() }
@@ -170,12 +170,12 @@ impl Snapshot {
         preview: &mut ProviderPreview,
     ) -> Result<(), Error> {
         session.provider.check().await?;
-        let wanted: Vec<Name> = self.model.claims.at(provider).map(|(name, _)| name.clone()).collect();
+        let wanted: Vec<Name> = self.model.candidates.at_provider(provider).map(|(name, _)| name.clone()).collect();
         let survey = session.provider.list(&wanted).await?;
         let names: BTreeSet<_> = survey.held.keys().cloned().chain(wanted).collect();
         session.known.end_read(survey.held);
         for name in names {
-            let wanted = self.model.order(&Slot { provider: provider.clone(), name: name.clone() });
+            let wanted = self.model.desired_for_sync(&RecordKey { provider: provider.clone(), name: name.clone() });
             match session.plan(&name, wanted.as_ref()).await {
                 Ok(None) => {}
                 Ok(Some(change)) => {

@@ -1,8 +1,8 @@
-//! Keeps the annotations that carry through a backup what a status would lose.
+//! Writes our own annotations. They hold what must survive a backup and restore, which loses every status.
 
 use std::collections::BTreeMap;
 
-use serde::Serialize;
+use serde_json::json;
 
 use crate::{
     controller::writer::{PatchType, Writer},
@@ -13,33 +13,23 @@ use crate::{
     },
 };
 
-/// The annotations that differ from what they should be. `None` removes one.
-#[derive(Default, Serialize)]
-pub struct Annotate(BTreeMap<&'static str, Option<String>>);
+/// The annotations that differ from their desired values. `None` removes an annotation.
+#[derive(Debug, Default, PartialEq)]
+pub struct AnnotationPatch(pub BTreeMap<&'static str, Option<String>>);
 
-impl Annotate {
+impl AnnotationPatch {
     pub fn set(&mut self, meta: &Meta, key: &'static str, value: Option<String>) {
         if !meta.deleting && meta.annotations.get(key) != value.as_ref() {
             self.0.insert(key, value);
         }
     }
 
-    pub fn is_needed(&self) -> bool {
-        !self.0.is_empty()
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     pub async fn write<T: View>(&self, writer: &Writer, cache: &Cache<T>, meta: &Meta) -> Result<(), ApiError> {
-        #[derive(Serialize)]
-        struct Patch<'a> {
-            metadata: Metadata<'a>,
-        }
-        #[derive(Serialize)]
-        #[serde(rename_all = "camelCase")]
-        struct Metadata<'a> {
-            resource_version: &'a str,
-            annotations: &'a Annotate,
-        }
-        let metadata = Metadata { resource_version: &meta.resource_version, annotations: self };
-        writer.patch(cache, &meta.key, PatchType::Merge, &Patch { metadata }).await
+        let patch = json!({"metadata": {"resourceVersion": meta.resource_version, "annotations": self.0}});
+        writer.patch(cache, &meta.key, PatchType::Merge, &patch).await
     }
 }

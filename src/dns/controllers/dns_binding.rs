@@ -1,280 +1,250 @@
-//! A DnsBinding's status and finalizer.
+//! The DnsBinding controller. It reports what is published, and leaves the publishing to the built-in server and to
+//! the publishers.
+//!
+//! - Watches: DnsBindings and everything that they refer to, through the model and the [`SyncTracker`].
+//! - Owns: nothing.
+//! - Writes: a DnsBinding's status, its finalizer, and the annotation `moorline.dev/held-by`.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use k8s_openapi::jiff::Timestamp;
 
-use super::{FINALIZER, Leader, annotation_patch::Annotate};
+use super::{annotation_patch::AnnotationPatch, binding_status::StatusBuilder};
 use crate::{
-    api::{DnsBindingStatus, NameProblem, PublishedRecord, reasons::dns::DnsReason},
-    controller::{
-        conditions,
-        conditions::{ConditionUpdate, READY},
-        queue::Outcome,
-    },
+    api::DnsBindingStatus,
+    controller::{Action, Queue, ReconcileError, Reconciler, Watch, conditions, conditions::READY, writer::Writer},
     dns::{
-        budget,
-        budget::MAX_CACHED_FINALIZERS,
-        model::{Binding, Model, Slot, holders, holders::Holders},
-        records::{ProviderError, Records},
-        sync::tracker::{Ledger, Progress, STATUS_DELAY},
+        context::Context,
+        inputs::binding_cache::MAX_CACHED_FINALIZERS,
+        model::{Binding, FINALIZER, Model, holders},
+        sync::tracker::{STATUS_DELAY, SyncTracker},
     },
-    k8s::{key::ObjectKey, kind, view::Bare},
-    util::text::clipped,
+    k8s::{
+        error::ApiError,
+        key::ObjectKey,
+        kind,
+        view::{Bare, Meta},
+    },
 };
 
-const MAX_PROBLEMS: usize = 64;
-/// How many record sets, and how many values of each, the status lists.
-const LISTED: (usize, usize) = (64, 32);
-/// The status of a frozen binding is the only record of what the built-in server must go on saying.
-const LISTED_WHILE_FROZEN: (usize, usize) = (8192, 2000);
-/// With these two, the status fits into etcd beside any spec that it holds.
-const MAX_LISTED_BYTES: usize = 900 << 10;
-const MAX_SPEC_BYTES: usize = 256 << 10;
+pub struct DnsBindingReconciler<'a> {
+    pub context: &'a Context,
+    pub writer: &'a Writer,
+}
 
-pub async fn reconcile(leader: &Leader<'_>, key: ObjectKey) -> Outcome {
-    let Leader { shared, writer, .. } = leader;
-    let Some(object) = shared.bindings.get(&key) else {
-        shared.binding_metrics.set_failure(&key, None);
-        return Ok(None);
-    };
-    if shared.with_ledger(|model, _| model.is_busy_with(&key)) == Some(true) {
-        return Ok(Some(STATUS_DELAY));
+impl Reconciler for DnsBindingReconciler<'_> {
+    const NAME: &'static str = "dnsbinding";
+    const CONCURRENCY: usize = 8;
+    type Key = ObjectKey;
+
+    /// A status can be planned only after the model has processed a change. So the tracker fills the queue: when the
+    /// model reports that a binding is affected, and when a provider accepts or rejects one of its names.
+    fn watches<'a>(&'a self, _queue: &'a Queue<ObjectKey>) -> Vec<Watch<'a>> {
+        Vec::new()
     }
-    let planned = shared.with_ledger(|model, ledger| {
-        // If the model is behind the cache, this binding is queued again when it catches up.
-        let binding = model.bindings.get(&key).filter(|binding| binding.object.meta == object.meta)?;
-        Some(plan(model, ledger, binding, Timestamp::now()))
-    });
-    let Some(Plan { status, finalizer, annotate }) = planned.flatten() else { return Ok(None) };
-    let ready = conditions::find(&status.as_ref().unwrap_or(&object.status).conditions, READY);
-    let failure = ready.filter(|ready| ready.status == "False").map(|ready| ready.reason.as_str());
-    shared.binding_metrics.set_failure(&key, failure);
 
-    // Each write brings the binding back here for the next.
-    if finalizer != object.meta.has_finalizer(FINALIZER) && !(finalizer && object.meta.deleting) {
-        let mut meta = object.meta.clone();
-        if meta.finalizers.len() >= MAX_CACHED_FINALIZERS {
-            let whole: Option<Bare> = shared.operator.cluster.get(&kind::DNS_BINDING, &key).await?;
-            meta.finalizers = whole.map_or(meta.finalizers, |whole| whole.metadata.finalizers);
+    async fn reconcile(&self, key: ObjectKey) -> Result<Action, ReconcileError> {
+        let Self { context, writer } = self;
+        let Some(object) = context.bindings.get(&key) else {
+            context.binding_metrics.set_failure(&key, None);
+            return Ok(Action::AwaitChange);
+        };
+        if context.state.lock().model.is_busy_with(&key) {
+            return Ok(Action::Requeue(STATUS_DELAY));
         }
-        writer.set_finalizer(&shared.bindings, &meta, FINALIZER, finalizer).await?;
-        return Ok(None);
+        let planned = context.with_tracker(|model, tracker| {
+            // If the model is behind the cache, the binding is queued again when the model catches up.
+            let binding = model.bindings.get(&key).filter(|binding| binding.object.meta == object.meta)?;
+            Some(plan(model, tracker, binding, Timestamp::now()))
+        });
+        let Some(plan) = planned.flatten() else { return Ok(Action::AwaitChange) };
+        context.binding_metrics.set_failure(&key, failure_reason(plan.status.as_ref().unwrap_or(&object.status)));
+
+        // Each write triggers another reconcile, which makes the next write.
+        if self.sync_finalizer(&object.meta, plan.needs_finalizer).await? {
+            return Ok(Action::AwaitChange);
+        }
+        let mut result = Ok(Action::AwaitChange);
+        if !plan.annotations.is_empty() {
+            match plan.annotations.write(writer, &context.bindings, &object.meta).await {
+                Ok(()) => return Ok(Action::AwaitChange),
+                // A tenant can leave no room for the annotation, and must still get a status.
+                Err(error) => result = Err(error.into()),
+            }
+        }
+        if let Some(status) = plan.status {
+            writer.update_status(&context.bindings, &object, status).await?;
+        }
+        result
     }
-    // A tenant can leave no room for the annotation, and must get a status all the same.
-    let annotated =
-        if annotate.is_needed() { annotate.write(writer, &shared.bindings, &object.meta).await } else { Ok(()) };
-    if let Some(status) = status.filter(|_| !annotate.is_needed() || annotated.is_err()) {
-        writer.update_status(&shared.bindings, &object, status).await?;
+
+    fn fairness_group(key: &ObjectKey) -> Arc<str> {
+        key.namespace.clone()
     }
-    annotated?;
-    Ok(None)
+}
+
+impl DnsBindingReconciler<'_> {
+    /// The patch replaces the whole list of finalizers, so a list that the cache may have cut short is fetched first.
+    async fn sync_finalizer(&self, meta: &Meta, needed: bool) -> Result<bool, ApiError> {
+        let Self { context, writer } = self;
+        if meta.finalizers.len() >= MAX_CACHED_FINALIZERS
+            && meta.has_finalizer(FINALIZER) != needed
+            && let Some(Bare { metadata }) = context.operator.cluster.get(&kind::DNS_BINDING, &meta.key).await?
+        {
+            let complete = Meta { finalizers: metadata.finalizers, ..meta.clone() };
+            return writer.sync_finalizer(&context.bindings, &complete, FINALIZER, needed).await;
+        }
+        writer.sync_finalizer(&context.bindings, meta, FINALIZER, needed).await
+    }
+}
+
+/// The reason is taken as text, because a stored status may have one that this release does not know.
+fn failure_reason(status: &DnsBindingStatus) -> Option<&str> {
+    let ready = conditions::find(&status.conditions, READY)?;
+    (ready.status == "False").then_some(&ready.reason)
 }
 
 struct Plan {
     /// `None` while a provider's answer is awaited, so that `Ready` does not flap with each change.
     status: Option<DnsBindingStatus>,
-    finalizer: bool,
-    annotate: Annotate,
+    needs_finalizer: bool,
+    annotations: AnnotationPatch,
 }
 
-#[derive(Default)]
-struct Tally {
-    status: DnsBindingStatus,
-    listed_bytes: usize,
-    held: BTreeSet<String>,
-    lost: Holders,
-    /// The first `MAX_PROBLEMS`.
-    faults: Vec<(String, ProviderError)>,
-    fault_count: usize,
-    pending: bool,
-    /// An outside provider holds, or may hold, some of its records.
-    outside: bool,
-    delegated: bool,
-    capped_at: Option<u32>,
-}
-
-fn plan(model: &Model, ledger: &Ledger, binding: &Binding, now: Timestamp) -> Plan {
-    let (object, mut tally) = (&binding.object, Tally::default());
-    let slots: BTreeSet<_> = binding.slots().collect();
-    let refusal = binding.refusal.as_deref().filter(|_| !object.meta.deleting);
-    if !object.meta.deleting {
-        binding.parts.values().flat_map(|part| &part.faults).for_each(|(name, fault)| tally.fail(name, fault));
-        for slot in &slots {
-            tally.claimed(model, ledger, binding, slot);
-            if tally.pending && tally.outside && refusal.is_none() {
-                return Plan { status: None, finalizer: true, annotate: Annotate::default() };
+fn plan(model: &Model, tracker: &SyncTracker, binding: &Binding, now: Timestamp) -> Plan {
+    let meta = &binding.object.meta;
+    let keep_status = |needs_finalizer| Plan { status: None, needs_finalizer, annotations: AnnotationPatch::default() };
+    let keys: BTreeSet<_> = binding.record_keys().collect();
+    let mut builder = StatusBuilder::new(model, tracker, binding);
+    if meta.deleting {
+        // A name that another binding takes over is not removed.
+        for key in keys.into_iter().filter(|key| model.desired(key).is_none()) {
+            builder.add_removal(key);
+        }
+    } else {
+        for (name, error) in binding.problems() {
+            builder.add_problem(name, error);
+        }
+        for key in keys {
+            builder.add_name(key);
+            // The other names cannot change the plan, and there may be tens of thousands of them.
+            if builder.awaits_provider() && builder.has_external_records {
+                return keep_status(true);
             }
         }
     }
-    let given_up = slots.iter().copied().filter(|slot| object.meta.deleting && model.wanted(slot).is_none());
-    for slot in given_up.chain(ledger.leaving(&object.meta.key)) {
-        // With no Secret nothing can be removed. The records go as leftovers if the Secret comes back.
-        let is_lost = object.meta.deleting && ledger.book(&slot.provider).is_some_and(|book| book.lacks_secret);
-        let is_real = !is_lost && model.providers.get(&slot.provider).is_some_and(|provider| !provider.spec.dry_run);
-        tally.outside |= is_real && (ledger.awaits_successor(model, slot) || !tally.is_accepted(ledger, slot));
+    for key in tracker.pending_removals(&meta.key) {
+        builder.add_removal(key);
     }
-    let is_unrouted = tally.faults.iter().any(|(_, fault)| fault.reason == DnsReason::NoProvider);
-    // Until its provider is restored too, the finalizer may be all that shows that this binding held its names.
-    let finalizer = tally.outside || (is_unrouted && binding.came_with_finalizer());
-    let (generation, mut annotate) = (object.meta.generation, Annotate::default());
-    if (tally.pending && refusal.is_none()) || (object.meta.deleting && tally.faults.is_empty()) {
-        return Plan { status: None, finalizer, annotate };
+
+    // Until its provider is restored too, the finalizer may be the only sign that a restored binding held its names.
+    let needs_finalizer =
+        builder.has_external_records || (builder.lacks_provider() && binding.was_restored_with_finalizer());
+    if builder.awaits_provider() || (meta.deleting && !builder.has_problems()) {
+        return keep_status(needs_finalizer);
     }
-    if !budget::is_left_out(object) && binding.awaited_holders().is_none_or(|awaited| tally.lost.covers(awaited)) {
-        let lost = std::mem::take(&mut tally.lost).annotation(&object.meta.uid, holders::BINDING_BYTES);
-        annotate.set(&object.meta, holders::HELD_BY, lost);
+
+    // A restored annotation is replaced only once each name in it has a holder again.
+    let mut annotations = AnnotationPatch::default();
+    let lost_to = std::mem::take(&mut builder.lost_to);
+    if !binding.object.is_stub() && binding.restored_holders().is_none_or(|restored| lost_to.covers(restored)) {
+        annotations.set(meta, holders::HELD_BY, lost_to.annotation(&meta.uid, holders::BINDING_BYTES));
     }
-    let ready = refusal
-        .map_or_else(|| tally.verdict(binding), |fault| ConditionUpdate::new_false(fault.reason, &fault.message));
-    let mut status = if object.meta.deleting { object.status.clone() } else { tally.status };
-    if binding.is_frozen() {
-        status.held_names.clone_from(&object.status.held_names);
-        // They are frozen again if their provider comes back.
-        let is_away =
-            |record: &&PublishedRecord| model.providers.get(&record.provider).is_none_or(|found| found.deleting);
-        status.records.extend(object.status.records.iter().filter(|_| !object.meta.deleting).filter(is_away).cloned());
-    } else if !object.meta.deleting {
-        // A name stays held while its provider is away, so that it does not pass to an older binding afterwards.
-        let is_away =
-            |title: &&String| title.split_once('/').is_some_and(|(name, _)| model.providers.get(name).is_none());
-        if is_unrouted && object.status.observed_generation == Some(generation) {
-            tally.held.extend(object.status.held_names.iter().filter(is_away).cloned());
-        }
-        status.held_names = tally.held.into_iter().take(512).collect();
-    }
-    let is_cut_short =
-        status.records.iter().map(|record| record.values.len()).sum::<usize>() < status.value_count as usize;
-    let spec = binding.spec().filter(|_| refusal.is_some() || is_cut_short);
-    status.admitted_spec =
-        spec.and_then(|spec| serde_json::to_string(spec).ok()).filter(|json| json.len() <= MAX_SPEC_BYTES);
-    status.admitted = Some(binding.size).filter(|size| *size != Default::default() || status.record_count > 0);
-    let problem = |(name, fault): (String, ProviderError)| NameProblem {
-        name: clipped(&name, 1024),
-        reason: fault.reason.as_str().into(),
-        message: clipped(&fault.message, 2048),
+    Plan { status: Some(builder.build(now)), needs_finalizer, annotations }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::{
+        api::reasons::dns::DnsReason,
+        dns::{
+            records::ProviderError,
+            testing::{Leader, binding, edited, pointing},
+        },
     };
-    status.problems = tally.faults.into_iter().map(problem).collect();
-    status.observed_generation = Some(generation);
-    status.conditions = conditions::build(&object.status.conditions, generation, now, [(READY, ready)]);
-    Plan { status: Some(status), finalizer, annotate }
-}
 
-impl Tally {
-    fn fail(&mut self, name: &str, fault: &ProviderError) {
-        self.fault_count += 1;
-        if self.faults.len() < MAX_PROBLEMS {
-            self.faults.push((name.into(), fault.clone()));
-        }
+    fn plan_for(leader: &Leader, name: &str) -> Plan {
+        let binding = &leader.model.bindings[&ObjectKey::new("shop", name)];
+        plan(&leader.model, &leader.tracker, binding, Timestamp::UNIX_EPOCH)
     }
 
-    fn is_accepted(&mut self, ledger: &Ledger, slot: &Slot) -> bool {
-        match ledger.progress(slot) {
-            Progress::Accepted => return true,
-            Progress::Pending => self.pending = true,
-            Progress::Failed(ProviderError { reason: DnsReason::ZoneRefused, message }) => {
-                self.fail(&slot.name, &ProviderError::new(DnsReason::ProviderError, message));
-            }
-            Progress::Failed(fault) => self.fail(&slot.name, &fault),
-        }
-        false
+    /// `Ready` as `True/Published`, if the status is to be written, and whether the finalizer is needed.
+    fn summary(plan: &Plan) -> (Option<String>, bool) {
+        let ready = plan.status.as_ref().map(|status| &status.conditions[0]);
+        (ready.map(|ready| format!("{}/{}", ready.status, ready.reason)), plan.needs_finalizer)
     }
 
-    fn claimed(&mut self, model: &Model, ledger: &Ledger, binding: &Binding, slot: &Slot) {
-        let key = &binding.object.meta.key;
-        let (Some(contest), Some(provider)) = (model.claims.get(slot), model.providers.get(&slot.provider)) else {
-            return;
-        };
-        let (Some(claim), Some(wanted)) = (contest.claim_of(key), &contest.wanted) else { return };
-        if let Some(fault) = model.loss(key, slot) {
-            if self.lost.get(claim.written()).is_none()
-                && let Some(holder) = model.recorded_holder(slot)
-            {
-                self.lost.insert(claim.written(), holder);
-            }
-            return self.fail(&slot.name, &fault);
-        }
-        if !self.held.contains(&*claim.title) {
-            self.held.insert(claim.title.to_string());
-        }
-        self.outside |= !provider.is_builtin() && !provider.spec.dry_run;
-        self.delegated |= provider.spec.dns_endpoint.is_some();
-        self.capped_at = self.capped_at.or(claim.capped.then_some(claim.limit));
-        if provider.is_builtin() && provider.spec.dry_run {
-            let message = format!("DnsProvider {} is in dry run, so this name is not served.", slot.provider);
-            self.fail(&slot.name, &ProviderError::new(DnsReason::DryRun, message));
-        } else if wanted.frozen || self.is_accepted(ledger, slot) {
-            self.list(slot, &claim.records, if binding.is_frozen() { LISTED_WHILE_FROZEN } else { LISTED });
-        } else if self.status.records.len() < LISTED.0
-            && !matches!(ledger.progress(slot), Progress::Failed(ProviderError { reason: DnsReason::Conflict, .. }))
-        {
-            // A change that failed has left the earlier records in place.
-            let earlier = binding.object.status.records.iter();
-            let here = earlier.filter(|record| *record.name == *slot.name && *record.provider == *slot.provider);
-            for record in here {
-                self.status.record_count += 1;
-                self.status.value_count += record.count;
-                self.status.records.push(record.clone());
-            }
-        }
+    fn published_externally() -> Leader {
+        let mut leader = Leader::new();
+        leader.set_binding(binding("web", pointing(&["web.example.com"], "192.0.2.1")));
+        leader.send("corp", Ok(()));
+        leader
     }
 
-    fn list(&mut self, slot: &Slot, records: &Records, (max_sets, max_values): (usize, usize)) {
-        for (type_, values) in records.sets() {
-            self.status.record_count += 1;
-            self.status.value_count += values.len() as u32;
-            if self.status.records.len() < max_sets && self.listed_bytes < MAX_LISTED_BYTES {
-                let listed: Vec<_> = values.iter().take(max_values).map(ToString::to_string).collect();
-                self.listed_bytes += 80 + slot.name.len() + slot.provider.len();
-                self.listed_bytes += listed.iter().map(|value| value.len() + 3).sum::<usize>();
-                self.status.records.push(PublishedRecord {
-                    name: slot.name.to_string(),
-                    type_: type_.as_str().into(),
-                    provider: slot.provider.to_string(),
-                    ttl: records.ttl,
-                    values: listed,
-                    count: values.len() as u32,
-                });
-            }
-        }
+    #[test]
+    fn a_built_in_name_is_ready_at_once() {
+        let mut leader = Leader::new();
+        leader.set_binding(binding("web", pointing(&["web.test"], "192.0.2.1")));
+        let plan = plan_for(&leader, "web");
+        assert_eq!(summary(&plan), (Some("True/Published".into()), false));
+        let status = plan.status.unwrap();
+        assert_eq!(status.held_names, ["(built-in)/web.test"]);
+        assert_eq!((&*status.records[0].name, &*status.records[0].values), ("web.test", &["192.0.2.1".into()][..]));
     }
 
-    fn verdict(&self, binding: &Binding) -> ConditionUpdate<DnsReason> {
-        let object = &binding.object;
-        if let Some((name, fault)) = self.faults.first() {
-            let mut message = format!("{name}: {}", fault.message);
-            if self.fault_count > 1 {
-                message += &format!(" status.problems has {} more.", self.fault_count - 1);
-            }
-            if object.meta.deleting {
-                message = format!(
-                    "Deletion waits until the records are removed; to leave them, remove the finalizer {FINALIZER}. \
-                     {message}"
-                );
-            }
-            return ConditionUpdate::new_false(fault.reason, message);
-        }
-        match (&object.spec, self.capped_at) {
-            (Err(message), _) => ConditionUpdate::new_false(DnsReason::Invalid, message),
-            _ if binding.is_frozen() => {
-                ConditionUpdate::new_true(DnsReason::Suspended, "Its records stay as they are until suspend is unset.")
-            }
-            _ if self.status.record_count == 0 => ConditionUpdate::new_false(
-                DnsReason::NoAddresses,
-                "The source has no address to publish. Check its selector and addressType, and that something is Ready.",
-            ),
-            _ if binding.falls_back => ConditionUpdate::new_true(
-                DnsReason::NoneReady,
-                "No matching node is Ready, so all are published. Set whenNoneReady: Withdraw to publish none.",
-            ),
-            (_, Some(limit)) => ConditionUpdate::new_true(
-                DnsReason::Capped,
-                format!("A stable subset of {limit} addresses per name and family is published. See maxAddresses."),
-            ),
-            _ if self.delegated => {
-                ConditionUpdate::new_true(DnsReason::Delegated, "The records are in DNSEndpoints, for external-dns.")
-            }
-            _ => ConditionUpdate::new_true(DnsReason::Published, "Every record is published."),
-        }
+    #[test]
+    fn the_status_waits_for_an_external_provider() {
+        let mut leader = Leader::new();
+        leader.set_binding(binding("web", pointing(&["web.example.com"], "192.0.2.1")));
+        assert_eq!(summary(&plan_for(&leader, "web")), (None, true));
+        leader.send("corp", Ok(()));
+        assert_eq!(summary(&plan_for(&leader, "web")), (Some("True/Published".into()), true));
+    }
+
+    #[test]
+    fn a_failed_change_keeps_the_earlier_records_listed() {
+        let mut leader = published_externally();
+        let earlier = plan_for(&leader, "web").status.unwrap();
+        let changed = binding("web", pointing(&["web.example.com"], "192.0.2.2"));
+        leader.set_binding(edited(changed, |object| object.status = earlier.clone()));
+        leader.send("corp", Err(ProviderError::new(DnsReason::ZoneRefused, "No.")));
+        let plan = plan_for(&leader, "web");
+        assert_eq!(summary(&plan), (Some("False/ProviderError".into()), true));
+        assert_eq!(plan.status.unwrap().records, earlier.records);
+    }
+
+    #[test]
+    fn the_finalizer_stays_until_the_records_are_removed() {
+        let mut leader = published_externally();
+        let web = binding("web", pointing(&["web.example.com"], "192.0.2.1"));
+        leader.set_binding(edited(web, |object| object.meta.deleting = true));
+        assert_eq!(summary(&plan_for(&leader, "web")), (None, true));
+        leader.send("corp", Ok(()));
+        assert_eq!(summary(&plan_for(&leader, "web")), (None, false));
+    }
+
+    #[test]
+    fn the_loser_of_a_conflict_records_the_holder() {
+        let mut leader = Leader::new();
+        let holder = binding("holder", pointing(&["web.test"], "192.0.2.1"));
+        leader.set_binding(edited(holder, |object| object.status.held_names = vec!["(built-in)/web.test".into()]));
+        leader.set_binding(binding("another", pointing(&["web.test"], "192.0.2.2")));
+        let plan = plan_for(&leader, "another");
+        assert_eq!(summary(&plan), (Some("False/Conflict".into()), false));
+        let held_by = r#"{"version":1,"uid":"another","names":{"web.test":"shop/holder"}}"#;
+        assert_eq!(plan.annotations.0, [(holders::HELD_BY, Some(held_by.into()))].into());
+    }
+
+    #[test]
+    fn only_the_first_64_problems_are_listed() {
+        let names: Vec<_> = (0..70).map(|number| format!("n{number}.nowhere.org")).collect();
+        let mut leader = Leader::new();
+        leader.set_binding(binding("web", json!({"names": names, "source": {"targets": ["192.0.2.1"]}})));
+        let status = plan_for(&leader, "web").status.unwrap();
+        assert_eq!((status.problems.len(), &*status.conditions[0].reason), (64, "NoProvider"));
+        assert!(status.conditions[0].message.ends_with("status.problems has 69 more."));
     }
 }

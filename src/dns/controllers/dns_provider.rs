@@ -1,175 +1,341 @@
-//! A DnsProvider's status and finalizer, and the serials of its built-in zones.
+//! The DnsProvider controller.
+//!
+//! - Watches: DnsProviders and their sync state, through the model and the [`SyncTracker`]; the settings, for the
+//!   owner ID; and the serials that secondary servers report.
+//! - Owns: one [`Publisher`] task for each external provider.
+//! - Writes: a DnsProvider's status, which includes the serials of its built-in zones; its finalizer; and the
+//!   annotations `moorline.dev/owner-id`, `moorline.dev/first-created` and `moorline.dev/held-by`.
+
+use std::{collections::HashMap, sync::Arc};
 
 use k8s_openapi::jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
 
-use super::{FINALIZER, Leader, annotation_patch::Annotate};
+use super::annotation_patch::AnnotationPatch;
 use crate::{
     api::{DnsProviderStatus, ZoneStatus, reasons::dns::DnsReason},
     controller::{
-        conditions,
-        conditions::{ConditionUpdate, READY},
-        queue::Outcome,
+        Action, Queue, ReconcileError, Reconciler, Watch,
+        conditions::{self, ConditionUpdate, READY},
+        writer::Writer,
     },
     dns::{
+        context::Context,
         leftovers::Clock,
-        model::{Model, Provider, Slot, holders, seniority, type_name},
-        records::ProviderError,
+        model::{FINALIZER, Model, Provider, RecordKey, holders, seniority, type_name},
         server::{Serials, Zones},
-        sync::tracker::Ledger,
+        sync::{provider_state::ProviderState, publisher::Publisher, tracker::SyncTracker},
     },
     k8s::{key::ObjectKey, view},
     settings::OWNER_ID_ANNOTATION,
 };
 
-pub async fn reconcile(leader: &Leader<'_>, key: ObjectKey) -> Outcome {
-    let Leader { shared, writer, .. } = leader;
-    leader.supervise(&key.name);
-    let Some(object) = shared.providers.get(&key) else {
-        shared.metrics.forget(&key.name);
-        return Ok(None);
-    };
-    let (owner, clock) = (shared.owner_id(&key.name).ok(), shared.clock());
-    let planned = shared.with_ledger(|model, ledger| {
-        let zones = numbered(shared.server.zones.read().as_ref()?, &object, &shared.serials, clock.now);
-        plan(model, ledger, &object, Observed { zones, owner, clock })
-    });
-    let Some(Plan { status, finalizer, annotate }) = planned.flatten() else { return Ok(None) };
-    if let Some(status) = &status {
-        shared.metrics.set_up(&key.name, conditions::is_true(&status.conditions, READY));
+pub struct DnsProviderReconciler<'a> {
+    context: &'a Arc<Context>,
+    writer: &'a Writer,
+    /// By the provider's name.
+    publishers: Mutex<HashMap<Arc<str>, RunningPublisher>>,
+}
+
+struct RunningPublisher {
+    provider: Arc<Provider>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Reconciler for DnsProviderReconciler<'_> {
+    const NAME: &'static str = "dnsprovider";
+    const CONCURRENCY: usize = 8;
+    type Key = ObjectKey;
+
+    /// A DnsProvider is also queued by the model's updater when the object changes, and by the tracker when its
+    /// health or its records change.
+    fn watches<'a>(&'a self, queue: &'a Queue<ObjectKey>) -> Vec<Watch<'a>> {
+        let queue_all = move || {
+            for provider in self.context.providers.all() {
+                queue.add(provider.meta.key.clone());
+            }
+        };
+        vec![
+            Watch::channel(self.context.operator.settings.clone(), queue_all),
+            Watch::task(async move {
+                loop {
+                    self.context.serials.raised.notified().await;
+                    queue_all();
+                }
+            }),
+        ]
     }
-    // Each write brings the provider back here for the next.
-    if finalizer != object.meta.has_finalizer(FINALIZER) && !(finalizer && object.meta.deleting) {
-        writer.set_finalizer(&shared.providers, &object.meta, FINALIZER, finalizer).await?;
-    } else if annotate.is_needed() {
-        annotate.write(writer, &shared.providers, &object.meta).await?;
-    } else if let Some(status) = status {
-        writer.update_status(&shared.providers, &object, status).await?;
+
+    async fn reconcile(&self, key: ObjectKey) -> Result<Action, ReconcileError> {
+        let Self { context, writer, .. } = self;
+        self.ensure_publisher(&key.name);
+        let Some(object) = context.providers.get(&key) else {
+            context.provider_metrics.forget(&key.name);
+            return Ok(Action::AwaitChange);
+        };
+        let (owner_id, clock) = (context.owner_id(&key.name).ok(), context.clock());
+        let planned = context.with_tracker(|model, tracker| {
+            let zones = zone_statuses(context.server.zones.read().as_ref()?, &object, &context.serials, clock.now);
+            plan(model, tracker, &object, Observed { zones, owner_id, clock })
+        });
+        let Some(plan) = planned.flatten() else { return Ok(Action::AwaitChange) };
+        if let Some(status) = &plan.status {
+            context.provider_metrics.set_up(&key.name, conditions::is_true(&status.conditions, READY));
+        }
+
+        // Each write triggers another reconcile, which makes the next write.
+        if writer.sync_finalizer(&context.providers, &object.meta, FINALIZER, plan.needs_finalizer).await? {
+            return Ok(Action::AwaitChange);
+        }
+        if !plan.annotations.is_empty() {
+            plan.annotations.write(writer, &context.providers, &object.meta).await?;
+        } else if let Some(status) = plan.status {
+            writer.update_status(&context.providers, &object, status).await?;
+        }
+        Ok(Action::AwaitChange)
     }
-    Ok(None)
+}
+
+impl<'a> DnsProviderReconciler<'a> {
+    pub fn new(context: &'a Arc<Context>, writer: &'a Writer) -> Self {
+        Self { context, writer, publishers: Mutex::default() }
+    }
+
+    /// Keeps exactly one publisher running for the present version of an external provider.
+    fn ensure_publisher(&self, name: &Arc<str>) {
+        let current = self.context.with_tracker(|_, tracker| Some(tracker.state(name)?.provider.clone())).flatten();
+        let mut publishers = self.publishers.lock();
+        let Some(provider) = current else {
+            publishers.remove(name);
+            return;
+        };
+        if publishers.get(name).is_some_and(|running| Arc::ptr_eq(&running.provider, &provider)) {
+            return;
+        }
+        let publisher =
+            Publisher { context: self.context.clone(), writer: self.writer.clone(), provider: provider.clone() };
+        let span = tracing::info_span!(parent: None, "publish", provider = %name);
+        let task = tokio::spawn(publisher.run().instrument(span));
+        publishers.insert(name.clone(), RunningPublisher { provider, _task: AbortOnDropHandle::new(task) });
+    }
 }
 
 struct Observed {
     zones: Vec<ZoneStatus>,
-    /// `None` if the annotation that should give it cannot be used.
-    owner: Option<String>,
+    /// `None` if the annotation that should give the ID cannot be used.
+    owner_id: Option<String>,
     clock: Clock,
 }
 
 struct Plan {
-    /// `None` until the provider has been tried.
+    /// `None` until the provider has been tried, and while it is being deleted without a problem.
     status: Option<DnsProviderStatus>,
-    finalizer: bool,
-    annotate: Annotate,
+    needs_finalizer: bool,
+    annotations: AnnotationPatch,
 }
 
-/// `None` if the model is behind `object`. It is queued again when the model catches up.
-fn plan(model: &Model, ledger: &Ledger, object: &view::DnsProvider, observed: Observed) -> Option<Plan> {
-    let Observed { zones, owner, clock } = observed;
-    let (name, generation) = (&object.meta.key.name, object.meta.generation);
-    let (ready, finalizer) = match Provider::of(object) {
-        Err(message) => (
-            Some(ConditionUpdate::new_false(DnsReason::Invalid, message)),
-            object.meta.has_finalizer(FINALIZER) && !object.meta.deleting,
-        ),
-        Ok(provider) if model.providers.get(name).is_none_or(|known| !known.is_same(&provider)) => return None,
-        Ok(Provider { flaw: Some(flaw), deleting: false, spec, .. }) => {
-            (Some(ConditionUpdate::new_false(DnsReason::Invalid, flaw)), spec.builtin.is_none())
+type Ready = ConditionUpdate<DnsReason>;
+
+/// Returns `None` if the model is behind `object`. The provider is queued again when the model catches up.
+fn plan(model: &Model, tracker: &SyncTracker, object: &view::DnsProvider, observed: Observed) -> Option<Plan> {
+    let Observed { zones, owner_id, clock } = observed;
+    let (meta, name) = (&object.meta, &object.meta.key.name);
+    let state = tracker.state(name);
+    let (ready, needs_finalizer) = match Provider::of(object) {
+        Err(message) => {
+            (Some(Ready::new_false(DnsReason::Invalid, message)), meta.has_finalizer(FINALIZER) && !meta.deleting)
         }
-        Ok(provider) if provider.is_builtin() => (Some(builtin(model, &provider)), false),
-        Ok(provider) => outside(model, ledger, &provider, clock)?,
+        Ok(provider) if model.providers.get(name).is_none_or(|known| !known.is_same(&provider)) => return None,
+        Ok(Provider { flaw: Some(message), deleting: false, spec, .. }) => {
+            (Some(Ready::new_false(DnsReason::Invalid, message)), spec.builtin.is_none())
+        }
+        Ok(provider) if provider.is_builtin() => (Some(builtin_ready(model, &provider)), false),
+        Ok(provider) if provider.deleting => (deletion_blocked(model, tracker, state?), !state?.is_cleaned_up),
+        Ok(_) => (external_ready(state?, clock), true),
     };
-    let book = ledger.book(name);
-    let (mut owner_id, mut first_read) = (object.status.owner_id.clone(), object.status.first_read.clone());
-    let mut annotate = Annotate::default();
-    if let (Some(book), Some(owner)) = (book, owner) {
-        first_read = book.leftovers.status(&owner, first_read.as_ref());
-        annotate.set(&object.meta, OWNER_ID_ANNOTATION, Some(owner.clone()));
-        owner_id = Some(owner);
+
+    let mut annotations = AnnotationPatch::default();
+    let mut status_owner_id = object.status.owner_id.clone();
+    let mut first_read = object.status.first_read.clone();
+    if let (Some(state), Some(owner_id)) = (state, owner_id) {
+        first_read = state.leftovers.status(&owner_id, first_read.as_ref());
+        annotations.set(meta, OWNER_ID_ANNOTATION, Some(owner_id.clone()));
+        status_owner_id = Some(owner_id);
     }
     if model.providers.shares_a_zone(name) {
-        annotate.set(&object.meta, seniority::FIRST_CREATED, seniority::annotation(&object.meta));
+        annotations.set(meta, seniority::FIRST_CREATED, seniority::annotation(meta));
     }
-    let disputes = model.disputes(name);
-    if model.awaited_holders(name).is_none_or(|awaited| disputes.covers(awaited)) {
-        annotate.set(&object.meta, holders::HELD_BY, disputes.annotation(&object.meta.uid, holders::PROVIDER_BYTES));
+    // A restored annotation is replaced only once each name in it has a holder again.
+    let holders = model.cross_namespace_holders(name);
+    if model.restored_holders(name).is_none_or(|restored| holders.covers(restored)) {
+        annotations.set(meta, holders::HELD_BY, holders.annotation(&meta.uid, holders::PROVIDER_BYTES));
     }
+
     let status = ready.map(|ready| DnsProviderStatus {
-        observed_generation: Some(generation),
+        observed_generation: Some(meta.generation),
         type_: object.spec.as_ref().ok().map(|spec| type_name(spec).into()),
-        record_count: model.claims.set_count(name) as u32,
-        owner_id,
+        record_count: model.candidates.record_set_count(name) as u32,
+        owner_id: status_owner_id,
         first_read,
         zones,
-        conditions: conditions::build(&object.status.conditions, generation, clock.now, [(READY, ready)]),
+        conditions: conditions::build(&object.status.conditions, meta.generation, clock.now, [(READY, ready)]),
     });
-    Some(Plan { status, finalizer, annotate })
+    Some(Plan { status, needs_finalizer, annotations })
 }
 
-const DRY_RUN: &str = "Nothing is changed until dryRun is unset. `moorline plan` shows what would be.";
+const DRY_RUN_MESSAGE: &str = "Nothing is changed until dryRun is unset. `moorline plan` shows what would be.";
 
-fn builtin(model: &Model, provider: &Provider) -> ConditionUpdate<DnsReason> {
+fn builtin_ready(model: &Model, provider: &Provider) -> Ready {
     if provider.spec.dry_run {
-        return ConditionUpdate::new_true(DnsReason::DryRun, DRY_RUN);
+        return Ready::new_true(DnsReason::DryRun, DRY_RUN_MESSAGE);
     }
-    let mut servers = provider.zones.iter().filter_map(|zone| Some((zone, &model.providers.serving(zone)?.name)));
-    match servers.find(|(_, server)| **server != provider.name) {
-        Some((zone, other)) => ConditionUpdate::new_false(
-            DnsReason::Conflict,
-            format!("DnsProvider {other} already serves {zone}. Remove the zone from one."),
-        ),
-        None => ConditionUpdate::new_true(DnsReason::Serving, "Every replica of the operator answers for its zones."),
-    }
-}
-
-/// The verdict, and whether the finalizer must stay.
-fn outside(
-    model: &Model,
-    ledger: &Ledger,
-    provider: &Provider,
-    clock: Clock,
-) -> Option<(Option<ConditionUpdate<DnsReason>>, bool)> {
-    let book = ledger.book(&provider.name)?;
-    if provider.deleting {
-        let stuck = book.health.iter().filter_map(|health| health.as_ref().err());
-        let fault = stuck.chain(book.open.values().flatten().min_by_key(|fault| &fault.message)).next().cloned();
-        let mut open = book.open.keys().map(|name| Slot { provider: provider.name.clone(), name: name.clone() });
-        let handing_over = || {
-            let message = "Another DnsProvider has yet to accept its names. If that lasts, mend that one.";
-            open.any(|slot| ledger.awaits_successor(model, &slot))
-                .then(|| ProviderError::new(DnsReason::ProviderError, message))
-        };
-        let way_out = "Deletion waits until its records are removed; to leave them, set deletionPolicy: Retain.";
-        let verdict = fault
-            .or_else(handing_over)
-            .map(|fault| ConditionUpdate::new_false(fault.reason, format!("{way_out} {}", fault.message)));
-        return Some((verdict, !book.retired));
-    }
-    let verdict = book.health.as_ref().map(|health| match health {
-        Err(fault) => ConditionUpdate::new_false(fault.reason, &fault.message),
-        Ok(_) if provider.spec.dry_run => ConditionUpdate::new_true(DnsReason::DryRun, DRY_RUN),
-        Ok(remark) => {
-            let spared = book.leftovers.remark(clock).map(|spared| spared + " ").unwrap_or_default();
-            ConditionUpdate::new_true(DnsReason::Connected, format!("It can be reached. {spared}{remark}").trim_end())
+    for zone in &provider.zones {
+        if let Some(other) = model.providers.serving(zone).filter(|serving| serving.name != provider.name) {
+            let message =
+                format!("DnsProvider {} already serves {zone}. Remove the zone from one of the two.", other.name);
+            return Ready::new_false(DnsReason::Conflict, message);
         }
-    });
-    Some((verdict, true))
+    }
+    Ready::new_true(DnsReason::Serving, "Every replica of the operator answers for the provider's zones.")
 }
 
-/// A serial moves only with the records, or to pass one that a restore of etcd has made the status forget. It starts
-/// from the clock, so it grows even if the provider is made anew.
-fn numbered(zones: &Zones, provider: &view::DnsProvider, serials: &Serials, now: Timestamp) -> Vec<ZoneStatus> {
-    let own = zones.iter().filter(|zone| zone.provider.name == provider.meta.key.name).map(|zone| {
-        let (digest, clock) = (zone.digest(), now.as_second() as u32);
-        let earlier = provider.status.zones.iter().find(|status| *status.name == *zone.apex);
-        let known = serials.highest(&zone.apex).into_iter().chain(earlier.map(|status| status.serial));
-        let serial = match (earlier, known.reduce(Serials::later)) {
-            (Some(status), Some(highest)) if status.digest == digest && status.serial == highest => highest,
-            (_, Some(highest)) => Serials::later(highest.wrapping_add(2), clock),
-            (_, None) => clock,
-        };
-        ZoneStatus { name: zone.apex.to_string(), serial, digest }
-    });
-    let mut statuses: Vec<_> = own.collect();
+/// `None` until the provider has been tried.
+fn external_ready(state: &ProviderState, clock: Clock) -> Option<Ready> {
+    Some(match state.health.as_ref()? {
+        Err(error) => Ready::new_false(error.reason, &error.message),
+        Ok(_) if state.provider.spec.dry_run => Ready::new_true(DnsReason::DryRun, DRY_RUN_MESSAGE),
+        Ok(remark) => {
+            let spared = state.leftovers.remark(clock).map(|spared| spared + " ").unwrap_or_default();
+            Ready::new_true(DnsReason::Connected, format!("The provider is reachable. {spared}{remark}").trim_end())
+        }
+    })
+}
+
+/// Why the deletion of an external provider is stuck. `None` while it is making progress.
+fn deletion_blocked(model: &Model, tracker: &SyncTracker, state: &ProviderState) -> Option<Ready> {
+    let blocked = |reason, cause: &str| {
+        let remedy = "Deletion waits until the records are removed; to leave them, set deletionPolicy: Retain.";
+        Some(Ready::new_false(reason, format!("{remedy} {cause}")))
+    };
+    if let Some(Err(error)) = &state.health {
+        return blocked(error.reason, &error.message);
+    }
+    // The map has no order, and the status must be the same each time.
+    if let Some(error) = state.unsynced.values().flatten().min_by_key(|error| &error.message) {
+        return blocked(error.reason, &error.message);
+    }
+    if state.unsynced.keys().any(|name| tracker.awaits_handover(model, &RecordKey::new(&state.provider.name, name))) {
+        let cause = "Another DnsProvider has yet to accept its names. If that lasts, fix the other provider.";
+        return blocked(DnsReason::ProviderError, cause);
+    }
+    None
+}
+
+/// The serial and digest of each built-in zone that the provider serves.
+fn zone_statuses(zones: &Zones, provider: &view::DnsProvider, serials: &Serials, now: Timestamp) -> Vec<ZoneStatus> {
+    let mut statuses = Vec::new();
+    for zone in zones.iter().filter(|zone| zone.provider.name == provider.meta.key.name) {
+        let digest = zone.digest();
+        let stored = provider.status.zones.iter().find(|status| *status.name == *zone.apex);
+        let serial = next_serial(stored, serials.highest(&zone.apex), &digest, now);
+        statuses.push(ZoneStatus { name: zone.apex.to_string(), serial, digest });
+    }
     statuses.sort_by(|a, b| a.name.cmp(&b.name));
     statuses
+}
+
+/// A serial changes only with the records, or to pass a higher serial that a restore of etcd has removed from the
+/// status. It starts from the clock, so that it grows even if the provider is recreated.
+fn next_serial(stored: Option<&ZoneStatus>, highest_seen: Option<u32>, digest: &str, now: Timestamp) -> u32 {
+    let from_clock = now.as_second() as u32;
+    let known = highest_seen.into_iter().chain(stored.map(|status| status.serial));
+    let Some(highest) = known.reduce(Serials::later) else { return from_clock };
+    if stored.is_some_and(|status| status.digest == digest && status.serial == highest) {
+        return highest;
+    }
+    Serials::later(highest.wrapping_add(2), from_clock)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::dns::{
+        records::ProviderError,
+        testing::{CLOCK, Entry, Leader, edited, external_provider, provider},
+    };
+
+    fn plan_for(leader: &Leader, (_, object): &Entry<view::DnsProvider>) -> Option<Plan> {
+        let observed = Observed { zones: Vec::new(), owner_id: Some("east".into()), clock: CLOCK };
+        plan(&leader.model, &leader.tracker, object.as_ref().unwrap(), observed)
+    }
+
+    /// `Ready` as `True/Serving`, if the status is to be written, and whether the finalizer is needed.
+    fn summary(leader: &Leader, provider: &Entry<view::DnsProvider>) -> (Option<String>, bool) {
+        let plan = plan_for(leader, provider).unwrap();
+        let ready = plan.status.as_ref().map(|status| &status.conditions[0]);
+        (ready.map(|ready| format!("{}/{}", ready.status, ready.reason)), plan.needs_finalizer)
+    }
+
+    #[test]
+    fn ready_follows_an_external_providers_health() {
+        let (mut leader, corp) = (Leader::new(), external_provider("corp"));
+        assert_eq!(summary(&leader, &corp), (None, true));
+        leader.report_health("corp", Err(ProviderError::new(DnsReason::Unauthorized, "No.")));
+        assert_eq!(summary(&leader, &corp), (Some("False/Unauthorized".into()), true));
+        leader.report_health("corp", Ok(String::new()));
+        assert_eq!(summary(&leader, &corp), (Some("True/Connected".into()), true));
+    }
+
+    #[test]
+    fn an_external_provider_records_its_owner_id() {
+        let plan = plan_for(&Leader::new(), &external_provider("corp")).unwrap();
+        assert_eq!(plan.annotations.0, [(OWNER_ID_ANNOTATION, Some("east".into()))].into());
+    }
+
+    #[test]
+    fn nothing_is_planned_while_the_model_is_behind() {
+        let newer = edited(external_provider("corp"), |object| object.spec.as_mut().unwrap().dry_run = true);
+        assert!(plan_for(&Leader::new(), &newer).is_none());
+    }
+
+    #[test]
+    fn the_finalizer_stays_until_the_publisher_has_cleaned_up() {
+        let (mut leader, deleted) = (Leader::new(), edited(external_provider("corp"), |o| o.meta.deleting = true));
+        leader.set_provider(deleted.clone());
+        leader.report_health("corp", Err(ProviderError::new(DnsReason::Unreachable, "No.")));
+        assert_eq!(summary(&leader, &deleted), (Some("False/Unreachable".into()), true));
+        leader.report_health("corp", Ok(String::new()));
+        leader.tracker.report_cleaned_up(&"corp".into());
+        assert_eq!(summary(&leader, &deleted), (None, false));
+    }
+
+    #[test]
+    fn the_newer_of_two_built_in_providers_of_a_zone_is_in_conflict() {
+        let builtin = |name| provider(name, json!({"zones": ["example.org"], "builtin": {}}));
+        let (older, newer) = (builtin("b"), edited(builtin("a"), |object| object.meta.created = Timestamp::MAX));
+        let mut leader = Leader::new();
+        leader.set_provider(older.clone());
+        leader.set_provider(newer.clone());
+        assert_eq!(summary(&leader, &older), (Some("True/Serving".into()), false));
+        assert_eq!(summary(&leader, &newer), (Some("False/Conflict".into()), false));
+    }
+
+    #[test]
+    fn a_serial_grows_only_when_it_must() {
+        let stored = ZoneStatus { name: "test".into(), serial: 100, digest: "same".into() };
+        for (stored, highest_seen, digest, second, expected) in [
+            (None, None, "same", 50, 50),
+            (Some(&stored), Some(100), "same", 500, 100),
+            (Some(&stored), Some(100), "other", 50, 102),
+            (Some(&stored), Some(100), "other", 500, 500),
+            (Some(&stored), Some(200), "same", 50, 202),
+        ] {
+            let now = Timestamp::from_second(second).unwrap();
+            assert_eq!(next_serial(stored, highest_seen, digest, now), expected, "{highest_seen:?} {digest} {second}");
+        }
+    }
 }

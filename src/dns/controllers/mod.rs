@@ -1,75 +1,60 @@
-//! The leader's loops over DnsBindings and DnsProviders.
+//! The DNS controllers. They run only on the leader.
+//!
+//! | Controller | Reconciles | Writes |
+//! |---|---|---|
+//! | [`dns_binding`] | a DnsBinding | its status, finalizer and annotation |
+//! | [`dns_provider`] | a DnsProvider | its status, finalizer and annotations; runs its publisher |
+//! | [`annotated_object`] | a Service, Ingress, Pod or Node | the DnsBindings that it asks for |
 
+mod annotated_object;
 mod annotation_patch;
-mod dns_binding;
-mod dns_provider;
+mod binding_status;
+pub(super) mod dns_binding;
+pub(super) mod dns_provider;
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
-use parking_lot::Mutex;
-use tokio_util::task::AbortOnDropHandle;
-use tracing::Instrument;
+use dns_binding::DnsBindingReconciler;
+use dns_provider::DnsProviderReconciler;
 
-use super::{
-    Shared,
-    model::{FINALIZER, Provider},
-    sources as derive,
-    sync::{publisher::Publisher, tracker::Ledger},
-};
-use crate::{controller::writer::Writer, k8s::key::ObjectKey};
+use super::{context::Context, sync::tracker::SyncTracker};
+use crate::controller::{self, Queue, Reconciler, writer::Writer};
+use crate::k8s::key::ObjectKey;
 
-const CONCURRENT_WRITES: usize = 8;
-
-struct Leader<'a> {
-    shared: &'a Arc<Shared>,
-    writer: Writer,
-    publishers: Mutex<HashMap<Arc<str>, Running>>,
-}
-
-struct Running {
-    provider: Arc<Provider>,
-    _task: AbortOnDropHandle<()>,
-}
-
-impl Leader<'_> {
-    /// Keeps one publisher running for the present version of an outside provider.
-    fn supervise(&self, name: &Arc<str>) {
-        let wanted = self.shared.with_ledger(|_, ledger| Some(ledger.book(name)?.provider.clone())).flatten();
-        let mut publishers = self.publishers.lock();
-        let Some(provider) = wanted else { return drop(publishers.remove(name)) };
-        if publishers.get(name).is_none_or(|running| !Arc::ptr_eq(&running.provider, &provider)) {
-            let publisher =
-                Publisher { shared: self.shared.clone(), writer: self.writer.clone(), provider: provider.clone() };
-            let span = tracing::info_span!(parent: None, "publish", provider = %name);
-            let _task = AbortOnDropHandle::new(tokio::spawn(publisher.run().instrument(span)));
-            publishers.insert(name.clone(), Running { provider, _task });
-        }
-    }
-}
-
-impl Drop for Leader<'_> {
-    fn drop(&mut self) {
-        self.shared.state.lock().ledger = None;
-        self.shared.metrics.forget_all();
-        self.shared.binding_metrics.forget_all();
-        self.shared.term_changed.notify_one();
-    }
-}
-
-/// Runs for one term.
-pub async fn lead(shared: &Arc<Shared>, writer: Writer) {
-    let (bindings, providers) = {
-        let state = &mut *shared.state.lock();
-        let ledger = state.ledger.insert(Ledger::new(&state.model, shared.providers.clone(), &shared.operator.metrics));
-        (ledger.bindings.clone(), ledger.providers.clone())
-    };
-    shared.term_changed.notify_one();
-    // The model leaves out the providers that cannot be used.
-    shared.providers.all().iter().for_each(|provider| providers.add(ObjectKey::clone(&provider.meta.key)));
-    let leader = Leader { shared, writer, publishers: Mutex::default() };
+/// Runs the controllers for one term of leadership.
+pub async fn run(context: &Arc<Context>, writer: Writer) {
+    let binding_queue = DnsBindingReconciler::new_queue(&context.operator.metrics);
+    let provider_queue = DnsProviderReconciler::new_queue(&context.operator.metrics);
+    let _leader_state = LeaderState::install(context, binding_queue.clone(), provider_queue.clone());
+    let bindings = DnsBindingReconciler { context, writer: &writer };
+    let providers = DnsProviderReconciler::new(context, &writer);
     tokio::join!(
-        derive::run(shared, &leader.writer),
-        bindings.run(CONCURRENT_WRITES, |key| dns_binding::reconcile(&leader, key)),
-        providers.run(CONCURRENT_WRITES, |key| dns_provider::reconcile(&leader, key)),
+        annotated_object::run(context, &writer),
+        controller::run_with_queue(&bindings, &binding_queue),
+        controller::run_with_queue(&providers, &provider_queue),
     );
+}
+
+/// Removes the tracker and the leader's metrics from the context when the term ends.
+struct LeaderState<'a>(&'a Context);
+
+impl<'a> LeaderState<'a> {
+    fn install(context: &'a Context, binding_queue: Queue<ObjectKey>, provider_queue: Queue<ObjectKey>) -> Self {
+        let providers = context.providers.clone();
+        let get_provider = Box::new(move |key: &ObjectKey| providers.get(key));
+        let state = &mut *context.state.lock();
+        state.tracker = Some(SyncTracker::new(&state.model, binding_queue, provider_queue, get_provider));
+        context.leadership_changed.notify_one();
+        Self(context)
+    }
+}
+
+impl Drop for LeaderState<'_> {
+    fn drop(&mut self) {
+        let context = self.0;
+        context.state.lock().tracker = None;
+        context.provider_metrics.forget_all();
+        context.binding_metrics.forget_all();
+        context.leadership_changed.notify_one();
+    }
 }

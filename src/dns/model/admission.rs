@@ -1,150 +1,179 @@
-//! Admits a binding, or holds it at the spec and the size that were last admitted.
+//! Checks a binding against the limits. A binding that exceeds one is rejected, and stays at the spec and the size
+//! that were last admitted.
 //!
-//! The leader decides, and writes the result into the status. Another replica, or one that has just started, takes
-//! the status for the decision. So all replicas agree, and what was admitted once is never refused later.
+//! The leader decides, and writes the decision into the status. Any other replica, and a replica that has just
+//! started, takes the decision from the status. So all replicas agree, and what was admitted is never rejected later.
 
 use super::{
-    Model,
-    binding::Binding,
-    nodes::GroupId,
+    Binding, Model,
+    nodes::NodeSelection,
     quota::Usage,
+    services::service_key,
     size::measure,
-    source::{self, Source},
+    source::{Source, stub_error},
 };
 use crate::{
     api::{AdmittedSize, DnsBindingSpec, reasons::dns::DnsReason},
     controller::{conditions, conditions::READY},
-    dns::{budget, records::ProviderError},
-    k8s::{key::ObjectKey, view},
+    dns::{budget, records::ProviderError, views::CachedBinding},
+    k8s::key::ObjectKey,
 };
 
 /// Whether the status describes the present spec.
-pub fn is_observed(object: &view::DnsBinding) -> bool {
+pub fn status_is_current(object: &CachedBinding) -> bool {
     object.status.observed_generation == Some(object.meta.generation)
 }
 
-/// The leader's refusal of the present spec, if the status has one.
-pub fn recorded_refusal(object: &view::DnsBinding) -> Option<ProviderError> {
-    let ready = conditions::find(&object.status.conditions, READY)?;
-    (is_observed(object) && ready.reason == DnsReason::LimitExceeded.as_str())
-        .then(|| ProviderError::new(DnsReason::LimitExceeded, &ready.message))
+/// The leader's rejection of the present spec, if the status has one.
+pub fn recorded_rejection(object: &CachedBinding) -> Option<ProviderError> {
+    let conditions = &object.status.conditions;
+    if !status_is_current(object) || conditions::reason_of(conditions, READY) != Some(DnsReason::LimitExceeded) {
+        return None;
+    }
+    Some(ProviderError::new(DnsReason::LimitExceeded, &conditions::find(conditions, READY)?.message))
 }
 
 /// Whether the status says that the present spec was admitted. Releases before the limits wrote no `admitted`.
-pub fn is_recorded_as_admitted(object: &view::DnsBinding) -> bool {
-    let has_room = object.status.admitted.is_some() || object.status.record_count > 0;
-    has_room && is_observed(object) && recorded_refusal(object).is_none()
+pub fn status_admits_spec(object: &CachedBinding) -> bool {
+    let has_size = object.status.admitted.is_some() || object.status.record_count > 0;
+    has_size && status_is_current(object) && recorded_rejection(object).is_none()
 }
 
-/// The spec that stays in force if the present one is refused.
-pub fn recorded_spec(object: &view::DnsBinding) -> Option<DnsBindingSpec> {
-    if is_recorded_as_admitted(object) {
+/// The spec that stays in force if the present spec is rejected.
+pub fn last_admitted_spec(object: &CachedBinding) -> Option<DnsBindingSpec> {
+    if status_admits_spec(object) {
         return None;
     }
     serde_json::from_str(object.status.admitted_spec.as_ref()?).ok()
 }
 
+struct Rejection {
+    error: ProviderError,
+    /// What must fit the quota for the binding to be admitted. `None` if room in the quota would not help.
+    needs: Option<Usage>,
+}
+
+impl From<ProviderError> for Rejection {
+    fn from(error: ProviderError) -> Self {
+        Self { error, needs: None }
+    }
+}
+
 impl Model {
-    /// Takes from the status what a binding has been admitted.
-    pub(super) fn follow_status(&mut self, key: &ObjectKey) {
+    pub(super) fn load_admission_from_status(&mut self, key: &ObjectKey) {
         let Some(binding) = self.bindings.get_mut(key) else { return };
         let (object, status) = (&binding.object, &binding.object.status);
-        binding.is_current = is_recorded_as_admitted(object);
-        binding.earlier = recorded_spec(object).map(Box::new);
-        binding.predates_limits = binding.is_current && status.admitted.is_none();
-        let counted = AdmittedSize { names: status.record_count, values: status.value_count, ..Default::default() };
-        let size = status.admitted.unwrap_or(counted);
-        self.quota.resize(&key.namespace, std::mem::replace(&mut binding.size, size), size);
+        binding.is_admitted = status_admits_spec(object);
+        binding.last_admitted_spec = last_admitted_spec(object).map(Box::new);
+        binding.predates_limits = binding.is_admitted && status.admitted.is_none();
+        let published = AdmittedSize { names: status.record_count, values: status.value_count, ..Default::default() };
+        let size = status.admitted.unwrap_or(published);
+        self.quota.resize(&key.namespace, binding.size, size);
+        binding.size = size;
     }
 
-    /// Returns whether the binding's outcome has changed in a way that concerns all its names.
+    /// Admits or rejects a binding. Returns whether the outcome has changed, which affects all its names.
     pub(super) fn admit(&mut self, key: &ObjectKey) -> bool {
-        let Some(binding) = self.bindings.get(key) else { return false };
-        let outcome = |binding: &Binding| (binding.is_current, binding.refusal.clone(), binding.source_unread);
-        let (object, before) = (binding.object.clone(), outcome(binding));
-        let recorded = if self.leads { None } else { recorded_refusal(&object) };
-        let (mut growth, mut source_unread) = (None, false);
-        let verdict = match (&object.spec, recorded) {
-            _ if binding.gone => Ok(AdmittedSize::default()),
-            (Err(message), _) if budget::is_left_out(&object) => {
-                Err(ProviderError::new(DnsReason::LimitExceeded, message))
-            }
-            (Err(_), _) => Ok(binding.size),
-            (Ok(_), Some(refusal)) => Err(refusal),
-            (Ok(spec), None) => self.judge(key, spec, &mut growth),
-        };
-        self.quota.set_waiting(key, growth.filter(|_| verdict.is_err()));
+        let outcome = |binding: &Binding| (binding.is_admitted, binding.rejection.clone(), binding.source_is_stub);
+        let Some(before) = self.bindings.get(key).map(outcome) else { return false };
+        let decision = self.decide(key);
+        self.quota.set_waiting(key, decision.as_ref().err().and_then(|rejection| rejection.needs));
 
         let Some(binding) = self.bindings.get_mut(key) else { return false };
-        match verdict {
+        let was_admitted = binding.is_admitted;
+        match decision {
             Ok(size) => {
-                self.quota.resize(&key.namespace, std::mem::replace(&mut binding.size, size), size);
-                (binding.is_current, binding.earlier, binding.refusal) = (true, None, None);
+                self.quota.resize(&key.namespace, binding.size, size);
+                binding.size = size;
+                binding.is_admitted = true;
+                binding.last_admitted_spec = None;
+                binding.rejection = None;
             }
-            Err(fault) => binding.refusal = Some(Box::new(fault)),
+            Err(rejection) => binding.rejection = Some(Box::new(rejection.error)),
         }
         binding.predates_limits = false;
-        if binding.is_current != before.0 || binding.group.is_none() || binding.refusal.is_some() || binding.gone {
-            self.regroup(key);
+        let group_may_be_stale = binding.is_admitted != was_admitted
+            || binding.node_group.is_none()
+            || binding.rejection.is_some()
+            || binding.is_gone;
+
+        let service = binding.spec().and_then(|spec| service_key(key, spec));
+        binding.source_is_stub = service.is_some_and(|service| self.services.has_stub(&service));
+        if binding.source_is_stub {
+            binding.rejection = Some(Box::new(stub_error()));
         }
-        if let Some(binding) = self.bindings.get(key)
-            && let Some(spec) = binding.spec()
+        let has_changed = outcome(binding) != before;
+        if group_may_be_stale {
+            self.update_node_group(key);
+        }
+        has_changed
+    }
+
+    /// Returns the size to admit.
+    fn decide(&mut self, key: &ObjectKey) -> Result<AdmittedSize, Rejection> {
+        let Some(binding) = self.bindings.get(key).filter(|binding| !binding.is_gone) else {
+            return Ok(AdmittedSize::default());
+        };
+        let object = &binding.object;
+        if object.is_stub() {
+            return Err(ProviderError::new(DnsReason::LimitExceeded, budget::exceeded_message("DnsBindings")).into());
+        }
+        // A binding with an unreadable spec keeps its records, and so its size.
+        let Some(spec) = object.readable_spec() else { return Ok(binding.size) };
+        if !self.is_leader
+            && let Some(error) = recorded_rejection(object)
         {
-            source_unread = self.is_source_unread(key, spec);
+            return Err(error.into());
         }
-        let Some(binding) = self.bindings.get_mut(key) else { return false };
-        binding.source_unread = source_unread;
-        if source_unread {
-            binding.refusal = Some(Box::new(source::unread()));
+        if service_key(key, spec).is_some_and(|service| self.services.has_stub(&service)) {
+            return Err(stub_error().into());
         }
-        outcome(binding) != before
-    }
 
-    /// The size to admit. `growth` is set to what that adds.
-    fn judge(
-        &mut self,
-        key: &ObjectKey,
-        spec: &DnsBindingSpec,
-        growth: &mut Option<Usage>,
-    ) -> Result<AdmittedSize, ProviderError> {
-        if self.is_source_unread(key, spec) {
-            return Err(source::unread());
+        // A spec that is not admitted yet is measured with a provisional group, which is dropped on rejection.
+        let mut group_id = if binding.is_admitted { binding.node_group.clone() } else { None };
+        if group_id.is_none()
+            && let Some(Ok(selection)) = NodeSelection::of(&spec.source)
+        {
+            group_id = Some(self.nodes.ensure_group(selection));
         }
-        let known = self.bindings.get(key).filter(|binding| binding.is_current).and_then(|b| b.group.clone());
-        let id = known.or_else(|| Some(self.nodes.ensure(source::choice(&spec.source)?.ok()?)));
-        let group = id.as_ref().and_then(|id| self.nodes.group(id));
-        let mut need = measure(self, spec, Source::of(self, key, spec, group).ok().as_ref());
-        let Some(binding) = self.bindings.get(key) else { return Ok(need) };
-        let (size, members) = (binding.size, group.map_or(0, |group| group.members.len()));
+        let group = group_id.as_ref().and_then(|id| self.nodes.group(id));
+        let mut needed = measure(self, spec, Source::new(&self.services, key, spec, group).ok().as_ref());
         if spec.suspend {
-            // It keeps the records of its earlier spec, however small the present one is.
-            (need.names, need.values) = (need.names.max(size.names), need.values.max(size.values));
+            // The binding keeps the records of its earlier spec, however small the present spec is.
+            needed.names = needed.names.max(binding.size.names);
+            needed.values = needed.values.max(binding.size.values);
         }
-        let is_new_group =
-            !binding.is_current && id.as_ref().is_some_and(|id| !self.quota.counts_group(&key.namespace, id));
-        let more = *growth.insert(Usage::growth(size, need, if is_new_group { members as u64 } else { 0 }));
-        let verdict = if binding.predates_limits { Ok(()) } else { self.quota.check(&key.namespace, more) };
-        if let (Some(id), Err(_)) = (&id, &verdict) {
-            self.nodes.drop_if_unused(id);
+        let new_nodes = match &group_id {
+            Some(id) if !binding.is_admitted && !self.quota.uses_group(&key.namespace, id) => self.nodes.group_size(id),
+            _ => 0,
+        };
+        let growth = Usage::growth(binding.size, needed, new_nodes as u64);
+        if !binding.predates_limits
+            && let Err(error) = self.quota.check(&key.namespace, growth)
+        {
+            if let Some(id) = &group_id {
+                self.nodes.drop_if_unused(id);
+            }
+            return Err(Rejection { error, needs: Some(growth) });
         }
-        verdict.map(|()| need)
+        Ok(needed)
     }
 
-    /// Makes the binding a user of the group of nodes that its spec in force selects, and of no other.
-    pub(super) fn regroup(&mut self, key: &ObjectKey) {
+    /// Makes the binding a user of the group of nodes that its spec in force selects, and of no other group.
+    pub(super) fn update_node_group(&mut self, key: &ObjectKey) {
         let Some(binding) = self.bindings.get_mut(key) else { return };
-        let choice = binding.spec().and_then(|spec| source::choice(&spec.source)?.ok());
-        let new: Option<GroupId> = choice.map(|choice| self.nodes.join(choice, key));
-        let old = std::mem::replace(&mut binding.group, new.clone());
+        let selection = binding.spec().and_then(|spec| NodeSelection::of(&spec.source)?.ok());
+        let new = selection.map(|selection| self.nodes.add_user(selection, key));
+        let old = std::mem::replace(&mut binding.node_group, new.clone());
         if old == new {
             return;
         }
         if let Some(id) = &new {
-            self.quota.use_group(&key.namespace, id, self.nodes.size(id), 1);
+            self.quota.update_group(&key.namespace, id, self.nodes.group_size(id), 1);
         }
         if let Some(id) = &old {
-            self.quota.use_group(&key.namespace, id, self.nodes.size(id), -1);
-            self.nodes.leave(id, key);
+            self.quota.update_group(&key.namespace, id, self.nodes.group_size(id), -1);
+            self.nodes.remove_user(id, key);
         }
     }
 }

@@ -1,117 +1,139 @@
-//! What the model keeps of one binding.
+//! What the model keeps of one DnsBinding.
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::{FINALIZER, claims::Slot, holders::Holders, nodes::GroupId};
+use super::{FINALIZER, RecordKey, holders::Holders, nodes::GroupId};
 use crate::{
     api::{AdmittedSize, DnsBindingSpec, DnsBindingStatus, reasons::dns::DnsReason},
-    dns::records::ProviderError,
-    k8s::{key::ObjectKey, view},
+    dns::{
+        records::{ProviderError, Records},
+        views::CachedBinding,
+    },
+    k8s::key::ObjectKey,
 };
 
 pub struct Binding {
-    pub object: Arc<view::DnsBinding>,
-    /// Under `None`, what comes of its plain names; under a node, of its `{node}` names.
-    pub parts: BTreeMap<Option<Arc<str>>, Part>,
-    /// No node is Ready, so all are published.
-    pub falls_back: bool,
+    pub object: Arc<CachedBinding>,
+    /// The plain names under `None`, and each node's per-node names under that node.
+    pub(super) name_groups: BTreeMap<Option<Arc<str>>, NameGroup>,
+    /// No matching node is Ready, so all of them are published.
+    pub publishes_unready_nodes: bool,
     /// What counts against the limits.
     pub size: AdmittedSize,
-    /// Why it is held at `size`.
-    pub refusal: Option<Box<ProviderError>>,
-    /// The spec of `object` is the one in force.
-    pub(super) is_current: bool,
-    /// Otherwise this one is, if it is known.
-    pub(super) earlier: Option<Box<DnsBindingSpec>>,
-    /// A release without limits published it, so it is admitted at whatever size it has.
+    /// The limit that keeps the binding at `size`.
+    pub rejection: Option<Box<ProviderError>>,
+    /// The spec of `object` has been admitted, and so is in force.
+    pub(super) is_admitted: bool,
+    /// The spec that is in force otherwise, if it is known.
+    pub(super) last_admitted_spec: Option<Box<DnsBindingSpec>>,
+    /// A release without limits published the binding, so it is admitted at whatever size it has.
     pub(super) predates_limits: bool,
-    /// Its Service or an EndpointSlice was too large to be cached.
-    pub(super) source_unread: bool,
-    /// The object is gone, and its claims are still being given up.
-    pub(super) gone: bool,
-    /// It has more nodes than are given names.
-    pub(super) overflows: bool,
-    pub(super) group: Option<GroupId>,
-    /// Those that its present spec and its spec in force name.
+    /// The binding's Service, or an EndpointSlice of it, is cached only as a stub.
+    pub(super) source_is_stub: bool,
+    /// The object has been deleted, and its names are still being dropped.
+    pub(super) is_gone: bool,
+    /// More nodes match than may get per-node names.
+    pub(super) has_too_many_nodes: bool,
+    pub(super) node_group: Option<GroupId>,
+    /// The Services that the present spec and the spec in force name.
     pub(super) services: Box<[ObjectKey]>,
-    /// The object that this one replaced, as after a deleted CRD. Its status counts until this one has its own.
-    pub(super) predecessor: Option<Arc<view::DnsBinding>>,
-    /// For a restored binding: the names that others held when the backup was made.
-    pub(super) yields: Option<Box<Holders>>,
-    /// It is new, so it may have been restored before its Service or its nodes. For ten minutes it leaves alone what
-    /// the provider has at each name for which it has not had a value.
+    /// The object that this one replaced, as after the CRD was deleted. Its status counts until this one has its own.
+    pub(super) predecessor: Option<Arc<CachedBinding>>,
+    /// For a restored binding in its grace period: who held the names that it had lost when the backup was made.
+    pub(super) restored_holders: Option<Box<Holders>>,
+    /// The binding is in its grace period, so it may have been restored before its Service or its nodes.
     pub(super) may_be_restored: bool,
 }
 
+/// Names that are resolved together: a binding's plain names, or its per-node names for one node.
 #[derive(Default)]
-pub struct Part {
-    pub slots: Vec<Slot>,
-    pub faults: Vec<(String, ProviderError)>,
+pub struct NameGroup {
+    pub keys: Vec<RecordKey>,
+    /// Each name that cannot be published, with the cause.
+    pub problems: Vec<(String, ProviderError)>,
 }
 
 impl Binding {
-    pub(super) fn new(object: Arc<view::DnsBinding>) -> Self {
+    pub(super) fn new(object: Arc<CachedBinding>) -> Self {
         Self {
             object,
-            parts: BTreeMap::new(),
-            falls_back: false,
+            name_groups: BTreeMap::new(),
+            publishes_unready_nodes: false,
             size: AdmittedSize::default(),
-            refusal: None,
-            is_current: false,
-            earlier: None,
+            rejection: None,
+            is_admitted: false,
+            last_admitted_spec: None,
             predates_limits: false,
-            source_unread: false,
-            gone: false,
-            overflows: false,
-            group: None,
+            source_is_stub: false,
+            is_gone: false,
+            has_too_many_nodes: false,
+            node_group: None,
             services: Box::default(),
             predecessor: None,
-            yields: None,
+            restored_holders: None,
             may_be_restored: false,
         }
     }
 
-    /// The spec in force. With none, the binding keeps what its status lists.
+    /// The spec in force. Without one, the binding keeps the records that its status lists.
     pub fn spec(&self) -> Option<&DnsBindingSpec> {
-        match (self.gone, self.is_current) {
-            (true, _) => None,
-            (false, true) => self.object.spec.as_ref().ok(),
-            (false, false) => self.earlier.as_deref(),
+        if self.is_gone {
+            None
+        } else if self.is_admitted {
+            self.object.readable_spec()
+        } else {
+            self.last_admitted_spec.as_deref()
         }
     }
 
-    /// Whether what the providers have must stay as it is.
-    pub fn is_frozen(&self) -> bool {
-        let is_suspended = self.object.spec.as_ref().is_ok_and(|spec| spec.suspend);
-        is_suspended || self.source_unread || self.spec().is_none_or(|spec| spec.suspend)
+    pub fn name_groups(&self) -> impl Iterator<Item = &NameGroup> {
+        self.name_groups.values()
+    }
+
+    /// Every name that the binding wants, whether or not it holds the name.
+    pub fn record_keys(&self) -> impl Iterator<Item = &RecordKey> {
+        self.name_groups().flat_map(|group| &group.keys)
+    }
+
+    pub fn problems(&self) -> impl Iterator<Item = &(String, ProviderError)> {
+        self.name_groups().flat_map(|group| &group.problems)
+    }
+
+    /// Whether the published records must stay as they are.
+    pub fn is_suspended(&self) -> bool {
+        self.object.readable_spec().is_some_and(|spec| spec.suspend)
+            || self.source_is_stub
+            || self.spec().is_none_or(|spec| spec.suspend)
     }
 
     pub(super) fn is_shared(&self) -> bool {
-        self.spec().or(self.object.spec.as_ref().ok()).is_some_and(|spec| spec.shared)
+        self.spec().or(self.object.readable_spec()).is_some_and(|spec| spec.shared)
     }
 
-    pub(super) fn is_leaving(&self) -> bool {
-        self.gone || self.object.meta.deleting
+    pub(super) fn is_deleted(&self) -> bool {
+        self.is_gone || self.object.meta.deleting
     }
 
-    /// The status that says which names it holds.
-    pub(super) fn holdings(&self) -> &DnsBindingStatus {
+    /// Whether `records` may be empty only because the binding's source has not been restored yet. If so, the
+    /// provider's records at that name are left alone.
+    pub(super) fn awaits_first_value(&self, records: &Records) -> bool {
+        self.may_be_restored && records.values.is_empty()
+    }
+
+    /// The status that says which names the binding holds.
+    pub(super) fn effective_status(&self) -> &DnsBindingStatus {
         &self.predecessor.as_ref().unwrap_or(&self.object).status
     }
 
-    /// Whether it was restored with the finalizer and has yet to reach its provider. It had records in the backup.
-    pub fn came_with_finalizer(&self) -> bool {
-        let status = self.holdings();
+    /// Whether the binding has our finalizer but has not reached its provider. If so, it had records in a backup.
+    pub fn was_restored_with_finalizer(&self) -> bool {
+        let status = self.effective_status();
         let lacks_provider = status.problems.iter().any(|problem| problem.reason == DnsReason::NoProvider.as_str());
         self.object.meta.has_finalizer(FINALIZER) && (status.conditions.is_empty() || lacks_provider)
     }
 
-    pub fn slots(&self) -> impl Iterator<Item = &Slot> {
-        self.parts.values().flat_map(|part| &part.slots)
-    }
-
-    /// For a restored binding, the holders that it still gives way to.
-    pub fn awaited_holders(&self) -> Option<&Holders> {
-        self.yields.as_deref()
+    /// For a restored binding in its grace period: the holders to which it gives way.
+    pub fn restored_holders(&self) -> Option<&Holders> {
+        self.restored_holders.as_deref()
     }
 }

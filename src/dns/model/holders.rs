@@ -1,7 +1,8 @@
-//! The annotation that says who holds disputed names. A backup keeps it, though it loses every status.
+//! The annotation that says who holds the names that several bindings want. A backup loses every status but keeps
+//! annotations, so after a restore this stops the loser of a conflict from taking the name before the holder is back.
 //!
-//! It is written on the binding that lost a name, and on the name's DnsProvider. It only ever makes a binding
-//! wait, so a tenant who forges it gains nothing.
+//! The annotation is written on the binding that lost a name, and on the name's DnsProvider. It only ever makes a
+//! binding wait, so a tenant who forges it gains nothing.
 
 use std::collections::BTreeMap;
 
@@ -12,40 +13,41 @@ use crate::k8s::{cache::RESTORE_GRACE, key::ObjectKey, view::Meta};
 
 pub const HELD_BY: &str = "moorline.dev/held-by";
 const VERSION: u32 = 1;
-/// The most bytes of the annotation on a binding, and on a provider.
+// The largest annotation on a binding, and on a provider.
 pub const BINDING_BYTES: usize = 4096;
 pub const PROVIDER_BYTES: usize = 128 << 10;
 
-/// The holding binding as `namespace/name`, by the name or template as the loser's spec has it.
+/// Maps a name or template of a loser's spec to the holding binding, as `namespace/name`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Holders(BTreeMap<String, String>);
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
     version: u32,
-    /// Of the object that it was written on. An object with another UID has been restored.
+    /// The UID of the object that the annotation was written on. An object with another UID has been restored.
     uid: String,
     names: Holders,
 }
 
+/// When a grace period that began at `start` ends.
 pub fn end_of_grace(start: Timestamp) -> Timestamp {
     start.checked_add(RESTORE_GRACE).unwrap_or(Timestamp::MAX)
 }
 
 impl Holders {
-    /// What the backup of an object says, if the object was restored lately.
+    /// The holders in an object's annotation, if the object was restored and is in its grace period.
     pub fn restored(meta: &Meta, now: Timestamp) -> Option<Self> {
         let stored: Stored = serde_json::from_str(meta.annotations.get(HELD_BY)?).ok()?;
         let is_restored = stored.version == VERSION && stored.uid != meta.uid;
         (is_restored && now < end_of_grace(meta.created)).then_some(stored.names)
     }
 
-    pub fn get(&self, written: &str) -> Option<&str> {
-        self.0.get(written).map(String::as_str)
+    pub fn get(&self, spec_name: &str) -> Option<&str> {
+        self.0.get(spec_name).map(String::as_str)
     }
 
-    pub fn insert(&mut self, written: &str, holder: &ObjectKey) {
-        self.0.insert(written.into(), holder.to_string());
+    pub fn insert(&mut self, spec_name: &str, holder: &ObjectKey) {
+        self.0.insert(spec_name.into(), holder.to_string());
     }
 
     pub fn count(&self) -> usize {
@@ -54,14 +56,15 @@ impl Holders {
 
     /// Whether each name of `earlier` has a holder again.
     pub fn covers(&self, earlier: &Self) -> bool {
-        earlier.0.keys().all(|written| self.0.contains_key(written))
+        earlier.0.keys().all(|spec_name| self.0.contains_key(spec_name))
     }
 
-    /// The annotation's value, with as many names as fit. `None` if there is no dispute.
+    /// The annotation's value, with as many names as fit. `None` if there are no holders.
     pub fn annotation(mut self, uid: &str, max_bytes: usize) -> Option<String> {
+        // 64 bytes cover the JSON around the names.
         let mut bytes = 64 + uid.len();
-        self.0.retain(|written, holder| {
-            bytes += written.len() + holder.len() + r#""":"","#.len();
+        self.0.retain(|spec_name, holder| {
+            bytes += spec_name.len() + holder.len() + r#""":"","#.len();
             bytes <= max_bytes
         });
         if self.0.is_empty() {
@@ -76,7 +79,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn version_1_counts_on_a_restored_object_for_ten_minutes() {
+    fn version_1_applies_for_ten_minutes_after_a_restore() {
         let text = r#"{"version":1,"uid":"old","names":{"shop.test":"prod/shop"}}"#;
         let mut holders = Holders::default();
         holders.insert("shop.test", &ObjectKey::new("prod", "shop"));

@@ -1,4 +1,4 @@
-//! The bindings that must be worked out again. Namespaces take turns, so that none holds up another.
+//! The bindings whose names must be resolved again. Namespaces take turns, so that no tenant holds up another.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,16 +10,16 @@ use crate::{k8s::key::ObjectKey, util::rotation::Rotation};
 /// What is left to do for one binding. A large binding takes several turns.
 #[derive(Default)]
 pub struct Job {
-    /// Every name may have changed.
-    pub whole: bool,
-    /// Who holds its names may have changed, even where its claims have not.
-    pub resettle: bool,
-    /// Its plain names are still to do.
-    pub plain: bool,
-    /// The job has begun to make frozen claims, so the claims in place are not the ones that were published.
-    pub is_freezing: bool,
-    /// The nodes whose `{node}` names are still to do.
+    /// Any name may have changed. The next turn expands this into `plain_names` and `nodes`.
+    pub all_names: bool,
+    /// The plain names are still to be resolved.
+    pub plain_names: bool,
+    /// The nodes whose per-node names are still to be resolved.
     pub nodes: BTreeSet<Arc<str>>,
+    /// The holder of a name may have changed even where the binding's candidate has not.
+    pub check_holders: bool,
+    /// The job has begun to suspend the binding, so the binding's candidates are no longer what was published.
+    pub is_suspending: bool,
     /// The last node that was done. Going on from there gives every node its turn, however often the binding changes.
     cursor: Arc<str>,
 }
@@ -31,38 +31,45 @@ impl Job {
     }
 
     pub fn is_done(&self) -> bool {
-        !self.whole && !self.plain && self.nodes.is_empty()
+        !self.all_names && !self.plain_names && self.nodes.is_empty()
     }
 }
 
 #[derive(Default)]
-pub struct Jobs {
+pub struct JobQueue {
     by_binding: BTreeMap<ObjectKey, Job>,
-    turns: Rotation<ObjectKey>,
+    order: Rotation<ObjectKey>,
 }
 
-impl Jobs {
-    /// Queues the binding, if it is not queued yet.
-    pub fn of(&mut self, key: &ObjectKey) -> &mut Job {
+impl JobQueue {
+    /// Queues the binding if it is not queued yet, and returns its job.
+    pub fn queue(&mut self, key: &ObjectKey) -> &mut Job {
         self.by_binding.entry(key.clone()).or_insert_with(|| {
-            self.turns.push(key.namespace.clone(), key.clone());
+            self.order.push(key.namespace.clone(), key.clone());
             Job::default()
         })
     }
 
-    pub fn redo(&mut self, key: &ObjectKey) {
-        self.of(key).whole = true;
+    /// Every turn starts by checking the limits, so this asks for the smallest job.
+    pub fn queue_admission(&mut self, key: &ObjectKey) {
+        self.queue(key).plain_names = true;
     }
 
-    pub fn resettle(&mut self, key: &ObjectKey) {
-        let job = self.of(key);
-        (job.whole, job.resettle) = (true, true);
+    pub fn queue_all_names(&mut self, key: &ObjectKey) {
+        self.queue(key).all_names = true;
+    }
+
+    /// Resolves all names, and chooses the holder of each again.
+    pub fn queue_holder_check(&mut self, key: &ObjectKey) {
+        let job = self.queue(key);
+        job.all_names = true;
+        job.check_holders = true;
     }
 
     pub fn pop(&mut self) -> Option<(ObjectKey, Job)> {
-        let Some(key) = self.turns.pop() else {
-            // A burst must not leave its room behind.
-            self.turns = Rotation::default();
+        let Some(key) = self.order.pop() else {
+            // Frees the capacity that a burst has left behind.
+            self.order = Rotation::default();
             return None;
         };
         self.by_binding.remove_entry(&key)

@@ -1,4 +1,4 @@
-//! Groups of nodes, kept current one node at a time. Bindings that select alike share a group.
+//! Groups of nodes, updated one node at a time. Bindings that select the same nodes share a group.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -6,90 +6,108 @@ use std::{
     sync::Arc,
 };
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement};
 
-use super::hash_ring::Ring;
+use super::hash_ring::HashRing;
 use crate::{
-    api::AddressType,
+    api::{AddressType, DnsSource},
     dns::hash::stable_hash,
     k8s::{key::ObjectKey, selector::Selector, view::Node},
     util::multimap::MultiMap,
 };
 
-/// Which nodes, and which of their addresses.
-#[derive(Clone, Debug)]
-pub struct Choice {
-    /// Equal for equal choices.
-    id: GroupId,
-    members: Members,
-    address_type: AddressType,
-    /// A hash of something that every member has, so that a node is tried against few groups.
-    anchor: Option<u64>,
-}
-
-#[derive(Clone, Debug)]
-enum Members {
-    Selected(Selector),
-    Role(String),
-    Named(String),
-}
-
+/// Equal selections have equal IDs.
 pub type GroupId = Arc<str>;
 
-fn label_anchor((key, value): (&String, &String)) -> u64 {
+/// Which nodes, and which of their addresses.
+#[derive(Clone, Debug)]
+pub struct NodeSelection {
+    id: GroupId,
+    filter: NodeFilter,
+    address_type: AddressType,
+    /// The hash of a label or a name that every matching node must have. With it, a changed node is matched against
+    /// only a few groups.
+    index_key: Option<u64>,
+}
+
+#[derive(Clone, Debug)]
+enum NodeFilter {
+    Labels(Selector),
+    Role(String),
+    Name(String),
+}
+
+fn label_hash((key, value): (&String, &String)) -> u64 {
     stable_hash(key) ^ stable_hash(value).rotate_left(1)
 }
 
-impl Choice {
-    fn new(members: Members, address_type: AddressType, anchor: Option<u64>) -> Self {
-        Self { id: format!("{members:?} {address_type:?}").into(), members, address_type, anchor }
+/// A label that every object which matches the selector has, if there is such a label.
+fn required_label(selector: &LabelSelector) -> Option<(&String, &String)> {
+    fn as_label(requirement: &LabelSelectorRequirement) -> Option<(&String, &String)> {
+        match (&*requirement.operator, requirement.values.as_deref()) {
+            ("In", Some([value])) => Some((&requirement.key, value)),
+            _ => None,
+        }
+    }
+    let first_label = selector.match_labels.iter().flatten().next();
+    first_label.or_else(|| selector.match_expressions.iter().flatten().find_map(as_label))
+}
+
+impl NodeSelection {
+    /// The nodes that a source may need. `None` for fixed targets. The error says why the source is invalid.
+    pub fn of(source: &DnsSource) -> Option<Result<Self, String>> {
+        if let Some(nodes) = &source.nodes {
+            Some(Self::by_labels(nodes.selector.as_ref(), nodes.address_type))
+        } else if let Some(service) = &source.service {
+            Some(Self::by_labels(service.node_selector.as_ref(), service.address_type))
+        } else {
+            source.alias.as_deref().map(Self::by_alias)
+        }
     }
 
-    pub fn selected(selector: Option<&LabelSelector>, address_type: AddressType) -> Result<Self, String> {
-        let anchor = selector.and_then(|selector| {
-            let mut expressions = selector.match_expressions.iter().flatten();
-            let single =
-                expressions.find_map(|expression| match (&*expression.operator, expression.values.as_deref()) {
-                    ("In", Some([value])) => Some((&expression.key, value)),
-                    _ => None,
-                });
-            selector.match_labels.iter().flatten().next().or(single).map(label_anchor)
-        });
-        Ok(Self::new(Members::Selected(Selector::new(selector)?), address_type, anchor))
+    fn new(filter: NodeFilter, address_type: AddressType, index_key: Option<u64>) -> Self {
+        Self { id: format!("{filter:?} {address_type:?}").into(), filter, address_type, index_key }
     }
 
-    pub fn alias(alias: &str) -> Result<Self, String> {
-        let (whom, address_type) = match alias.trim().to_ascii_lowercase().split('/').collect::<Vec<_>>()[..] {
-            ["node", whom, "internal"] => (whom.to_owned(), AddressType::Internal),
-            ["node", whom, "external"] => (whom.to_owned(), AddressType::External),
+    fn by_labels(selector: Option<&LabelSelector>, address_type: AddressType) -> Result<Self, String> {
+        let index_key = selector.and_then(required_label).map(label_hash);
+        Ok(Self::new(NodeFilter::Labels(Selector::new(selector)?), address_type, index_key))
+    }
+
+    fn by_alias(alias: &str) -> Result<Self, String> {
+        let normalized = alias.trim().to_ascii_lowercase();
+        let (nodes, address_type) = match normalized.split('/').collect::<Vec<_>>()[..] {
+            ["node", nodes, "internal"] => (nodes, AddressType::Internal),
+            ["node", nodes, "external"] => (nodes, AddressType::External),
             _ => return Err(format!("{alias:?} is not an alias; write it like node/shop-17/internal")),
         };
-        Ok(match whom.strip_prefix("role=") {
-            Some(role) => Self::new(Members::Role(role.into()), address_type, None),
-            None => Self::new(Members::Named(whom.clone()), address_type, Some(stable_hash(whom))),
+        Ok(match nodes.strip_prefix("role=") {
+            Some(role) => Self::new(NodeFilter::Role(role.into()), address_type, None),
+            None => Self::new(NodeFilter::Name(nodes.into()), address_type, Some(stable_hash(nodes))),
         })
     }
 
-    /// The one node that it asks for by name.
-    pub fn named(&self) -> Option<&str> {
-        if let Members::Named(name) = &self.members { Some(name) } else { None }
+    /// For a selection of one node by its name.
+    pub fn node_name(&self) -> Option<&str> {
+        if let NodeFilter::Name(name) = &self.filter { Some(name) } else { None }
     }
 
+    /// `None` if the node does not match.
     fn member(&self, node: &Node) -> Option<Member> {
-        let belongs = match &self.members {
-            Members::Selected(selector) => selector.matches(&node.labels),
-            Members::Role(wanted) => role(node).eq_ignore_ascii_case(wanted),
-            Members::Named(name) => *node.name == **name,
+        let matches = match &self.filter {
+            NodeFilter::Labels(selector) => selector.matches(&node.labels),
+            NodeFilter::Role(role) => kops_role(node).eq_ignore_ascii_case(role),
+            NodeFilter::Name(name) => *node.name == **name,
         };
         let created = node.created.as_second().try_into().unwrap_or(0);
-        belongs.then(|| Member { ready: node.ready && !node.deleting, created, addresses: self.addresses(node) })
+        matches.then(|| Member { ready: node.ready && !node.deleting, created, addresses: self.addresses(node) })
     }
 
     fn addresses(&self, node: &Node) -> Vec<IpAddr> {
         let (internal, external) = (&node.internal_ips, &node.external_ips);
         match self.address_type {
             // kops counts a single node's IPv6 addresses as external too.
-            AddressType::External if self.named().is_some() => {
+            AddressType::External if self.node_name().is_some() => {
                 external.iter().chain(internal.iter().filter(|address| address.is_ipv6())).copied().collect()
             }
             AddressType::External => external.clone(),
@@ -100,18 +118,19 @@ impl Choice {
 }
 
 /// A node's one role, as kops works it out.
-fn role(node: &Node) -> &str {
+fn kops_role(node: &Node) -> &str {
     let roles = [
         ("node-role.kubernetes.io/master", "master"),
         ("node-role.kubernetes.io/control-plane", "control-plane"),
         ("node-role.kubernetes.io/node", "node"),
         ("node-role.kubernetes.io/api-server", "apiserver"),
     ];
-    let marked = roles.into_iter().find(|(label, _)| node.labels.contains_key(*label)).map(|(_, role)| role);
-    let named = node.labels.get("kubernetes.io/role").map(String::as_str).filter(|role| !role.is_empty());
-    marked.or(named).unwrap_or("node")
+    let by_key = roles.into_iter().find(|(label, _)| node.labels.contains_key(*label)).map(|(_, role)| role);
+    let by_value = node.labels.get("kubernetes.io/role").map(String::as_str).filter(|role| !role.is_empty());
+    by_key.or(by_value).unwrap_or("node")
 }
 
+/// What a group keeps of one node.
 #[derive(Debug, PartialEq)]
 pub struct Member {
     pub ready: bool,
@@ -120,18 +139,23 @@ pub struct Member {
     pub addresses: Vec<IpAddr>,
 }
 
-pub struct Group {
-    pub choice: Choice,
+pub struct NodeGroup {
+    pub selection: NodeSelection,
     pub members: BTreeMap<Arc<str>, Member>,
-    pub all: Ring,
-    pub ready: Ring,
+    pub all_addresses: HashRing,
+    pub ready_addresses: HashRing,
     ready_count: usize,
-    /// Of all members. An address that several have counts for each.
+    /// The addresses of all members. An address that several members have counts for each of them.
     pub address_count: usize,
 }
 
-impl Group {
-    /// It has members, and not one of them is Ready.
+impl NodeGroup {
+    fn new(selection: NodeSelection) -> Self {
+        let (members, all_addresses, ready_addresses) = Default::default();
+        Self { selection, members, all_addresses, ready_addresses, ready_count: 0, address_count: 0 }
+    }
+
+    /// Whether the group has members, but no Ready member.
     pub fn none_ready(&self) -> bool {
         self.ready_count == 0 && !self.members.is_empty()
     }
@@ -142,85 +166,96 @@ impl Group {
         members.into_iter().take(count).map(|(_, name)| name).collect()
     }
 
-    /// The oldest `count` members, and the next ones for as long as neither family has more than `addresses`.
-    pub fn oldest_within(&self, count: usize, addresses: usize) -> Vec<&Arc<str>> {
-        let (mut families, mut oldest) = ([0, 0], self.oldest(usize::MAX));
-        let fitting = oldest.iter().filter_map(|name| self.members.get(*name)).take_while(|member| {
-            member.addresses.iter().for_each(|address| families[usize::from(address.is_ipv6())] += 1);
-            families[0].max(families[1]) <= addresses
-        });
-        oldest.truncate(fitting.count().max(count));
+    /// The oldest `min_count` members, and the next oldest for as long as neither family exceeds `max_addresses`.
+    pub fn oldest_within(&self, min_count: usize, max_addresses: usize) -> Vec<&Arc<str>> {
+        let mut oldest = self.oldest(usize::MAX);
+        let (mut by_family, mut fitting) = ([0, 0], 0);
+        for member in oldest.iter().filter_map(|name| self.members.get(*name)) {
+            for address in &member.addresses {
+                by_family[usize::from(address.is_ipv6())] += 1;
+            }
+            if by_family[0].max(by_family[1]) > max_addresses {
+                break;
+            }
+            fitting += 1;
+        }
+        oldest.truncate(fitting.max(min_count));
         oldest
     }
 
-    /// Returns whether that changed anything.
+    /// Returns whether the group has changed.
     fn set(&mut self, name: &Arc<str>, node: Option<&Node>) -> bool {
-        let new = node.and_then(|node| self.choice.member(node));
+        let new = node.and_then(|node| self.selection.member(node));
         if self.members.get(name) == new.as_ref() {
             return false;
         }
         if let Some(old) = self.members.remove(name) {
-            self.count(&old, -1);
+            self.address_count -= old.addresses.len();
+            self.ready_count -= usize::from(old.ready);
+            for address in old.addresses {
+                self.all_addresses.remove(address);
+                if old.ready {
+                    self.ready_addresses.remove(address);
+                }
+            }
         }
         if let Some(new) = new {
-            self.count(&new, 1);
+            self.address_count += new.addresses.len();
+            self.ready_count += usize::from(new.ready);
+            for &address in &new.addresses {
+                self.all_addresses.insert(address);
+                if new.ready {
+                    self.ready_addresses.insert(address);
+                }
+            }
             self.members.insert(name.clone(), new);
         }
         true
     }
-
-    fn count(&mut self, member: &Member, change: i32) {
-        self.address_count =
-            self.address_count.saturating_add_signed(member.addresses.len() as isize * change as isize);
-        member.addresses.iter().for_each(|address| self.all.count(*address, change));
-        if member.ready {
-            member.addresses.iter().for_each(|address| self.ready.count(*address, change));
-            self.ready_count = self.ready_count.saturating_add_signed(change as isize);
-        }
-    }
 }
 
 #[derive(Default)]
-pub struct Nodes {
+pub struct NodeIndex {
     nodes: HashMap<Arc<str>, Arc<Node>>,
-    groups: HashMap<GroupId, Group>,
-    by_anchor: MultiMap<Option<u64>, GroupId>,
+    groups: HashMap<GroupId, NodeGroup>,
+    by_index_key: MultiMap<Option<u64>, GroupId>,
     /// The bindings that use each group.
     users: MultiMap<GroupId, ObjectKey>,
 }
 
-impl Nodes {
-    pub fn group(&self, id: &GroupId) -> Option<&Group> {
+impl NodeIndex {
+    pub fn group(&self, id: &GroupId) -> Option<&NodeGroup> {
         self.groups.get(id)
     }
 
-    pub fn size(&self, id: &GroupId) -> usize {
+    pub fn group_size(&self, id: &GroupId) -> usize {
         self.group(id).map_or(0, |group| group.members.len())
     }
 
-    pub fn join(&mut self, choice: Choice, user: &ObjectKey) -> GroupId {
-        let id = self.ensure(choice);
-        self.users.insert(id.clone(), user.clone());
+    /// Creates the group if it is new. Follow this with [`Self::add_user`] or [`Self::drop_if_unused`].
+    pub fn ensure_group(&mut self, selection: NodeSelection) -> GroupId {
+        if let Some(group) = self.groups.get(&selection.id) {
+            // All users share the group's own copy of the ID, which can be long.
+            return group.selection.id.clone();
+        }
+        let id = selection.id.clone();
+        self.by_index_key.insert(selection.index_key, id.clone());
+        let mut group = NodeGroup::new(selection);
+        for (name, node) in &self.nodes {
+            group.set(name, Some(node));
+        }
+        self.groups.insert(id.clone(), group);
         id
     }
 
-    /// Makes the group if it is new. Follow it with `join` or `drop_if_unused`.
-    pub fn ensure(&mut self, choice: Choice) -> GroupId {
-        let id = self.groups.get(&choice.id).map_or(&choice.id, |group| &group.choice.id).clone();
-        self.groups.entry(id.clone()).or_insert_with(|| {
-            self.by_anchor.insert(choice.anchor, id.clone());
-            let (members, all, ready) = Default::default();
-            let mut group = Group { choice, members, all, ready, ready_count: 0, address_count: 0 };
-            for (name, node) in &self.nodes {
-                group.set(name, Some(node));
-            }
-            group
-        });
+    pub fn add_user(&mut self, selection: NodeSelection, binding: &ObjectKey) -> GroupId {
+        let id = self.ensure_group(selection);
+        self.users.insert(id.clone(), binding.clone());
         id
     }
 
-    pub fn leave(&mut self, id: &GroupId, user: &ObjectKey) {
-        self.users.remove(id, user);
+    pub fn remove_user(&mut self, id: &GroupId, binding: &ObjectKey) {
+        self.users.remove(id, binding);
         self.drop_if_unused(id);
     }
 
@@ -228,23 +263,27 @@ impl Nodes {
         if self.users.count(id) == 0
             && let Some(group) = self.groups.remove(id)
         {
-            self.by_anchor.remove(&group.choice.anchor, id);
+            self.by_index_key.remove(&group.selection.index_key, id);
         }
     }
 
-    /// Calls `changed` for each user of a group that the node changes, with whether that flipped `none_ready`.
-    pub fn set(&mut self, name: &Arc<str>, node: Option<Arc<Node>>, mut changed: impl FnMut(&ObjectKey, bool)) {
+    /// Calls `affected` for each binding whose group the node changes, with whether the group's
+    /// [`NodeGroup::none_ready`] has changed too.
+    pub fn set(&mut self, name: &Arc<str>, node: Option<Arc<Node>>, mut affected: impl FnMut(&ObjectKey, bool)) {
         let old = match &node {
             Some(node) => self.nodes.insert(name.clone(), node.clone()),
             None => self.nodes.remove(name),
         };
-        let labels = old.iter().chain(&node).flat_map(|node| &node.labels);
-        let anchors = labels.map(label_anchor).chain([stable_hash(&**name)]).map(Some).chain([None]);
-        for id in anchors.collect::<BTreeSet<_>>().iter().flat_map(|anchor| self.by_anchor.get(anchor)) {
+        // The groups without an index key may match any node.
+        let mut index_keys = BTreeSet::from([None, Some(stable_hash(&**name))]);
+        index_keys.extend(old.iter().chain(&node).flat_map(|node| &node.labels).map(|label| Some(label_hash(label))));
+        for id in index_keys.iter().flat_map(|index_key| self.by_index_key.get(index_key)) {
             let Some(group) = self.groups.get_mut(id) else { continue };
             let none_was_ready = group.none_ready();
             if group.set(name, node.as_deref()) {
-                self.users.get(id).for_each(|user| changed(user, group.none_ready() != none_was_ready));
+                for binding in self.users.get(id) {
+                    affected(binding, group.none_ready() != none_was_ready);
+                }
             }
         }
     }

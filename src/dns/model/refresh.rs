@@ -1,4 +1,4 @@
-//! One turn of work on one binding: from its spec in force to its claims.
+//! One turn of work on one binding: from its spec in force to its candidates.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -6,145 +6,150 @@ use std::{
 };
 
 use super::{
-    Delta, Model,
-    admission::is_observed,
-    binding::Part,
-    claims::awaits_values,
-    freeze,
+    Binding, Delta, Model,
+    admission::status_is_current,
+    binding::NameGroup,
+    candidates::CandidateId,
     holders::end_of_grace,
     jobs::Job,
-    resolve::{self, Draft, Resolver},
-    source::Source,
+    resolve::{self, ResolvedNames, Resolver},
+    suspend,
 };
 use crate::k8s::key::ObjectKey;
 
-/// So many values cost about as much time as one name.
-const VALUES_PER_UNIT: usize = 16;
+/// The cost of work is counted in names. This many values take about as long as one name.
+const VALUES_PER_NAME: usize = 16;
 
-type Drafts = BTreeMap<Option<Arc<str>>, Draft>;
+/// The result of one turn.
+struct Turn {
+    /// The name groups that the turn got to, keyed as in the binding.
+    groups: BTreeMap<Option<Arc<str>>, ResolvedNames>,
+    publishes_unready_nodes: bool,
+    has_too_many_nodes: bool,
+    cost: usize,
+}
 
 impl Model {
-    /// Does about `allowance` names' worth of a job. Returns how much it did.
-    pub(super) fn refresh(&mut self, key: &ObjectKey, job: &mut Job, allowance: usize, delta: &mut Delta) -> usize {
-        let size = self.bindings.get(key).map(|binding| binding.size);
-        job.whole |= self.admit(key);
+    /// Does about `max_cost` names' worth of a job. Returns the cost of what it did.
+    pub(super) fn refresh(&mut self, key: &ObjectKey, job: &mut Job, max_cost: usize, delta: &mut Delta) -> usize {
+        let old_size = self.bindings.get(key).map(|binding| binding.size);
+        job.all_names |= self.admit(key);
         let Some(binding) = self.bindings.get(key) else {
             *job = Job::default();
             return 1;
         };
-        if let Some(id) = &binding.group {
-            self.quota.use_group(&key.namespace, id, self.nodes.size(id), 0);
+        if let Some(group) = &binding.node_group {
+            self.quota.update_group(&key.namespace, group, self.nodes.group_size(group), 0);
         }
-        if job.whole || size != Some(binding.size) {
+        if job.all_names || old_size != Some(binding.size) {
             delta.bindings.insert(key.clone());
         }
-        // The status lists all that is frozen only once the leader has seen the freeze.
-        let is_unlisted = !is_observed(&binding.object);
-        let has_published_claims = !binding.parts.is_empty() && !job.is_freezing;
-        if binding.is_frozen() && !binding.gone && has_published_claims && (is_unlisted || binding.source_unread) {
-            self.unsettled.extend(binding.slots().cloned());
+        // A suspended binding's records come from its status, but that lists them all only after the leader has seen
+        // the suspension. Until then the present candidates are the better record, so they stay.
+        let has_published_candidates = !binding.name_groups.is_empty() && !job.is_suspending;
+        let status_may_be_partial = !status_is_current(&binding.object) || binding.source_is_stub;
+        if binding.is_suspended() && !binding.is_gone && has_published_candidates && status_may_be_partial {
+            self.dirty_names.extend(binding.record_keys().cloned());
             *job = Job::default();
-            return self.unsettled.len();
+            return self.dirty_names.len();
         }
 
-        let (drafts, falls_back, overflows, work) = self.draft(key, job, allowance);
-        let Some(binding) = self.bindings.get_mut(key) else { return work };
-        (binding.falls_back, binding.overflows) = (falls_back, overflows);
-        let mut claims = drafts.values().flat_map(|draft| draft.claims.values());
-        if claims.any(|claim| awaits_values(binding, claim)) {
-            self.alarms.insert((end_of_grace(binding.object.meta.created), key.clone()));
+        let turn = self.resolve_turn(binding, job, max_cost);
+        let Some(binding) = self.bindings.get_mut(key) else { return turn.cost };
+        binding.publishes_unready_nodes = turn.publishes_unready_nodes;
+        binding.has_too_many_nodes = turn.has_too_many_nodes;
+        let mut candidates = turn.groups.values().flat_map(|resolved| resolved.candidates.values());
+        if candidates.any(|candidate| binding.awaits_first_value(&candidate.records)) {
+            self.grace_timers.insert((end_of_grace(binding.object.meta.created), key.clone()));
         }
-        for (node, draft) in drafts {
-            self.set_part(key, node, draft, job.resettle, delta);
+        for (node, resolved) in turn.groups {
+            self.store_names(CandidateId { binding: key.clone(), node }, resolved, job.check_holders, delta);
         }
-        work
+        turn.cost
     }
 
-    /// The next parts of the job; whether the binding falls back, and whether it overflows; and the work done.
-    fn draft(&self, key: &ObjectKey, job: &mut Job, allowance: usize) -> (Drafts, bool, bool, usize) {
-        let (mut drafts, mut work) = (Drafts::new(), 1);
-        let Some(binding) = self.bindings.get(key) else { return (drafts, false, false, work) };
-        let resolver = binding.spec().map(|spec| {
-            let mut source = Source::of(self, key, spec, binding.group.as_ref().and_then(|id| self.nodes.group(id)));
-            if let (Ok(source), Some(_)) = (&mut source, &binding.refusal) {
-                source.hold_at(binding.size, spec.max_addresses);
-            }
-            Resolver::new(self, binding, spec, source)
-        });
-        let falls_back = resolver.as_ref().is_some_and(Resolver::falls_back);
-        let group = resolver.as_ref().and_then(Resolver::named_group);
+    /// Resolves the next name groups of a job, and takes them off the job.
+    fn resolve_turn(&self, binding: &Binding, job: &mut Job, max_cost: usize) -> Turn {
+        let resolver = binding.spec().map(|spec| Resolver::new(self, binding, spec));
+        let node_group = resolver.as_ref().and_then(Resolver::group_for_per_node_names);
         let max_nodes = resolver.as_ref().map_or(0, |resolver| resolver.max_nodes);
-        let overflows = group.is_some_and(|group| group.members.len() > max_nodes);
-        // The oldest nodes get the names, so that a node that joins takes none away.
-        let chosen: Option<BTreeSet<_>> =
-            group.filter(|_| overflows).map(|g| g.oldest(max_nodes).into_iter().collect());
-        let has_names = |node: &Arc<str>| match &chosen {
-            Some(chosen) => chosen.contains(node),
-            None => group.is_some_and(|group| group.members.contains_key(node)),
+        // With too many nodes the oldest get the names, so that a node that joins takes none away.
+        let oldest_nodes: Option<BTreeSet<_>> = node_group
+            .filter(|group| group.members.len() > max_nodes)
+            .map(|group| group.oldest(max_nodes).into_iter().collect());
+        let has_too_many_nodes = oldest_nodes.is_some();
+        let gets_names = |node: &Arc<str>| match &oldest_nodes {
+            Some(oldest) => oldest.contains(node),
+            None => node_group.is_some_and(|group| group.members.contains_key(node)),
         };
 
-        let whole = std::mem::take(&mut job.whole);
-        if whole || overflows || binding.overflows {
-            let members = group.iter().flat_map(|group| group.members.keys());
-            let lacks_part = |node: &Arc<str>| !binding.parts.contains_key(&Some(node.clone()));
-            job.nodes.extend(members.filter(|node| has_names(node) && (whole || lacks_part(node))).cloned());
-            job.nodes.extend(binding.parts.keys().flatten().filter(|node| whole || !has_names(node)).cloned());
+        // With too many nodes, a change to one node can give names to another or take them away.
+        let all_names = std::mem::take(&mut job.all_names);
+        if all_names || has_too_many_nodes || binding.has_too_many_nodes {
+            let members = node_group.iter().flat_map(|group| group.members.keys());
+            let lacks_names = |node: &Arc<str>| !binding.name_groups.contains_key(&Some(node.clone()));
+            job.nodes.extend(members.filter(|node| gets_names(node) && (all_names || lacks_names(node))).cloned());
+            let nodes_with_names = binding.name_groups.keys().flatten();
+            job.nodes.extend(nodes_with_names.filter(|node| all_names || !gets_names(node)).cloned());
         }
-        job.plain |= whole;
+        job.plain_names |= all_names;
 
-        // A frozen binding's plain part has the records of its nodes too, so it is the first to come and the last to go.
-        let frozen = binding.is_frozen() && !binding.gone;
-        job.is_freezing = frozen;
-        while work <= allowance {
-            let node = if frozen && job.plain { None } else { job.next_node() };
-            if node.is_none() && !std::mem::take(&mut job.plain) {
+        job.is_suspending = binding.is_suspended() && !binding.is_gone;
+        let (mut groups, mut cost) = (BTreeMap::new(), 1);
+        while cost <= max_cost {
+            // While a binding is suspended, its plain group has the records of its per-node names too. So that no
+            // record is ever missing, that group is resolved first when suspending, and last otherwise.
+            let node = if job.is_suspending && job.plain_names { None } else { job.next_node() };
+            if node.is_none() && !std::mem::take(&mut job.plain_names) {
                 break;
             }
-            let mut draft = match (&resolver, &node) {
-                (Some(resolver), Some(node)) if has_names(node) => resolver.draft(Some(node)),
-                (Some(resolver), None) => resolver.draft(None),
-                _ => Draft::default(),
+            let mut resolved = match (&resolver, &node) {
+                (Some(resolver), Some(node)) if gets_names(node) => resolver.resolve(Some(node)),
+                (Some(resolver), None) => resolver.resolve(None),
+                _ => ResolvedNames::default(),
             };
-            if node.is_none() && overflows && binding.refusal.is_none() {
-                draft.faults.push(("{node}".into(), resolve::too_many()));
+            if node.is_none() && has_too_many_nodes && binding.rejection.is_none() {
+                resolved.problems.push(("{node}".into(), resolve::too_many_names()));
             }
-            let values: usize = draft.claims.values().map(|claim| claim.records.values.len()).sum();
-            let old = binding.parts.get(&node).map_or(0, |part| part.slots.len());
-            work += 1 + old.max(draft.claims.len() + draft.faults.len()) + values / VALUES_PER_UNIT;
-            drafts.insert(node, draft);
+            let old_names = binding.name_groups.get(&node).map_or(0, |group| group.keys.len());
+            let new_names = resolved.candidates.len() + resolved.problems.len();
+            let values: usize = resolved.candidates.values().map(|candidate| candidate.records.values.len()).sum();
+            cost += 1 + old_names.max(new_names) + values / VALUES_PER_NAME;
+            groups.insert(node, resolved);
         }
-        if frozen {
-            freeze::freeze(self, binding, &mut drafts);
+        if job.is_suspending {
+            suspend::keep_published_records(self, binding, &mut groups);
         }
-        (drafts, falls_back, overflows, work)
+        let publishes_unready_nodes = resolver.as_ref().is_some_and(Resolver::publishes_unready_nodes);
+        Turn { groups, publishes_unready_nodes, has_too_many_nodes, cost }
     }
 
-    fn set_part(&mut self, key: &ObjectKey, node: Option<Arc<str>>, draft: Draft, resettle: bool, delta: &mut Delta) {
-        let Some(binding) = self.bindings.get_mut(key) else { return };
-        let old = binding.parts.remove(&node).unwrap_or_default();
-        if old.faults != draft.faults {
-            delta.bindings.insert(key.clone());
+    /// Replaces one name group of a binding, and marks the names whose holder must be chosen again.
+    fn store_names(&mut self, id: CandidateId, resolved: ResolvedNames, check_holders: bool, delta: &mut Delta) {
+        let Some(binding) = self.bindings.get_mut(&id.binding) else { return };
+        let old = binding.name_groups.remove(&id.node).unwrap_or_default();
+        if old.problems != resolved.problems {
+            delta.bindings.insert(id.binding.clone());
         }
-        let claimant = (key.clone(), node);
-        for slot in old.slots.into_iter().filter(|slot| !draft.claims.contains_key(slot)) {
-            if self.awaits_values(&slot) {
-                delta.abandoned.push(slot.clone());
+        for key in old.keys.into_iter().filter(|key| !resolved.candidates.contains_key(key)) {
+            if self.awaits_first_value(&key) {
+                delta.abandoned.push(key.clone());
             } else {
-                delta.released.push((key.clone(), slot.clone()));
+                delta.dropped.push((id.binding.clone(), key.clone()));
             }
-            self.claims.set(&slot, &claimant, None);
-            self.unsettled.insert(slot);
-            delta.bindings.insert(key.clone());
+            self.candidates.set(&key, &id, None);
+            self.dirty_names.insert(key);
+            delta.bindings.insert(id.binding.clone());
         }
-        let Some(binding) = self.bindings.get_mut(key) else { return };
-        let part = Part { slots: draft.claims.keys().cloned().collect(), faults: draft.faults };
-        for (slot, claim) in draft.claims {
-            if self.claims.set(&slot, &claimant, Some(claim)) || resettle {
-                self.unsettled.insert(slot);
+        let new = NameGroup { keys: resolved.candidates.keys().cloned().collect(), problems: resolved.problems };
+        for (key, candidate) in resolved.candidates {
+            if self.candidates.set(&key, &id, Some(candidate)) || check_holders {
+                self.dirty_names.insert(key);
             }
         }
-        if !(part.slots.is_empty() && part.faults.is_empty()) {
-            binding.parts.insert(claimant.1, part);
+        let is_empty = new.keys.is_empty() && new.problems.is_empty();
+        if !is_empty && let Some(binding) = self.bindings.get_mut(&id.binding) {
+            binding.name_groups.insert(id.node, new);
         }
     }
 }

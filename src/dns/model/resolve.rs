@@ -1,159 +1,161 @@
-//! From a binding's names and source to claims on providers.
+//! Turns a binding's names and its source into candidates: routes each name to a provider, and gives it its records.
 
-use std::{cell::RefCell, collections::BTreeMap, sync::Arc};
+use std::{cell::RefCell, collections::BTreeMap, fmt::Display, sync::Arc};
 
-use super::{
-    Model,
-    binding::Binding,
-    claims::{Claim, Slot},
-    nodes::Group,
-    providers::Provider,
-    source::Source,
-};
+use super::{Binding, Model, Provider, RecordKey, nodes::NodeGroup, precedence::Candidate, source::Source};
 use crate::{
     api::{DnsBindingSpec, reasons::dns::DnsReason},
     dns::{
-        name,
-        name::Name,
+        name::{self, Name},
         records::{ProviderError, Records, Value},
     },
-    k8s::{selector::Labels, view},
+    k8s::selector::Labels,
 };
 
-/// What comes of a binding's plain names, or of its `{node}` names for one node.
-#[derive(Default)]
-pub struct Draft {
-    pub claims: BTreeMap<Slot, Claim>,
-    /// By name.
-    pub faults: Vec<(String, ProviderError)>,
-}
-
-/// Names, nodes and ports multiply, and every replica holds the result in memory.
+/// The limit for one binding. Names, nodes and ports multiply, and every replica holds the result in memory.
 const MAX_NAMES: usize = 50_000;
 const MAX_CONSUL_INSTANCES: usize = 200_000;
 
+/// The result for one name group.
+#[derive(Default)]
+pub struct ResolvedNames {
+    pub candidates: BTreeMap<RecordKey, Candidate>,
+    /// Each name that cannot be published, with the cause.
+    pub problems: Vec<(String, ProviderError)>,
+}
+
 pub struct Resolver<'a> {
     model: &'a Model,
-    binding: &'a view::DnsBinding,
+    namespace: &'a str,
     spec: &'a DnsBindingSpec,
     source: Result<Source<'a>, ProviderError>,
-    /// For how many nodes its `{node}` names may be drafted.
+    /// How many nodes may get per-node names.
     pub max_nodes: usize,
-    /// The titles made so far, which the names of all nodes share.
-    titles: RefCell<BTreeMap<&'a str, Arc<str>>>,
+    /// By the name in the spec, so that the candidates of all nodes share one string.
+    held_names: RefCell<BTreeMap<&'a str, Arc<str>>>,
     tags: Arc<[String]>,
 }
 
-/// For how many nodes a binding may have names. `None` if its plain names alone are too many.
+/// How many nodes may get per-node names under [`MAX_NAMES`]. `None` if the plain names alone are too many.
 pub fn max_nodes(spec: &DnsBindingSpec, ports: usize) -> Option<usize> {
-    let per_node = spec.names.iter().filter(|name| name::is_per_node(name)).count();
-    let room = MAX_NAMES.checked_sub((spec.names.len() - per_node) * (1 + ports))?;
-    Some(room / (per_node * (1 + ports)).max(1))
+    let templates = spec.names.iter().filter(|name| name::is_per_node(name)).count();
+    // Each port may add an SRV name.
+    let names_per_entry = 1 + ports;
+    let room = MAX_NAMES.checked_sub((spec.names.len() - templates) * names_per_entry)?;
+    Some(room / (templates * names_per_entry).max(1))
 }
 
-pub fn too_many() -> ProviderError {
-    let limits = format!("{MAX_NAMES} names or {MAX_CONSUL_INSTANCES} Consul instances");
-    ProviderError::new(
-        DnsReason::TooManyNames,
-        format!("The binding comes to over {limits}. Use fewer names, nodes or ports."),
-    )
+pub fn too_many_names() -> ProviderError {
+    let message = format!(
+        "The binding expands to over {MAX_NAMES} names or {MAX_CONSUL_INSTANCES} Consul instances. Use fewer names, \
+         nodes or ports."
+    );
+    ProviderError::new(DnsReason::TooManyNames, message)
 }
 
-fn invalid(fault: impl std::fmt::Display) -> ProviderError {
-    ProviderError::new(DnsReason::InvalidName, format!("It is not a usable DNS name: {fault}. Mend it."))
+fn invalid_name(cause: impl Display) -> ProviderError {
+    ProviderError::new(DnsReason::InvalidName, format!("This is not a usable DNS name: {cause}. Fix the name."))
 }
 
-pub fn admit(model: &Model, binding: &view::DnsBinding, provider: &Provider, name: &Name) -> Result<(), ProviderError> {
-    static NONE: Labels = Labels::new();
-    let namespace = &binding.meta.key.namespace;
-    provider.admit(name, namespace, model.namespaces.get(namespace).map_or(&NONE, |found| &found.metadata.labels))
+/// Checks that the provider's policy lets the namespace use the name.
+pub fn check_allowed(model: &Model, namespace: &str, provider: &Provider, name: &Name) -> Result<(), ProviderError> {
+    static NO_LABELS: Labels = Labels::new();
+    let labels = model.namespaces.get(namespace).map_or(&NO_LABELS, |namespace| &namespace.metadata.labels);
+    provider.admit(name, namespace, labels)
 }
 
 impl<'a> Resolver<'a> {
-    pub fn new(
-        model: &'a Model,
-        binding: &'a Binding,
-        spec: &'a DnsBindingSpec,
-        source: Result<Source<'a>, ProviderError>,
-    ) -> Self {
-        let most = max_nodes(spec, source.as_ref().map_or(0, |source| source.ports.len()));
-        let admitted = if binding.refusal.is_some() { binding.size.nodes as usize } else { usize::MAX };
+    pub fn new(model: &'a Model, binding: &'a Binding, spec: &'a DnsBindingSpec) -> Self {
+        let key = &binding.object.meta.key;
+        let node_group = binding.node_group.as_ref().and_then(|id| model.nodes.group(id));
+        let mut source = Source::new(&model.services, key, spec, node_group);
+        let mut admitted_nodes = usize::MAX;
+        if binding.rejection.is_some() {
+            admitted_nodes = binding.size.nodes as usize;
+            if let Ok(source) = &mut source {
+                source.limit_to(binding.size, spec.max_addresses);
+            }
+        }
+        let max_nodes = max_nodes(spec, source.as_ref().map_or(0, |source| source.ports.len()));
         Self {
             model,
-            binding: &binding.object,
+            namespace: &key.namespace,
             spec,
-            source: most.ok_or_else(too_many).and(source),
-            max_nodes: most.unwrap_or(0).min(admitted),
-            titles: RefCell::default(),
+            source: if max_nodes.is_some() { source } else { Err(too_many_names()) },
+            max_nodes: max_nodes.unwrap_or(0).min(admitted_nodes),
+            held_names: RefCell::default(),
             tags: spec.tags.as_slice().into(),
         }
     }
 
-    pub fn falls_back(&self) -> bool {
-        self.source.as_ref().is_ok_and(|source| source.falls_back)
+    pub fn publishes_unready_nodes(&self) -> bool {
+        self.source.as_ref().is_ok_and(|source| source.publishes_unready_nodes)
     }
 
-    /// The nodes that get names of their own, if the binding has `{node}` names.
-    pub fn named_group(&self) -> Option<&'a Group> {
-        let group = self.source.as_ref().ok()?.group()?;
+    /// `None` if the binding has no per-node names.
+    pub fn group_for_per_node_names(&self) -> Option<&'a NodeGroup> {
+        let group = self.source.as_ref().ok()?.node_group()?;
         self.spec.names.iter().any(|name| name::is_per_node(name)).then_some(group)
     }
 
-    fn title(&self, provider: &str, written: &'a str) -> Result<Arc<str>, ProviderError> {
-        let mut titles = self.titles.borrow_mut();
-        let is_here = |title: &&Arc<str>| title.split_once('/').is_some_and(|(known, _)| known == provider);
-        if let Some(title) = titles.get(written).filter(is_here) {
-            return Ok(title.clone());
-        }
-        let title: Arc<str> = format!("{provider}/{}", name::normalized(written).map_err(invalid)?).into();
-        titles.insert(written, title.clone());
-        Ok(title)
-    }
-
-    pub fn draft(&self, node: Option<&str>) -> Draft {
-        let mut draft = Draft::default();
-        for written in &self.spec.names {
-            let text = match (name::is_per_node(written), node) {
-                (true, Some(node)) => name::for_node(written, node),
-                (false, None) => written.clone(),
+    /// Resolves the per-node names of one node, or with `None` the plain names.
+    pub fn resolve(&self, node: Option<&str>) -> ResolvedNames {
+        let mut resolved = ResolvedNames::default();
+        for spec_name in &self.spec.names {
+            let text = match (name::is_per_node(spec_name), node) {
+                (true, Some(node)) => name::for_node(spec_name, node),
+                (false, None) => spec_name.clone(),
                 (true, None) => {
-                    draft.faults.extend(self.template_fault(written).map(|fault| (written.clone(), fault)));
+                    // The plain group reports a bad template, so that it is reported once, even without nodes.
+                    resolved.problems.extend(self.template_error(spec_name).map(|error| (spec_name.clone(), error)));
                     continue;
                 }
                 (false, Some(_)) => continue,
             };
-            if let Err(fault) = self.claim(written, &text, node, &mut draft) {
-                draft.faults.push((text, fault));
+            if let Err(error) = self.resolve_name(spec_name, &text, node, &mut resolved) {
+                resolved.problems.push((text, error));
             }
         }
-        draft
+        resolved
     }
 
-    /// What is wrong with a `{node}` name whichever nodes there are.
-    fn template_fault(&self, template: &str) -> Option<ProviderError> {
-        match self.source.as_ref().map(Source::group) {
-            Err(fault) => Some(fault.clone()),
-            Ok(None) => Some(invalid("{node} needs a source of nodes")),
-            Ok(Some(_)) => Name::parse(&name::for_node(template, "n")).err().map(invalid),
+    /// What is wrong with a template, whichever nodes there are.
+    fn template_error(&self, template: &str) -> Option<ProviderError> {
+        match self.source.as_ref().map(Source::node_group) {
+            Err(error) => Some(error.clone()),
+            Ok(None) => Some(invalid_name("{node} needs a source of nodes")),
+            Ok(Some(_)) => Name::parse(&name::for_node(template, "n")).err().map(invalid_name),
         }
     }
 
-    fn claim(&self, written: &'a str, text: &str, node: Option<&str>, draft: &mut Draft) -> Result<(), ProviderError> {
-        let name = Name::parse(text).map_err(invalid)?;
+    /// `text` is `spec_name` with the node filled in. It may add candidates even if it fails, because a binding keeps
+    /// its name while it has nothing to put there.
+    fn resolve_name(
+        &self,
+        spec_name: &'a str,
+        text: &str,
+        node: Option<&str>,
+        resolved: &mut ResolvedNames,
+    ) -> Result<(), ProviderError> {
+        let name = Name::parse(text).map_err(invalid_name)?;
         let provider = self.model.providers.route(&name, self.spec.provider.as_deref())?;
-        admit(self.model, self.binding, provider, &name)?;
+        check_allowed(self.model, self.namespace, provider, &name)?;
 
-        let title = self.title(&provider.name, written)?;
-        let limit = self.spec.max_addresses.min(provider.address_limit());
-        let mut add = |name, records, capped| {
-            let claim = Claim { records: Arc::new(records), title: title.clone(), limit, capped };
-            draft.claims.insert(Slot { provider: provider.name.clone(), name }, claim);
+        let held_name = self.held_name(&provider.name, spec_name)?;
+        let address_limit = self.spec.max_addresses.min(provider.address_limit());
+        let mut add = |name, records, is_capped| {
+            let candidate =
+                Candidate { records: Arc::new(records), held_name: held_name.clone(), address_limit, is_capped };
+            resolved.candidates.insert(RecordKey { provider: provider.name.clone(), name }, candidate);
         };
-        // A binding keeps its name while it has nothing to put there.
-        let source = self.source.as_ref().map_err(ProviderError::clone).inspect_err(|_| {
-            add(name.clone(), Records::default(), false);
-        })?;
-        let (values, capped) = source.values(&name, node, limit as usize);
+        let source = match &self.source {
+            Ok(source) => source,
+            Err(error) => {
+                add(name, Records::default(), false);
+                return Err(error.clone());
+            }
+        };
+        let (values, is_capped) = source.values(&name, node, address_limit as usize);
         let records = Records::new(self.spec.ttl, values);
         let names = if provider.spec.consul.is_some() {
             self.consul_services(provider, &name, records, source)?
@@ -161,15 +163,26 @@ impl<'a> Resolver<'a> {
             self.zone_names(provider, &name, records, source)?
         };
         for (name, records) in names {
-            add(name, if provider.deleting { Records::default() } else { records }, capped);
+            add(name, if provider.deleting { Records::default() } else { records }, is_capped);
         }
         if provider.deleting {
-            return Err(ProviderError::new(
-                DnsReason::NoProvider,
-                format!("DnsProvider {} is being deleted.", provider.name),
-            ));
+            let message = format!("DnsProvider {} is being deleted.", provider.name);
+            return Err(ProviderError::new(DnsReason::NoProvider, message));
         }
         Ok(())
+    }
+
+    fn held_name(&self, provider: &str, spec_name: &'a str) -> Result<Arc<str>, ProviderError> {
+        let mut held_names = self.held_names.borrow_mut();
+        // The names that one template gives can go to different providers.
+        if let Some(held_name) = held_names.get(spec_name)
+            && held_name.split_once('/').is_some_and(|(known, _)| known == provider)
+        {
+            return Ok(held_name.clone());
+        }
+        let held_name: Arc<str> = format!("{provider}/{}", name::normalized(spec_name).map_err(invalid_name)?).into();
+        held_names.insert(spec_name, held_name.clone());
+        Ok(held_name)
     }
 
     /// The name itself, and for a NodePort Service one SRV name per port.
@@ -180,22 +193,25 @@ impl<'a> Resolver<'a> {
         records: Records,
         source: &Source,
     ) -> Result<Vec<(Name, Records)>, ProviderError> {
-        match records.values.first() {
-            Some(Value::Host(host)) if host == name => return Err(invalid("it would be a CNAME for itself")),
-            Some(Value::Host(_)) if provider.zones.contains(name) && provider.spec.dns_endpoint.is_none() => {
-                return Err(invalid("the apex of a zone cannot be a CNAME, so it needs addresses"));
+        if let Some(Value::Host(host)) = records.values.first() {
+            if host == name {
+                return Err(invalid_name("it would be a CNAME for itself"));
             }
-            _ => {}
+            if provider.zones.contains(name) && provider.spec.dns_endpoint.is_none() {
+                return Err(invalid_name("the apex of a zone cannot be a CNAME, so it needs addresses"));
+            }
         }
         let mut names = Vec::new();
-        let service = self.spec.source.service.as_ref();
-        if let Some(service) = service.filter(|_| source.group().is_some() && !name.is_wildcard()) {
+        if let Some(service) = &self.spec.source.service
+            && source.node_group().is_some()
+            && !name.is_wildcard()
+        {
             for port in &source.ports {
                 let label = if port.name.is_empty() { service.name.trim() } else { &port.name };
-                let owner = Name::parse(&format!("_{label}._{}.{name}", port.protocol));
-                let owner = owner.map_err(|fault| invalid(format!("in the SRV name for the port {label}, {fault}")))?;
+                let srv_name = Name::parse(&format!("_{label}._{}.{name}", port.protocol))
+                    .map_err(|error| invalid_name(format!("in the SRV name for the port {label}, {error}")))?;
                 let srv = (!records.values.is_empty()).then(|| Value::Srv { port: port.number, target: name.clone() });
-                names.push((owner, Records::new(records.ttl, srv.into_iter().collect())));
+                names.push((srv_name, Records::new(records.ttl, srv.into_iter().collect())));
             }
         }
         names.push((name.clone(), records));
@@ -212,23 +228,23 @@ impl<'a> Resolver<'a> {
     ) -> Result<Vec<(Name, Records)>, ProviderError> {
         let zone = name.zone_among(&provider.zones).map_or("", |zone| zone);
         let Some((service, _)) = name.split_once('.').filter(|(service, rest)| *rest == zone && *service != "*") else {
-            return Err(invalid(format!("in Consul a name is one label followed by {zone}")));
+            return Err(invalid_name(format!("in Consul a name is one label followed by {zone}")));
         };
         if self.spec.names.len() * source.ports.len() * records.values.len() > MAX_CONSUL_INSTANCES {
-            return Err(too_many());
+            return Err(too_many_names());
         }
-        let on = |port| Records { port, tags: self.tags.clone(), ..records.clone() };
+        let with_port = |port| Records { port, tags: self.tags.clone(), ..records.clone() };
         if source.ports.len() < 2 {
-            return Ok(vec![(name.clone(), on(source.ports.first().map(|port| port.number)))]);
+            return Ok(vec![(name.clone(), with_port(source.ports.first().map(|port| port.number)))]);
         }
         let per_port = source.ports.iter().map(|port| {
             let suffix = if port.name.is_empty() { port.number.to_string() } else { port.name.clone() };
-            let name = Name::parse(&format!("{service}-{suffix}.{zone}")).map_err(invalid)?;
-            admit(self.model, self.binding, provider, &name).map_err(|fault| ProviderError {
-                message: format!("For its port {suffix} it needs {name}. {}", fault.message),
-                ..fault
-            })?;
-            Ok((name, on(Some(port.number))))
+            let name = Name::parse(&format!("{service}-{suffix}.{zone}")).map_err(invalid_name)?;
+            if let Err(error) = check_allowed(self.model, self.namespace, provider, &name) {
+                let message = format!("The port {suffix} needs the name {name}. {}", error.message);
+                return Err(ProviderError::new(error.reason, message));
+            }
+            Ok((name, with_port(Some(port.number))))
         });
         per_port.collect()
     }

@@ -1,7 +1,7 @@
-//! The annotation that says when a DnsProvider was first made.
+//! The annotation that says when a DnsProvider was first created.
 //!
-//! Of two providers with the same zone, the older gets the names that choose neither. A restore makes both anew in any
-//! order, and would move those names.
+//! Of two providers with the same zone, the older gets the names of bindings that set no `spec.provider`. A restore
+//! recreates both in any order, and without this annotation it could move those names.
 
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use serde::{Deserialize, Serialize};
@@ -14,7 +14,7 @@ const VERSION: u32 = 1;
 #[derive(Serialize, Deserialize)]
 struct Stored {
     version: u32,
-    /// Of the provider that it was written on, so that a copy under another name does not count as old.
+    /// The provider that the annotation was written on, so that a copy under another name does not count as old.
     name: String,
     time: Time,
 }
@@ -36,7 +36,7 @@ mod tests {
     use crate::k8s::key::ObjectKey;
 
     #[test]
-    fn version_1_counts_on_the_provider_that_it_names() {
+    fn version_1_applies_only_to_the_provider_that_it_names() {
         let text = r#"{"version":1,"name":"public","time":"1970-01-01T00:00:05Z"}"#;
         let restored = |name: &str| Meta {
             key: ObjectKey::global(name),

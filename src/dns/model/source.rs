@@ -1,150 +1,132 @@
-//! What a binding's source comes to, before any name or provider is looked at.
+//! The addresses and ports that a binding's `spec.source` stands for, before any name or provider is considered.
 
-use std::{collections::HashMap, sync::Arc};
+use std::collections::HashMap;
 
 use super::{
-    Model,
-    hash_ring::Ring,
-    nodes::{Choice, Group},
+    hash_ring::HashRing,
+    nodes::{NodeGroup, NodeSelection},
+    services::{ServiceIndex, service_key},
 };
 use crate::{
-    api::{AdmittedSize, DnsBindingSpec, DnsSource, WhenNoneReady, reasons::dns::DnsReason},
+    api::{AdmittedSize, DnsBindingSpec, WhenNoneReady, reasons::dns::DnsReason},
     dns::{
         budget,
         name::Name,
         records::{ProviderError, Value},
-        views::{Exposure, Service, Slice},
+        views::{EndpointSlice, Exposure, Service},
     },
     k8s::key::ObjectKey,
 };
 
-/// The group of nodes that a source may need.
-pub fn choice(source: &DnsSource) -> Option<Result<Choice, String>> {
-    let nodes = source.nodes.as_ref().map(|nodes| Choice::selected(nodes.selector.as_ref(), nodes.address_type));
-    let service = || source.service.as_ref().map(|s| Choice::selected(s.node_selector.as_ref(), s.address_type));
-    nodes.or_else(service).or_else(|| source.alias.as_deref().map(Choice::alias))
-}
-
-pub fn unread() -> ProviderError {
-    ProviderError::new(DnsReason::LimitExceeded, budget::explanation("Services or EndpointSlices"))
-}
-
-impl Model {
-    /// Whether the spec's Service, or an EndpointSlice that it needs, was too large to be cached.
-    pub(super) fn is_source_unread(&self, key: &ObjectKey, spec: &DnsBindingSpec) -> bool {
-        let Some(source) = &spec.source.service else { return false };
-        let key = ObjectKey::new(key.namespace.clone(), source.name.trim());
-        match self.services.get(&key).map(|service| &service.exposure) {
-            Some(Exposure::Unread) => true,
-            Some(Exposure::Headless | Exposure::NodePort { local: true }) => {
-                self.slices.get(&key).is_some_and(|slices| slices.values().any(|slice| slice.unread))
-            }
-            _ => false,
-        }
-    }
+/// The error for a source whose Service or EndpointSlice is cached only as a stub.
+pub fn stub_error() -> ProviderError {
+    ProviderError::new(DnsReason::LimitExceeded, budget::exceeded_message("Services or EndpointSlices"))
 }
 
 pub struct Source<'a> {
     targets: Targets<'a>,
     pub ports: Vec<Port>,
-    /// No node is Ready, so all are published.
-    pub falls_back: bool,
-    /// For a binding that is held at its admitted size, the most addresses of a plain name.
-    held_at: Option<usize>,
+    /// No matching node is Ready, so all of them are published.
+    pub publishes_unready_nodes: bool,
+    /// For a binding that exceeds a limit: the most addresses of each family that a plain name gets.
+    admitted_addresses: Option<usize>,
 }
 
 enum Targets<'a> {
-    Addresses(Ring),
+    Addresses(HashRing),
     Host(Name),
     Nodes {
-        group: &'a Group,
+        group: &'a NodeGroup,
         ready_only: bool,
-        /// Under `externalTrafficPolicy: Local`, the nodes that have a ready endpoint, sorted.
-        among: Option<Vec<&'a str>>,
+        /// Narrows the group to these sorted nodes, as `externalTrafficPolicy: Local` does.
+        only: Option<Vec<&'a str>>,
     },
 }
 
 /// A port as clients reach it.
 pub struct Port {
-    /// Empty for the only port of a Service.
+    /// May be empty for the only port of a Service.
     pub name: String,
     pub protocol: String,
     pub number: u16,
 }
 
 impl<'a> Source<'a> {
-    pub fn of(
-        model: &'a Model,
-        key: &ObjectKey,
+    /// `group` has the nodes that the spec selects. It is `None` for fixed targets, and if the selection is invalid.
+    pub fn new(
+        services: &'a ServiceIndex,
+        binding: &ObjectKey,
         spec: &DnsBindingSpec,
-        group: Option<&'a Group>,
+        group: Option<&'a NodeGroup>,
     ) -> Result<Self, ProviderError> {
         if let Some(targets) = &spec.source.targets {
-            return fixed(targets).map(|values| Self::at(&values));
+            let values = parse_fixed_targets(targets);
+            return Ok(Self::fixed(&values.map_err(|message| ProviderError::new(DnsReason::Invalid, message))?));
         }
         let Some(group) = group else {
-            let cause = choice(&spec.source).and_then(Result::err).unwrap_or_else(|| "it is empty; set it".into());
-            return Err(ProviderError::new(DnsReason::Invalid, format!("The source cannot be used: {cause}.")));
+            let cause = NodeSelection::of(&spec.source).and_then(Result::err);
+            let message = format!("The source cannot be used: {}.", cause.as_deref().unwrap_or("it is empty; set it"));
+            return Err(ProviderError::new(DnsReason::Invalid, message));
         };
-        if let Some(service) = &spec.source.service {
-            let key = ObjectKey::new(key.namespace.clone(), service.name.trim());
-            let message = || format!("The Service {key} does not exist. Make it, or mend spec.source.service.name.");
-            let service =
-                model.services.get(&key).ok_or_else(|| ProviderError::new(DnsReason::SourceNotFound, message()))?;
-            let slices = model.slices.get(&key).into_iter().flat_map(|slices| slices.values());
-            return Self::service(service, &slices.collect::<Vec<_>>(), group, spec);
+        if let Some(key) = service_key(binding, spec) {
+            let Some(service) = services.get(&key) else {
+                let message = format!("The Service {key} does not exist. Create it, or fix spec.source.service.name.");
+                return Err(ProviderError::new(DnsReason::SourceNotFound, message));
+            };
+            return Self::service(service, &services.slices(&key).collect::<Vec<_>>(), group, spec);
         }
-        if let Some(node) = group.choice.named().filter(|_| group.members.is_empty()) {
-            return Err(ProviderError::new(
-                DnsReason::SourceNotFound,
-                format!("The node {node} does not exist. Mend the alias."),
-            ));
+        if let Some(node) = group.selection.node_name()
+            && group.members.is_empty()
+        {
+            let message = format!("The node {node} does not exist. Fix the alias.");
+            return Err(ProviderError::new(DnsReason::SourceNotFound, message));
         }
         Ok(Self::nodes(group, spec.source.nodes.as_ref().is_some_and(|nodes| nodes.ready_only), None, spec))
     }
 
-    fn at(values: &[Value]) -> Self {
-        let addresses = values.iter().filter_map(Value::address);
-        let targets = match values {
-            [Value::Host(host)] => Targets::Host(host.clone()),
-            _ => Targets::Addresses(addresses.collect()),
-        };
-        Self { targets, ports: Vec::new(), falls_back: false, held_at: None }
+    fn with_targets(targets: Targets<'a>) -> Self {
+        Self { targets, ports: Vec::new(), publishes_unready_nodes: false, admitted_addresses: None }
     }
 
-    fn nodes(group: &'a Group, ready_only: bool, among: Option<Vec<&'a str>>, spec: &DnsBindingSpec) -> Self {
-        let falls_back = ready_only && group.none_ready() && spec.when_none_ready == WhenNoneReady::PublishAll;
-        // When the control plane loses sight of the nodes it marks their pods unready too.
-        let among = among.filter(|among| !(falls_back && among.is_empty()));
-        let targets = Targets::Nodes { group, ready_only: ready_only && !falls_back, among };
-        Self { targets, ports: Vec::new(), falls_back, held_at: None }
+    fn fixed(values: &[Value]) -> Self {
+        Self::with_targets(match values {
+            [Value::Host(host)] => Targets::Host(host.clone()),
+            _ => Targets::Addresses(values.iter().filter_map(Value::address).collect()),
+        })
+    }
+
+    fn nodes(group: &'a NodeGroup, ready_only: bool, only: Option<Vec<&'a str>>, spec: &DnsBindingSpec) -> Self {
+        if !(ready_only && group.none_ready() && spec.when_none_ready == WhenNoneReady::PublishAll) {
+            return Self::with_targets(Targets::Nodes { group, ready_only, only });
+        }
+        // When the control plane loses sight of the nodes it marks their pods unready too, so no endpoint is left.
+        let only = only.filter(|nodes| !nodes.is_empty());
+        Self { publishes_unready_nodes: true, ..Self::with_targets(Targets::Nodes { group, ready_only: false, only }) }
     }
 
     fn service(
         service: &Service,
-        slices: &[&'a Arc<Slice>],
-        group: &'a Group,
+        slices: &[&'a EndpointSlice],
+        group: &'a NodeGroup,
         spec: &DnsBindingSpec,
     ) -> Result<Self, ProviderError> {
         let source = match &service.exposure {
-            Exposure::Unread => return Err(unread()),
-            Exposure::At(values) if values.is_empty() => {
-                let message = "The Service has no address yet. Check that its load balancer is being made.";
+            Exposure::Stub => return Err(stub_error()),
+            Exposure::Fixed(values) if values.is_empty() => {
+                let message = "The Service has no address yet. Check that its load balancer is being created.";
                 return Err(ProviderError::new(DnsReason::SourceNotFound, message));
             }
-            Exposure::At(values) => Self::at(values),
+            Exposure::Fixed(values) => Self::fixed(values),
             Exposure::Headless => {
                 let addresses = slices.iter().flat_map(|slice| &slice.addresses).copied();
-                Self { targets: Targets::Addresses(addresses.collect()), ..Self::at(&[]) }
+                Self::with_targets(Targets::Addresses(addresses.collect()))
             }
-            Exposure::NodePort { local } => {
-                let hosts = || {
-                    let mut nodes: Vec<_> = slices.iter().flat_map(|slice| &slice.nodes).map(|node| &**node).collect();
-                    nodes.sort_unstable();
-                    nodes.dedup();
-                    nodes
-                };
-                Self::nodes(group, true, local.then(hosts), spec)
+            Exposure::NodePort { local: false } => Self::nodes(group, true, None, spec),
+            Exposure::NodePort { local: true } => {
+                let mut nodes: Vec<_> = slices.iter().flat_map(|slice| &slice.nodes).map(|node| &**node).collect();
+                nodes.sort_unstable();
+                nodes.dedup();
+                Self::nodes(group, true, Some(nodes), spec)
             }
         };
         let mut endpoint_ports = HashMap::new();
@@ -155,80 +137,80 @@ impl<'a> Source<'a> {
             let number = match service.exposure {
                 Exposure::NodePort { .. } => port.node_port,
                 Exposure::Headless => endpoint_ports.get(&port.name).copied(),
-                Exposure::At(_) | Exposure::Unread => None,
+                Exposure::Fixed(_) | Exposure::Stub => None,
             };
             Port { name: port.name.clone(), protocol: port.protocol.clone(), number: number.unwrap_or(port.number) }
         });
         Ok(Self { ports: ports.collect(), ..source })
     }
 
-    /// The group, if the values are nodes' addresses.
-    pub fn group(&self) -> Option<&'a Group> {
+    /// `None` unless the values are the addresses of nodes.
+    pub fn node_group(&self) -> Option<&'a NodeGroup> {
         if let Targets::Nodes { group, .. } = self.targets { Some(group) } else { None }
     }
 
-    /// How many values of each family it has at most, whichever nodes are Ready.
-    pub fn counts(&self) -> [usize; 2] {
+    /// The most IPv4 and IPv6 values that the source can have, whichever nodes are Ready.
+    pub fn max_values_by_family(&self) -> [usize; 2] {
         match &self.targets {
             Targets::Host(_) => [1, 0],
-            Targets::Addresses(ring) => ring.counts(),
-            Targets::Nodes { group, .. } => group.all.counts(),
+            Targets::Addresses(ring) => ring.len_by_family(),
+            Targets::Nodes { group, .. } => group.all_addresses.len_by_family(),
         }
     }
 
     /// Leaves out what the source has gained since `size` was admitted.
-    pub fn hold_at(&mut self, size: AdmittedSize, max_addresses: u32) {
+    pub fn limit_to(&mut self, size: AdmittedSize, max_addresses: u32) {
         self.ports.truncate(size.ports as usize);
-        self.held_at = Some(size.addresses as usize);
-        // Below the cap every node's address was published, and a newer node must not displace one.
-        if let Targets::Nodes { group, among, .. } = &mut self.targets
+        self.admitted_addresses = Some(size.addresses as usize);
+        // Below the cap every node's address was published, and a newer node must not displace any of them.
+        if let Targets::Nodes { group, only, .. } = &mut self.targets
             && size.addresses < max_addresses
         {
             let oldest = group.oldest_within(size.nodes as usize, size.addresses as usize);
             let mut oldest: Vec<&str> = oldest.into_iter().map(|node| &**node).collect();
-            oldest.retain(|node| among.as_ref().is_none_or(|among| among.binary_search(node).is_ok()));
+            if let Some(only) = only {
+                oldest.retain(|node| only.binary_search(node).is_ok());
+            }
             oldest.sort_unstable();
-            *among = Some(oldest);
+            *only = Some(oldest);
         }
     }
 
-    /// The values for `name`, from one node or from all, and whether `limit` left any out.
+    /// The values for `name`, from one node or from all, and whether `limit` has left any out.
     pub fn values(&self, name: &Name, node: Option<&str>, limit: usize) -> (Vec<Value>, bool) {
-        let limit = match (node, self.held_at) {
-            (None, Some(held_at)) => limit.min(held_at),
+        let limit = match (node, self.admitted_addresses) {
+            (None, Some(admitted)) => limit.min(admitted),
             _ => limit,
         };
-        let (addresses, capped) = match &self.targets {
+        let (addresses, is_capped) = match &self.targets {
             Targets::Host(host) => return (vec![Value::Host(host.clone())], false),
             Targets::Addresses(ring) => ring.subset(name, limit),
-            Targets::Nodes { group, ready_only, among } => {
-                let of = |nodes: &[&str]| {
+            Targets::Nodes { group, ready_only, only } => {
+                let addresses_of = |nodes: &[&str]| {
                     let members = nodes.iter().filter_map(|node| group.members.get(*node));
-                    let counted = members.filter(|member| member.ready || !ready_only);
-                    counted.flat_map(|member| member.addresses.iter().copied()).collect::<Ring>().subset(name, limit)
+                    let published = members.filter(|member| member.ready || !ready_only);
+                    let ring: HashRing = published.flat_map(|member| member.addresses.iter().copied()).collect();
+                    ring.subset(name, limit)
                 };
-                match (node, among) {
-                    (Some(node), Some(among)) if among.binary_search(&node).is_err() => of(&[]),
-                    (Some(node), _) => of(&[node]),
-                    (None, Some(among)) => of(among),
-                    (None, None) if *ready_only => group.ready.subset(name, limit),
-                    (None, None) => group.all.subset(name, limit),
+                match (node, only) {
+                    (Some(node), Some(only)) if only.binary_search(&node).is_err() => (Vec::new(), false),
+                    (Some(node), _) => addresses_of(&[node]),
+                    (None, Some(only)) => addresses_of(only),
+                    (None, None) if *ready_only => group.ready_addresses.subset(name, limit),
+                    (None, None) => group.all_addresses.subset(name, limit),
                 }
             }
         };
-        (addresses.into_iter().map(Value::Address).collect(), capped)
+        (addresses.into_iter().map(Value::Address).collect(), is_capped)
     }
 }
 
-fn fixed(targets: &[String]) -> Result<Vec<Value>, ProviderError> {
-    let value = |text: &String| match Value::target(text) {
+/// The error is a message for the status.
+fn parse_fixed_targets(targets: &[String]) -> Result<Vec<Value>, String> {
+    let parse = |text: &String| match Value::target(text) {
         Ok(Value::Host(_)) if targets.len() > 1 => Err(format!("The host name {text:?} must be the only target.")),
         Ok(value) => Ok(value),
-        Err(fault) => Err(format!("The target {text:?} is neither an address nor a host name: {fault}. Mend it.")),
+        Err(error) => Err(format!("The target {text:?} is neither an address nor a host name: {error}. Fix it.")),
     };
-    targets
-        .iter()
-        .map(value)
-        .collect::<Result<_, _>>()
-        .map_err(|message| ProviderError::new(DnsReason::Invalid, message))
+    targets.iter().map(parse).collect()
 }

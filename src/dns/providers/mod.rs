@@ -17,7 +17,7 @@ pub use secrets::{Secret, Secrets, secret_names};
 use serde::Serialize;
 pub use session::{Round, Session, Task};
 
-use super::{model, model::Wanted, name::Name, records::ProviderError};
+use super::{model, model::DesiredRecords, name::Name, records::ProviderError};
 use crate::{
     api::reasons::dns::DnsReason,
     controller::writer::Writer,
@@ -43,7 +43,7 @@ pub trait Provider {
     async fn get(&mut self, name: &Name) -> Result<Self::Held, Error>;
 
     /// What it should have instead, or `None` if all is well. `wanted` has at least one value.
-    fn plan(&self, name: &Name, held: &Self::Held, wanted: Option<&Wanted>) -> Planned<Self::Held>;
+    fn plan(&self, name: &Name, held: &Self::Held, wanted: Option<&DesiredRecords>) -> Planned<Self::Held>;
 
     /// One line for each value, for `moorline plan`.
     fn describe(name: &Name, held: &Self::Held) -> Vec<String>;

@@ -9,7 +9,7 @@ use std::{
 use tokio::time::Instant;
 
 use super::{Change, Error, Known, Provider, Verb};
-use crate::dns::{model::Wanted, name::Name, records::ProviderError};
+use crate::dns::{model::DesiredRecords, name::Name, records::ProviderError};
 
 /// How long a round goes on reading names, and again how long it looks for a change that is refused.
 const ROUND: Duration = Duration::from_millis(200);
@@ -17,7 +17,7 @@ const MAX_DOUBTED: usize = 16_384;
 
 pub struct Task {
     pub name: Name,
-    pub wanted: Option<Wanted>,
+    pub wanted: Option<DesiredRecords>,
     /// Whose turn it is.
     pub namespace: Arc<str>,
 }
@@ -76,8 +76,12 @@ impl<P: Provider> Session<P> {
         Self { provider, known: Arc::default(), doubted: HashSet::new() }
     }
 
-    pub async fn plan(&mut self, name: &Name, wanted: Option<&Wanted>) -> Result<Option<Change<P::Held>>, Error> {
-        if wanted.is_some_and(|wanted| wanted.frozen) {
+    pub async fn plan(
+        &mut self,
+        name: &Name,
+        wanted: Option<&DesiredRecords>,
+    ) -> Result<Option<Change<P::Held>>, Error> {
+        if wanted.is_some_and(|wanted| wanted.suspended) {
             return Ok(None);
         }
         let wanted = wanted.filter(|wanted| !wanted.records.values.is_empty());

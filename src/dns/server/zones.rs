@@ -14,7 +14,7 @@ use crate::{
     api::ZoneStatus,
     dns::{
         hash::stable_hash,
-        model::{Model, Provider, Slot},
+        model::{Model, Provider, RecordKey},
         name::{Name, lineage},
         records::Records,
     },
@@ -62,16 +62,16 @@ impl Zones {
             }
         }
         for provider in model.providers.iter().filter(|provider| provider.is_builtin()) {
-            for (name, contest) in model.claims.at(&provider.name) {
-                zones.set(&provider.name, name, contest.wanted.as_ref().map(|wanted| &wanted.records));
+            for (name, contest) in model.candidates.at_provider(&provider.name) {
+                zones.set(&provider.name, name, contest.desired.as_ref().map(|wanted| &wanted.records));
             }
         }
         zones
     }
 
-    pub fn update(&mut self, model: &Model, slots: &[Slot]) {
+    pub fn update(&mut self, model: &Model, slots: &[RecordKey]) {
         for slot in slots {
-            self.set(&slot.provider, &slot.name, model.wanted(slot).map(|wanted| &wanted.records));
+            self.set(&slot.provider, &slot.name, model.desired(slot).map(|wanted| &wanted.records));
         }
     }
 

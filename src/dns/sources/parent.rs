@@ -1,30 +1,25 @@
-//! What is read of the objects for which bindings are made.
+//! An object for which DnsBindings are generated, as it is cached.
 
 use std::fmt;
 
-use k8s_openapi::api::networking::v1::{IngressSpec, IngressStatus};
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
 
+use super::{
+    annotations::{KOPS_PREFIX, is_dns_annotation},
+    ingress::{self, Ingress},
+    pod::Pod,
+    service::Service,
+};
 use crate::{
-    dns::{
-        budget::{Weigh, text_bytes},
-        records::Value,
-        views::targets,
-    },
+    dns::budget::{Budgeted, text_bytes},
     k8s::{
         key::ObjectKey,
-        kind,
-        kind::Kind,
+        kind::{self, Kind},
+        owner::Identity,
         selector::{Annotations, Labels},
         view::{Bare, Meta},
     },
 };
-
-pub const KOPS: &str = "dns.alpha.kubernetes.io/";
-/// The first is that of external-dns from 0.22 on, and wins.
-pub const EXTERNAL_DNS: [&str; 2] = ["external-dns.kubernetes.io/", "external-dns.alpha.kubernetes.io/"];
-
-static INGRESS: Kind = Kind::new("networking.k8s.io/v1", "Ingress", "ingresses");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum ParentKind {
@@ -35,11 +30,14 @@ pub enum ParentKind {
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ParentKey(pub ParentKind, pub ObjectKey);
+pub struct ParentKey {
+    pub kind: ParentKind,
+    pub object: ObjectKey,
+}
 
 impl fmt::Display for ParentKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?} {}", self.0, self.1)
+        write!(f, "{:?} {}", self.kind, self.object)
     }
 }
 
@@ -47,82 +45,43 @@ impl fmt::Display for ParentKey {
 pub struct Parent {
     pub key: ObjectKey,
     pub uid: String,
-    /// Only kops' and external-dns's.
+    /// Only the annotations of kops and external-dns.
     pub annotations: Annotations,
-    pub shape: Shape,
+    pub details: Details,
 }
 
+/// What depends on the object's kind.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Shape {
-    Service {
-        type_: String,
-        cluster_ips: Vec<Value>,
-        labels: Labels,
-    },
-    Ingress {
-        hosts: Vec<String>,
-        balancers: Vec<Value>,
-    },
-    Pod {
-        host_network: bool,
-        node: Option<String>,
-        addresses: Vec<Value>,
-    },
+pub enum Details {
+    Service(Service),
+    Ingress(Ingress),
+    Pod(Pod),
     Node,
-    /// The object was too large to be cached.
-    Unread,
+    /// Unknown, because the object did not fit the namespace's memory budget.
+    Stub,
 }
 
-impl Weigh for Parent {
+impl Parent {
+    pub fn identity(&self, kind: ParentKind) -> Identity<'_> {
+        Identity { kind: kind.kind(), namespace: self.key.namespace(), name: &self.key.name, uid: &self.uid }
+    }
+}
+
+impl Budgeted for Parent {
     fn bytes(&self) -> usize {
-        let of_map = |map: &Labels| text_bytes(map.iter().flat_map(|(key, value)| [key, value]));
-        let shape = match &self.shape {
-            Shape::Service { labels, .. } => of_map(labels),
-            Shape::Ingress { hosts, balancers } => text_bytes(hosts) + size_of_val(&balancers[..]),
-            Shape::Pod { .. } | Shape::Node | Shape::Unread => 0,
+        let map_bytes = |map: &Labels| text_bytes(map.iter().flat_map(|(key, value)| [key, value]));
+        let details = match &self.details {
+            Details::Service(service) => map_bytes(&service.labels),
+            Details::Ingress(ingress) => ingress.bytes(),
+            Details::Pod(_) | Details::Node | Details::Stub => 0,
         };
-        shape + of_map(&self.annotations)
+        details + map_bytes(&self.annotations)
     }
 
     fn make_stub(&mut self) {
-        (self.annotations, self.shape) = (Annotations::default(), Shape::Unread);
+        self.annotations = Annotations::default();
+        self.details = Details::Stub;
     }
-}
-
-#[derive(Deserialize)]
-struct Object<Spec, Status> {
-    spec: Option<Spec>,
-    status: Option<Status>,
-}
-
-fn parts<'a, Spec: Deserialize<'a> + Default, Status: Deserialize<'a> + Default>(
-    json: &'a str,
-) -> serde_json::Result<(Spec, Status)> {
-    let Object::<Spec, Status> { spec, status } = serde_json::from_str(json)?;
-    Ok((spec.unwrap_or_default(), status.unwrap_or_default()))
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Spec {
-    r#type: String,
-    #[serde(rename = "clusterIPs")]
-    cluster_ips: Vec<String>,
-    host_network: bool,
-    node_name: Option<String>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Status {
-    phase: String,
-    #[serde(rename = "podIPs")]
-    pod_ips: Vec<PodIp>,
-}
-
-#[derive(Deserialize)]
-struct PodIp {
-    ip: String,
 }
 
 impl ParentKind {
@@ -131,52 +90,51 @@ impl ParentKind {
     pub fn kind(self) -> &'static Kind {
         match self {
             Self::Service => &kind::SERVICE,
-            Self::Ingress => &INGRESS,
+            Self::Ingress => &ingress::KIND,
             Self::Pod => &kind::POD,
             Self::Node => &kind::NODE,
         }
     }
 
-    /// `None` for an object that can ask for no binding.
+    /// Returns `None` for an object that cannot ask for a binding, so that it is not cached.
     pub fn decode(self, json: &str) -> serde_json::Result<Option<Parent>> {
-        // Most pods and nodes have no such annotation, and this is far cheaper than parsing them.
-        if matches!(self, Self::Pod | Self::Node) && !json.contains(KOPS) {
+        // Most pods and nodes have no such annotation, and searching the text is far cheaper than parsing it.
+        if matches!(self, Self::Pod | Self::Node) && !json.contains(KOPS_PREFIX) {
             return Ok(None);
         }
         let Meta { key, uid, deleting, labels, mut annotations, .. } = serde_json::from_str::<Bare>(json)?.metadata;
-        annotations.retain(|key, _| EXTERNAL_DNS.iter().chain([&KOPS]).any(|prefix| key.starts_with(prefix)));
-        let shape = match self {
-            Self::Node => Some(Shape::Node),
+        annotations.retain(|key, _| is_dns_annotation(key));
+        let details = match self {
             Self::Service => {
-                let (mut spec, _) = parts::<Spec, Status>(json)?;
-                spec.cluster_ips.retain(|address| address != "None");
-                (!annotations.is_empty() || spec.r#type == "NodePort").then(|| Shape::Service {
-                    type_: spec.r#type,
-                    cluster_ips: targets(spec.cluster_ips),
-                    labels,
-                })
-            }
-            Self::Pod => {
-                let (Spec { host_network, node_name: node, .. }, status) = parts::<Spec, Status>(json)?;
-                let addresses = targets(status.pod_ips.into_iter().map(|address| address.ip));
-                (!matches!(&*status.phase, "Succeeded" | "Failed")).then_some(Shape::Pod {
-                    host_network,
-                    node,
-                    addresses,
-                })
+                let (spec, IgnoredAny) = spec_and_status(json)?;
+                Service::new(spec, labels, !annotations.is_empty()).map(Details::Service)
             }
             Self::Ingress => {
-                let (spec, status) = parts::<IngressSpec, IngressStatus>(json)?;
-                let secured = spec.tls.into_iter().flatten().flat_map(|tls| tls.hosts.unwrap_or_default());
-                let hosts = spec.rules.into_iter().flatten().filter_map(|rule| rule.host).chain(secured).collect();
-                let entries = status.load_balancer.and_then(|balancer| balancer.ingress).into_iter().flatten();
-                Some(Shape::Ingress {
-                    hosts,
-                    balancers: targets(entries.filter_map(|entry| entry.ip.or(entry.hostname))),
-                })
+                let (spec, status) = spec_and_status(json)?;
+                Some(Details::Ingress(Ingress::new(spec, status)))
             }
+            Self::Pod => {
+                let (spec, status) = spec_and_status(json)?;
+                Pod::new(spec, status).map(Details::Pod)
+            }
+            Self::Node => Some(Details::Node),
         };
-        // A copy has none of the room of what was left out.
-        Ok(shape.filter(|_| !deleting).map(|shape| Parent { key, uid, annotations, shape }.clone()))
+        match details {
+            // Cloning frees the spare capacity that the dropped annotations leave behind.
+            Some(details) if !deleting => Ok(Some(Parent { key, uid, annotations, details }.clone())),
+            _ => Ok(None),
+        }
     }
+}
+
+fn spec_and_status<'a, Spec: Deserialize<'a> + Default, Status: Deserialize<'a> + Default>(
+    json: &'a str,
+) -> serde_json::Result<(Spec, Status)> {
+    #[derive(Deserialize)]
+    struct Object<Spec, Status> {
+        spec: Option<Spec>,
+        status: Option<Status>,
+    }
+    let Object::<Spec, Status> { spec, status } = serde_json::from_str(json)?;
+    Ok((spec.unwrap_or_default(), status.unwrap_or_default()))
 }

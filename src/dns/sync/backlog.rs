@@ -1,4 +1,8 @@
-//! The names that wait to be sent to one provider. Namespaces take turns, and so do changes and checks.
+//! The names that wait to be sent to one provider.
+//!
+//! Namespaces take turns, so that no tenant holds up another. Batches of changes alternate with batches of
+//! verifications. [`Rotation`](crate::util::rotation::Rotation) is not enough here, because a name must be found,
+//! removed, and put back in its old position.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -8,103 +12,125 @@ use std::{
 
 use crate::dns::name::Name;
 
+/// Why a name is queued. The more urgent reason sorts first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Urgency {
-    /// Someone is waiting for it.
+pub enum Priority {
+    /// The desired records have changed, and a user is waiting.
     Change,
-    /// It is probably as wanted already.
-    Check,
+    /// The provider probably has the desired records already.
+    Verify,
 }
 
+/// A name's position in the backlog.
 #[derive(Clone, Debug)]
-pub struct Place {
-    pub urgency: Urgency,
+pub struct Entry {
+    pub priority: Priority,
     pub namespace: Arc<str>,
-    /// The name is new and has never been sent, so there is nothing to remove if it is given up.
-    pub is_fresh: bool,
-    number: u64,
+    /// The name is new and has never been sent, so there is nothing to delete if its binding drops it.
+    pub never_sent: bool,
+    sequence: u64,
 }
 
+/// The names of one priority.
 #[derive(Default)]
-struct Lanes {
+struct RoundRobin {
+    /// Each namespace's names, by their sequence numbers.
     by_namespace: BTreeMap<Arc<str>, BTreeMap<u64, Name>>,
-    /// The namespace whose turn is next, or the place where it would be.
+    /// The first namespace at or after this one has the next turn.
     next: Arc<str>,
+}
+
+impl RoundRobin {
+    /// Returns the oldest name of the namespace whose turn it is, and passes the turn on.
+    fn next_name(&mut self) -> Option<Name> {
+        let mut from_next = self.by_namespace.range(self.next.clone()..);
+        let (namespace, names) = from_next.next().or(self.by_namespace.first_key_value())?;
+        let mut later = self.by_namespace.range((Bound::Excluded(namespace.clone()), Bound::Unbounded));
+        self.next = later.next().map(|(namespace, _)| namespace.clone()).unwrap_or_default();
+        names.values().next().cloned()
+    }
 }
 
 #[derive(Default)]
 pub struct Backlog {
-    lanes: [Lanes; 2],
-    places: HashMap<Name, Place>,
-    count: u64,
-    checks_are_next: bool,
+    changes: RoundRobin,
+    verifications: RoundRobin,
+    entries: HashMap<Name, Entry>,
+    last_sequence: u64,
+    verifications_are_next: bool,
 }
 
 impl Backlog {
     pub fn is_empty(&self) -> bool {
-        self.places.is_empty()
+        self.entries.is_empty()
     }
 
-    pub fn place_of(&self, name: &Name) -> Option<&Place> {
-        self.places.get(name)
+    pub fn get(&self, name: &Name) -> Option<&Entry> {
+        self.entries.get(name)
     }
 
-    /// A name that already waits keeps its place, unless it has become more urgent or is in another lane.
-    pub fn push(&mut self, name: &Name, namespace: &Arc<str>, urgency: Urgency, is_fresh: bool) {
-        if self
-            .place_of(name)
-            .is_none_or(|place| urgency < place.urgency || (urgency == place.urgency && *namespace != place.namespace))
-        {
-            self.count += 1;
-            self.insert(name, Place { urgency, namespace: namespace.clone(), is_fresh, number: self.count });
+    fn queue(&mut self, priority: Priority) -> &mut RoundRobin {
+        match priority {
+            Priority::Change => &mut self.changes,
+            Priority::Verify => &mut self.verifications,
         }
     }
 
-    fn insert(&mut self, name: &Name, place: Place) {
+    /// A name that is already queued keeps its position, unless it becomes more urgent or changes its namespace.
+    pub fn push(&mut self, name: &Name, namespace: &Arc<str>, priority: Priority, never_sent: bool) {
+        let needs_new_entry = self.get(name).is_none_or(|queued| {
+            priority < queued.priority || (priority == queued.priority && *namespace != queued.namespace)
+        });
+        if needs_new_entry {
+            self.last_sequence += 1;
+            let entry = Entry { priority, namespace: namespace.clone(), never_sent, sequence: self.last_sequence };
+            self.insert(name, entry);
+        }
+    }
+
+    fn insert(&mut self, name: &Name, entry: Entry) {
         self.remove(name);
-        let lane = self.lanes[place.urgency as usize].by_namespace.entry(place.namespace.clone()).or_default();
-        lane.insert(place.number, name.clone());
-        self.places.insert(name.clone(), place);
+        let names = self.queue(entry.priority).by_namespace.entry(entry.namespace.clone()).or_default();
+        names.insert(entry.sequence, name.clone());
+        self.entries.insert(name.clone(), entry);
     }
 
-    pub fn remove(&mut self, name: &Name) -> Option<Place> {
-        let place = self.places.remove(name)?;
-        let lanes = &mut self.lanes[place.urgency as usize].by_namespace;
-        if lanes.get_mut(&place.namespace).is_some_and(|lane| lane.remove(&place.number).is_some() && lane.is_empty()) {
-            lanes.remove(&place.namespace);
+    pub fn remove(&mut self, name: &Name) -> Option<Entry> {
+        let entry = self.entries.remove(name)?;
+        let by_namespace = &mut self.queue(entry.priority).by_namespace;
+        if let Some(names) = by_namespace.get_mut(&entry.namespace) {
+            names.remove(&entry.sequence);
+            if names.is_empty() {
+                by_namespace.remove(&entry.namespace);
+            }
         }
-        if self.places.is_empty() {
-            self.places.shrink_to_fit();
+        if self.entries.is_empty() {
+            self.entries.shrink_to_fit();
         }
-        Some(place)
+        Some(entry)
     }
 
-    /// Up to `most` names of one urgency, one from each namespace in turn.
-    pub fn take(&mut self, most: usize) -> Vec<(Name, Place)> {
-        let [no_changes, no_checks] = self.lanes.each_ref().map(|lanes| lanes.by_namespace.is_empty());
-        let takes_checks = no_changes || (self.checks_are_next && !no_checks);
-        self.checks_are_next = !takes_checks;
+    /// Takes up to `max_names` names of one priority, one from each namespace in turn.
+    pub fn take(&mut self, max_names: usize) -> Vec<(Name, Entry)> {
+        let takes_verifications = self.changes.by_namespace.is_empty()
+            || (self.verifications_are_next && !self.verifications.by_namespace.is_empty());
+        self.verifications_are_next = !takes_verifications;
+        let priority = if takes_verifications { Priority::Verify } else { Priority::Change };
         let mut taken = Vec::new();
-        while taken.len() < most {
-            let Lanes { by_namespace, next } = &mut self.lanes[usize::from(takes_checks)];
-            let Some((namespace, lane)) = by_namespace.range(next.clone()..).next().or(by_namespace.first_key_value())
-            else {
-                break;
-            };
-            let mut later = by_namespace.range((Bound::Excluded(namespace.clone()), Bound::Unbounded));
-            *next = later.next().map(|(namespace, _)| namespace.clone()).unwrap_or_default();
-            let Some(name) = lane.values().next().cloned() else { break };
-            taken.extend(self.remove(&name).map(|place| (name, place)));
+        while taken.len() < max_names
+            && let Some(name) = self.queue(priority).next_name()
+        {
+            taken.extend(self.remove(&name).map(|entry| (name, entry)));
         }
         taken
     }
 
-    /// Gives names that were taken and not dealt with their places and their turns again.
-    pub fn put_back(&mut self, names: Vec<(Name, Place)>) {
-        for (name, place) in names.into_iter().rev() {
-            self.lanes[place.urgency as usize].next = place.namespace.clone();
-            if self.place_of(&name).is_none_or(|newer| place.urgency <= newer.urgency) {
-                self.insert(&name, place);
+    /// Returns names that were taken but not sent. They get back their positions, and their namespaces their turns.
+    pub fn put_back(&mut self, names: Vec<(Name, Entry)>) {
+        for (name, entry) in names.into_iter().rev() {
+            self.queue(entry.priority).next = entry.namespace.clone();
+            if self.get(&name).is_none_or(|newer| entry.priority <= newer.priority) {
+                self.insert(&name, entry);
             }
         }
     }
@@ -115,20 +141,22 @@ mod tests {
     use super::*;
 
     /// The first letter of each name is its namespace.
-    fn backlog(changes: &[&str], checks: &[&str]) -> Backlog {
+    fn backlog(changes: &[&str], verifications: &[&str]) -> Backlog {
         let mut backlog = Backlog::default();
-        for (names, urgency) in [(checks, Urgency::Check), (changes, Urgency::Change)] {
-            names.iter().for_each(|name| backlog.push(&Name::parse(name).unwrap(), &name[..1].into(), urgency, false));
+        for (names, priority) in [(verifications, Priority::Verify), (changes, Priority::Change)] {
+            for name in names {
+                backlog.push(&Name::parse(name).unwrap(), &name[..1].into(), priority, false);
+            }
         }
         backlog
     }
 
-    fn texts(taken: &[(Name, Place)]) -> Vec<&str> {
+    fn texts(taken: &[(Name, Entry)]) -> Vec<&str> {
         taken.iter().map(|(name, _)| &**name).collect()
     }
 
     #[test]
-    fn a_change_passes_the_checks_of_its_own_namespace() {
+    fn changes_alternate_with_verifications() {
         let mut backlog = backlog(&["a3", "a4"], &["a1", "a2", "a3"]);
         let rounds = [(); 4].map(|()| backlog.take(1));
         assert_eq!(texts(&rounds.concat()), ["a3", "a1", "a4", "a2"]);

@@ -9,34 +9,28 @@ fn limited(names: u32, values: u32) -> Inputs {
         values_per_namespace: values,
         mebibytes_per_namespace: 1,
     };
-    Inputs { limits: Some(limits), leads: true, ..Inputs::default() }
+    Inputs { limits: Some(limits), is_leader: true, ..Inputs::default() }
 }
 
-fn lead(model: &mut Model, inputs: Inputs) {
-    model.apply(Inputs { leads: true, ..inputs });
+fn apply_as_leader(model: &mut Model, inputs: Inputs) {
+    model.apply(Inputs { is_leader: true, ..inputs });
 }
 
-fn refused(model: &Model) -> Vec<&str> {
-    model.bindings.iter().filter(|(_, binding)| binding.refusal.is_some()).map(|(key, _)| &*key.name).collect()
+fn rejected(model: &Model) -> Vec<&str> {
+    model.bindings.iter().filter(|(_, binding)| binding.rejection.is_some()).map(|(key, _)| &*key.name).collect()
 }
 
-fn pointing(names: &[&str], target: &str) -> Json {
-    json!({"names": names, "source": {"targets": [target]}})
-}
-
-fn in_namespace(namespace: &str, name: &str, spec: Json) -> (ObjectKey, Option<Arc<view::DnsBinding>>) {
+fn in_namespace(namespace: &str, name: &str, spec: Json) -> Entry<CachedBinding> {
     let key = ObjectKey::new(namespace, name);
     (key.clone(), edited(binding(name, spec), |object| object.meta.key = key).1)
 }
 
-fn aged(number: u8, second: i64) -> (ObjectKey, Option<Arc<view::Node>>) {
-    let (key, node) = node(number, true, "a");
-    let created = Timestamp::from_second(second).unwrap();
-    (key, node.map(|node| Arc::new(view::Node { created, ..Arc::unwrap_or_clone(node) })))
+fn aged(number: u8, second: i64) -> Entry<view::Node> {
+    edited(node(number, true, "a"), |node| node.created = Timestamp::from_second(second).unwrap())
 }
 
 #[test]
-fn a_binding_is_measured_as_what_it_comes_to() {
+fn a_binding_is_measured_by_what_it_expands_to() {
     let ports = json!([{"name": "a", "port": 1, "nodePort": 30001}, {"name": "b", "port": 2, "nodePort": 30002}]);
     let service = json!({"spec": {"type": "NodePort", "ports": ports}});
     let long = format!("{0}.{0}.{0}.test", "x".repeat(60));
@@ -71,104 +65,102 @@ fn each_limit_is_named_with_its_setting() {
     ] {
         let bindings = (0..namespaces).map(|n| in_namespace(&format!("n{n}"), "a", spec.clone())).collect();
         let model = model(Inputs { bindings, ..limits });
-        let refusals: Vec<_> = model.bindings.values().filter_map(|binding| binding.refusal.as_ref()).collect();
-        assert!(matches!(refusals[..], [only] if only.message.contains(expected)), "{refusals:?}");
+        let rejections: Vec<_> = model.bindings.values().filter_map(|binding| binding.rejection.as_ref()).collect();
+        assert!(matches!(rejections[..], [only] if only.message.contains(expected)), "{rejections:?}");
     }
 }
 
 #[test]
-fn a_node_past_the_limit_displaces_none_and_the_others_are_still_followed() {
+fn a_rejected_binding_follows_only_its_admitted_nodes() {
     let spec = json!({"names": ["all.test", "{node}.test"], "source": {"nodes": {}}});
     let nodes = [aged(5, 1), aged(6, 1)].into();
     let mut model = model(Inputs { nodes, bindings: [binding("a", spec)].into(), ..limited(3, 99) });
-    let published = table(&model);
-    lead(&mut model, with_nodes((1..=4).map(|number| aged(number, 2))));
-    assert_eq!((table(&model), refused(&model)), (published, vec!["a"]));
+    let published = records(&model);
+    apply_as_leader(&mut model, with_nodes((1..=4).map(|number| aged(number, 2))));
+    assert_eq!((records(&model), rejected(&model)), (published, vec!["a"]));
 
-    lead(&mut model, with_nodes([node(5, false, "a")]));
-    assert_eq!(table(&model), ["all.test 10.0.0.6", "n6.test 10.0.0.6"]);
-    lead(&mut model, limited(7, 99));
-    assert_eq!((table(&model).len(), refused(&model).len()), (10, 0));
+    apply_as_leader(&mut model, with_nodes([node(5, false, "a")]));
+    assert_eq!(records(&model), ["all.test 10.0.0.6", "n6.test 10.0.0.6"]);
+    apply_as_leader(&mut model, limited(7, 99));
+    assert_eq!((records(&model).len(), rejected(&model).len()), (10, 0));
 }
 
 #[test]
-fn a_binding_that_a_release_without_limits_published_is_admitted_whole() {
-    let published = |object: &mut view::DnsBinding| {
+fn a_binding_from_before_the_limits_is_admitted() {
+    let published = |object: &mut CachedBinding| {
         (object.status.observed_generation, object.status.record_count) = (Some(0), 1);
     };
     let old = edited(binding("z", pointing(&["a.test", "b.test"], "10.0.0.1")), published);
     let new = binding("a", pointing(&["c.test"], "10.0.0.1"));
     let model = model(Inputs { bindings: [old, new].into(), ..limited(1, 1) });
-    assert_eq!((table(&model).len(), refused(&model)), (2, vec!["a"]));
+    assert_eq!((records(&model).len(), rejected(&model)), (2, vec!["a"]));
 }
 
 #[test]
-fn a_refused_binding_keeps_the_addresses_of_its_newest_nodes() {
-    let without_address = |number: u8| {
-        let (key, node) = aged(number, 0);
-        (key, node.map(|node| Arc::new(view::Node { internal_ips: Vec::new(), ..Arc::unwrap_or_clone(node) })))
-    };
+fn a_rejected_binding_keeps_the_addresses_of_its_newest_nodes() {
+    let without_address = |number: u8| edited(aged(number, 0), |node| node.internal_ips.clear());
     let nodes = (1..=5).map(without_address).chain([aged(6, 1), aged(7, 1)]).collect();
     let spec = |names: &[&str]| json!({"names": names, "source": {"nodes": {}}, "maxAddresses": 3});
     let mut model = model(Inputs { nodes, bindings: [binding("a", spec(&["a.test"]))].into(), ..limited(1, 9) });
-    lead(&mut model, with_bindings([binding("a", spec(&["a.test", "b.test"]))]));
-    assert_eq!(refused(&model), ["a"]);
-    assert_eq!(table(&model), ["a.test 10.0.0.6", "a.test 10.0.0.7"]);
+    apply_as_leader(&mut model, with_bindings([binding("a", spec(&["a.test", "b.test"]))]));
+    assert_eq!(rejected(&model), ["a"]);
+    assert_eq!(records(&model), ["a.test 10.0.0.6", "a.test 10.0.0.7"]);
 }
 
 #[test]
 fn a_replica_that_chose_otherwise_follows_the_leader() {
     let [a, b] = ["a", "b"].map(|name| binding(name, pointing(&[&format!("{name}.test")], "10.0.0.1")));
-    let mut model = model(Inputs { bindings: [a.clone(), b.clone()].into(), leads: false, ..limited(1, 9) });
-    assert_eq!(table(&model), ["a.test 10.0.0.1"]);
-    let refusal = [("Ready", crate::controller::conditions::ConditionUpdate::new_false(DnsReason::LimitExceeded, ""))];
+    let mut model = model(Inputs { bindings: [a.clone(), b.clone()].into(), is_leader: false, ..limited(1, 9) });
+    assert_eq!(records(&model), ["a.test 10.0.0.1"]);
+    let rejection =
+        [("Ready", crate::controller::conditions::ConditionUpdate::new_false(DnsReason::LimitExceeded, ""))];
     let a = edited(a, |object| {
         object.status.observed_generation = Some(0);
-        object.status.conditions = crate::controller::conditions::build(&[], 0, Timestamp::UNIX_EPOCH, refusal);
+        object.status.conditions = crate::controller::conditions::build(&[], 0, Timestamp::UNIX_EPOCH, rejection);
     });
     let b = edited(b, |object| {
         object.status.observed_generation = Some(0);
         object.status.admitted = Some(AdmittedSize { names: 1, values: 1, ..AdmittedSize::default() });
     });
     model.apply(with_bindings([a, b]));
-    assert_eq!(table(&model), ["b.test 10.0.0.1"]);
+    assert_eq!(records(&model), ["b.test 10.0.0.1"]);
 }
 
 #[test]
-fn a_small_change_passes_a_large_one_of_another_namespace() {
+fn a_large_binding_does_not_delay_another_namespace() {
     let mut model = model(with_nodes((1..=200).map(|number| node(number, true, "a"))));
     let names: Vec<_> = (0..100).map(|n| format!("{{node}}.{n}.test")).collect();
-    let mut delta = model.take_in(with_bindings([binding("large", json!({"names": names, "source": {"nodes": {}}}))]));
+    let mut delta = model.ingest(with_bindings([binding("large", json!({"names": names, "source": {"nodes": {}}}))]));
     model.step(&mut delta);
-    model.take_in(with_bindings([in_namespace("other", "small", pointing(&["small.test"], "10.0.0.1"))]));
+    model.ingest(with_bindings([in_namespace("other", "small", pointing(&["small.test"], "10.0.0.1"))]));
     (0..2).for_each(|_| model.step(&mut delta));
-    assert!(wanted(&model, "small.test").is_some() && delta.slots.len() < 4 * STEP_NAMES);
+    assert!(desired(&model, "small.test").is_some() && delta.changed.len() < 4 * step::STEP_NAMES);
     model.finish(&mut delta);
-    assert_eq!(delta.slots.len(), 20_001);
+    assert_eq!(delta.changed.len(), 20_001);
 }
 
 #[test]
-fn an_endpoint_slice_that_is_not_read_withdraws_nothing() {
-    use crate::dns::budget::Weigh;
+fn an_endpoint_slice_stub_withdraws_nothing() {
+    use crate::dns::budget::Budgeted;
     let slice = json!({"metadata": {"labels": {"kubernetes.io/service-name": "web"}}, "endpoints": [{"addresses": ["10.9.0.1"]}]});
-    let (key, whole) = (ObjectKey::new("shop", "web-1"), view::<Slice>(&slice));
+    let (key, whole) = (ObjectKey::new("shop", "web-1"), view::<EndpointSlice>(&slice));
     let mut model = model(Inputs {
         services: [(ObjectKey::new("shop", "web"), Some(view(&json!({"spec": {"clusterIP": "None"}}))))].into(),
         slices: [(key.clone(), Some(whole.clone()))].into(),
         ..with_bindings([binding("w", json!({"names": ["w.test"], "source": {"service": {"name": "web"}}}))])
     });
-    let mut stub = Slice::clone(&whole);
+    let mut stub = EndpointSlice::clone(&whole);
     stub.make_stub();
     for (slice, expected) in [(Arc::new(stub), vec!["w"]), (whole, vec![])] {
         model.apply(Inputs { slices: [(key.clone(), Some(slice))].into(), ..Inputs::default() });
-        assert_eq!((table(&model), refused(&model)), (vec!["w.test 10.9.0.1".into()], expected));
+        assert_eq!((records(&model), rejected(&model)), (vec!["w.test 10.9.0.1".into()], expected));
     }
 }
 
 proptest! {
     #![proptest_config(seeded())]
     #[test]
-    fn no_history_passes_the_limit_or_leaves_room_unused(
+    fn no_history_exceeds_the_limit_or_leaves_room_unused(
         changes in prop::collection::vec((any::<bool>(), 1..5_u8, 0..4_usize, any::<bool>()), 1..40),
     ) {
         let mut model = model(limited(6, 99));
@@ -180,12 +172,12 @@ proptest! {
                 true => with_nodes([(node_key, node.filter(|_| count > 0))]),
                 false => with_bindings([(key, object.filter(|_| count > 0))]),
             };
-            lead(&mut model, inputs);
-            prop_assert!(model.claims.at("(built-in)").count() <= 6);
+            apply_as_leader(&mut model, inputs);
+            prop_assert!(model.candidates.at_provider("(built-in)").count() <= 6);
         }
-        lead(&mut model, Inputs { now: Timestamp::from_second(60).unwrap(), ..Inputs::default() });
-        let settled = refused(&model).len();
-        lead(&mut model, limited(6, 100));
-        prop_assert_eq!(refused(&model).len(), settled, "a fresh look found room");
+        apply_as_leader(&mut model, Inputs { now: Timestamp::from_second(60).unwrap(), ..Inputs::default() });
+        let settled = rejected(&model).len();
+        apply_as_leader(&mut model, limited(6, 100));
+        prop_assert_eq!(rejected(&model).len(), settled, "a fresh look found room");
     }
 }

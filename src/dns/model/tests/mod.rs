@@ -7,10 +7,7 @@ use serde_json::{Value as Json, json};
 use super::*;
 use crate::{
     api::reasons::dns::DnsReason,
-    dns::{
-        name::Name,
-        testing::{binding, node, provider, seeded, view},
-    },
+    dns::testing::{Entry, binding, edited, node, pointing, provider, seeded, view},
 };
 
 fn model(mut inputs: Inputs) -> Model {
@@ -20,20 +17,20 @@ fn model(mut inputs: Inputs) -> Model {
     model
 }
 
-fn with_bindings(bindings: impl IntoIterator<Item = (ObjectKey, Option<Arc<view::DnsBinding>>)>) -> Inputs {
+fn with_bindings(bindings: impl IntoIterator<Item = Entry<CachedBinding>>) -> Inputs {
     Inputs { bindings: bindings.into_iter().collect(), ..Inputs::default() }
 }
 
-fn with_nodes(nodes: impl IntoIterator<Item = (ObjectKey, Option<Arc<view::Node>>)>) -> Inputs {
+fn with_nodes(nodes: impl IntoIterator<Item = Entry<view::Node>>) -> Inputs {
     Inputs { nodes: nodes.into_iter().collect(), ..Inputs::default() }
 }
 
-/// Every wanted value, as `provider name value`.
-fn table(model: &Model) -> Vec<String> {
+/// Every desired value, as `provider name value`.
+fn records(model: &Model) -> Vec<String> {
     let mut lines = Vec::new();
     for provider in model.providers.iter() {
-        for (name, contest) in model.claims.at(&provider.name) {
-            let values = contest.wanted.iter().flat_map(|wanted| &wanted.records.values);
+        for (name, candidates) in model.candidates.at_provider(&provider.name) {
+            let values = candidates.desired.iter().flat_map(|desired| &desired.records.values);
             lines.extend(values.map(|value| format!("{} {name} {value}", provider.name).replace("(built-in) ", "")));
         }
     }
@@ -42,8 +39,7 @@ fn table(model: &Model) -> Vec<String> {
 }
 
 fn reasons(model: &Model) -> Vec<DnsReason> {
-    let parts = model.bindings.values().flat_map(|binding| binding.parts.values());
-    parts.flat_map(|part| &part.faults).map(|(_, fault)| fault.reason).collect()
+    model.bindings.values().flat_map(Binding::problems).map(|(_, error)| error.reason).collect()
 }
 
 #[test]
@@ -75,12 +71,12 @@ fn each_type_of_service_gives_its_own_records() {
             slices: [(ObjectKey::new("shop", "web-1"), Some(view(&slice)))].into(),
             ..with_bindings([binding("w", json!({"names": ["w.test"], "source": {"service": {"name": "web"}}}))])
         });
-        assert_eq!(table(&model), expected, "{service}");
+        assert_eq!(records(&model), expected, "{service}");
     }
 }
 
 #[test]
-fn aliases_follow_kops_and_ignore_readiness() {
+fn aliases_select_nodes_as_kops_does() {
     let addresses = [("InternalIP", "10.0.0.1"), ("InternalIP", "fd00::1"), ("ExternalIP", "192.0.2.1")];
     let master = json!({
         "metadata": {"name": "m", "labels": {"node-role.kubernetes.io/control-plane": ""}},
@@ -94,7 +90,7 @@ fn aliases_follow_kops_and_ignore_readiness() {
     ] {
         let nodes = [(ObjectKey::global("m"), Some(view(&master))), node(2, false, "a")].into();
         let spec = json!({"names": ["a.test"], "source": {"alias": alias}});
-        assert_eq!(table(&model(Inputs { nodes, ..with_bindings([binding("a", spec)]) })), expected, "{alias}");
+        assert_eq!(records(&model(Inputs { nodes, ..with_bindings([binding("a", spec)]) })), expected, "{alias}");
     }
 }
 
@@ -104,29 +100,29 @@ fn with_no_node_ready_all_are_published_or_none() {
     let bindings = [binding("a", spec("{node}.a.test", "PublishAll")), binding("b", spec("b.test", "Withdraw"))];
     let mut model =
         model(Inputs { nodes: [node(1, true, "a"), node(2, false, "a")].into(), ..with_bindings(bindings) });
-    assert_eq!(table(&model), ["b.test 10.0.0.1", "n1.a.test 10.0.0.1"]);
+    assert_eq!(records(&model), ["b.test 10.0.0.1", "n1.a.test 10.0.0.1"]);
     model.apply(with_nodes([node(1, false, "a")]));
-    assert_eq!(table(&model), ["n1.a.test 10.0.0.1", "n2.a.test 10.0.0.2"]);
+    assert_eq!(records(&model), ["n1.a.test 10.0.0.1", "n2.a.test 10.0.0.2"]);
 }
 
 #[test]
-fn one_node_moves_at_most_one_address_of_a_capped_name_and_one_of_its_own_names() {
+fn one_node_changes_at_most_one_address_of_a_capped_name() {
     let spec = json!({"names": ["all.test", "{node}.test"], "source": {"nodes": {}}, "maxAddresses": 10});
     let other = json!({"names": ["b.test"], "source": {"nodes": {"selector": {"matchLabels": {"site": "b"}}}}});
     let nodes = (1..=60).map(|number| node(number, true, "a")).collect();
     let mut model = model(Inputs { nodes, ..with_bindings([binding("a", spec), binding("b", other)]) });
-    let subset = |model: &Model| table(model).into_iter().filter(|l| l.starts_with("all")).collect::<BTreeSet<_>>();
+    let subset = |model: &Model| records(model).into_iter().filter(|l| l.starts_with("all")).collect::<BTreeSet<_>>();
     for number in 1..=40 {
         let before = subset(&model);
         let delta = model.apply(with_nodes([node(number, false, "a")]));
         let moved = before.difference(&subset(&model)).count();
         assert_eq!(moved, usize::from(before.contains(&format!("all.test 10.0.0.{number}"))));
-        assert_eq!((subset(&model).len(), delta.slots.len(), delta.bindings.len()), (10, 1 + moved, 1));
+        assert_eq!((subset(&model).len(), delta.changed.len(), delta.bindings.len()), (10, 1 + moved, 1));
     }
 }
 
 #[test]
-fn a_name_goes_to_the_longest_zone_and_each_refusal_has_its_reason() {
+fn names_are_routed_by_zone_under_each_providers_policy() {
     let providers = [
         provider("trial", json!({"zones": ["x.example.com"], "dryRun": true, "builtin": {}})),
         provider("wide", json!({"zones": ["Example.com."], "builtin": {}})),
@@ -144,7 +140,7 @@ fn a_name_goes_to_the_longest_zone_and_each_refusal_has_its_reason() {
         ["x.a.example.com", "_x.example.com", "a._moorline.test", "x.shut.test", "x.org", "a..test", "{node}.test"];
     let spec = json!({"names": ([&good[..], &bad[..]].concat()), "source": {"targets": ["192.0.2.1"]}});
     let model = model(Inputs { providers: providers.into(), ..with_bindings([binding("a", spec)]) });
-    assert_eq!(table(&model), ["deep x.shop.a.example.com 192.0.2.1", "wide x.example.com 192.0.2.1"]);
+    assert_eq!(records(&model), ["deep x.shop.a.example.com 192.0.2.1", "wide x.example.com 192.0.2.1"]);
     assert_eq!(
         reasons(&model),
         [&[DnsReason::NotAllowed; 4][..], &[DnsReason::NoProvider, DnsReason::InvalidName, DnsReason::InvalidName]]
@@ -153,33 +149,24 @@ fn a_name_goes_to_the_longest_zone_and_each_refusal_has_its_reason() {
 }
 
 #[test]
-fn the_holder_keeps_a_name_against_an_older_binding_and_shared_ones_join() {
+fn the_holder_decides_who_shares_a_name() {
     let spec = |target, shared| json!({"names": ["x.test"], "source": {"targets": [target]}, "shared": shared});
-    let holding = |(key, object): (_, Option<Arc<view::DnsBinding>>)| {
-        let mut object = Arc::unwrap_or_clone(object.unwrap());
-        object.meta.created = k8s_openapi::jiff::Timestamp::MAX;
-        object.status.held_names = vec!["(built-in)/x.test".into()];
-        (key, Some(Arc::new(object)))
+    let holding = |entry| {
+        edited(entry, |object: &mut CachedBinding| {
+            object.meta.created = Timestamp::MAX;
+            object.status.held_names = vec!["(built-in)/x.test".into()];
+        })
     };
     let mut model = model(with_bindings([binding("a", spec("10.0.0.1", false)), binding("b", spec("10.0.0.2", true))]));
-    assert_eq!(table(&model), ["x.test 10.0.0.1"]);
+    assert_eq!(records(&model), ["x.test 10.0.0.1"]);
     model.apply(with_bindings([holding(binding("b", spec("10.0.0.2", true)))]));
-    assert_eq!(table(&model), ["x.test 10.0.0.2"]);
+    assert_eq!(records(&model), ["x.test 10.0.0.2"]);
     model.apply(with_bindings([binding("c", spec("10.0.0.3", true)), binding("d", spec("host.test", true))]));
-    assert_eq!(table(&model), ["x.test 10.0.0.2", "x.test 10.0.0.3"]);
+    assert_eq!(records(&model), ["x.test 10.0.0.2", "x.test 10.0.0.3"]);
 }
 
-fn edited(
-    (key, object): (ObjectKey, Option<Arc<view::DnsBinding>>),
-    edit: impl FnOnce(&mut view::DnsBinding),
-) -> (ObjectKey, Option<Arc<view::DnsBinding>>) {
-    let mut object = Arc::unwrap_or_clone(object.unwrap());
-    edit(&mut object);
-    (key, Some(Arc::new(object)))
-}
-
-fn wanted<'a>(model: &'a Model, name: &str) -> Option<&'a Wanted> {
-    model.wanted(&Slot { provider: "(built-in)".into(), name: Name::parse(name).unwrap() })
+fn desired<'a>(model: &'a Model, name: &str) -> Option<&'a DesiredRecords> {
+    model.desired(&RecordKey { provider: "(built-in)".into(), name: Name::parse(name).unwrap() })
 }
 
 #[test]
@@ -188,32 +175,35 @@ fn one_binding_gets_no_more_than_50000_names() {
     let nodes = (1..=201).map(|number| node(number, true, "a")).collect();
     let mut model =
         model(Inputs { nodes, ..with_bindings([binding("a", json!({"names": names, "source": {"nodes": {}}}))]) });
-    assert_eq!((model.claims.set_count("(built-in)"), reasons(&model)), (50_000, vec![DnsReason::TooManyNames]));
+    assert_eq!(
+        (model.candidates.record_set_count("(built-in)"), reasons(&model)),
+        (50_000, vec![DnsReason::TooManyNames])
+    );
     model.apply(with_nodes([(ObjectKey::global("n1"), None)]));
-    assert_eq!((model.claims.set_count("(built-in)"), reasons(&model)), (50_000, vec![]));
+    assert_eq!((model.candidates.record_set_count("(built-in)"), reasons(&model)), (50_000, vec![]));
 }
 
 #[test]
 fn an_older_template_does_not_take_a_held_name_when_a_node_joins() {
     let holding = |title: &'static str| {
-        move |object: &mut view::DnsBinding| object.status.held_names = vec![format!("(built-in)/{title}")]
+        move |object: &mut CachedBinding| object.status.held_names = vec![format!("(built-in)/{title}")]
     };
     let older =
         edited(binding("a", json!({"names": ["{node}.test"], "source": {"nodes": {}}})), holding("{node}.test"));
     let holder =
         edited(binding("b", json!({"names": ["n1.test"], "source": {"targets": ["192.0.2.1"]}})), holding("n1.test"));
     let model = model(Inputs { nodes: [node(1, true, "a")].into(), ..with_bindings([older, holder]) });
-    assert_eq!(table(&model), ["n1.test 192.0.2.1"]);
+    assert_eq!(records(&model), ["n1.test 192.0.2.1"]);
 }
 
 #[test]
-fn a_suspended_binding_with_no_status_freezes_its_names_but_not_those_who_share_them() {
+fn a_shared_name_is_suspended_only_if_all_its_bindings_are() {
     let spec =
         |suspend| json!({"names": ["x.test"], "source": {"targets": ["10.0.0.1"]}, "shared": true, "suspend": suspend});
     let mut model = model(with_bindings([binding("a", spec(true))]));
-    assert_eq!((wanted(&model, "x.test").map(|wanted| wanted.frozen), table(&model).len()), (Some(true), 0));
+    assert_eq!((desired(&model, "x.test").map(|desired| desired.suspended), records(&model).len()), (Some(true), 0));
     model.apply(with_bindings([binding("b", spec(false))]));
-    assert_eq!((wanted(&model, "x.test").map(|wanted| wanted.frozen), table(&model).len()), (Some(false), 1));
+    assert_eq!((desired(&model, "x.test").map(|desired| desired.suspended), records(&model).len()), (Some(false), 1));
 }
 
 #[test]
@@ -221,7 +211,7 @@ fn a_provider_with_a_typo_keeps_its_other_zones() {
     let providers = [provider("p", json!({"zones": ["a..b", "example.com"], "builtin": {"notify": ["x:y"]}}))].into();
     let spec = json!({"names": ["x.example.com"], "source": {"targets": ["192.0.2.1"]}});
     let model = model(Inputs { providers, ..with_bindings([binding("a", spec)]) });
-    assert_eq!(table(&model), ["p x.example.com 192.0.2.1"]);
+    assert_eq!(records(&model), ["p x.example.com 192.0.2.1"]);
     assert!(model.providers.get("p").unwrap().flaw.is_some());
 }
 
@@ -232,7 +222,7 @@ fn change() -> impl Strategy<Value = (bool, u8, u8, bool)> {
 proptest! {
     #![proptest_config(seeded())]
     #[test]
-    fn the_result_does_not_depend_on_the_way_there(changes in prop::collection::vec(change(), 1..30)) {
+    fn the_result_does_not_depend_on_the_order_of_changes(changes in prop::collection::vec(change(), 1..30)) {
         let (mut stepwise, mut whole) = (model(Inputs::default()), Inputs::default());
         for (is_node, number, variant, flag) in changes {
             let site = ["a", "b"][usize::from(variant % 2)];
@@ -252,7 +242,7 @@ proptest! {
             }
         }
         let whole = model(whole);
-        prop_assert_eq!(table(&stepwise), table(&whole));
-        prop_assert_eq!(stepwise.claims.set_count("(built-in)"), whole.claims.set_count("(built-in)"));
+        prop_assert_eq!(records(&stepwise), records(&whole));
+        prop_assert_eq!(stepwise.candidates.record_set_count("(built-in)"), whole.candidates.record_set_count("(built-in)"));
     }
 }

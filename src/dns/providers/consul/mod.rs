@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     api::{ConsulProvider, reasons::dns::DnsReason},
-    dns::{model::Wanted, name::Name, records::ProviderError},
+    dns::{model::DesiredRecords, name::Name, records::ProviderError},
 };
 
 /// Consul before 1.14 takes 64 operations in a transaction, and one is kept for the node.
@@ -182,11 +182,11 @@ impl Provider for Consul {
         Ok(self.instances(name.split('.').next()).await?.remove(name).unwrap_or_default())
     }
 
-    fn plan(&self, name: &Name, held: &Held, wanted: Option<&Wanted>) -> Planned<Held> {
+    fn plan(&self, name: &Name, held: &Held, wanted: Option<&DesiredRecords>) -> Planned<Held> {
         let marks = |rival: &str| {
             held.values().any(|instance| instance.meta.get(catalog::PROVIDER).is_some_and(|p| p == rival))
         };
-        if let Some(rival) = wanted.iter().flat_map(|wanted| &wanted.rivals).find(|rival| marks(rival)) {
+        if let Some(rival) = wanted.iter().flat_map(|wanted| &wanted.other_providers).find(|rival| marks(rival)) {
             return Err(super::held_by(rival));
         }
         let mut new = held.clone();

@@ -11,7 +11,7 @@ use super::{Change, Error, Planned, Provider, Setup, Survey, Verb};
 use crate::{
     api::{DnsEndpointProvider, reasons::dns::DnsReason},
     controller::writer::{PatchType, Writer},
-    dns::{hash::stable_hash, model::Wanted, name::Name, records::Value},
+    dns::{hash::stable_hash, model::DesiredRecords, name::Name, records::Value},
     k8s::{
         cache::{Cache, Scope, Subscription},
         error::ApiError,
@@ -182,8 +182,8 @@ impl Provider for DnsEndpoint {
         Ok(self.held(name))
     }
 
-    fn plan(&self, name: &Name, held: &Held, wanted: Option<&Wanted>) -> Planned<Held> {
-        let Some(Wanted { records, holder, holder_uid, .. }) = wanted else {
+    fn plan(&self, name: &Name, held: &Held, wanted: Option<&DesiredRecords>) -> Planned<Held> {
+        let Some(DesiredRecords { records, holder, holder_uid, .. }) = wanted else {
             return Ok((!held.is_empty()).then_some((Verb::Delete, Vec::new())));
         };
         let target = |value: &Value| match value {

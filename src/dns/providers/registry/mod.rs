@@ -12,7 +12,7 @@ use super::{Change, Planned, Setup, Verb, held_by};
 use crate::{
     api::{Adoption, reasons::dns::DnsReason},
     dns::{
-        model::Wanted,
+        model::DesiredRecords,
         name,
         name::Name,
         records::{ProviderError, Type, Value},
@@ -187,7 +187,7 @@ impl Ownership {
         surveyed
     }
 
-    pub fn plan(&self, name: &Name, held: &Held, wanted: Option<&Wanted>) -> Planned<Held> {
+    pub fn plan(&self, name: &Name, held: &Held, wanted: Option<&DesiredRecords>) -> Planned<Held> {
         let (place, marker) = (marker::place(name), held.marker(name));
         let is_own = marker.as_ref().is_some_and(|marker| self.is_own(marker));
         if wanted.is_none() && !is_own {
@@ -197,7 +197,7 @@ impl Ownership {
         let (verb, owned) = match marker {
             Some(marker) if is_own => (Verb::Change, marker.types),
             Some(marker) if marker.owner == self.own.owner => {
-                let mut rivals = wanted.iter().flat_map(|wanted| &wanted.rivals);
+                let mut rivals = wanted.iter().flat_map(|wanted| &wanted.other_providers);
                 match rivals.find(|rival| Marker::new("", rival).provider == marker.provider) {
                     Some(rival) => return Err(held_by(rival)),
                     None => (Verb::Adopt, marker.types),
@@ -210,7 +210,7 @@ impl Ownership {
             None => self.take_from_external_dns(name, held, &mut new)?,
         };
         new.sets.retain(|set| set.name != place && !(*set.name == **name && owned.contains(&set.type_)));
-        let Some(Wanted { records, .. }) = wanted else { return Ok(Some((Verb::Delete, new))) };
+        let Some(DesiredRecords { records, .. }) = wanted else { return Ok(Some((Verb::Delete, new))) };
 
         let types: Vec<_> = records.sets().map(|(type_, _)| type_).collect();
         check_room(name, &new, &types, is_own)?;

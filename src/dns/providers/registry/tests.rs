@@ -17,12 +17,12 @@ fn plan(zone: &[&str], targets: &[&str]) -> Result<Option<(Verb, Vec<String>)>, 
     let adoption = Adoption { owners: vec!["old".into()], ..Adoption::default() };
     let (ownership, name) = (Ownership { own: Marker::new("us", "p"), adoption }, Name::parse("w.test").unwrap());
     let records = Arc::new(Records::new(300, targets.iter().filter_map(|text| Value::parse(text)).collect()));
-    let wanted = Wanted {
+    let wanted = DesiredRecords {
         records,
         holder: Default::default(),
         holder_uid: Default::default(),
-        frozen: false,
-        rivals: vec!["busy".into()],
+        suspended: false,
+        other_providers: vec!["busy".into()],
     };
     let planned = ownership.plan(&name, &ownership.held(&name, &listing), (!targets.is_empty()).then_some(&wanted));
     let lines = |held: Held| held.describe().iter().map(|line| line.replace(" 300", "").replace('"', "")).collect();

@@ -20,7 +20,7 @@ use crate::{
     api::{Rfc2136Provider, reasons::dns::DnsReason},
     dns::{
         address::ServerAddress,
-        model::Wanted,
+        model::DesiredRecords,
         name,
         name::Name,
         records::{ProviderError, Type},
@@ -216,7 +216,7 @@ impl Provider for Rfc2136 {
         Ok(held)
     }
 
-    fn plan(&self, name: &Name, held: &Held, wanted: Option<&Wanted>) -> Planned<Held> {
+    fn plan(&self, name: &Name, held: &Held, wanted: Option<&DesiredRecords>) -> Planned<Held> {
         self.ownership.plan(name, held, wanted)
     }
 

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     api::{Route53Provider, reasons::dns::DnsReason},
     controller::queue::backoff,
-    dns::{model::Wanted, name, name::Name, records::ProviderError},
+    dns::{model::DesiredRecords, name, name::Name, records::ProviderError},
     k8s::error::ErrorClass,
     util::jitter::jittered,
 };
@@ -184,7 +184,7 @@ impl Provider for Route53 {
         Ok(self.ownership.held(name, &listing))
     }
 
-    fn plan(&self, name: &Name, held: &Held, wanted: Option<&Wanted>) -> Planned<Held> {
+    fn plan(&self, name: &Name, held: &Held, wanted: Option<&DesiredRecords>) -> Planned<Held> {
         self.ownership.plan(name, held, wanted)
     }
 

@@ -1,4 +1,5 @@
-//! Reads everything back now and then, on a connection of its own, so that a slow read holds up no change.
+//! Lists the provider's records now and then, to find leftovers and edits by others. It uses its own connection, so
+//! that a slow listing delays no change.
 
 use std::{collections::HashSet, pin::pin, time::Duration};
 
@@ -11,7 +12,7 @@ use tokio::{
 use super::Publisher;
 use crate::{
     dns::{
-        model::Slot,
+        model::RecordKey,
         name::Name,
         providers::{Error, Known, Provider},
         records::ProviderError,
@@ -19,103 +20,111 @@ use crate::{
     util::jitter::jittered,
 };
 
-const DEFAULT_RESYNC: Duration = Duration::from_secs(300);
-const SHORTEST_RESYNC: Duration = Duration::from_secs(1);
-/// A provider is called Ready after this long, even if its first read has not ended.
-const SLOW_READ: Duration = Duration::from_secs(5);
+const DEFAULT_INTERVAL: Duration = Duration::from_secs(300);
+const MIN_INTERVAL: Duration = Duration::from_secs(1);
+/// A provider becomes Ready after this long, even if its first listing has not finished.
+const SLOW_LISTING: Duration = Duration::from_secs(5);
 
-/// What the reading half tells the sending half, and is asked by it.
+/// What the resync loop and the send loop share.
 #[derive(Default)]
-pub struct Reading {
-    /// What the last read could not cover. `None` until there is something to say.
+pub struct ResyncState {
+    /// Says what the last listing could not cover, and is empty if it covered everything. `None` until the first
+    /// listing has finished or has proved slow.
     pub remark: Mutex<Option<String>>,
     /// Every name has been read at least once.
-    pub is_complete: Mutex<bool>,
-    /// So many unknown names are due that reading everything is quicker than reading each.
-    pub is_wanted: Notify,
+    pub has_read_everything: Mutex<bool>,
+    /// The send loop asks for an early listing, because that is quicker than reading many names one by one.
+    pub requested: Notify,
 }
 
 impl Publisher {
-    /// Ends only when the provider is down.
-    pub(super) async fn keep_reading<P: Provider>(
+    /// Returns only when the provider is down.
+    pub(super) async fn resync_loop<P: Provider>(
         &self,
         mut reader: P,
         known: &Known<P::Held>,
-        reading: &Reading,
+        resync: &ResyncState,
     ) -> Result<(), ProviderError> {
-        let resync = self.provider.spec.resync_interval.map_or(DEFAULT_RESYNC, Duration::from).max(SHORTEST_RESYNC);
+        let interval = self.provider.spec.resync_interval.map_or(DEFAULT_INTERVAL, Duration::from).max(MIN_INTERVAL);
         loop {
             let started = Instant::now();
-            let unlisted = self.survey(&mut reader, known, reading).await?;
-            let was_whole = unlisted.is_empty() && reading.remark.lock().as_ref().is_some_and(String::is_empty);
+            let unlisted = self.list(&mut reader, known, resync).await?;
+            let listed_everything = unlisted.is_empty() && resync.remark.lock().as_deref() == Some("");
             for name in unlisted {
                 known.begin_read();
                 match reader.get(&name).await {
-                    Ok(held) => known.end_read([(name.clone(), held)]),
-                    // The sending half meets the same refusal, and reports it.
+                    Ok(observed) => known.end_read([(name.clone(), observed)]),
+                    // The send loop will get the same error, and report it.
                     Err(Error::Rejected(_)) => known.end_read([]),
-                    Err(Error::Down(fault)) => return Err(fault),
+                    Err(Error::Down(error)) => return Err(error),
                 }
-                self.with_book(|model, book| book.check(model, &name));
+                self.with_state(|model, state| state.queue_verification(model, &name));
             }
-            *reading.is_complete.lock() = true;
-            self.with_book(|_, book| book.wake.notify_one());
+            *resync.has_read_everything.lock() = true;
+            self.wake_send_loop();
 
-            let clock = self.shared.clock();
-            let spared_until = self.with_book(|_, book| book.leftovers.until(clock)).flatten();
-            let spared_for = spared_until.map(|until| until.duration_since(clock.now).unsigned_abs() + SHORTEST_RESYNC);
-            let rest = started.elapsed();
-            let asked = async {
-                sleep(rest).await;
-                reading.is_wanted.notified().await;
+            // Spared leftovers are deleted by the first resync after their grace period.
+            let clock = self.context.clock();
+            let spared_until = self.with_state(|_, state| state.leftovers.until(clock)).flatten();
+            let spared_for = spared_until.map(|until| until.duration_since(clock.now).unsigned_abs() + MIN_INTERVAL);
+            // Even on request, the provider spends at most half of its time on listings.
+            let min_pause = started.elapsed();
+            let requested = async {
+                sleep(min_pause).await;
+                resync.requested.notified().await;
             };
             tokio::select! {
-                () = sleep(jittered(resync).min(spared_for.unwrap_or(resync))) => {}
-                () = asked, if was_whole => {}
+                () = sleep(jittered(interval).min(spared_for.unwrap_or(interval))) => {}
+                () = requested, if listed_everything => {}
             }
         }
     }
 
     /// Returns the names that the provider's listing does not cover, which must be read one by one.
-    async fn survey<P: Provider>(
+    async fn list<P: Provider>(
         &self,
         reader: &mut P,
         known: &Known<P::Held>,
-        reading: &Reading,
+        resync: &ResyncState,
     ) -> Result<Vec<Name>, ProviderError> {
-        let mut asked: HashSet<Name> = known.names().into_iter().collect();
-        self.with_book(|model, book| {
-            let claimed = model.claims.at(&self.provider.name).map(|(name, _)| name);
-            asked.extend(claimed.chain(book.open.keys()).cloned());
-            // If such a name is found marked, it is spared like any that no binding wants.
-            asked.retain(|name| {
-                !model.awaits_values(&Slot { provider: self.provider.name.clone(), name: name.clone() })
-            });
+        let provider = &self.provider.name;
+        let mut expected: HashSet<Name> = known.names().into_iter().collect();
+        self.with_state(|model, state| {
+            let desired = model.candidates.at_provider(provider).map(|(name, _)| name);
+            expected.extend(desired.chain(state.unsynced.keys()).cloned());
+            // Records at a name whose binding has had no value yet may be from a backup, so they count as leftovers.
+            expected.retain(|name| !model.awaits_first_value(&RecordKey::new(provider, name)));
         });
-        let names: Vec<_> = asked.iter().cloned().collect();
+        let names: Vec<_> = expected.iter().cloned().collect();
         known.begin_read();
-        let mut survey = pin!(reader.list(&names));
-        let outcome = match timeout(SLOW_READ, &mut survey).await {
-            Ok(outcome) => outcome,
+        let mut request = pin!(reader.list(&names));
+        let result = match timeout(SLOW_LISTING, &mut request).await {
+            Ok(result) => result,
             Err(_) => {
-                self.with_book(|_, book| {
-                    if book.health.is_none() {
-                        reading.remark.lock().get_or_insert_with(|| "Its zones are still being read.".into());
-                        book.wake.notify_one();
+                self.with_state(|_, state| {
+                    if state.health.is_none() {
+                        resync.remark.lock().get_or_insert_with(|| "Its zones are still being read.".into());
+                        state.wake_publisher.notify_one();
                     }
                 });
-                survey.await
+                request.await
             }
         };
-        let survey = outcome.map_err(Error::into_fault)?;
-        let found: Vec<_> = survey.held.keys().cloned().collect();
-        let unlisted = names.iter().filter(|name| !survey.held.contains_key(*name)).cloned().collect();
-        known.end_read(survey.held);
+        let listing = result.map_err(Error::into_fault)?;
+        let found: Vec<_> = listing.held.keys().cloned().collect();
+        let unlisted = names.iter().filter(|name| !listing.held.contains_key(*name)).cloned().collect();
+        known.end_read(listing.held);
 
-        let (clock, is_whole) = (self.shared.clock(), survey.remark.is_empty());
-        self.with_ledger(|model, ledger| ledger.note_read(model, &self.provider.name, &found, &asked, is_whole, clock));
-        *reading.remark.lock() = Some(survey.remark);
-        self.with_book(|_, book| book.wake.notify_one());
+        let (clock, is_complete) = (self.context.clock(), listing.remark.is_empty());
+        self.with_tracker(|model, tracker| {
+            tracker.report_listing(model, provider, &found, &expected, is_complete, clock);
+        });
+        *resync.remark.lock() = Some(listing.remark);
+        self.wake_send_loop();
         Ok(unlisted)
+    }
+
+    fn wake_send_loop(&self) {
+        self.with_state(|_, state| state.wake_publisher.notify_one());
     }
 }

@@ -1,11 +1,11 @@
-//! Sends each change at once.
+//! Sends the queued names to the provider in short rounds, and reports the provider's health.
 
 use std::time::Duration;
 
 use futures::FutureExt;
 use tokio::time::{Instant, sleep_until};
 
-use super::{Publisher, resync::Reading};
+use super::{Publisher, resync::ResyncState};
 use crate::{
     api::reasons::dns::DnsReason,
     controller::queue::backoff,
@@ -18,112 +18,149 @@ use crate::{
     util::jitter::jittered,
 };
 
-const CHECK_EVERY: Duration = Duration::from_secs(30);
-/// Beyond this many unknown names, reading everything is quicker than reading each.
-const MAX_INSPECTIONS: usize = 32;
-/// The fewest and the most names that a round is offered.
-const ROUND_NAMES: (usize, usize) = (2 * MAX_INSPECTIONS, 1024);
+const HEALTH_CHECK_INTERVAL: Duration = Duration::from_secs(30);
+/// Beyond this many unknown names, listing everything is quicker than reading each name.
+const MAX_SINGLE_READS: usize = 32;
+const MIN_ROUND_NAMES: usize = 2 * MAX_SINGLE_READS;
+const MAX_ROUND_NAMES: usize = 1024;
+
+/// When to send the names that the provider has rejected again.
+#[derive(Default)]
+struct RetryTimer {
+    due_at: Option<Instant>,
+    /// How many retries in a row have failed.
+    failures: u32,
+    /// The names of the last retry are still being sent.
+    is_retrying: bool,
+}
+
+impl RetryTimer {
+    /// Returns whether a retry is due, and if so counts it as started.
+    fn start_if_due(&mut self) -> bool {
+        let is_due = self.due_at.take_if(|due_at| Instant::now() >= *due_at).is_some();
+        self.is_retrying |= is_due;
+        is_due
+    }
+
+    fn schedule(&mut self) {
+        if self.due_at.is_none() {
+            self.failures = if self.is_retrying { self.failures + 1 } else { 0 };
+            self.is_retrying = false;
+            self.due_at = Some(Instant::now() + jittered(backoff(ErrorClass::Permanent, self.failures)));
+        }
+    }
+}
 
 impl Publisher {
-    /// Runs until the provider is down, or is deleted and done with. With `lost_secret` it only removes records.
-    pub(super) async fn keep_sending<P: Provider>(
+    /// Returns an error when the provider is down, and `Ok` when it is being deleted and has been cleaned up.
+    /// With a `missing_secret`, records are only deleted.
+    pub(super) async fn send_loop<P: Provider>(
         &self,
         session: &mut Session<P>,
-        reading: &Reading,
-        lost_secret: Option<&ProviderError>,
+        resync: &ResyncState,
+        missing_secret: Option<&ProviderError>,
         failures: &mut u32,
     ) -> Result<(), ProviderError> {
-        let wake = self.with_book(|_, book| book.wake.clone()).unwrap_or_default();
-        let (mut check_at, mut retry_at, mut retries) = (Instant::now() + CHECK_EVERY, None, 0);
-        let (mut offered, mut has_retried) = (ROUND_NAMES.0, false);
+        let wake = self.with_state(|_, state| state.wake_publisher.clone()).unwrap_or_default();
+        let mut health_check_at = Instant::now() + HEALTH_CHECK_INTERVAL;
+        let mut retry = RetryTimer::default();
+        let mut round_names = MIN_ROUND_NAMES;
         loop {
-            if Instant::now() >= check_at {
+            if Instant::now() >= health_check_at {
                 session.provider.check().await.map_err(Error::into_fault)?;
-                check_at = Instant::now() + CHECK_EVERY;
+                health_check_at = Instant::now() + HEALTH_CHECK_INTERVAL;
             }
-            if retry_at.take_if(|when| Instant::now() >= *when).is_some() {
-                self.with_book(|model, book| book.retry_failed(model));
-                has_retried = true;
+            if retry.start_if_due() {
+                self.with_state(|model, state| state.retry_failed(model));
             }
             while let Some(name) = tokio::task::unconstrained(session.provider.edited()).now_or_never() {
-                self.recheck(session, &name);
-            }
-            let round = self.send_round(session, reading, lost_secret, offered).await?;
-            offered = (2 * round.outcomes.len()).clamp(ROUND_NAMES.0, ROUND_NAMES.1);
-            let is_worth_retrying =
-                |outcome: &Result<(), ProviderError>| outcome.as_ref().is_err_and(|f| f.reason != DnsReason::DryRun);
-            if retry_at.is_none() && round.outcomes.iter().any(|(_, outcome)| is_worth_retrying(outcome)) {
-                retries = if std::mem::take(&mut has_retried) { retries + 1 } else { 0 };
-                retry_at = Some(Instant::now() + jittered(backoff(ErrorClass::Permanent, retries)));
+                self.verify_edited(session, &name);
             }
 
-            let state = self.with_book(|_, book| (book.due.is_empty(), book.open.is_empty()));
-            let (is_idle, is_settled) = state.unwrap_or((true, false));
-            has_retried &= !is_idle;
-            let remark = reading.remark.lock().clone();
-            // A provider that can be read may still take no change.
-            if let Some(remark) = remark.filter(|_| is_idle || round.wrote) {
-                *failures = 0;
-                self.set_health(lost_secret.cloned().map_or(Ok(remark), Err));
+            let round = self.send_round(session, resync, missing_secret, round_names).await?;
+            // The size of a round follows how much the provider gets through.
+            round_names = (2 * round.outcomes.len()).clamp(MIN_ROUND_NAMES, MAX_ROUND_NAMES);
+            let mut errors = round.outcomes.iter().filter_map(|(_, result)| result.as_ref().err());
+            if errors.any(|error| error.reason != DnsReason::DryRun) {
+                retry.schedule();
             }
-            if self.provider.deleting && is_idle && is_settled && *reading.is_complete.lock() {
-                // The records are gone, and tidying up is not worth holding the deletion for.
+
+            let progress = self.with_state(|_, state| (state.queued.is_empty(), state.unsynced.is_empty()));
+            let (is_idle, is_synced) = progress.unwrap_or((true, false));
+            if is_idle {
+                retry.is_retrying = false;
+            }
+            // A provider that can be read may still accept no change, so a listing alone does not prove it healthy.
+            let remark = resync.remark.lock().clone();
+            if let Some(remark) = remark
+                && (is_idle || round.wrote)
+            {
+                *failures = 0;
+                self.report_health(missing_secret.cloned().map_or(Ok(remark), Err));
+            }
+            if self.provider.deleting && is_idle && is_synced && *resync.has_read_everything.lock() {
+                // The records are gone, so a failure to clean up the rest does not block the deletion.
                 if self.writer.check().is_ok()
                     && let Err(error) = session.provider.retire().await
                 {
-                    tracing::warn!("{}", error.into_fault().message);
+                    tracing::warn!(error = error.into_fault().message, "cannot clean up after the deleted provider");
                 }
                 return Ok(());
             }
+
             if !is_idle {
                 tokio::task::yield_now().await;
                 continue;
             }
             tokio::select! {
                 () = wake.notified() => {}
-                () = sleep_until(check_at.min(retry_at.unwrap_or(check_at))) => {}
-                name = session.provider.edited() => self.recheck(session, &name),
+                () = sleep_until(health_check_at.min(retry.due_at.unwrap_or(health_check_at))) => {}
+                name = session.provider.edited() => self.verify_edited(session, &name),
             }
         }
     }
 
-    fn recheck<P: Provider>(&self, session: &Session<P>, name: &Name) {
+    /// For a name that someone else has edited at the provider.
+    fn verify_edited<P: Provider>(&self, session: &Session<P>, name: &Name) {
         session.known.set(name, None);
-        self.with_book(|model, book| book.check(model, name));
+        self.with_state(|model, state| state.queue_verification(model, name));
     }
 
     async fn send_round<P: Provider>(
         &self,
         session: &mut Session<P>,
-        reading: &Reading,
-        lost_secret: Option<&ProviderError>,
-        offered: usize,
+        resync: &ResyncState,
+        missing_secret: Option<&ProviderError>,
+        max_names: usize,
     ) -> Result<Round, ProviderError> {
-        let (provider, clock) = (&self.provider.name, self.shared.clock());
-        let tasks = self.with_ledger(|model, ledger| ledger.take_due(model, provider, offered, clock));
+        let (provider, clock) = (&self.provider.name, self.context.clock());
+        let tasks = self.with_tracker(|model, tracker| tracker.begin_round(model, provider, max_names, clock));
         let mut tasks = tasks.unwrap_or_default();
-        if tasks.iter().filter(|task| !session.known.contains(&task.name)).count() > MAX_INSPECTIONS {
-            reading.is_wanted.notify_waiters();
+        if tasks.iter().filter(|task| !session.known.contains(&task.name)).count() > MAX_SINGLE_READS {
+            resync.requested.notify_waiters();
         }
-        // The garbage collector deletes a DNSEndpoint whose owner went with its CRD.
-        for wanted in tasks.iter_mut().filter_map(|task| task.wanted.as_mut()) {
-            if self.shared.bindings.is_retained(&wanted.holder) {
-                wanted.holder_uid = Default::default();
+        // The garbage collector would delete a DNSEndpoint whose owner was deleted with its CRD.
+        for desired in tasks.iter_mut().filter_map(|task| task.wanted.as_mut()) {
+            if self.context.bindings.is_retained(&desired.holder) {
+                desired.holder_uid = Default::default();
             }
         }
-        let permit = |change: &Change<P::Held>| {
+        let may_write = |change: &Change<P::Held>| {
             if self.provider.spec.dry_run {
-                let message = format!("DnsProvider {provider} is in dry run, and would {} it.", change.verb.as_str());
+                let verb = change.verb.as_str();
+                let message = format!("DnsProvider {provider} is in dry run, and would {verb} this name.");
                 return Err(Error::Rejected(ProviderError::new(DnsReason::DryRun, message)));
             }
-            if let Some(fault) = lost_secret.filter(|_| change.verb != Verb::Delete) {
-                return Err(Error::Rejected(ProviderError::new(DnsReason::ProviderError, &fault.message)));
+            if let Some(error) = missing_secret
+                && change.verb != Verb::Delete
+            {
+                return Err(Error::Rejected(ProviderError::new(DnsReason::ProviderError, &error.message)));
             }
             Ok(self.writer.check()?)
         };
         let mut round = Round::default();
-        let outcome = session.publish(&tasks, permit, &mut round).await;
-        self.with_ledger(|model, ledger| ledger.report(model, provider, &round.outcomes, outcome.is_ok()));
-        outcome.map(|()| round)
+        let result = session.publish(&tasks, may_write, &mut round).await;
+        self.with_tracker(|model, tracker| tracker.end_round(model, provider, &round.outcomes, result.is_ok()));
+        result.map(|()| round)
     }
 }
