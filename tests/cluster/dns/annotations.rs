@@ -1,4 +1,4 @@
-//! Bindings that are made from the annotations of kops and external-dns.
+//! Bindings that are generated from the annotations of kops and external-dns.
 
 use serde_json::{Value, json};
 use support::{
@@ -8,7 +8,7 @@ use support::{
     wait,
 };
 
-use super::{ONLY_DNS, add_service, balance, bind_in, binding_path, edit, pointing, provide, ready};
+use super::{ONLY_DNS, add_service, balance, binding_path, edit, ready};
 
 const KOPS: &str = "dns.alpha.kubernetes.io/internal";
 const HOSTNAME: &str = "external-dns.alpha.kubernetes.io/hostname";
@@ -22,9 +22,9 @@ fn bindings(cluster: &Cluster) -> Vec<Value> {
 }
 
 #[test]
-fn annotated_objects_get_bindings_for_as_long_as_they_ask() {
+fn bindings_follow_the_annotations() {
     let cluster = Cluster::start();
-    let mut operator = Operator::start(&cluster, &[ONLY_DNS, "--dns-zone=test"]);
+    let operator = Operator::start(&cluster, &[ONLY_DNS, "--dns-zone=test"]);
     let config = format!("{API}/moorlineconfigs/default");
     cluster.add_namespace("default");
     cluster.add_node("n1", "192.0.2.1", &json!({"metadata": {"annotations": {KOPS: "n1.test"}}}));
@@ -40,22 +40,22 @@ fn annotated_objects_get_bindings_for_as_long_as_they_ask() {
     dns::wait_for(operator.dns, "n1.test", "A", &["192.0.2.1"]);
     assert_eq!(bindings(&cluster)[0]["metadata"]["namespace"], NAMESPACE);
     pods_share_a_name(&cluster, &operator);
-    a_services_binding_is_put_back_and_survives_a_typo(&cluster, &operator);
-    an_owner_made_anew_gets_a_child_of_its_own(&cluster, &mut operator);
+    a_services_binding_is_kept_as_annotated(&cluster, &operator);
+    add_web(&cluster);
+    dns::wait_for(operator.dns, "www.test", "A", &["203.0.113.2"]);
     an_ingress_publishes_its_hosts(&cluster, &operator);
 
     let settled = cluster.settled_writes();
     cluster.report_node("n1", "True");
     cluster.kubectl("annotate --all --all-namespaces dnsbindings,services,ingresses poke=1");
     assert_eq!(cluster.settled_writes(), settled);
-    let made = bindings(&cluster).len();
+    let count = bindings(&cluster).len();
     cluster.delete(&config);
     ready(&cluster, &config, "True");
     cluster.settled_writes();
-    assert_eq!(bindings(&cluster).len(), made, "falling back to the flags must withdraw nothing");
+    assert_eq!(bindings(&cluster).len(), count, "falling back to the flags must withdraw nothing");
     edit(&cluster, &config, json!({"dns": {"annotations": []}}));
     wait::until_eq("the bindings", || bindings(&cluster).len(), 0);
-    a_provider_serves_only_the_namespaces_that_it_selects(&cluster, &operator);
 }
 
 fn pods_share_a_name(cluster: &Cluster, operator: &Operator) {
@@ -89,9 +89,11 @@ fn add_web(cluster: &Cluster) -> String {
     add_service(cluster, "default", json!({"name": "web", "annotations": annotations}), spec)
 }
 
-fn a_services_binding_is_put_back_and_survives_a_typo(cluster: &Cluster, operator: &Operator) {
+fn a_services_binding_is_kept_as_annotated(cluster: &Cluster, operator: &Operator) {
     let service = add_web(cluster);
-    dns::wait_for(operator.dns, "www.test", "A", &["192.0.2.1", "192.0.2.2"]);
+    for name in ["www.test", "web.test"] {
+        dns::wait_for(operator.dns, name, "A", &["192.0.2.1", "192.0.2.2"]);
+    }
     assert_eq!(dns::query(operator.dns, "web.test", "A").0.answers[0].ttl, 120);
     let addresses =
         json!([{"type": "InternalIP", "address": "192.0.2.2"}, {"type": "ExternalIP", "address": "203.0.113.2"}]);
@@ -103,23 +105,26 @@ fn a_services_binding_is_put_back_and_survives_a_typo(cluster: &Cluster, operato
         let mut child = cluster.get(&child);
         [child["spec"].take(), child["metadata"]["ownerReferences"].take()]
     };
-    let made = state();
+    let generated = state();
     cluster
         .patch(&child, &json!({"metadata": {"ownerReferences": null}, "spec": {"names": ["x.test"], "tags": ["x"]}}));
-    wait::until_eq("the edit to be undone", state, made.clone());
+    wait::until_eq("the edit to be undone", state, generated.clone());
     cluster.delete(&child);
-    wait::until_eq("the deletion to be undone", state, made.clone());
+    wait::until_eq("the deletion to be undone", state, generated.clone());
 
     annotate(cluster, &service, json!({HOSTNAME: "web..test"}));
     wait::until_eq("the warning", || cluster.events("web"), ["Warning/BadAnnotation"]);
-    assert_eq!(state(), made);
+    assert_eq!(state(), generated);
     annotate(cluster, &service, json!({HOSTNAME: null}));
+    wait::until_eq("the child", || cluster.get(&child), Value::Null);
     dns::wait_for(operator.dns, "www.test", "A", &[]);
-    assert_eq!(cluster.get(&child), Value::Null);
     cluster.delete(&service);
 }
 
-fn an_owner_made_anew_gets_a_child_of_its_own(cluster: &Cluster, operator: &mut Operator) {
+#[test]
+fn a_recreated_owner_gets_a_new_child() {
+    let cluster = &Cluster::start();
+    let mut operator = Operator::start(cluster, &[ONLY_DNS, "--dns-zone=test", "--dns-annotations=external-dns"]);
     let service = add_web(cluster);
     let old = child_of(cluster, &service);
     operator.process.stop();
@@ -128,7 +133,8 @@ fn an_owner_made_anew_gets_a_child_of_its_own(cluster: &Cluster, operator: &mut 
     operator.relaunch();
     assert_ne!(child_of(cluster, &service), old);
     wait::until_eq("the orphan", || cluster.get(&old), Value::Null);
-    assert!(cluster.events(old.rsplit('/').next().unwrap()).contains(&"Warning/Orphaned".into()));
+    let old_name = old.rsplit('/').next().unwrap();
+    wait::until("the warning", || cluster.events(old_name).contains(&"Warning/Orphaned".into()));
 }
 
 fn an_ingress_publishes_its_hosts(cluster: &Cluster, operator: &Operator) {
@@ -138,18 +144,4 @@ fn an_ingress_publishes_its_hosts(cluster: &Cluster, operator: &Operator) {
     balance(cluster, &format!("{ingresses}/shop"), json!({"hostname": "lb.example.net"}));
     dns::wait_for(operator.dns, "a.shop.test", "CNAME", &["lb.example.net."]);
     dns::wait_for(operator.dns, "extra.test", "CNAME", &["lb.example.net."]);
-}
-
-fn a_provider_serves_only_the_namespaces_that_it_selects(cluster: &Cluster, operator: &Operator) {
-    let selector = json!({"matchLabels": {"dns": "public"}});
-    provide(cluster, "public", json!({"zones": ["example.com"], "namespaceSelector": selector, "builtin": {}}));
-    cluster.add_namespace("tenant");
-    let path = bind_in(cluster, "tenant", "web", pointing(&["web.example.com"], &["192.0.2.1"]));
-    for (label, verdict, expected) in
-        [("no", "False/NotAllowed", &[][..]), ("public", "True", &["192.0.2.1"]), ("no", "False/NotAllowed", &[])]
-    {
-        cluster.kubectl(&format!("label --overwrite namespace tenant dns={label}"));
-        ready(cluster, &path, verdict);
-        assert_eq!(dns::values(operator.dns, "web.example.com", "A"), expected);
-    }
 }

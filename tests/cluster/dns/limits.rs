@@ -42,7 +42,8 @@ fn a_binding_past_the_limit_waits_for_room() {
     bind_in(&cluster, "other", "third", pointing(&["d.test"], &["192.0.2.3"]));
     for replica in &replicas {
         dns::wait_for(replica.dns, "d.test", "A", &["192.0.2.3"]);
-        assert_eq!(dns::values(replica.dns, "c.test", "A"), [""; 0]);
+        // A replica whose settings lag may admit the binding, until it sees the leader's decision.
+        dns::wait_for(replica.dns, "c.test", "A", &[]);
     }
     remove(&cluster, &first);
     ready(&cluster, &second, "True");
@@ -95,7 +96,7 @@ fn a_lowered_limit_stops_only_growth() {
 }
 
 #[test]
-fn the_default_limits_refuse_names_times_targets() {
+fn the_default_limits_reject_names_times_targets() {
     let cluster = Cluster::start();
     let _operator = Operator::start(&cluster, &FLAGS);
     let targets: Vec<_> = (0..2000).map(|n| format!("10.0.{}.{}", n / 250, n % 250)).collect();
@@ -107,7 +108,7 @@ fn the_default_limits_refuse_names_times_targets() {
 }
 
 #[test]
-fn a_spec_that_does_not_fit_the_cache_is_read_once_there_is_room() {
+fn an_uncached_spec_is_read_once_it_fits() {
     let cluster = Cluster::start();
     let operator = Operator::start(&cluster, &FLAGS);
     set_limits(&cluster, json!({"mebibytesPerNamespace": 0}));

@@ -25,7 +25,7 @@ fn binding_path(namespace: &str, name: &str) -> String {
     format!("{API}/namespaces/{namespace}/dnsbindings/{name}")
 }
 
-/// Makes a binding in `default`, and returns its path.
+/// Creates a binding in `default`, and returns its path.
 #[track_caller]
 fn bind(cluster: &Cluster, name: &str, spec: Value) -> String {
     bind_in(cluster, "default", name, spec)
@@ -39,11 +39,12 @@ fn bind_in(cluster: &Cluster, namespace: &str, name: &str, spec: Value) -> Strin
     binding_path(namespace, name)
 }
 
+/// The spec of a binding with fixed targets.
 fn pointing(names: &[&str], targets: &[&str]) -> Value {
     json!({"names": names, "source": {"targets": targets}})
 }
 
-/// Makes a provider for all namespaces, unless `spec` says otherwise, and returns its path.
+/// Creates a provider for all namespaces, unless `spec` says otherwise, and returns its path.
 #[track_caller]
 fn provide(cluster: &Cluster, name: &str, spec: Value) -> String {
     let mut object = json!({
@@ -68,6 +69,15 @@ fn ready(cluster: &Cluster, path: &str, expected: &str) -> String {
     text(&condition(&cluster.wait_for_condition(path, "Ready", expected), "Ready")["message"]).into()
 }
 
+/// Waits for `Ready` to read as `expected`, with a message that contains `part`.
+#[track_caller]
+fn ready_saying(cluster: &Cluster, path: &str, expected: &str, part: &str) {
+    wait::until_ok(&format!("{part:?} in the message of {path}"), || {
+        let message = ready(cluster, path, expected);
+        if message.contains(part) { Ok(()) } else { Err(message) }
+    });
+}
+
 /// Deletes an object and waits until it is gone.
 #[track_caller]
 fn remove(cluster: &Cluster, path: &str) {
@@ -85,7 +95,7 @@ fn problems(cluster: &Cluster, path: &str) -> Vec<String> {
     lines
 }
 
-/// Returns its path.
+/// Creates a Service, and returns its path.
 fn add_service(cluster: &Cluster, namespace: &str, metadata: Value, spec: Value) -> String {
     let collection = format!("/api/v1/namespaces/{namespace}/services");
     cluster.create(&collection, &json!({"metadata": metadata, "spec": spec}));

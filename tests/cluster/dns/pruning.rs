@@ -12,7 +12,10 @@ fn publish(cluster: &Cluster, server: &Nameserver) -> (String, [String; 2]) {
     let provider = provide(cluster, "corp", server.spec(cluster));
     let bindings =
         ["a", "b"].map(|name| bind(cluster, name, pointing(&[&format!("{name}.example.com")], &["192.0.2.1"])));
-    bindings.iter().for_each(|path| drop(ready(cluster, path, "True")));
+    // Each object gets its finalizer before its status.
+    for path in bindings.iter().chain([&provider]) {
+        ready(cluster, path, "True");
+    }
     (provider, bindings)
 }
 
@@ -35,7 +38,7 @@ fn records_are_removed_though_the_secret_went_first() {
 }
 
 #[test]
-fn a_secret_that_the_operator_never_saw_hangs_no_deletion() {
+fn an_unseen_secret_blocks_no_deletion() {
     if !programs::needs(&["named"]) {
         return;
     }
@@ -49,5 +52,5 @@ fn a_secret_that_the_operator_never_saw_hangs_no_deletion() {
     wait::until_eq("the binding", || cluster.get(&first), Value::Null);
     remove(&cluster, &provider);
     remove(&cluster, &second);
-    assert!(cluster.events("corp").contains(&"Warning/RecordsLeft".into()));
+    wait::until("the warning", || cluster.events("corp").contains(&"Warning/RecordsLeft".into()));
 }

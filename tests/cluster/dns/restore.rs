@@ -12,7 +12,9 @@ use support::{
     wait,
 };
 
-use super::{ONLY_DNS, add_service, balance, bind, bind_in, edit, pointing, provide, ready, remove, throughout};
+use super::{
+    ONLY_DNS, add_service, balance, bind, bind_in, edit, pointing, provide, ready, ready_saying, remove, throughout,
+};
 
 const CONFIG: &str = "/apis/moorline.dev/v1alpha1/moorlineconfigs/default";
 const HOSTNAME: &str = "external-dns.alpha.kubernetes.io/hostname";
@@ -42,11 +44,11 @@ fn bind_server() -> Option<Nameserver> {
 }
 
 /// Makes prod/shop hold the names, and dev/shop want them. Returns their paths.
-fn dispute(cluster: &Cluster, names: &[&str]) -> [String; 2] {
-    [("prod", "192.0.2.1", "True"), ("dev", "192.0.2.2", "False/Conflict")].map(|(namespace, target, verdict)| {
+fn create_conflict(cluster: &Cluster, names: &[&str]) -> [String; 2] {
+    [("prod", "192.0.2.1", "True"), ("dev", "192.0.2.2", "False/Conflict")].map(|(namespace, target, condition)| {
         cluster.add_namespace(namespace);
         let path = bind_in(cluster, namespace, "shop", pointing(names, &[target]));
-        ready(cluster, &path, verdict);
+        ready(cluster, &path, condition);
         path
     })
 }
@@ -61,7 +63,9 @@ fn a_restore_into_a_new_cluster_changes_no_record() {
     let nodes =
         bind(&cluster, "nodes", json!({"names": ["all.example.com", "{node}.example.com"], "source": {"nodes": {}}}));
     ready(&cluster, &nodes, "True");
-    let [prod, dev] = dispute(&cluster, &["shop.example.com", "shop.moorline.internal"]);
+    let [prod, dev] = create_conflict(&cluster, &["shop.example.com", "shop.moorline.internal"]);
+    // The annotation with the owner ID is written before the status.
+    ready(&cluster, &provider, "True");
     let owner = cluster.get(&provider)["status"]["ownerID"].take();
     let [saved_provider, saved_nodes, saved_dev, saved_prod] =
         [&provider, &nodes, &dev, &prod].map(|p| save(&cluster, p));
@@ -71,7 +75,7 @@ fn a_restore_into_a_new_cluster_changes_no_record() {
     let mut operator = Operator::start(&cluster, &[ONLY_DNS]);
     server.spec(&cluster);
     saved_provider.restore(&cluster);
-    assert!(ready(&cluster, &provider, "True").contains("3 marked names that no binding wants are spared"));
+    ready_saying(&cluster, &provider, "True", "3 marked names that no binding wants are spared");
     assert_eq!(cluster.get(&provider)["status"]["ownerID"], owner);
     operator.relaunch();
     saved_nodes.restore(&cluster);
@@ -118,7 +122,7 @@ fn a_restore_keeps_names_at_the_older_of_two_providers() {
 }
 
 #[test]
-fn the_holder_of_a_released_backup_keeps_its_name_though_the_provider_comes_last() {
+fn a_restored_finalizer_marks_the_holder() {
     let Some(server) = bind_server() else { return };
     let cluster = Cluster::start();
     let _operator = Operator::start(&cluster, &[ONLY_DNS]);
@@ -143,7 +147,7 @@ fn the_holder_of_a_released_backup_keeps_its_name_though_the_provider_comes_last
 }
 
 #[test]
-fn a_restored_binding_that_goes_before_it_had_a_value_leaves_the_record() {
+fn deleting_a_restored_binding_early_leaves_the_record() {
     let Some(server) = bind_server() else { return };
     let cluster = Cluster::start();
     let operator = Operator::start(&cluster, &[ONLY_DNS]);
@@ -160,10 +164,10 @@ fn a_restored_binding_that_goes_before_it_had_a_value_leaves_the_record() {
     saved.iter().for_each(|object| object.restore(&cluster));
     let _operator = Operator::start(&cluster, &[ONLY_DNS]);
     ready(&cluster, &path, "False/NoAddresses");
-    // As the garbage collector does to a derived binding that is restored with its old owner reference.
+    // As the garbage collector does to a generated binding that is restored with its old owner reference.
     remove(&cluster, &path);
     ready(&cluster, &bind(&cluster, "later", pointing(&["later.example.com"], &["192.0.2.1"])), "True");
-    assert!(ready(&cluster, &provider, "True").contains("1 marked name"));
+    ready_saying(&cluster, &provider, "True", "1 marked name");
     assert_eq!(server.values("all.example.com", "A"), ["192.0.2.9"]);
 }
 
@@ -175,7 +179,7 @@ fn add_balanced_service(cluster: &Cluster, address: &str) -> String {
 }
 
 #[test]
-fn a_restored_derived_binding_is_taken_on_by_its_parent() {
+fn a_parent_adopts_its_restored_binding() {
     let cluster = Cluster::start();
     let operator = Operator::start(&cluster, &[ONLY_DNS, "--dns-annotations=external-dns"]);
     let (collection, service) =
@@ -193,10 +197,8 @@ fn a_restored_derived_binding_is_taken_on_by_its_parent() {
     wait::until_eq("its owner", owner, cluster.get(&service)["metadata"]["uid"].take());
     cluster.patch(&service, &json!({"metadata": {"annotations": {HOSTNAME: "www.moorline.internal"}}}));
     dns::wait_for(operator.dns, "www.moorline.internal", "A", &["192.0.2.2"]);
-    assert_eq!(
-        (cluster.list(&collection).len(), dns::values(operator.dns, "web.moorline.internal", "A").len()),
-        (1, 0)
-    );
+    dns::wait_for(operator.dns, "web.moorline.internal", "A", &[]);
+    assert_eq!(cluster.list(&collection).len(), 1);
 }
 
 #[test]
@@ -234,6 +236,7 @@ fn deleted_crds_remove_no_record() {
     let path = bind(&cluster, "shop", pointing(&["shop.example.com", "shop.moorline.internal"], &["192.0.2.1"]));
     add_balanced_service(&cluster, "192.0.2.1");
     ready(&cluster, &path, "True");
+    ready(&cluster, &provider, "True");
     dns::wait_for(operator.dns, "web.moorline.internal", "A", &["192.0.2.1"]);
     let (saved, serial) = ([&provider, &path].map(|path| save(&cluster, path)), server.serial());
     let is_served = |name: &str| dns::values(operator.dns, name, "A") == ["192.0.2.1"];
@@ -243,7 +246,7 @@ fn deleted_crds_remove_no_record() {
         || {
             ["dnsbindings", "dnsproviders"].into_iter().for_each(|plural| delete_crd(&cluster, plural));
             cluster.install();
-            wait::until_eq("the derived binding", || cluster.list(&format!("{API}/dnsbindings")).len(), 1);
+            wait::until_eq("the generated binding", || cluster.list(&format!("{API}/dnsbindings")).len(), 1);
             saved.iter().for_each(|object| object.restore(&cluster));
             ready(&cluster, &provider, "True");
             ready(&cluster, &path, "True");
@@ -263,7 +266,7 @@ fn a_restart_while_the_crd_is_gone_removes_no_record() {
     delete_crd(&cluster, "dnsbindings");
     operator.relaunch();
     cluster.install();
-    wait::until("the name to be spared", || ready(&cluster, &provider, "True").contains("spared"));
+    ready_saying(&cluster, &provider, "True", "spared");
     assert_eq!(server.values("web.example.com", "A"), ["192.0.2.1"]);
 }
 
@@ -299,7 +302,7 @@ fn a_secondary_follows_a_restore_of_etcd() {
 }
 
 #[test]
-fn deletions_that_come_together_share_a_look_at_the_crd() {
+fn a_burst_of_deletions_shares_its_crd_reads() {
     let cluster = Cluster::start();
     let mut operator = Operator::start(&cluster, &[ONLY_DNS]);
     let name = |number: u32| format!("n{number:03}.moorline.internal");
@@ -308,16 +311,16 @@ fn deletions_that_come_together_share_a_look_at_the_crd() {
     }
     dns::wait_for(operator.dns, &name(199), "A", &["192.0.2.1"]);
     cluster.settled_writes();
-    let looks = || {
+    let crd_reads = || {
         let requests = cluster.requests_by(":moorline-operator");
         requests.iter().filter(|request| request.contains("/customresourcedefinitions/dnsbindings")).count()
     };
-    let before = looks();
+    let before = crd_reads();
 
     // While the operator is paused, the events pile up as they do behind a slow API server.
     operator.process.signal(Signal::STOP);
     cluster.delete(&format!("{API}/namespaces/default/dnsbindings"));
     operator.process.signal(Signal::CONT);
     dns::wait_for(operator.dns, &name(199), "A", &[]);
-    assert!(looks() - before < 50, "{} looks", looks() - before);
+    assert!(crd_reads() - before < 50, "{} reads", crd_reads() - before);
 }

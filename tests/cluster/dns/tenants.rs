@@ -1,13 +1,14 @@
-//! What a tenant is told, and what is told of tenants.
+//! What a tenant may publish, what a tenant is told, and the metrics about tenants.
 
 use serde_json::json;
 use support::{
     cluster::Cluster,
+    dns,
     operator::{Operator, http_get},
     programs, wait,
 };
 
-use super::{ONLY_DNS, bind, edit, pointing, provide, ready, remove};
+use super::{ONLY_DNS, bind, bind_in, edit, pointing, provide, ready, remove};
 
 #[test]
 fn failed_bindings_are_counted_while_they_fail() {
@@ -26,13 +27,31 @@ fn failed_bindings_are_counted_while_they_fail() {
 }
 
 #[test]
-fn a_name_that_is_not_allowed_is_told_which_are() {
+fn not_allowed_lists_the_allowed_names() {
     let cluster = Cluster::start();
     let _operator = Operator::start(&cluster, &[ONLY_DNS]);
     let allowed = ["*.{namespace}.moorline.internal"];
     provide(&cluster, "own", json!({"zones": ["moorline.internal"], "allowedNames": allowed, "builtin": {}}));
     let path = bind(&cluster, "all", pointing(&["*.moorline.internal"], &["192.0.2.1"]));
     assert!(ready(&cluster, &path, "False/NotAllowed").contains("It allows *.default.moorline.internal."));
+}
+
+#[test]
+fn a_provider_serves_only_selected_namespaces() {
+    let cluster = Cluster::start();
+    let operator = Operator::start(&cluster, &[ONLY_DNS]);
+    let selector = json!({"matchLabels": {"dns": "public"}});
+    provide(&cluster, "public", json!({"zones": ["example.com"], "namespaceSelector": selector, "builtin": {}}));
+    cluster.add_namespace("tenant");
+    let path = bind_in(&cluster, "tenant", "web", pointing(&["web.example.com"], &["192.0.2.1"]));
+    for (label, condition, expected) in
+        [("no", "False/NotAllowed", &[][..]), ("public", "True", &["192.0.2.1"]), ("no", "False/NotAllowed", &[])]
+    {
+        cluster.kubectl(&format!("label --overwrite namespace tenant dns={label}"));
+        ready(&cluster, &path, condition);
+        // The built-in server is updated before the status is written.
+        assert_eq!(dns::values(operator.dns, "web.example.com", "A"), expected);
+    }
 }
 
 #[test]
