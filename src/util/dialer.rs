@@ -56,10 +56,6 @@ impl Dialer {
         Self { rules: ProxyRules::direct().into(), cluster_roots: Arc::default() }
     }
 
-    pub fn from_environment() -> Self {
-        Self { rules: ProxyRules::new(None).into(), cluster_roots: Arc::default() }
-    }
-
     /// Follows the kubeconfig's `proxy-url` if it has one, and otherwise the environment.
     pub fn for_cluster(config: &kube::Config) -> Self {
         let cluster_roots = config.root_cert.iter().flatten().cloned().map(CertificateDer::from).collect();

@@ -35,7 +35,7 @@ use holders::{Holders, end_of_grace};
 use jobs::Jobs;
 use k8s_openapi::jiff::Timestamp;
 use nodes::Nodes;
-pub use providers::{MARKER_LABEL, Provider, Providers, type_name};
+pub use providers::{Provider, Providers, type_name};
 use quota::Quota;
 
 use super::{

@@ -1,4 +1,6 @@
-//! What a provider is known to hold, so that a change needs no read. Reads fill it while changes go on.
+//! A cache of what a provider holds, so that a change needs no read first.
+//!
+//! The resync fills the cache while changes are being written, so a read must not overwrite a newer write.
 
 use std::collections::{HashMap, HashSet};
 
@@ -10,7 +12,7 @@ pub struct Known<Held>(Mutex<State<Held>>);
 
 struct State<Held> {
     held: HashMap<Name, Held>,
-    /// During a read, the names that have been changed since it began. What it finds of them is out of date.
+    /// The names that were written since the current read began. `None` between reads.
     changed: Option<HashSet<Name>>,
 }
 
@@ -29,16 +31,17 @@ impl<Held> Known<Held> {
         self.0.lock().held.keys().cloned().collect()
     }
 
+    /// Removes the entry while its name is being planned, so that a failed change leaves no stale entry.
     pub fn take(&self, name: &Name) -> Option<Held> {
         self.0.lock().held.remove(name)
     }
 
-    /// For a name that was taken and not changed.
+    /// Undoes [`Self::take`] for a name that was not changed. A newer entry wins.
     pub fn put_back(&self, name: &Name, held: Held) {
         self.0.lock().held.entry(name.clone()).or_insert(held);
     }
 
-    /// For a name that has been changed, or may have been. `None` if it must be read before the next change.
+    /// Records a write, or a possible write. With `None`, the name is read again before its next change.
     pub fn set(&self, name: &Name, held: Option<Held>) {
         let state = &mut *self.0.lock();
         if let Some(changed) = &mut state.changed {
@@ -54,6 +57,7 @@ impl<Held> Known<Held> {
         self.0.lock().changed = Some(HashSet::new());
     }
 
+    /// Stores what a read found, except for the names that were written meanwhile.
     pub fn end_read(&self, found: impl IntoIterator<Item = (Name, Held)>) {
         let state = &mut *self.0.lock();
         let changed = state.changed.take().unwrap_or_default();

@@ -1,101 +1,142 @@
-//! The outside places that hold records, behind one trait. The unit of change is one name.
+//! The external systems that store DNS records, behind the [`Provider`] trait. The unit of change is one name.
+//!
+//! # Adding a provider
+//!
+//! 1. Add its settings to `DnsProviderSpec` in `api/dns_provider.rs`, and to the validation rule there.
+//! 2. Create a folder here with two files. `config.rs` implements [`Settings`] for those settings, and parses them
+//!    and their Secrets. `mod.rs` implements [`Provider`].
+//! 3. Register it in `registration.rs`, the only file that lists all providers.
+//! 4. Run the conformance test in `tests/cluster/dns/conformance.rs` against it.
+//!
+//! [`http`] is the client for an HTTP API. [`registry`] tracks ownership with TXT records, for any provider that
+//! stores ordinary zones. [`Session`] batches changes and isolates a rejected one, so a provider does neither.
 
 mod consul;
 mod dns_endpoint;
-mod http;
-mod known;
-pub mod registry;
 mod rfc2136;
 mod route53;
+
+mod config;
+mod error;
+mod http;
+mod known;
+mod policy;
+mod registration;
+pub mod registry;
 mod secrets;
 mod session;
 
 use std::{collections::HashMap, sync::Arc};
 
+pub use config::ProviderConfig;
+pub use error::Error;
+use error::{held_by, invalid};
 pub use known::Known;
-pub use secrets::{Secret, Secrets, secret_names};
+pub(super) use registration::with_provider;
+pub use registration::{Any, secret_names, type_name};
+pub use secrets::{Secret, Secrets};
 use serde::Serialize;
 pub use session::{Round, Session, Task};
 
-use super::{model, model::Wanted, name::Name, records::ProviderError};
-use crate::{
-    api::reasons::dns::DnsReason,
-    controller::writer::Writer,
-    k8s::{
-        cache::CacheFactory,
-        error::{ApiError, ErrorClass},
-    },
-};
+use super::{model::Wanted, name::Name, records::ProviderError};
+use crate::{controller::writer::Writer, k8s::cache::CacheFactory};
 
+/// One provider's own block of a DnsProvider's spec, such as `spec.consul`.
+trait Settings {
+    /// The name of the block's field, which `status.type` shows.
+    fn type_name(&self) -> &'static str;
+
+    /// The Secrets that the block refers to. They are watched, and passed to the provider in [`Setup::secrets`].
+    fn secret_names(&self) -> Vec<&String>;
+
+    /// The most addresses, per name and IP family, that one atomic change can carry.
+    fn address_limit(&self) -> u32 {
+        u32::MAX
+    }
+}
+
+/// Everything that a provider is constructed from.
+pub struct Setup<'a> {
+    pub provider: &'a Arc<ProviderConfig>,
+    /// The owner ID that marks this cluster's records.
+    pub owner: &'a str,
+    pub secrets: Secrets,
+    pub cache_factory: &'a CacheFactory,
+    /// `None` if the provider is only read, as by `moorline plan`.
+    pub writer: Option<Writer>,
+}
+
+/// A client of one external system.
 pub trait Provider {
-    /// What it has at one name, whoever's that is.
+    /// What the system holds at one name, in the provider's own terms. It may include other owners' records.
     type Held: Clone;
 
-    /// Another client of the same server, which can read while this one writes.
+    /// A second client of the same system, so that a slow listing delays no write.
     fn reader(&self) -> Self;
 
-    /// Cheap, and changes nothing.
+    /// Checks that the system is reachable and accepts the credentials. It must be cheap and change nothing.
     async fn check(&mut self) -> Result<(), Error>;
 
-    /// Reads everything.
-    async fn list(&mut self, wanted: &[Name]) -> Result<Survey<Self::Held>, Error>;
+    /// Reads the `wanted` names and every name that this provider owns.
+    async fn list(&mut self, wanted: &[Name]) -> Result<Listing<Self::Held>, Error>;
 
+    /// Reads one name.
     async fn get(&mut self, name: &Name) -> Result<Self::Held, Error>;
 
-    /// What it should have instead, or `None` if all is well. `wanted` has at least one value.
+    /// Decides, without I/O, what the name should hold. `wanted` has at least one value, or is `None` to delete.
     fn plan(&self, name: &Name, held: &Self::Held, wanted: Option<&Wanted>) -> Planned<Self::Held>;
 
     /// One line for each value, for `moorline plan`.
     fn describe(name: &Name, held: &Self::Held) -> Vec<String>;
 
-    /// The share of one request that a change takes.
-    fn load(change: &Change<Self::Held>) -> f64;
+    /// The fraction of one request's capacity that a change takes up.
+    fn request_share(change: &Change<Self::Held>) -> f64;
 
-    /// Makes changes whose loads add up to at most 1, or one that is larger.
+    /// Writes a batch of changes whose shares add up to at most 1, or a single larger change.
     async fn apply(&mut self, changes: &[Change<Self::Held>]) -> Result<(), Error>;
 
-    /// Waits for an outside edit, where the provider tells of those.
+    /// Waits until a name is edited, if the system can be watched. Otherwise the periodic resync finds the edit.
     async fn edited(&mut self) -> Name {
         std::future::pending().await
     }
 
-    /// The only call for a deleted DnsProvider whose records are to stay.
+    /// Lets the records outlive a deleted DnsProvider that retains them. No other method is called in that case.
     async fn keep(&mut self) -> Result<(), Error> {
         Ok(())
     }
 
-    /// The last call for a deleted DnsProvider whose records are gone.
+    /// Cleans up after the last record of a deleted DnsProvider has been removed.
     async fn retire(&mut self) -> Result<(), Error> {
         Ok(())
     }
 }
 
+/// The action to take and what the name holds afterwards. `None` if the name needs no change.
 pub type Planned<Held> = Result<Option<(Verb, Held)>, ProviderError>;
 
-pub struct Survey<Held> {
-    /// The wanted names and all that are marked as ours, as far as they could be read.
+/// The result of [`Provider::list`].
+pub struct Listing<Held> {
+    /// A wanted name is absent only if it could not be listed. The caller then uses [`Provider::get`].
     pub held: HashMap<Name, Held>,
-    /// Says what could not be read.
+    /// Tells the user what could not be listed. Empty if the listing is complete.
     pub remark: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+/// What a change does to a name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::IntoStaticStr)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Verb {
     Create,
     Change,
+    /// Takes the name over from external-dns, another owner ID or another DnsProvider.
     Adopt,
     Delete,
 }
 
 impl Verb {
     pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Create => "create",
-            Self::Change => "change",
-            Self::Adopt => "adopt",
-            Self::Delete => "delete",
-        }
+        self.into()
     }
 }
 
@@ -104,97 +145,4 @@ pub struct Change<Held> {
     pub verb: Verb,
     pub old: Held,
     pub new: Held,
-}
-
-/// A message must be the same each time that its cause is, or the status would never settle.
-#[derive(Debug, PartialEq)]
-pub enum Error {
-    /// Nothing will work until this is mended.
-    Down(ProviderError),
-    /// This request was refused, and others may go through.
-    Rejected(ProviderError),
-}
-
-impl From<ApiError> for Error {
-    fn from(error: ApiError) -> Self {
-        match (&error, error.class()) {
-            (ApiError::KindMissing(_), _) => Self::down(
-                DnsReason::ZoneRefused,
-                "The cluster does not serve DNSEndpoints. Install external-dns's CRD.",
-            ),
-            (ApiError::Forbidden(_), _) => Self::down(DnsReason::Unauthorized, error.to_string()),
-            (_, ErrorClass::Transient) => Self::down(DnsReason::Unreachable, error.to_string()),
-            _ => Self::rejected(error.to_string()),
-        }
-    }
-}
-
-impl Error {
-    fn down(reason: DnsReason, message: impl Into<String>) -> Self {
-        Self::Down(ProviderError::new(reason, message))
-    }
-
-    fn rejected(message: impl Into<String>) -> Self {
-        Self::Rejected(ProviderError::new(DnsReason::ProviderError, message))
-    }
-
-    pub fn into_fault(self) -> ProviderError {
-        let (Self::Down(fault) | Self::Rejected(fault)) = self;
-        fault
-    }
-}
-
-fn held_by(rival: &str) -> ProviderError {
-    ProviderError::new(
-        DnsReason::Conflict,
-        format!("A binding holds this name through DnsProvider {rival}. Choose another, or remove it there."),
-    )
-}
-
-fn invalid(message: impl Into<String>) -> ProviderError {
-    ProviderError::new(DnsReason::Invalid, message)
-}
-
-/// What a provider is made from.
-pub struct Setup<'a> {
-    pub provider: &'a Arc<model::Provider>,
-    pub owner: &'a str,
-    pub secrets: Secrets,
-    pub cache_factory: &'a CacheFactory,
-    /// `None` for one that only reads.
-    pub writer: Option<Writer>,
-}
-
-/// A provider of any type.
-pub enum Any {
-    Rfc2136(rfc2136::Rfc2136),
-    Consul(consul::Consul),
-    Route53(route53::Route53),
-    DnsEndpoint(dns_endpoint::DnsEndpoint),
-}
-
-/// Evaluates `$work` with `$provider` bound to the provider inside an [`Any`].
-macro_rules! with_provider {
-    ($any:expr, |$provider:ident| $work:expr) => {
-        match $any {
-            $crate::dns::providers::Any::Rfc2136($provider) => $work,
-            $crate::dns::providers::Any::Consul($provider) => $work,
-            $crate::dns::providers::Any::Route53($provider) => $work,
-            $crate::dns::providers::Any::DnsEndpoint($provider) => $work,
-        }
-    };
-}
-pub(super) use with_provider;
-
-impl Any {
-    pub async fn new(setup: Setup<'_>) -> Result<Self, ProviderError> {
-        let spec = &setup.provider.spec;
-        match (&spec.rfc2136, &spec.consul, &spec.route53, &spec.dns_endpoint) {
-            (Some(spec), ..) => rfc2136::Rfc2136::new(spec, &setup).map(Self::Rfc2136),
-            (_, Some(spec), ..) => consul::Consul::new(spec, &setup).map(Self::Consul),
-            (_, _, Some(spec), _) => route53::Route53::new(spec, &setup).await.map(Self::Route53),
-            (.., Some(spec)) => Ok(Self::DnsEndpoint(dns_endpoint::DnsEndpoint::new(spec, &setup))),
-            _ => Err(invalid("It names no server that this release knows. Mend it, or upgrade Moorline.")),
-        }
-    }
 }

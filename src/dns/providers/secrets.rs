@@ -1,4 +1,4 @@
-//! The Secrets that a provider names. No message here holds a value.
+//! Reads values from the Secrets that a DnsProvider refers to. No error message contains a value.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -6,7 +6,7 @@ use k8s_openapi::ByteString;
 use serde::Deserialize;
 
 use crate::{
-    api::{DnsProviderSpec, SecretKeyRef, reasons::dns::DnsReason},
+    api::{SecretKeyRef, reasons::dns::DnsReason},
     dns::records::ProviderError,
 };
 
@@ -18,43 +18,26 @@ pub struct Secret {
 
 pub struct Secrets {
     pub namespace: Arc<str>,
-    /// By name. Those that do not exist are left out.
+    /// The Secrets that exist, by name.
     pub found: BTreeMap<String, Arc<Secret>>,
 }
 
-pub fn secret_names(spec: &DnsProviderSpec) -> Vec<&String> {
-    let consul = spec.consul.as_ref();
-    let names = [
-        spec.rfc2136.as_ref().and_then(|server| Some(&server.tsig.as_ref()?.secret_ref.name)),
-        consul.and_then(|consul| Some(&consul.token_secret_ref.as_ref()?.name)),
-        consul.and_then(|consul| Some(&consul.tls_secret_ref.as_ref()?.name)),
-        spec.route53.as_ref().and_then(|route53| Some(&route53.credentials_secret_ref.as_ref()?.name)),
-    ];
-    names.into_iter().flatten().collect()
-}
-
 impl Secrets {
-    /// Without the white space around it, such as the newline that `echo` adds.
+    /// The Secret must exist, but may lack the key. The value is trimmed, since `echo` adds a newline.
     pub fn optional(&self, name: &str, key: &str) -> Result<Option<&[u8]>, ProviderError> {
-        let secret = self.found.get(name).ok_or_else(|| {
-            ProviderError::new(
-                DnsReason::SecretNotFound,
-                format!("The Secret {}/{name} does not exist. Make it there.", self.namespace),
-            )
-        })?;
+        let secret = self.found.get(name).ok_or_else(|| self.not_found(name, "does not exist. Create it."))?;
         Ok(secret.data.get(key).map(|value| value.0.trim_ascii()).filter(|value| !value.is_empty()))
     }
 
     pub fn required(&self, name: &str, key: &str) -> Result<&[u8], ProviderError> {
-        self.optional(name, key)?.ok_or_else(|| {
-            ProviderError::new(
-                DnsReason::SecretNotFound,
-                format!("The Secret {}/{name} has no value for {key}. Add it.", self.namespace),
-            )
-        })
+        self.optional(name, key)?.ok_or_else(|| self.not_found(name, &format!("has no value for {key}. Add it.")))
     }
 
     pub fn value(&self, reference: &SecretKeyRef) -> Result<&[u8], ProviderError> {
         self.required(&reference.name, &reference.key)
+    }
+
+    fn not_found(&self, name: &str, problem: &str) -> ProviderError {
+        ProviderError::new(DnsReason::SecretNotFound, format!("The Secret {}/{name} {problem}", self.namespace))
     }
 }

@@ -1,4 +1,4 @@
-//! The parts of Consul's API that Moorline uses. The meta keys are a stored format.
+//! The JSON of Consul's catalog and transaction APIs. The meta keys and the instance IDs are a stored format.
 
 use std::collections::BTreeMap;
 
@@ -9,11 +9,12 @@ use crate::dns::{hash::stable_hash, records::Records};
 pub const VERSION: (&str, &str) = ("moorline-version", "1");
 pub const OWNER: &str = "moorline-owner";
 pub const PROVIDER: &str = "moorline-provider";
-/// The name that an instance stands for, with its zone.
+/// The full DNS name that an instance was registered for.
 pub const NAME: &str = "moorline-name";
 
 pub type Meta = BTreeMap<String, String>;
 
+/// The metadata that marks a node or an instance as Moorline's, with `pairs` added.
 pub fn marked<const N: usize>(pairs: [(&str, &str); N]) -> Meta {
     let all = [VERSION, ("external-source", "moorline")].into_iter().chain(pairs);
     all.map(|(key, value)| (key.into(), value.into())).collect()
@@ -42,7 +43,7 @@ pub struct Instance {
     pub meta: Meta,
 }
 
-/// One for each value, by ID.
+/// The desired instances of a name, one for each value, by ID.
 pub fn instances(owner: &str, provider: &str, name: &str, records: &Records) -> BTreeMap<String, Instance> {
     let (service, port) = (name.split('.').next().unwrap_or(name), records.port.unwrap_or(0));
     let instance = |address: String| {
@@ -60,7 +61,7 @@ pub struct Node {
     pub address: String,
     #[serde(deserialize_with = "or_empty")]
     pub meta: Meta,
-    /// For `cas`, 0 means that the node must not exist.
+    /// In a check-and-set (`cas`) operation, 0 means that the node must not exist.
     pub modify_index: u64,
 }
 
@@ -72,6 +73,7 @@ pub struct NodeServices {
     pub services: BTreeMap<String, Instance>,
 }
 
+/// One operation of a transaction.
 #[derive(Serialize)]
 #[serde(rename_all_fields = "PascalCase")]
 pub enum Operation<'a> {
@@ -79,15 +81,16 @@ pub enum Operation<'a> {
     Service { verb: &'static str, node: &'a str, service: &'a Instance },
 }
 
+/// The response to a transaction that Consul rolled back.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct Rollback {
-    pub errors: Vec<Cause>,
+    pub errors: Vec<OperationError>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct Cause {
+pub struct OperationError {
     pub what: String,
 }
 

@@ -1,139 +1,128 @@
-//! Service instances in a Consul catalog, all on one node that no agent runs, so that anti-entropy leaves them be.
+//! Registers each name as a service in a Consul catalog.
+//!
+//! All instances go on one synthetic node. No agent runs that node, so Consul's anti-entropy never removes them.
 
 mod catalog;
+mod config;
 
 use std::collections::{BTreeMap, HashMap};
 
 use bytes::Bytes;
 use catalog::{Instance, Node, NodeServices, Operation};
-use http::{HeaderValue, Method, Request};
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use config::Config;
+use http::{Method, Request, StatusCode};
 
 use super::{
-    Change, Error, Planned, Provider, Setup, Survey, Verb,
-    http::{HttpClient, TlsFiles, base_url, excerpt},
-    invalid,
+    Change, Error, Listing, Planned, Provider, Setup, Verb, Wanted, held_by,
+    http::{excerpt, url_encoded},
 };
 use crate::{
     api::{ConsulProvider, reasons::dns::DnsReason},
-    dns::{model::Wanted, name::Name, records::ProviderError},
+    dns::{name::Name, records::ProviderError},
 };
 
-/// Consul before 1.14 takes 64 operations in a transaction, and one is kept for the node.
+/// Consul before 1.14 allows 64 operations in a transaction. One is reserved for creating the node.
 const MAX_OPERATIONS: usize = 63;
 
-/// The instances of one service that are ours or may be adopted, by ID.
+/// The instances of one service that have our owner ID or an adoptable one, by ID.
 type Held = BTreeMap<String, Instance>;
 
 #[derive(Clone)]
 pub struct Consul {
-    http: HttpClient,
-    url: String,
-    token: Option<HeaderValue>,
+    config: Config,
     node: Node,
+    /// As of the last read or write.
     node_exists: bool,
     owner: String,
+    /// The DnsProvider's name.
     provider: String,
-    adoptable: Vec<String>,
+    adoptable_owners: Vec<String>,
 }
 
 impl Consul {
     pub fn new(spec: &ConsulProvider, setup: &Setup) -> Result<Self, ProviderError> {
-        let Setup { secrets, owner, provider, .. } = setup;
-        let mut tls = TlsFiles::default();
-        if let Some(secret) = &spec.tls_secret_ref {
-            tls.ca = secrets.optional(&secret.name, "ca.crt")?;
-            if let Some(certificate) = secrets.optional(&secret.name, "tls.crt")? {
-                tls.certificate_and_key = Some((certificate, secrets.required(&secret.name, "tls.key")?));
-            }
-        }
-        let (scheme, port) = if spec.tls_secret_ref.is_some() { ("https", 8501) } else { ("http", 8500) };
-        let token = spec.token_secret_ref.as_ref().map(|reference| {
-            HeaderValue::from_bytes(secrets.value(reference)?)
-                .map_err(|_| invalid("The ACL token holds characters that no token has. Store only its SecretID."))
-        });
-        let name = match spec.node_name.trim() {
-            "" => format!("moorline-{owner}"),
-            name => name.into(),
-        };
-        let node = Node { node: name, address: "127.0.0.1".into(), meta: catalog::marked([]), modify_index: 0 };
+        let config = Config::parse(spec, setup)?;
+        let meta = catalog::marked([]);
+        let adoptable = setup.provider.spec.adopt.iter().flat_map(|adopt| &adopt.owners);
         Ok(Self {
-            url: base_url(&spec.address, scheme, Some(port))?,
-            http: HttpClient::new(&tls)?,
-            token: token.transpose()?,
-            node,
+            node: Node { node: config.node_name.clone(), address: "127.0.0.1".into(), meta, modify_index: 0 },
+            config,
             node_exists: false,
-            owner: (*owner).into(),
-            provider: provider.name.to_string(),
-            adoptable: provider.spec.adopt.iter().flat_map(|adopt| &adopt.owners).map(|id| id.trim().into()).collect(),
+            owner: setup.owner.into(),
+            provider: setup.provider.name.to_string(),
+            adoptable_owners: adoptable.map(|id| id.trim().into()).collect(),
         })
     }
 
     async fn call(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Bytes, Error> {
-        let mut request = Request::builder().method(method).uri(format!("{}/v1/{path}", self.url));
-        if let Some(token) = &self.token {
+        let mut request = Request::builder().method(method).uri(format!("{}/v1/{path}", self.config.url));
+        if let Some(token) = &self.config.token {
             request = request.header("x-consul-token", token);
         }
         let request = request.body(body.into()).map_err(|error| Error::rejected(error.to_string()))?;
-        let (head, answer) = self.http.send(request).await?.into_parts();
-        let needs = || format!("It needs write access to the node {} and to each service.", self.node.node);
-        match head.status.as_u16() {
-            200 => Ok(answer),
-            401 | 403 => {
-                Err(Error::down(DnsReason::Unauthorized, format!("Consul refuses the ACL token. {}", needs())))
+        let (head, body) = self.config.http.send(request).await?.into_parts();
+        if head.status == StatusCode::OK { Ok(body) } else { Err(self.error_for(head.status, &body)) }
+    }
+
+    fn error_for(&self, status: StatusCode, body: &[u8]) -> Error {
+        let acl_remedy = format!("It needs write access to the node {} and to each service.", self.node.node);
+        match status {
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
+                Error::down(DnsReason::Unauthorized, format!("Consul refuses the ACL token. {acl_remedy}"))
             }
-            409 => {
-                let rollback: catalog::Rollback = serde_json::from_slice(&answer).unwrap_or_default();
-                let said = rollback.errors.first().map(|cause| excerpt(cause.what.as_bytes())).unwrap_or_default();
-                Err(Error::rejected(match said.contains("Permission denied") {
-                    true => format!("The ACL token may not make this change. {}", needs()),
-                    false => format!("Consul refuses the change: {said}"),
-                }))
+            StatusCode::CONFLICT => {
+                let rollback: catalog::Rollback = serde_json::from_slice(body).unwrap_or_default();
+                let cause = rollback.errors.first().map(|error| excerpt(error.what.as_bytes())).unwrap_or_default();
+                if cause.contains("Permission denied") {
+                    Error::rejected(format!("The ACL token may not make this change. {acl_remedy}"))
+                } else {
+                    Error::rejected(format!("Consul refuses the change: {cause}"))
+                }
             }
-            413 => Err(Error::rejected("The change is too large for Consul. Use fewer or shorter tags.")),
-            _ => Err(Error::down(
-                DnsReason::Unreachable,
-                format!(
-                    "{} answers {}: {}. Check consul.address, and Consul.",
-                    self.url,
-                    head.status,
-                    excerpt(&answer)
-                ),
-            )),
+            StatusCode::PAYLOAD_TOO_LARGE => {
+                Error::rejected("The change is too large for Consul. Use fewer or shorter tags.")
+            }
+            _ => {
+                let (url, cause) = (&self.config.url, excerpt(body));
+                let message = format!("{url} answers {status}: {cause}. Check consul.address, and Consul.");
+                Error::down(DnsReason::Unreachable, message)
+            }
         }
     }
 
-    /// Our node, with the instances of one service or of all. The names of services need no quoting.
-    async fn read(&mut self, service: Option<&str>) -> Result<Option<NodeServices>, Error> {
-        let encoded = |text: &str| utf8_percent_encode(text, NON_ALPHANUMERIC).to_string();
-        let filter = service.map(|service| format!("&filter={}", encoded(&format!("Service == \"{service}\""))));
-        let path = format!("catalog/node/{}?consistent{}", encoded(&self.node.node), filter.unwrap_or_default());
+    /// Reads our node, with the instances of one service or of all. `None` if the node does not exist.
+    async fn read_node(&mut self, service: Option<&str>) -> Result<Option<NodeServices>, Error> {
+        let node_name = &self.node.node;
+        let mut path = format!("catalog/node/{}?consistent", url_encoded(node_name));
+        if let Some(service) = service {
+            // A service's name is a DNS label, so it contains nothing to escape in the filter.
+            path += &format!("&filter={}", url_encoded(&format!("Service == \"{service}\"")));
+        }
         let found: Option<NodeServices> = serde_json::from_slice(&self.call(Method::GET, &path, Vec::new()).await?)
             .map_err(|_| Error::down(DnsReason::Unreachable, "The answer is not Consul's. Check consul.address."))?;
         if found.as_ref().is_some_and(|found| !catalog::is_marked(&found.node.meta)) {
-            let cure = "An agent would remove the instances there, so choose another consul.nodeName.";
-            return Err(Error::down(
-                DnsReason::Conflict,
-                format!("The Consul node {} is not Moorline's. {cure}", self.node.node),
-            ));
+            let remedy = "An agent would remove the instances there, so choose another consul.nodeName.";
+            let message = format!("The Consul node {node_name} is not Moorline's. {remedy}");
+            return Err(Error::down(DnsReason::Conflict, message));
         }
-        if std::mem::replace(&mut self.node_exists, found.is_some()) && found.is_none() {
-            return Err(Error::down(
-                DnsReason::Unreachable,
-                "Consul has lost Moorline's node. It is being filled again.",
-            ));
+        let node_was_lost = self.node_exists && found.is_none();
+        self.node_exists = found.is_some();
+        if node_was_lost {
+            // `Down` discards the cache, so that every name is registered again.
+            let message = "Consul has lost Moorline's node. Its services are being registered again.";
+            return Err(Error::down(DnsReason::Unreachable, message));
         }
         Ok(found)
     }
 
-    /// By the name that they stand for.
-    async fn instances(&mut self, service: Option<&str>) -> Result<HashMap<Name, Held>, Error> {
+    /// The instances that are ours or adoptable, grouped by DNS name.
+    async fn read_instances(&mut self, service: Option<&str>) -> Result<HashMap<Name, Held>, Error> {
         let mut held = HashMap::<_, Held>::new();
-        for (id, instance) in self.read(service).await?.into_iter().flat_map(|found| found.services) {
-            let owner = instance.meta.get(catalog::OWNER).filter(|_| catalog::is_marked(&instance.meta));
-            let name = instance.meta.get(catalog::NAME).and_then(|name| Name::parse(name).ok());
-            if let Some(name) =
-                name.filter(|_| owner.is_some_and(|id| *id == self.owner || self.adoptable.contains(id)))
+        for (id, instance) in self.read_node(service).await?.into_iter().flat_map(|found| found.services) {
+            if catalog::is_marked(&instance.meta)
+                && let Some(owner) = instance.meta.get(catalog::OWNER)
+                && (*owner == self.owner || self.adoptable_owners.contains(owner))
+                && let Some(Ok(name)) = instance.meta.get(catalog::NAME).map(|name| Name::parse(name))
             {
                 held.entry(name).or_default().insert(id, instance);
             }
@@ -152,7 +141,8 @@ impl Consul {
     }
 }
 
-/// Additions come first, so that a service that needs several transactions is never empty.
+/// The verb and the instance of each operation. Additions come first, so that a service is never empty
+/// between the transactions of a large change.
 fn edits(change: &Change<Held>) -> impl Iterator<Item = (&'static str, &Instance)> {
     let set = change.new.values().filter(|instance| change.old.get(&instance.id) != Some(instance));
     let gone = change.old.values().filter(|instance| !change.new.contains_key(&instance.id));
@@ -167,39 +157,41 @@ impl Provider for Consul {
     }
 
     async fn check(&mut self) -> Result<(), Error> {
-        self.read(Some("consul")).await.map(drop)
+        // Filtering for a service that our node lacks keeps the response small.
+        self.read_node(Some("consul")).await.map(drop)
     }
 
-    async fn list(&mut self, wanted: &[Name]) -> Result<Survey<Held>, Error> {
-        let mut held = self.instances(None).await?;
+    async fn list(&mut self, wanted: &[Name]) -> Result<Listing<Held>, Error> {
+        let mut held = self.read_instances(None).await?;
         for name in wanted {
             held.entry(name.clone()).or_default();
         }
-        Ok(Survey { held, remark: String::new() })
+        Ok(Listing { held, remark: String::new() })
     }
 
     async fn get(&mut self, name: &Name) -> Result<Held, Error> {
-        Ok(self.instances(name.split('.').next()).await?.remove(name).unwrap_or_default())
+        Ok(self.read_instances(name.split('.').next()).await?.remove(name).unwrap_or_default())
     }
 
     fn plan(&self, name: &Name, held: &Held, wanted: Option<&Wanted>) -> Planned<Held> {
-        let marks = |rival: &str| {
-            held.values().any(|instance| instance.meta.get(catalog::PROVIDER).is_some_and(|p| p == rival))
+        let Some(wanted) = wanted else {
+            let mut remaining = held.clone();
+            remaining.retain(|_, instance| !self.is_own(instance));
+            return Ok((remaining != *held).then_some((Verb::Delete, remaining)));
         };
-        if let Some(rival) = wanted.iter().flat_map(|wanted| &wanted.rivals).find(|rival| marks(rival)) {
-            return Err(super::held_by(rival));
+        for rival in &wanted.rivals {
+            if held.values().filter_map(|instance| instance.meta.get(catalog::PROVIDER)).any(|name| **name == **rival) {
+                return Err(held_by(rival));
+            }
         }
-        let mut new = held.clone();
-        match wanted {
-            Some(wanted) => new = catalog::instances(&self.owner, &self.provider, name, &wanted.records),
-            None => new.retain(|_, instance| !self.is_own(instance)),
-        }
-        let verb = match wanted {
-            None => Verb::Delete,
-            Some(_) if held.is_empty() => Verb::Create,
-            Some(_) if held.values().all(|instance| self.is_own(instance)) => Verb::Change,
-            Some(_) => Verb::Adopt,
+        let verb = if held.is_empty() {
+            Verb::Create
+        } else if held.values().all(|instance| self.is_own(instance)) {
+            Verb::Change
+        } else {
+            Verb::Adopt
         };
+        let new = catalog::instances(&self.owner, &self.provider, name, &wanted.records);
         Ok((new != *held).then_some((verb, new)))
     }
 
@@ -211,27 +203,34 @@ impl Provider for Consul {
         held.values().map(line).collect()
     }
 
-    fn load(change: &Change<Held>) -> f64 {
+    fn request_share(change: &Change<Held>) -> f64 {
         edits(change).count() as f64 / MAX_OPERATIONS as f64
     }
 
     async fn apply(&mut self, changes: &[Change<Held>]) -> Result<(), Error> {
-        for edits in changes.iter().flat_map(edits).collect::<Vec<_>>().chunks(MAX_OPERATIONS) {
-            let node = (!self.node_exists).then_some(Operation::Node { verb: "cas", node: &self.node });
-            let services =
-                edits.iter().map(|(verb, service)| Operation::Service { verb, node: &self.node.node, service });
-            self.transact(&node.into_iter().chain(services).collect::<Vec<_>>()).await?;
+        let all_edits: Vec<_> = changes.iter().flat_map(edits).collect();
+        for edits in all_edits.chunks(MAX_OPERATIONS) {
+            let mut operations = Vec::new();
+            if !self.node_exists {
+                operations.push(Operation::Node { verb: "cas", node: &self.node });
+            }
+            let node = &self.node.node;
+            operations.extend(edits.iter().map(|(verb, service)| Operation::Service { verb, node, service }));
+            self.transact(&operations).await?;
             self.node_exists = true;
         }
         Ok(())
     }
 
     async fn retire(&mut self) -> Result<(), Error> {
-        // Deleting a node deletes its instances, and a token may not see those of others on a node that is shared.
-        let is_default = self.node.node == format!("moorline-{}", self.owner);
-        match self.read(None).await?.filter(|found| is_default && found.services.is_empty()) {
-            Some(found) => self.transact(&[Operation::Node { verb: "delete-cas", node: &found.node }]).await,
-            None => Ok(()),
+        // Deleting a node deletes its instances. A node with a custom name may be shared with others whose instances
+        // the token cannot see, so only the default node is deleted.
+        let is_default = self.node.node == config::default_node_name(&self.owner);
+        match self.read_node(None).await? {
+            Some(found) if is_default && found.services.is_empty() => {
+                self.transact(&[Operation::Node { verb: "delete-cas", node: &found.node }]).await
+            }
+            _ => Ok(()),
         }
     }
 }

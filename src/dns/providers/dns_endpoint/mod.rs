@@ -1,17 +1,19 @@
-//! One DNSEndpoint object for each name, controlled by the binding that holds the name.
+//! Writes one DNSEndpoint object for each name, for external-dns to publish. The name's DnsBinding owns the object.
 
-use std::{collections::HashMap, sync::Arc};
+mod config;
+
+use std::sync::Arc;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
-use super::{Change, Error, Planned, Provider, Setup, Survey, Verb};
+use super::{Change, Error, Listing, Planned, Provider, Setup, Verb, Wanted};
 use crate::{
     api::{DnsEndpointProvider, reasons::dns::DnsReason},
     controller::writer::{PatchType, Writer},
-    dns::{hash::stable_hash, model::Wanted, name::Name, records::Value},
+    dns::{hash::stable_hash, name::Name, records::Value},
     k8s::{
         cache::{Cache, Scope, Subscription},
         error::ApiError,
@@ -26,12 +28,13 @@ use crate::{
 };
 
 static DNS_ENDPOINT: Kind = Kind::new("externaldns.k8s.io/v1alpha1", "DNSEndpoint", "dnsendpoints");
-/// Its value is a hash of the DnsProvider's name, which may be too long for a label.
+/// The value is a hash of the DnsProvider's name, because the name itself may be too long for a label.
 const PROVIDER_LABEL: &str = "moorline.dev/dns-provider";
 const NAME_ANNOTATION: &str = "moorline.dev/dns-name";
 
+/// A DNSEndpoint in the cache.
 #[derive(PartialEq, Deserialize)]
-struct Stored {
+struct CachedObject {
     metadata: Meta,
     #[serde(default)]
     spec: Spec,
@@ -53,28 +56,30 @@ struct Endpoint {
     targets: Vec<String>,
 }
 
+/// The parts of a DNSEndpoint that Moorline sets.
 #[derive(Clone, PartialEq)]
 pub struct Object {
     key: ObjectKey,
-    /// The name and UID of its binding.
+    /// The name and UID of the DnsBinding that owns the object.
     owner: Option<(String, String)>,
     spec: Spec,
 }
 
-/// More than one only while a name moves between namespaces.
+/// A name has several objects only while it moves between namespaces.
 type Held = Vec<Object>;
 
 pub struct DnsEndpoint {
-    cache: Cache<Stored>,
+    cache: Cache<CachedObject>,
     by_name: Arc<Mutex<MultiMap<Name, ObjectKey>>>,
     edits: mpsc::UnboundedReceiver<Name>,
     writer: Option<Writer>,
+    /// The value of [`PROVIDER_LABEL`].
     label: String,
     srv_final_dot: bool,
     subscription: Arc<Subscription>,
 }
 
-impl Stored {
+impl CachedObject {
     fn name(&self) -> Option<Name> {
         Name::parse(self.metadata.annotations.get(NAME_ANNOTATION)?).ok()
     }
@@ -88,17 +93,21 @@ impl DnsEndpoint {
     pub fn new(spec: &DnsEndpointProvider, setup: &Setup) -> Self {
         let label = format!("{:016x}", stable_hash(&*setup.provider.name));
         let scope = Scope::all(&DNS_ENDPOINT).with_labels(&format!("{PROVIDER_LABEL}={label}"));
-        let (cache, by_name) = (setup.cache_factory.cache::<Stored>(scope), Arc::<Mutex<MultiMap<_, _>>>::default());
-        let ((sender, edits), index, own) = (mpsc::unbounded_channel(), by_name.clone(), label.clone());
+        let cache = setup.cache_factory.cache::<CachedObject>(scope);
+        let by_name = Arc::<Mutex<MultiMap<_, _>>>::default();
+        let (sender, edits) = mpsc::unbounded_channel();
+        let (index, own_label) = (by_name.clone(), label.clone());
         let subscription = cache.subscribe(move |change| {
-            for (stored, is_new) in [(change.old, false), (change.new, true)] {
-                let name = stored.and_then(|stored| stored.name());
-                // A copy that someone made of our object has our label too.
-                let Some(name) = name.filter(|name| *change.key.name == object_name(&own, name)) else { continue };
-                match is_new {
-                    true => index.lock().insert(name.clone(), change.key.clone()),
-                    false => index.lock().remove(&name, change.key),
-                }
+            // A user's copy of one of our objects has our label too, but not the object name that we would give it.
+            let own_name = |cached: Option<&Arc<CachedObject>>| {
+                cached?.name().filter(|name| *change.key.name == object_name(&own_label, name))
+            };
+            if let Some(name) = own_name(change.old) {
+                index.lock().remove(&name, change.key);
+                let _ = sender.send(name);
+            }
+            if let Some(name) = own_name(change.new) {
+                index.lock().insert(name.clone(), change.key.clone());
                 let _ = sender.send(name);
             }
         });
@@ -108,17 +117,17 @@ impl DnsEndpoint {
 
     fn held(&self, name: &Name) -> Held {
         let keys: Vec<_> = self.by_name.lock().get(name).cloned().collect();
-        let object = |stored: Arc<Stored>| {
-            let controller = stored.metadata.controller.clone().filter(|c| c.name_if(&kind::DNS_BINDING).is_some());
+        let object = |cached: Arc<CachedObject>| {
+            let controller = cached.metadata.controller.clone().filter(|c| c.name_if(&kind::DNS_BINDING).is_some());
             let owner = controller.map(|controller| (controller.name, controller.uid));
-            Object { key: stored.metadata.key.clone(), owner, spec: stored.spec.clone() }
+            Object { key: cached.metadata.key.clone(), owner, spec: cached.spec.clone() }
         };
         keys.iter().filter_map(|key| self.cache.get(key)).map(object).collect()
     }
 
     fn names(&self) -> Vec<Name> {
-        let stored = self.cache.all();
-        stored.iter().filter_map(|stored| stored.name()).collect()
+        let cached = self.cache.all();
+        cached.iter().filter_map(|cached| cached.name()).collect()
     }
 
     fn writer(&self) -> Result<&Writer, ApiError> {
@@ -134,10 +143,12 @@ impl DnsEndpoint {
             metadata: ObjectMeta,
             spec: &'a Spec,
         }
-        let mut metadata = owner.as_ref().map_or_else(
-            || owner::labelled(key),
-            |(name, uid)| Identity { kind: &kind::DNS_BINDING, namespace: key.namespace(), name, uid }.child(key),
-        );
+        let mut metadata = match owner {
+            Some((name, uid)) => {
+                Identity { kind: &kind::DNS_BINDING, namespace: key.namespace(), name, uid }.child(key)
+            }
+            None => owner::labelled(key),
+        };
         metadata.labels.get_or_insert_default().insert(PROVIDER_LABEL.into(), self.label.clone());
         metadata.annotations = Some([(NAME_ANNOTATION.into(), name.to_string())].into());
         let manifest = Manifest { api_version: &DNS_ENDPOINT.api_version, kind: &DNS_ENDPOINT.name, metadata, spec };
@@ -148,7 +159,7 @@ impl DnsEndpoint {
 impl Provider for DnsEndpoint {
     type Held = Held;
 
-    /// It shares the cache, and is told of no edits.
+    /// The reader shares the cache. Edits are reported only to the original.
     fn reader(&self) -> Self {
         Self {
             cache: self.cache.clone(),
@@ -162,20 +173,18 @@ impl Provider for DnsEndpoint {
     }
 
     async fn check(&mut self) -> Result<(), Error> {
-        let mut trouble = self.cache.last_error();
+        let mut last_error = self.cache.last_error();
         tokio::select! {
             biased;
-            Ok(error) = trouble.wait_for(Option::is_some) => error.clone().map_or(Ok(()), |error| Err(error.into())),
+            Ok(error) = last_error.wait_for(Option::is_some) => error.clone().map_or(Ok(()), |error| Err(error.into())),
             () = self.cache.synced() => Ok(()),
         }
     }
 
-    async fn list(&mut self, wanted: &[Name]) -> Result<Survey<Held>, Error> {
+    async fn list(&mut self, wanted: &[Name]) -> Result<Listing<Held>, Error> {
         let names = self.names().into_iter().chain(wanted.iter().cloned());
-        Ok(Survey {
-            held: names.map(|name| (name.clone(), self.held(&name))).collect::<HashMap<_, _>>(),
-            remark: String::new(),
-        })
+        let held = names.map(|name| (name.clone(), self.held(&name))).collect();
+        Ok(Listing { held, remark: String::new() })
     }
 
     async fn get(&mut self, name: &Name) -> Result<Held, Error> {
@@ -212,7 +221,7 @@ impl Provider for DnsEndpoint {
         lines
     }
 
-    fn load(_: &Change<Held>) -> f64 {
+    fn request_share(_: &Change<Held>) -> f64 {
         1.0
     }
 
@@ -221,9 +230,9 @@ impl Provider for DnsEndpoint {
             for object in new {
                 self.write(name, object).await?;
             }
-            let gone = old.iter().filter(|old| new.iter().all(|new| new.key != old.key));
-            for stored in gone.filter_map(|old| self.cache.get(&old.key)).collect::<Vec<_>>() {
-                self.writer()?.delete(&DNS_ENDPOINT, &stored.metadata).await?;
+            let obsolete = old.iter().filter(|old| new.iter().all(|new| new.key != old.key));
+            for cached in obsolete.filter_map(|old| self.cache.get(&old.key)).collect::<Vec<_>>() {
+                self.writer()?.delete(&DNS_ENDPOINT, &cached.metadata).await?;
             }
         }
         Ok(())
@@ -236,10 +245,11 @@ impl Provider for DnsEndpoint {
         }
     }
 
-    /// Objects that are kept lose their owners, or they would go with the bindings.
+    /// Removes the owner references, so that the garbage collector does not delete the objects with their bindings.
     async fn keep(&mut self) -> Result<(), Error> {
         match self.check().await {
-            Err(Error::Down(fault)) if fault.reason == DnsReason::ZoneRefused => return Ok(()),
+            // Without the CRD there are no objects to keep.
+            Err(Error::Down(error)) if error.reason == DnsReason::ZoneRefused => return Ok(()),
             checked => checked?,
         }
         for name in self.names() {

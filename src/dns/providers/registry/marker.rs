@@ -1,25 +1,28 @@
-//! The TXT records that say whose a name is: Moorline's, which are a stored format, and external-dns's.
+//! The TXT records that say who owns a name: Moorline's markers, which are a stored format, and external-dns's.
 
 use std::fmt;
 
 use crate::{
     api::Adoption,
-    dns::{hash::stable_hash, model::MARKER_LABEL, name::Name, records::Type},
+    dns::{hash::stable_hash, name::Name, records::Type},
 };
 
+/// Markers live under this label, so no binding may use a label that starts with it.
+pub const MARKER_LABEL: &str = "_moorline";
 const WILDCARD: &str = "-wildcard";
-/// A longer provider's name is hashed, so that the marker fits into one string of 255 bytes.
+/// A longer DnsProvider name is hashed, so that the marker fits into one TXT string of 255 bytes.
 const MAX_PROVIDER_BYTES: usize = 100;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Marker {
     pub owner: String,
     pub provider: String,
-    /// Other types at the name are not ours.
+    /// The record types that the owner has published at the name. Any other type belongs to someone else.
     pub types: Vec<Type>,
 }
 
-/// It lies below the name, so it works for an apex, a CNAME and a label of any length.
+/// The DNS name of the marker for `name`. It is a subdomain, which works for an apex, for a CNAME and for a label of
+/// any length.
 pub fn place(name: &str) -> String {
     match name.strip_prefix("*.") {
         Some(parent) => format!("{MARKER_LABEL}{WILDCARD}.{parent}"),
@@ -27,7 +30,7 @@ pub fn place(name: &str) -> String {
     }
 }
 
-/// The name that a marker at `place` would be for.
+/// The inverse of [`place`]: the name that a marker at `place` describes.
 pub fn subject(place: &str) -> Option<Name> {
     let name = match place.strip_prefix(MARKER_LABEL)?.split_once('.')? {
         ("", name) => name.into(),
@@ -50,7 +53,7 @@ impl Marker {
         Self { owner: owner.into(), provider, types: Vec::new() }
     }
 
-    /// `None` for any other text, a later version's marker included.
+    /// `None` unless the text is a marker of version 1.
     pub fn parse(text: &str) -> Option<Self> {
         if (field(text, "heritage")?, field(text, "v")?) != ("moorline", "1") {
             return None;
@@ -75,7 +78,7 @@ pub fn external_dns_owner(text: &str) -> Option<&str> {
     field(text, "external-dns/owner").filter(|_| field(text, "heritage") == Some("external-dns"))
 }
 
-/// Where external-dns may have put its marker for one record set.
+/// The DNS names at which external-dns may have put its marker for one record set.
 pub fn external_dns_places(adoption: &Adoption, name: &str, type_: Type, is_alias: bool) -> Vec<String> {
     const TEMPLATE: &str = "%{record_type}";
     let (label, rest) = name.split_once('.').map_or((name, String::new()), |(label, rest)| (label, format!(".{rest}")));
@@ -88,9 +91,14 @@ pub fn external_dns_places(adoption: &Adoption, name: &str, type_: Type, is_alia
         format!("{prefix}{infix}{label}{suffix}{rest}").replace(TEMPLATE, type_).to_ascii_lowercase()
     };
     let mut places = vec![place(type_.as_str())];
-    // Its first format, which has no type, never covered AAAA.
-    places.extend((type_ != Type::Aaaa).then(|| place("")));
-    places.extend(is_alias.then(|| place("cname")));
+    // external-dns's older format has no type in the name, and was never used for AAAA.
+    if type_ != Type::Aaaa {
+        places.push(place(""));
+    }
+    // external-dns has also marked Route 53 aliases as CNAMEs.
+    if is_alias {
+        places.push(place("cname"));
+    }
     places
 }
 

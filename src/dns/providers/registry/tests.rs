@@ -1,21 +1,22 @@
 use std::sync::Arc;
 
 use super::*;
-use crate::dns::records::Records;
+use crate::dns::records::{Records, Value};
 
 const OURS: &str = "_moorline.w.test TXT heritage=moorline,v=1,owner=us,provider=p,types=A";
 const OURS_CNAME: &str = "_moorline.w.test TXT heritage=moorline,v=1,owner=us,provider=p,types=CNAME";
 
-/// Returns the verb and what is then at the server, or the fault's message.
+/// Returns the verb and what is then at the server, or the error's message.
 fn plan(zone: &[&str], targets: &[&str]) -> Result<Option<(Verb, Vec<String>)>, String> {
-    let mut listing = Listing::default();
+    let mut zone_data = ZoneData::default();
     for line in zone {
         let [name, type_, text] = line.splitn(3, ' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
-        let datum = Value::parse(text).map_or_else(|| Datum::Txt([text.as_bytes().into()].into()), Datum::Value);
-        listing.add(name, Type::parse(type_).unwrap(), 300, datum);
+        let value =
+            Value::parse(text).map_or_else(|| RecordData::Txt([text.as_bytes().into()].into()), RecordData::Value);
+        zone_data.add(name, Type::parse(type_).unwrap(), 300, value);
     }
     let adoption = Adoption { owners: vec!["old".into()], ..Adoption::default() };
-    let (ownership, name) = (Ownership { own: Marker::new("us", "p"), adoption }, Name::parse("w.test").unwrap());
+    let (registry, name) = (Registry { own: Marker::new("us", "p"), adoption }, Name::parse("w.test").unwrap());
     let records = Arc::new(Records::new(300, targets.iter().filter_map(|text| Value::parse(text)).collect()));
     let wanted = Wanted {
         records,
@@ -24,9 +25,10 @@ fn plan(zone: &[&str], targets: &[&str]) -> Result<Option<(Verb, Vec<String>)>, 
         frozen: false,
         rivals: vec!["busy".into()],
     };
-    let planned = ownership.plan(&name, &ownership.held(&name, &listing), (!targets.is_empty()).then_some(&wanted));
-    let lines = |held: Held| held.describe().iter().map(|line| line.replace(" 300", "").replace('"', "")).collect();
-    planned.map(|change| change.map(|(verb, new)| (verb, lines(new)))).map_err(|fault| fault.message)
+    let planned = registry.plan(&name, &registry.held(&name, &zone_data), (!targets.is_empty()).then_some(&wanted));
+    let lines =
+        |held: NameRecords| held.describe().iter().map(|line| line.replace(" 300", "").replace('"', "")).collect();
+    planned.map(|change| change.map(|(verb, new)| (verb, lines(new)))).map_err(|error| error.message)
 }
 
 #[test]

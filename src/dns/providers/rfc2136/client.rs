@@ -1,103 +1,73 @@
-//! Signed DNS messages over one TCP connection.
+//! Exchanges TSIG-signed DNS messages with a server, over one TCP connection that is reopened as needed.
 
 use std::{io, time::Duration};
 
-use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
 use hickory_proto::{
     op::{Message, ResponseCode},
-    rr::{
-        TSigVerifier, TSigner,
-        rdata::tsig::{TsigAlgorithm, TsigError},
-    },
+    rr::{TSigVerifier, rdata::tsig::TsigError},
 };
 use k8s_openapi::jiff::Timestamp;
 use tokio::{net::TcpStream, time::timeout};
 
-use super::records::wire_name;
+use super::config::Config;
 use crate::{
-    api::{Tsig, reasons::dns::DnsReason},
+    api::reasons::dns::DnsReason,
     dns::{
         address::ServerAddress,
-        name,
-        providers::{Error, Secrets, invalid},
-        records::ProviderError,
+        providers::Error,
         tcp::{read_message, write_message},
     },
 };
 
 const DEADLINE: Duration = Duration::from_secs(10);
-/// How far the two clocks may be apart, in seconds.
-const FUDGE: u16 = 300;
 
 pub struct Client {
-    pub server: ServerAddress,
-    signer: Option<TSigner>,
+    pub config: Config,
     stream: Option<TcpStream>,
+    /// Checks the signatures of the responses to the last request.
     verifier: Option<TSigVerifier>,
 }
 
-pub fn signer(tsig: &Tsig, secrets: &Secrets) -> Result<TSigner, ProviderError> {
-    let algorithm = match name::normalized(&tsig.algorithm).unwrap_or_default().replace(['-', '_'], "").as_str() {
-        "hmacsha256" | "sha256" => TsigAlgorithm::HmacSha256,
-        "hmacsha384" | "sha384" => TsigAlgorithm::HmacSha384,
-        "hmacsha512" | "sha512" => TsigAlgorithm::HmacSha512,
-        _ => {
-            let cure = "Make a key with hmac-sha256, hmac-sha384 or hmac-sha512.";
-            return Err(invalid(format!("The TSIG algorithm {:?} is not supported. {cure}", tsig.algorithm)));
-        }
-    };
-    let mut encoded = secrets.value(&tsig.secret_ref)?.to_vec();
-    encoded.retain(|byte| !byte.is_ascii_whitespace() && !b"\"=".contains(byte));
-    let key = STANDARD_NO_PAD.decode(encoded).map_err(|_| {
-        invalid("The TSIG secret is not base64. Store only the secret, as the server's own configuration has it.")
-    })?;
-    let key_name = name::normalized(&tsig.key_name).ok().and_then(|name| wire_name(&name).ok());
-    let key_name = key_name.ok_or_else(|| invalid("tsig.keyName is not a DNS name. Mend it."))?;
-    TSigner::new(key, algorithm, key_name, FUDGE).map_err(|error| invalid(error.to_string()))
-}
-
 impl Client {
-    pub fn new(server: ServerAddress, signer: Option<TSigner>) -> Self {
-        Self { server, signer, stream: None, verifier: None }
+    pub fn new(config: Config) -> Self {
+        Self { config, stream: None, verifier: None }
     }
 
-    /// A client with a connection of its own.
-    pub fn another(&self) -> Self {
-        Self::new(self.server.clone(), self.signer.clone())
-    }
-
+    /// Sends a request, and returns the first message of the response.
     pub async fn exchange(&mut self, mut message: Message) -> Result<Message, Error> {
         let unsendable = |error| Error::rejected(format!("The request cannot be encoded ({error})."));
-        if let Some(signer) = &self.signer {
+        if let Some(signer) = &self.config.signer {
             self.verifier = message.finalize(signer, Timestamp::now().as_second() as u64).map_err(unsendable)?;
         }
         let request = message.to_vec().map_err(unsendable)?;
         let was_open = self.stream.is_some();
         let mut answer = self.transmit(Some(&request)).await;
-        // Servers close idle connections. An update that did arrive fails its prerequisites the second time.
+        // Servers close idle connections, so try a new one. Repeating an update is safe: if the first copy arrived,
+        // the prerequisites guard the second.
         if was_open && answer.is_err() {
             answer = self.transmit(Some(&request)).await;
         }
-        self.accept(answer).inspect_err(|_| self.hang_up())
+        self.verify(answer).inspect_err(|_| self.disconnect())
     }
 
     /// The next message of a zone transfer.
-    pub async fn more(&mut self) -> Result<Message, Error> {
+    pub async fn next_message(&mut self) -> Result<Message, Error> {
         let answer = self.transmit(None).await;
-        self.accept(answer).inspect_err(|_| self.hang_up())
+        self.verify(answer).inspect_err(|_| self.disconnect())
     }
 
-    /// The rest of an answer that was not read to its end must not be taken for the next one.
-    pub fn hang_up(&mut self) {
+    /// Call this after abandoning a response, so that its remainder is not mistaken for the next response.
+    pub fn disconnect(&mut self) {
         self.stream = None;
     }
 
+    /// Sends `request`, if there is one, and reads one message.
     async fn transmit(&mut self, request: Option<&[u8]>) -> io::Result<Vec<u8>> {
         let exchange = async {
-            // Taken out, so that a failure cannot leave half an answer for the next request.
+            // The stream is put back only on success, so that a failure leaves no half-read message in it.
             let mut stream = match self.stream.take() {
                 Some(stream) => stream,
-                None => TcpStream::connect((&*self.server.host, self.server.port)).await?,
+                None => TcpStream::connect((&*self.config.server.host, self.config.server.port)).await?,
             };
             stream.set_nodelay(true)?;
             if let Some(request) = request {
@@ -110,18 +80,19 @@ impl Client {
         timeout(DEADLINE, exchange).await?
     }
 
-    fn accept(&mut self, answer: io::Result<Vec<u8>>) -> Result<Message, Error> {
-        let server = &self.server;
+    /// Decodes a response and checks its signature.
+    fn verify(&mut self, answer: io::Result<Vec<u8>>) -> Result<Message, Error> {
+        let server = &self.config.server;
         let bytes = answer.map_err(|error| {
-            let cure = "Check rfc2136.server, and that it listens on TCP.";
-            Error::down(DnsReason::Unreachable, format!("{server} cannot be reached ({}). {cure}", error.kind()))
+            let remedy = "Check rfc2136.server, and that it listens on TCP.";
+            Error::down(DnsReason::Unreachable, format!("{server} cannot be reached ({}). {remedy}", error.kind()))
         })?;
         let message = Message::from_vec(&bytes)
             .map_err(|_| Error::rejected(format!("The answer of {server} cannot be read. Check rfc2136.server.")))?;
         if let Some(error) = message.signature().and_then(|signature| signature.data.error) {
-            return Err(tsig_failure(server, error));
+            return Err(tsig_error(server, error));
         }
-        // Servers leave some refusals unsigned. Believing one changes no record.
+        // Servers leave some refusals unsigned. Trusting a forged refusal is harmless, since it changes no record.
         let is_refusal =
             matches!(message.response_code, ResponseCode::Refused | ResponseCode::NotAuth | ResponseCode::NotImp);
         if !is_refusal && self.verifier.as_mut().is_some_and(|verifier| verifier.verify(&bytes).is_err()) {
@@ -132,7 +103,7 @@ impl Client {
     }
 }
 
-fn tsig_failure(server: &ServerAddress, error: TsigError) -> Error {
+fn tsig_error(server: &ServerAddress, error: TsigError) -> Error {
     let (reason, cause) = match error {
         TsigError::BadKey => {
             (DnsReason::Unauthorized, "does not know the TSIG key (BADKEY). Check keyName and algorithm")
@@ -148,18 +119,26 @@ fn tsig_failure(server: &ServerAddress, error: TsigError) -> Error {
 
 #[cfg(test)]
 mod tests {
-    use hickory_proto::{op::OpCode, rr::TSigResponseContext};
+    use hickory_proto::{
+        op::OpCode,
+        rr::{TSigResponseContext, TSigner, rdata::tsig::TsigAlgorithm},
+    };
 
-    use super::*;
+    use super::{
+        super::{config::MAX_CLOCK_SKEW, records::wire_name},
+        *,
+    };
 
     #[test]
     fn a_clock_that_is_off_and_an_unsigned_answer_are_each_named() {
-        let signer = TSigner::new(vec![1], TsigAlgorithm::HmacSha256, wire_name("key").unwrap(), FUDGE).unwrap();
-        let mut client = Client::new(ServerAddress::parse("127.0.0.1").unwrap(), Some(signer.clone()));
+        let signer =
+            TSigner::new(vec![1], TsigAlgorithm::HmacSha256, wire_name("key").unwrap(), MAX_CLOCK_SKEW).unwrap();
+        let mut client =
+            Client::new(Config { server: ServerAddress::parse("127.0.0.1").unwrap(), signer: Some(signer.clone()) });
         client.verifier = Message::query().finalize(&signer, 1000).unwrap();
         let mut answer = Message::response(1, OpCode::Update);
         let mut reason =
-            |answer: &Message| client.accept(Ok(answer.to_vec().unwrap())).unwrap_err().into_fault().reason;
+            |answer: &Message| client.verify(Ok(answer.to_vec().unwrap())).unwrap_err().into_fault().reason;
         assert_eq!(reason(&answer), DnsReason::Unauthorized);
 
         answer.metadata.response_code = ResponseCode::NotAuth;

@@ -1,11 +1,13 @@
-//! Dynamic updates (RFC 2136), signed with TSIG (RFC 8945).
+//! Sends dynamic updates (RFC 2136), signed with TSIG (RFC 8945), to a server such as BIND, Knot or PowerDNS.
 
 mod client;
+mod config;
 mod records;
 
 use std::collections::HashMap;
 
 use client::Client;
+use config::Config;
 use hickory_proto::{
     op::{Message, MessageType, OpCode, Query, ResponseCode},
     rr::{DNSClass, Record, RecordType},
@@ -13,14 +15,12 @@ use hickory_proto::{
 use records::{text_name, whole_set, wire_name, wire_type};
 
 use super::{
-    Change, Error, Planned, Provider, Setup, Survey, invalid,
-    registry::{Held, Listing, Ownership, marker},
+    Change, Error, Listing, Planned, Provider, Setup, Wanted,
+    registry::{NameRecords, Registry, ZoneData, marker},
 };
 use crate::{
     api::{Rfc2136Provider, reasons::dns::DnsReason},
     dns::{
-        address::ServerAddress,
-        model::Wanted,
         name,
         name::Name,
         records::{ProviderError, Type},
@@ -34,27 +34,26 @@ const MAX_TRANSFER_RECORDS: usize = 500_000;
 pub struct Rfc2136 {
     client: Client,
     zones: Vec<Name>,
-    /// Those taken out of the spec, from which our records are still to be removed.
+    /// Zones that were removed from the spec. Our records in them must still be deleted.
     former_zones: Vec<Name>,
-    ownership: Ownership,
+    registry: Registry,
 }
 
 impl Rfc2136 {
     pub fn new(spec: &Rfc2136Provider, setup: &Setup) -> Result<Self, ProviderError> {
-        let server = ServerAddress::parse(&spec.server).map_err(invalid)?;
-        let signer = spec.tsig.as_ref().map(|tsig| client::signer(tsig, &setup.secrets)).transpose()?;
+        let client = Client::new(Config::parse(spec, &setup.secrets)?);
         let (zones, former_zones) = (setup.provider.zones.clone(), setup.provider.former_zones.clone());
-        Ok(Self { client: Client::new(server, signer), zones, former_zones, ownership: Ownership::new(setup) })
+        Ok(Self { client, zones, former_zones, registry: Registry::new(setup) })
     }
 
     fn zone_of(&self, name: &Name) -> Option<Name> {
         name.zone_among(&self.zones).or_else(|| name.zone_among(&self.former_zones)).cloned()
     }
 
-    fn refusal(&self, zone: &Name, code: ResponseCode) -> Error {
+    fn error_for(&self, zone: &Name, code: ResponseCode) -> Error {
         let (reason, cause) = match code {
             ResponseCode::NotAuth | ResponseCode::NotZone => {
-                (DnsReason::ZoneRefused, format!("is not a primary for the zone {zone}. Mend zones, or rfc2136.server"))
+                (DnsReason::ZoneRefused, format!("is not a primary for the zone {zone}. Fix zones, or rfc2136.server"))
             }
             ResponseCode::Refused => (
                 DnsReason::ZoneRefused,
@@ -62,14 +61,15 @@ impl Rfc2136 {
             ),
             ResponseCode::ServFail => (
                 DnsReason::ProviderError,
-                "failed (SERVFAIL). See its log; BIND takes 100 records a set, so maxAddresses may be too high".into(),
+                "failed (SERVFAIL). See its log; BIND allows 100 records in a set, so maxAddresses may be too high"
+                    .into(),
             ),
             code => (DnsReason::ProviderError, format!("answered \"{code}\" for the zone {zone}. See its log")),
         };
-        Error::Rejected(ProviderError::new(reason, format!("{} {cause}.", self.client.server)))
+        Error::Rejected(ProviderError::new(reason, format!("{} {cause}.", self.client.config.server)))
     }
 
-    /// Returns whether the prerequisites held.
+    /// Sends an update that `fill` has completed. Returns whether its prerequisites were met.
     async fn update(
         &mut self,
         zone: &Name,
@@ -83,11 +83,12 @@ impl Rfc2136 {
             ResponseCode::NXDomain | ResponseCode::YXDomain | ResponseCode::NXRRSet | ResponseCode::YXRRSet => {
                 Ok(false)
             }
-            code => Err(self.refusal(zone, code)),
+            code => Err(self.error_for(zone, code)),
         }
     }
 
-    /// Asks with an update that changes nothing, since no wildcard answers for that.
+    /// Whether the record set exists. A query could be answered by a wildcard, so this sends an empty update with a
+    /// prerequisite instead.
     async fn exists(&mut self, zone: &Name, name: &str, type_: RecordType) -> Result<bool, Error> {
         let prerequisite = whole_set(name, type_, DNSClass::ANY)?;
         self.update(zone, |update| {
@@ -97,65 +98,70 @@ impl Rfc2136 {
         .await
     }
 
-    async fn ask(&mut self, name: &str, type_: RecordType) -> Result<Message, Error> {
+    async fn query(&mut self, name: &str, type_: RecordType) -> Result<Message, Error> {
         let mut query = Message::new(fastrand::u16(..), MessageType::Query, OpCode::Query);
         query.add_query(Query::query(wire_name(name)?, type_));
         self.client.exchange(query).await
     }
 
-    async fn look_up(&mut self, zone: &Name, name: &str, type_: Type, listing: &mut Listing) -> Result<(), Error> {
-        let answer = self.ask(name, wire_type(type_)).await?;
+    async fn look_up(&mut self, zone: &Name, name: &str, type_: Type, zone_data: &mut ZoneData) -> Result<(), Error> {
+        let answer = self.query(name, wire_type(type_)).await?;
         let is_asked = |record: &&Record| record.record_type() == wire_type(type_) && text_name(&record.name) == name;
-        answer.answers.iter().filter(is_asked).for_each(|record| records::read(record, listing));
+        answer.answers.iter().filter(is_asked).for_each(|record| records::read(record, zone_data));
         match answer.response_code {
-            // The code is about where a CNAME leads.
+            // If a CNAME was followed, the response code describes its target and not this name.
             _ if !answer.answers.is_empty() => Ok(()),
             ResponseCode::NoError | ResponseCode::NXDomain if answer.authoritative => Ok(()),
             ResponseCode::NoError | ResponseCode::NXDomain | ResponseCode::Refused => Err(Error::rejected(format!(
                 "{} does not answer for this name. Check that it holds the zone {zone}, has not delegated the name, \
                  and lets the key query it.",
-                self.client.server
+                self.client.config.server
             ))),
-            code => Err(self.refusal(zone, code)),
+            code => Err(self.error_for(zone, code)),
         }
     }
 
-    async fn transfer(&mut self, zone: &Name) -> Result<Listing, Error> {
-        let (mut listing, mut soas, mut count) = (Listing::default(), 0, 0);
-        let mut message = self.ask(zone, RecordType::AXFR).await?;
+    /// Reads a whole zone with AXFR.
+    async fn transfer(&mut self, zone: &Name) -> Result<ZoneData, Error> {
+        let (mut zone_data, mut soa_count, mut count) = (ZoneData::default(), 0, 0);
+        let mut message = self.query(zone, RecordType::AXFR).await?;
         loop {
             count += message.answers.len();
             if message.response_code != ResponseCode::NoError || message.answers.is_empty() {
-                return Err(Error::rejected(format!("It refuses to transfer {zone}. Let the key do so.")));
+                return Err(Error::rejected(format!(
+                    "The server refuses to transfer {zone}. Allow transfers for the key."
+                )));
             }
             if count > MAX_TRANSFER_RECORDS {
                 return Err(Error::rejected(format!("{zone} has over {MAX_TRANSFER_RECORDS} records.")));
             }
-            soas += message.answers.iter().filter(|record| record.record_type() == RecordType::SOA).count();
-            message.answers.iter().for_each(|record| records::read(record, &mut listing));
-            if soas > 1 {
-                return Ok(listing);
+            soa_count += message.answers.iter().filter(|record| record.record_type() == RecordType::SOA).count();
+            message.answers.iter().for_each(|record| records::read(record, &mut zone_data));
+            // A transfer begins and ends with the SOA record.
+            if soa_count > 1 {
+                return Ok(zone_data);
             }
-            // A fast server never makes this wait, and changes are sent from the same task.
+            // Changes are sent from the same task, and a fast server would never let this loop yield to them.
             tokio::task::yield_now().await;
-            message = self.client.more().await?;
+            message = self.client.next_message().await?;
         }
     }
 
+    /// Checks that the server accepts updates for the zone.
     async fn check_zone(&mut self, zone: &Name) -> Result<(), Error> {
         self.exists(zone, zone, RecordType::SOA).await.map(drop)
     }
 }
 
 impl Provider for Rfc2136 {
-    type Held = Held;
+    type Held = NameRecords;
 
     fn reader(&self) -> Self {
         let (zones, former_zones) = (self.zones.clone(), self.former_zones.clone());
-        Self { client: self.client.another(), zones, former_zones, ownership: self.ownership.clone() }
+        Self { client: Client::new(self.client.config.clone()), zones, former_zones, registry: self.registry.clone() }
     }
 
-    /// One zone that works is enough. The survey tells of the others.
+    /// One working zone is enough. `list` reports the zones that fail.
     async fn check(&mut self) -> Result<(), Error> {
         let mut outcome = Ok(());
         for zone in self.zones.clone() {
@@ -167,21 +173,21 @@ impl Provider for Rfc2136 {
         outcome
     }
 
-    async fn list(&mut self, wanted: &[Name]) -> Result<Survey<Held>, Error> {
+    async fn list(&mut self, wanted: &[Name]) -> Result<Listing<NameRecords>, Error> {
         let (mut held, mut remarks) = (HashMap::new(), Vec::new());
         for zone in self.zones.clone() {
-            if let Err(Error::Rejected(fault)) = self.check_zone(&zone).await {
-                remarks.push(fault.message);
+            if let Err(Error::Rejected(error)) = self.check_zone(&zone).await {
+                remarks.push(error.message);
                 continue;
             }
             match self.transfer(&zone).await {
-                Ok(listing) => {
-                    let here = wanted.iter().filter(|name| name.zone_among(&self.zones) == Some(&zone));
-                    held.extend(self.ownership.surveyed(here, &listing));
+                Ok(zone_data) => {
+                    let in_zone = wanted.iter().filter(|name| name.zone_among(&self.zones) == Some(&zone));
+                    held.extend(self.registry.select(in_zone, &zone_data));
                 }
-                // Only transfers may be failing, as behind a firewall that cuts them. If so, changes must go on.
+                // A firewall may block only transfers, so the provider is down only if updates fail too.
                 Err(error) => {
-                    self.client.hang_up();
+                    self.client.disconnect();
                     if matches!(error, Error::Down(_)) {
                         self.check_zone(&zone).await?;
                     }
@@ -189,25 +195,26 @@ impl Provider for Rfc2136 {
                 }
             }
         }
-        Ok(Survey { held, remark: remarks.join(" ") })
+        Ok(Listing { held, remark: remarks.join(" ") })
     }
 
-    async fn get(&mut self, name: &Name) -> Result<Held, Error> {
-        let (mut listing, place) = (Listing::default(), marker::place(name));
+    async fn get(&mut self, name: &Name) -> Result<NameRecords, Error> {
+        let (mut zone_data, place) = (ZoneData::default(), marker::place(name));
         let Some(zone) = self.zone_of(name).filter(|_| place.len() <= name::MAX_BYTES) else {
-            return Ok(Held::default());
+            return Ok(NameRecords::default());
         };
-        self.look_up(&zone, &place, Type::Txt, &mut listing).await?;
+        self.look_up(&zone, &place, Type::Txt, &mut zone_data).await?;
         for type_ in Type::PUBLISHED.into_iter().chain([Type::Txt]) {
-            self.look_up(&zone, name, type_, &mut listing).await?;
+            self.look_up(&zone, name, type_, &mut zone_data).await?;
         }
-        for place in self.ownership.other_places(name, &self.ownership.held(name, &listing)) {
+        for place in self.registry.external_dns_marker_names(name, &self.registry.held(name, &zone_data)) {
             if name::is_in(&place, &zone) {
-                self.look_up(&zone, &place, Type::Txt, &mut listing).await?;
+                self.look_up(&zone, &place, Type::Txt, &mut zone_data).await?;
             }
         }
-        let seen = self.ownership.held(name, &listing);
-        let mut held = Held::default();
+        // Some of the answers may have come from a wildcard. Keep the sets that really exist at their names.
+        let seen = self.registry.held(name, &zone_data);
+        let mut held = NameRecords::default();
         for set in &seen.sets {
             if seen.is_marked(name, set) || self.exists(&zone, &set.name, wire_type(set.type_)).await? {
                 held.sets.push(set.clone());
@@ -216,30 +223,32 @@ impl Provider for Rfc2136 {
         Ok(held)
     }
 
-    fn plan(&self, name: &Name, held: &Held, wanted: Option<&Wanted>) -> Planned<Held> {
-        self.ownership.plan(name, held, wanted)
+    fn plan(&self, name: &Name, held: &NameRecords, wanted: Option<&Wanted>) -> Planned<NameRecords> {
+        self.registry.plan(name, held, wanted)
     }
 
-    fn describe(_: &Name, held: &Held) -> Vec<String> {
+    fn describe(_: &Name, held: &NameRecords) -> Vec<String> {
         held.describe()
     }
 
-    fn load(change: &Change<Held>) -> f64 {
+    fn request_share(change: &Change<NameRecords>) -> f64 {
         records::size(change) as f64 / MAX_UPDATE_BYTES as f64
     }
 
-    async fn apply(&mut self, changes: &[Change<Held>]) -> Result<(), Error> {
+    async fn apply(&mut self, changes: &[Change<NameRecords>]) -> Result<(), Error> {
         if changes.iter().any(|change| records::size(change) > MAX_UPDATE_BYTES) {
-            return Err(Error::rejected("Its records do not fit into one DNS message. Lower maxAddresses."));
+            return Err(Error::rejected("The name's records do not fit into one DNS message. Lower maxAddresses."));
         }
         let mut by_zone = HashMap::<_, Vec<_>>::new();
-        changes.iter().for_each(|change| by_zone.entry(self.zone_of(&change.name)).or_default().push(change));
+        for change in changes {
+            by_zone.entry(self.zone_of(&change.name)).or_default().push(change);
+        }
         for (zone, changes) in by_zone {
-            let zone = zone.ok_or_else(|| Error::rejected("It lies in none of the provider's zones. Add its zone."))?;
-            if !self
-                .update(&zone, |update| changes.iter().try_for_each(|change| records::write(change, update)))
-                .await?
-            {
+            let zone =
+                zone.ok_or_else(|| Error::rejected("The name is in none of the provider's zones. Add its zone."))?;
+            let fill = |update: &mut Message| changes.iter().try_for_each(|change| records::write(change, update));
+            let prerequisites_met = self.update(&zone, fill).await?;
+            if !prerequisites_met {
                 let message =
                     "The server has records at this name that are not Moorline's. Remove them, or choose another name.";
                 return Err(Error::Rejected(ProviderError::new(DnsReason::Conflict, message)));

@@ -1,4 +1,4 @@
-//! AWS credentials, from a Secret or from the standard chain, and the signature that they make.
+//! Signs requests with AWS credentials, which come from a Secret or from the SDK's default credential chain.
 
 use std::{
     sync::Arc,
@@ -19,80 +19,94 @@ use aws_smithy_runtime_api::client::{
 use aws_smithy_types::body::SdkBody;
 use bytes::Bytes;
 
+use super::config::Config;
 use crate::{
-    api::{Route53Provider, reasons::dns::DnsReason},
-    dns::{
-        providers::{Error, Secrets, http::HttpClient},
-        records::ProviderError,
-    },
+    api::reasons::dns::DnsReason,
+    dns::providers::{Error, http::HttpClient},
     util::error::root_cause,
 };
 
-/// Temporary credentials are fetched again this long before they end.
-const MARGIN: Duration = Duration::from_secs(300);
+/// Temporary credentials are refreshed this long before they expire.
+const REFRESH_MARGIN: Duration = Duration::from_secs(300);
 const CHAIN_DEADLINE: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub struct Signer {
+    /// `None` if the credentials come from a Secret.
     chain: Option<Arc<DefaultCredentialsChain>>,
     current: Option<Credentials>,
 }
 
 impl Signer {
-    pub async fn new(spec: &Route53Provider, secrets: &Secrets, http: &HttpClient) -> Result<Self, ProviderError> {
-        if let Some(secret) = &spec.credentials_secret_ref {
-            let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
-            let id = text(secrets.required(&secret.name, "AWS_ACCESS_KEY_ID")?);
-            let key = text(secrets.required(&secret.name, "AWS_SECRET_ACCESS_KEY")?);
-            let token = secrets.optional(&secret.name, "AWS_SESSION_TOKEN")?.map(text);
-            return Ok(Self { chain: None, current: Some(Credentials::new(id, key, token, None, "secret")) });
+    pub async fn new(config: &Config, http: &HttpClient) -> Self {
+        if let Some(credentials) = &config.credentials {
+            return Self { chain: None, current: Some(credentials.clone()) };
         }
+        let region = Region::new(config.region.clone());
         let connector = SharedHttpConnector::new(http.clone());
         let config = ProviderConfig::without_region().with_http_client(http_client_fn(move |_, _| connector.clone()));
-        let region = Region::new(spec.region.trim().to_ascii_lowercase());
         let chain = DefaultCredentialsChain::builder().configure(config).region(region).build().await;
-        Ok(Self { chain: Some(Arc::new(chain)), current: None })
+        Self { chain: Some(Arc::new(chain)), current: None }
     }
 
     async fn credentials(&mut self) -> Result<Credentials, Error> {
-        let ends_soon =
-            |credentials: &Credentials| credentials.expiry().is_some_and(|end| end < SystemTime::now() + MARGIN);
-        if let Some(chain) = self.chain.as_ref().filter(|_| self.current.as_ref().is_none_or(ends_soon)) {
-            let fetched = tokio::time::timeout(CHAIN_DEADLINE, chain.provide_credentials()).await;
-            match fetched.map_err(|_| "no answer in time".into()).and_then(|found| found.map_err(|e| root_cause(&e))) {
+        if let Some(chain) = &self.chain
+            && self.current.as_ref().is_none_or(|current| expires_within(current, REFRESH_MARGIN))
+        {
+            match fetch(chain).await {
                 Ok(credentials) => self.current = Some(credentials),
                 Err(cause) => {
-                    // Not for the status, since it may differ at each try.
-                    tracing::warn!("the standard chain gave no AWS credentials: {cause}");
-                    self.current.take_if(|last| last.expiry().is_some_and(|end| end < SystemTime::now()));
+                    // The cause may differ on each try, so it goes to the log and not to the status.
+                    tracing::warn!(%cause, "the default credential chain gave no AWS credentials");
+                    self.current.take_if(|current| expires_within(current, Duration::ZERO));
                 }
             }
         }
         self.current.clone().ok_or_else(|| {
-            let cure = "Set route53.credentialsSecretRef, or give the operator's service account a role; its log has the cause.";
-            Error::down(DnsReason::Unauthorized, format!("The standard chain gave no AWS credentials. {cure}"))
+            let message = "The default credential chain gave no AWS credentials. Set route53.credentialsSecretRef, or \
+                           give the operator's service account a role. The operator's log has the cause.";
+            Error::down(DnsReason::Unauthorized, message)
         })
     }
 
-    /// Has the chain asked again, as after AWS has refused what it gave.
-    pub fn doubt(&mut self) {
-        self.current.take_if(|_| self.chain.is_some());
+    /// Makes the next request fetch new credentials, if they come from the chain.
+    pub fn invalidate(&mut self) {
+        if self.chain.is_some() {
+            self.current = None;
+        }
     }
 
     pub async fn sign(&mut self, request: &mut http::Request<Bytes>, region: &str) -> Result<(), Error> {
         let identity = self.credentials().await?.into();
-        let params = SigningParams::builder().identity(&identity).region(region).name("route53");
-        let params = params.time(SystemTime::now()).settings(SigningSettings::default()).build().ok();
+        let unusable = || Error::down(DnsReason::Invalid, "The AWS credentials contain invalid characters. Fix them.");
+        let params = SigningParams::builder()
+            .identity(&identity)
+            .region(region)
+            .name("route53")
+            .time(SystemTime::now())
+            .settings(SigningSettings::default())
+            .build()
+            .map_err(|_| unusable())?;
         let (method, uri, body) = (request.method().as_str(), request.uri().to_string(), request.body());
-        let signable = SignableRequest::new(method, uri, std::iter::empty(), SignableBody::Bytes(body)).ok();
-        let signed = signable.zip(params).and_then(|(signable, params)| sign(signable, &params.into()).ok());
-        let unusable =
-            || Error::down(DnsReason::Invalid, "The AWS credentials hold characters that no key has. Mend them.");
-        for (name, value) in signed.ok_or_else(unusable)?.output().headers() {
+        let signed = SignableRequest::new(method, uri, std::iter::empty(), SignableBody::Bytes(body))
+            .and_then(|signable| sign(signable, &params.into()))
+            .map_err(|_| unusable())?;
+        for (name, value) in signed.output().headers() {
             let name = http::HeaderName::try_from(name).map_err(|_| unusable())?;
             request.headers_mut().insert(name, value.try_into().map_err(|_| unusable())?);
         }
         Ok(())
+    }
+}
+
+fn expires_within(credentials: &Credentials, margin: Duration) -> bool {
+    credentials.expiry().is_some_and(|expiry| expiry < SystemTime::now() + margin)
+}
+
+async fn fetch(chain: &DefaultCredentialsChain) -> Result<Credentials, String> {
+    match tokio::time::timeout(CHAIN_DEADLINE, chain.provide_credentials()).await {
+        Ok(fetched) => fetched.map_err(|error| root_cause(&error)),
+        Err(_) => Err("no answer in time".into()),
     }
 }
 

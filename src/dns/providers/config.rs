@@ -1,0 +1,107 @@
+//! Parses the parts of a DnsProvider's spec that are needed without a connection to the provider.
+
+use std::sync::Arc;
+
+use k8s_openapi::jiff::Timestamp;
+
+use super::{invalid, policy::Policy, registration};
+use crate::{
+    api::DnsProviderSpec,
+    dns::{address::ServerAddress, name, name::Name, records::ProviderError},
+    k8s::selector::{Labels, Selector},
+};
+
+/// One version of a DnsProvider, parsed.
+#[derive(Debug)]
+pub struct ProviderConfig {
+    pub name: Arc<str>,
+    pub uid: String,
+    pub created: Timestamp,
+    pub deleting: bool,
+    pub spec: DnsProviderSpec,
+    pub zones: Vec<Name>,
+    /// Zones that earlier versions of the spec had. They may still contain Moorline's records.
+    pub former_zones: Vec<Name>,
+    /// `builtin.nameservers`.
+    pub nameservers: Vec<Name>,
+    /// `builtin.notify`.
+    pub secondaries: Vec<ServerAddress>,
+    /// Describes a list entry that could not be parsed. The other entries still apply, so that a typo withdraws as
+    /// few records as possible.
+    pub flaw: Option<String>,
+    policy: Policy,
+}
+
+impl ProviderConfig {
+    /// The error is a message for the `Ready` condition. The caller fills in the fields that come from metadata.
+    pub fn parse(name: Arc<str>, spec: DnsProviderSpec) -> Result<Self, String> {
+        let builtin = spec.builtin.clone().unwrap_or_default();
+        let mut flaw = None;
+        let zones = parse_list("zones", &spec.zones, Name::host, &mut flaw);
+        let nameservers = parse_list("nameservers", &builtin.nameservers, Name::host, &mut flaw);
+        let secondaries = parse_list("notify", &builtin.notify, ServerAddress::parse, &mut flaw);
+        let patterns = spec.allowed_names.as_ref();
+        let policy = Policy {
+            namespaces: Selector::new(Some(&spec.namespace_selector))?,
+            patterns: patterns.map(|texts| parse_list("allowedNames", texts, name::normalized, &mut flaw)),
+        };
+        Ok(Self {
+            name,
+            uid: String::new(),
+            created: Timestamp::MAX,
+            deleting: false,
+            spec,
+            zones,
+            former_zones: Vec::new(),
+            nameservers,
+            secondaries,
+            flaw,
+            policy,
+        })
+    }
+
+    /// Fails while the spec has a bad entry. The names in a misspelt zone would look unwanted and be deleted, so
+    /// nothing is written to the provider until the spec is fixed.
+    pub fn check_usable(&self) -> Result<(), ProviderError> {
+        match &self.flaw {
+            Some(message) if !self.deleting => Err(invalid(message)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether both were parsed from the same version of the same object.
+    pub fn is_same(&self, other: &Self) -> bool {
+        (&self.spec, self.deleting, self.created, &self.uid) == (&other.spec, other.deleting, other.created, &other.uid)
+    }
+
+    pub fn is_builtin(&self) -> bool {
+        self.spec.builtin.is_some()
+    }
+
+    /// The most addresses, per name and IP family, that one atomic change can carry.
+    pub fn address_limit(&self) -> u32 {
+        registration::address_limit(&self.spec)
+    }
+
+    /// Checks that a binding in `namespace`, which has these labels, may publish `name` here.
+    pub fn admit(&self, name: &Name, namespace: &str, labels: &Labels) -> Result<(), ProviderError> {
+        self.policy.check(&self.name, name, namespace, labels)
+    }
+}
+
+/// Skips the entries that cannot be parsed, and describes the last of them in `problem`.
+fn parse_list<T>(
+    field: &str,
+    entries: &[String],
+    parse: fn(&str) -> Result<T, String>,
+    problem: &mut Option<String>,
+) -> Vec<T> {
+    let mut parsed = Vec::new();
+    for entry in entries {
+        match parse(entry) {
+            Ok(value) => parsed.push(value),
+            Err(cause) => *problem = Some(format!("{entry:?} in {field} cannot be used: {cause}. Fix the entry.")),
+        }
+    }
+    parsed
+}

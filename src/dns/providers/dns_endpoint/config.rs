@@ -1,0 +1,13 @@
+//! `spec.dnsEndpoint` needs no parsing and no Secret, because this provider writes to the cluster itself.
+
+use crate::{api::DnsEndpointProvider, dns::providers::Settings};
+
+impl Settings for DnsEndpointProvider {
+    fn type_name(&self) -> &'static str {
+        "dnsEndpoint"
+    }
+
+    fn secret_names(&self) -> Vec<&String> {
+        Vec::new()
+    }
+}

@@ -1,0 +1,69 @@
+//! The list of providers. A new provider needs one line in each of the four items that are marked REGISTER.
+
+use super::{Settings, Setup, consul, dns_endpoint, invalid, rfc2136, route53};
+use crate::{api::DnsProviderSpec, dns::records::ProviderError};
+
+/// A provider of any type. `Provider` has an associated type, so it cannot be a trait object.
+// REGISTER
+pub enum Any {
+    Rfc2136(rfc2136::Rfc2136),
+    Consul(consul::Consul),
+    Route53(route53::Route53),
+    DnsEndpoint(dns_endpoint::DnsEndpoint),
+}
+
+/// Evaluates `$work` with `$provider` bound to the provider inside an [`Any`].
+// REGISTER
+macro_rules! with_provider {
+    ($any:expr, |$provider:ident| $work:expr) => {
+        match $any {
+            $crate::dns::providers::Any::Rfc2136($provider) => $work,
+            $crate::dns::providers::Any::Consul($provider) => $work,
+            $crate::dns::providers::Any::Route53($provider) => $work,
+            $crate::dns::providers::Any::DnsEndpoint($provider) => $work,
+        }
+    };
+}
+pub(in crate::dns) use with_provider;
+
+impl Any {
+    // REGISTER
+    pub async fn new(setup: Setup<'_>) -> Result<Self, ProviderError> {
+        use DnsProviderSpec as Spec;
+        Ok(match &setup.provider.spec {
+            Spec { rfc2136: Some(spec), .. } => Self::Rfc2136(rfc2136::Rfc2136::new(spec, &setup)?),
+            Spec { consul: Some(spec), .. } => Self::Consul(consul::Consul::new(spec, &setup)?),
+            Spec { route53: Some(spec), .. } => Self::Route53(route53::Route53::new(spec, &setup).await?),
+            Spec { dns_endpoint: Some(spec), .. } => Self::DnsEndpoint(dns_endpoint::DnsEndpoint::new(spec, &setup)),
+            _ => {
+                return Err(invalid(
+                    "The spec has no provider type that this release knows. Fix it, or upgrade Moorline.",
+                ));
+            }
+        })
+    }
+}
+
+/// The block of the spec that selects the provider. `None` for the built-in server.
+// REGISTER
+fn settings(spec: &DnsProviderSpec) -> Option<&dyn Settings> {
+    match spec {
+        DnsProviderSpec { rfc2136: Some(settings), .. } => Some(settings),
+        DnsProviderSpec { consul: Some(settings), .. } => Some(settings),
+        DnsProviderSpec { route53: Some(settings), .. } => Some(settings),
+        DnsProviderSpec { dns_endpoint: Some(settings), .. } => Some(settings),
+        _ => None,
+    }
+}
+
+pub fn type_name(spec: &DnsProviderSpec) -> &'static str {
+    settings(spec).map_or("builtin", Settings::type_name)
+}
+
+pub fn secret_names(spec: &DnsProviderSpec) -> Vec<&String> {
+    settings(spec).map(Settings::secret_names).unwrap_or_default()
+}
+
+pub fn address_limit(spec: &DnsProviderSpec) -> u32 {
+    settings(spec).map_or(u32::MAX, Settings::address_limit)
+}
