@@ -1,0 +1,35 @@
+//! Writes our own annotations. They hold what must survive a backup and restore, which loses every status.
+
+use std::collections::BTreeMap;
+
+use serde_json::json;
+
+use crate::{
+    controller::writer::{PatchType, Writer},
+    k8s::{
+        cache::{Cache, View},
+        error::ApiError,
+        view::Meta,
+    },
+};
+
+/// The annotations that differ from their desired values. `None` removes an annotation.
+#[derive(Debug, Default, PartialEq)]
+pub struct AnnotationPatch(pub BTreeMap<&'static str, Option<String>>);
+
+impl AnnotationPatch {
+    pub fn set(&mut self, meta: &Meta, key: &'static str, value: Option<String>) {
+        if !meta.deleting && meta.annotations.get(key) != value.as_ref() {
+            self.0.insert(key, value);
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub async fn write<T: View>(&self, writer: &Writer, cache: &Cache<T>, meta: &Meta) -> Result<(), ApiError> {
+        let patch = json!({"metadata": {"resourceVersion": meta.resource_version, "annotations": self.0}});
+        writer.patch(cache, &meta.key, PatchType::Merge, &patch).await
+    }
+}
