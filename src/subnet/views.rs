@@ -49,7 +49,7 @@ impl Claim {
         })
     }
 
-    /// Whether the claim seems to come from a backup: it has lost its owner, or was created well after its `acquireTime`.
+    /// Whether the claim seems to be from a backup: it has no owner, or was created well after its `acquireTime`.
     pub fn looks_restored(&self) -> bool {
         let is_copy = self.acquired.is_some_and(|time| self.meta.created.duration_since(time) > MAX_CREATION_DELAY);
         self.is_ours() && (self.meta.controller.is_none() || is_copy)
@@ -59,7 +59,7 @@ impl Claim {
         self.meta.controller.as_ref()?.name_if(&kind::SUBNET_LEASE)
     }
 
-    /// The node that the claim belongs to. The owner reference decides, so editing the holder does not transfer a claim.
+    /// The node that the claim belongs to. The owner reference decides, so editing the holder transfers nothing.
     pub fn node(&self) -> Name {
         self.controlling_lease().unwrap_or(&self.holder).into()
     }

@@ -201,7 +201,8 @@ impl Report {
 
         let mut report = Self { node: Some(node.name.to_string()), edge_copy, ..Self::of_cluster(&snapshot) };
         if exists && !node.ready {
-            let message = "The Node is not Ready, so DNS names that follow readiness leave it out. Check its kubelet and its network.";
+            let message = "The Node is not Ready, so DNS names that follow readiness leave it out. \
+                           Check its kubelet and its network.";
             report.problems.push(Problem::new(&kind::NODE.name, &node.name, "NotReady", message));
         }
         report

@@ -220,8 +220,8 @@ fn finish_deletion<'a>(observed: &Observed, lease: &'a Arc<SubnetLease>) -> Deci
     Decision::Report(lease, ready_condition(observed, lease))
 }
 
-/// For claims that have neither a lease nor a Node. A claim from a backup is spared for a while, because its Node may be
-/// restored next.
+/// For claims that have neither a lease nor a Node. A claim from a backup is spared for a while, because its Node may
+/// be restored next.
 fn delete_leftover_claims(observed: &Observed) -> Decision<'static> {
     let Observed { entry, now, .. } = *observed;
     let mut requeue_after = None;

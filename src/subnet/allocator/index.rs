@@ -270,8 +270,8 @@ impl AllocationIndex {
         old.iter().chain(new).for_each(|range| self.refresh_range(*range, affected));
     }
 
-    /// Recomputes the pools' free subnets after a change within `range`. That change affects every node with a subnet or
-    /// an address in the range, and every waiting node too if a subnet has become free.
+    /// Recomputes the pools' free subnets after a change within `range`. That change affects every node with a subnet
+    /// or an address in the range, and every waiting node too if a subnet has become free.
     fn refresh_range(&mut self, range: IpNet, affected: &mut Affected) {
         let Self { entries, pools, node_subnets, blocked, pool_cidrs, waiting, .. } = self;
         affected.leases.extend(node_subnets.overlapping(range).map(|(_, node)| node.clone()));

@@ -49,7 +49,7 @@ impl Validator<'_> {
         subnets.iter().try_for_each(|subnet| self.check_no_conflict(*subnet))
     }
 
-    /// The pool that the lease's status names, if that pool is gone and `clusterCIDRs` does not cover the node's subnets.
+    /// The pool that the lease's status names, if that pool is gone and `clusterCIDRs` does not cover its subnets.
     pub fn deleted_pool(&self) -> Option<&str> {
         let status = &self.index.entry(self.name)?.lease.as_ref()?.status;
         if status.subnets.iter().all(|subnet| self.cluster_cidrs_allow(subnet.net())) {
@@ -58,8 +58,8 @@ impl Validator<'_> {
         status.pool.as_deref().filter(|pool| !self.index.pools.contains_key(*pool))
     }
 
-    /// Whether a subnet that the node has claimed may still be written to its Node. Since the claim was created, another
-    /// allocator may have given the subnet away, or a node's address may have appeared in it.
+    /// Whether a subnet that the node has claimed may still be written to its Node. Since the claim was created,
+    /// another allocator may have given the subnet away, or a node's address may have appeared in it.
     pub fn is_assignable(&self, subnet: IpNet) -> bool {
         let is_on_a_node = self.index.node_subnets.overlapping(subnet).any(|(other, node)| {
             // A wider podCIDR is left to the conflict check, or one wrong Node would invalidate a whole pool's claims.
@@ -76,7 +76,8 @@ impl Validator<'_> {
             let granted = self.overlaps(self.name, *address).find(|overlap| overlap.precedence.is_granted());
             if let Some(Overlap { node, subnet, .. }) = granted {
                 let message = format!(
-                    "The Node's address {} lies in {subnet}, the pod subnet of {node:?}. Give the node another address.",
+                    "The Node's address {} lies in {subnet}, the pod subnet of {node:?}. \
+                     Give the node another address.",
                     address.addr()
                 );
                 return Err(ConditionUpdate::new_false(LeaseReason::OutOfRange, message));
