@@ -1,6 +1,7 @@
-//! What holds for every loop.
+//! What holds for every controller.
 
 mod kubeconfig;
+mod metrics;
 mod proxies;
 mod recovery;
 mod resources;

@@ -32,9 +32,9 @@ type Fault = Box<dyn FnMut(&str) -> Option<u16> + Send>;
 
 #[derive(Clone, Default)]
 struct Watches {
-    /// Those whose URI has this text deliver nothing for now.
+    /// Watches whose URI contains this text deliver no events until they are released.
     held: Option<&'static str>,
-    /// Raising it ends those that are open.
+    /// Incrementing this ends every open watch.
     epoch: u32,
 }
 
@@ -45,7 +45,7 @@ struct Shared {
 }
 
 pub struct ApiProxy {
-    /// Leads through the proxy, to the operator's service account.
+    /// Points at the proxy, which forwards requests as the operator's service account.
     pub kubeconfig: PathBuf,
     shared: Arc<Shared>,
     _task: AbortOnDropHandle<()>,

@@ -20,7 +20,7 @@ fn params(name: &str) -> CertificateParams {
     params
 }
 
-/// Of the kind that a kubelet makes.
+/// A P-256 key, as a kubelet generates.
 fn new_key() -> KeyPair {
     KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap()
 }

@@ -33,7 +33,7 @@ pub fn client_for(kubeconfig: &Path) -> kube::Client {
     config.try_into().unwrap()
 }
 
-/// Gives kubectl's output, or what it said on failing.
+/// Returns kubectl's stdout, or its stderr if it fails.
 pub fn kubectl_with(kubeconfig: &Path, arguments: &[&str], input: &str) -> Result<String, String> {
     let mut child = programs::command("kubectl")
         .current_dir(project_path(""))
@@ -73,7 +73,7 @@ impl Cluster {
         self.wait_for_crds();
     }
 
-    /// `kubectl wait` fails on a CRD that has no conditions yet.
+    /// Polls the API itself, because `kubectl wait` fails on a CRD that has no conditions yet.
     pub fn wait_for_crds(&self) {
         for plural in ["dnsbindings", "dnsproviders", "edgesyncs", "moorlineconfigs", "subnetleases", "subnetpools"] {
             wait::until_ok(plural, || self.request("GET", &format!("{API}/{plural}"), &Value::Null));
@@ -188,7 +188,7 @@ impl Cluster {
         })
     }
 
-    /// A namespace with the account that pods need, which no controller is here to make.
+    /// Creates a namespace and its default ServiceAccount, since no controller manager runs to do that.
     pub fn add_namespace(&self, name: &str) {
         let _ = self.request("POST", "/api/v1/namespaces", &json!({"metadata": {"name": name}}));
         let accounts = format!("/api/v1/namespaces/{name}/serviceaccounts");
@@ -250,7 +250,7 @@ impl Cluster {
             .collect()
     }
 
-    /// Every write that the operator has tried, but those of its leader's lease.
+    /// Every write that the operator has attempted, except those to the leader election's Lease.
     pub fn operator_writes(&self) -> Vec<String> {
         let mut requests = self.requests_by(":moorline-operator");
         requests.retain(|request| {

@@ -116,7 +116,7 @@ impl ControlPlane {
             "--audit-policy-file=audit.yaml",
             "--audit-log-path=audit.log",
         ]);
-        // Memory is cheaper than the time that collecting it takes.
+        // Less garbage collection makes the API server start faster.
         api_server_command.env("GOGC", "300").args(&options.api_server_flags);
         let api_server = Self::launch(folder.path(), &mut api_server_command);
         Self { api_server, etcd, api_server_command, etcd_command, address, etcd_address, authority, folder }
@@ -144,7 +144,7 @@ impl ControlPlane {
         process
     }
 
-    /// Scratch space that goes with the cluster.
+    /// A temporary directory that is removed with the cluster.
     pub fn folder(&self) -> &Path {
         self.folder.path()
     }

@@ -1,4 +1,4 @@
-//! Callers that go past a listener's limits.
+//! Clients that exceed a listener's limits.
 
 use std::{
     io::{ErrorKind, Write},
@@ -14,11 +14,11 @@ pub fn allow_many_open_files() {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
 }
 
-/// Connections that say nothing.
+/// Connections that send nothing.
 pub struct Crowd(Vec<TcpStream>);
 
 impl Crowd {
-    /// Opens more than `limit`, and waits until the oldest have made room for the rest.
+    /// Opens more than `limit` connections, and waits until the server has closed the oldest to make room.
     #[track_caller]
     pub fn beyond(limit: usize, server: SocketAddr) -> Self {
         allow_many_open_files();

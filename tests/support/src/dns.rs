@@ -2,9 +2,7 @@
 
 use std::{
     fmt,
-    io::{
-        Read, Write, {self},
-    },
+    io::{self, Read, Write},
     net::{SocketAddr, TcpStream, UdpSocket},
     time::Duration,
 };
@@ -16,7 +14,7 @@ use hickory_proto::{
 
 use super::wait;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Answer(pub Message);
 
@@ -30,7 +28,7 @@ pub fn question(name: &str, type_: &str) -> Message {
 pub fn over_udp(server: SocketAddr, message: &Message) -> io::Result<Answer> {
     let socket = UdpSocket::bind((server.ip(), 0))?;
     socket.connect(server)?;
-    socket.set_read_timeout(Some(PATIENCE))?;
+    socket.set_read_timeout(Some(TIMEOUT))?;
     socket.send(&message.to_vec().unwrap())?;
     let mut packet = vec![0; 65_535];
     let length = socket.recv(&mut packet)?;
@@ -40,7 +38,7 @@ pub fn over_udp(server: SocketAddr, message: &Message) -> io::Result<Answer> {
 /// The messages of a zone transfer are joined into one.
 pub fn over_tcp(server: SocketAddr, message: &Message) -> io::Result<Answer> {
     let mut stream = TcpStream::connect(server)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
     let packet = message.to_vec().unwrap();
     stream.write_all(&[&(packet.len() as u16).to_be_bytes(), &packet[..]].concat())?;
     let mut next = || {
@@ -100,7 +98,7 @@ impl Answer {
         }
     }
 
-    /// Of the type that was asked for, sorted.
+    /// The values of the type that was asked for, sorted.
     pub fn values(&self) -> Vec<String> {
         let asked = |record: &&Record| self.0.queries.iter().any(|query| query.query_type == record.record_type());
         let mut values: Vec<_> = self.0.answers.iter().filter(asked).map(|record| record.data.to_string()).collect();

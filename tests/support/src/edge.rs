@@ -20,7 +20,7 @@ pub struct Edge {
     pub process: Process,
     pub hub_link: Link,
     pub api_link: Link,
-    /// Of the local API.
+    /// Where the local API listens.
     pub address: SocketAddr,
     pub metrics: SocketAddr,
     pub state_dir: PathBuf,
@@ -29,7 +29,7 @@ pub struct Edge {
 }
 
 impl Edge {
-    /// Starts one for a node that an EdgeSync selects, and waits until it has its copy.
+    /// Starts the daemon for a node that an EdgeSync selects, and waits until the daemon has its copy.
     #[track_caller]
     pub fn start(cluster: &Cluster, operator: &Operator, node: &str) -> Self {
         let edge = Self::launch(cluster, operator, node, |server| cluster.node_kubeconfig(node, server));
@@ -37,7 +37,7 @@ impl Edge {
         edge
     }
 
-    /// Waits only until it listens. `kubeconfig` is given the URL of the link to the API server.
+    /// Waits only until the local API listens. `kubeconfig` is given the URL of the link to the API server.
     #[track_caller]
     pub fn launch(
         cluster: &Cluster,
@@ -75,7 +75,7 @@ impl Edge {
         self.api_link.set(state);
     }
 
-    /// Kills it, as a power cut would, and starts it again on the same disk.
+    /// Kills the daemon, as a power cut would, and starts it again on the same disk.
     #[track_caller]
     pub fn restart(&mut self) {
         self.process.kill();

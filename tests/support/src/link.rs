@@ -60,7 +60,7 @@ impl Link {
         self.state.send_replace(state);
     }
 
-    /// In both directions together.
+    /// The sum of both directions.
     pub fn bytes_carried(&self) -> u64 {
         self.carried.load(Ordering::Relaxed)
     }

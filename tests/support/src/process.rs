@@ -1,9 +1,7 @@
 //! A child process that ends with its owner, and shows its log when a test fails.
 
 use std::{
-    fs::{
-        File, {self},
-    },
+    fs::{self, File},
     path::{Path, PathBuf},
     process::{Child, Command, ExitStatus, Stdio},
     sync::atomic::{AtomicU32, Ordering},
@@ -63,7 +61,7 @@ impl Process {
         wait::until_ok("the process to end", || self.child.try_wait().unwrap().ok_or("it is running"))
     }
 
-    /// Sends SIGTERM and waits for the end.
+    /// Sends SIGTERM and waits for the process to exit.
     #[track_caller]
     pub fn stop(&mut self) -> ExitStatus {
         self.signal(Signal::TERM);

@@ -14,7 +14,7 @@ pub const PROXIED_LOOPBACK: &str = "127.1";
 
 pub struct Proxy {
     pub process: Process,
-    /// With the user and the password.
+    /// Includes the user and the password.
     pub url: String,
 }
 
@@ -38,7 +38,7 @@ impl Proxy {
         Self { process, url: format!("{scheme}://moorline:hunter2@{address}") }
     }
 
-    /// Whether it was asked for a connection to this port.
+    /// Whether the proxy was asked for a connection to this server's port.
     pub fn has_carried(&self, server: SocketAddr) -> bool {
         self.process.log().contains(&format!(":{}", server.port()))
     }

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// Generous, because it only matters when a test fails.
+/// How long a wait may take. It is generous, because only a failing test uses it up.
 static PATIENCE: LazyLock<Duration> = LazyLock::new(|| {
     Duration::from_secs(std::env::var("MOORLINE_TEST_PATIENCE").map_or(120, |seconds| seconds.parse().unwrap()))
 });

@@ -112,7 +112,7 @@ pub enum Sender {
     Hub,
 }
 
-/// With its head.
+/// The bytes of a frame, including its length and its compression flag.
 #[derive(Clone)]
 pub struct Frame(Vec<u8>);
 

@@ -1,5 +1,4 @@
 //! The layout of `tests/fixtures/<version>/`. The recorder in `tests/system/upgrade` shares this module with the tests.
-#![allow(dead_code, reason = "the recorder uses the writing half, and the tests the reading half")]
 
 pub mod compare;
 pub mod frames;
@@ -112,7 +111,7 @@ impl Release {
         }
     }
 
-    /// Fails with every break, one on a line.
+    /// Fails if there is any breaking change, and lists them all.
     #[track_caller]
     pub fn assert_unbroken(&self, breaks: &[String]) {
         assert!(

@@ -71,7 +71,6 @@ impl Consul {
     }
 
     /// Brings it back with its catalog after `process.kill()`. Does not wait.
-    #[allow(dead_code, reason = "the chaos run calls it")]
     pub fn start_again(&mut self) {
         self.process = Process::start("consul", self.folder.path(), &mut self.command);
     }
