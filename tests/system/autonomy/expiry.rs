@@ -1,16 +1,16 @@
+//! An outage that outlasts the node's certificate.
+
 use serde_json::json;
 use support::{cluster::API, operator::Operator, programs, wait};
 
 use super::shop::{NAME, Shop};
 use crate::{
     lab,
-    worker::{
-        BUSYBOX, wait_for_pod, {self},
-    },
+    worker::{self, BUSYBOX, wait_for_pod},
 };
 
 #[test]
-fn with_rotation_off_a_node_whose_certificate_has_expired_starts_its_pods_offline() {
+fn pods_start_offline_with_an_expired_certificate() {
     lab::run(|lab| {
         if !worker::can_run() || !programs::needs(&["kube-proxy", "coredns", "nft", "cnitool"]) {
             return;

@@ -1,3 +1,5 @@
+//! An edge node whose disk is full.
+
 use std::{fs, io::Write, path::PathBuf};
 
 use serde_json::json;
@@ -10,6 +12,17 @@ use support::{
 };
 
 use crate::lab;
+
+const SHOPS: &str = "/apis/moorline.dev/v1alpha1/edgesyncs/shops";
+
+fn cluster_with_edge_node() -> (Cluster, Operator) {
+    let cluster = Cluster::start();
+    let operator = Operator::start(&cluster, &["--controllers=edge"]);
+    cluster.add_namespace("default");
+    cluster.add_node("shop", "192.0.2.17", &json!({"metadata": {"labels": {"node-role.kubernetes.io/edge": ""}}}));
+    cluster.kubectl("apply -f examples/edge-sync.yaml");
+    (cluster, operator)
+}
 
 fn start_on_small_disk(lab: &lab::Lab, cluster: &Cluster, operator: &Operator) -> Edge {
     let mut edge = Edge::start(cluster, operator, "shop");
@@ -40,13 +53,9 @@ fn add_pod_with_config_map(cluster: &Cluster, namespace: &str, name: &str, bytes
 }
 
 #[test]
-fn a_full_disk_leaves_the_old_state_whole_and_says_so() {
+fn a_full_disk_keeps_the_old_copy() {
     lab::run(|lab| {
-        let cluster = Cluster::start();
-        let operator = Operator::start(&cluster, &["--controllers=edge"]);
-        cluster.add_namespace("default");
-        cluster.add_node("shop", "192.0.2.17", &json!({"metadata": {"labels": {"node-role.kubernetes.io/edge": ""}}}));
-        cluster.kubectl("apply -f examples/edge-sync.yaml");
+        let (cluster, operator) = cluster_with_edge_node();
         let add_pod = |name: &str, bytes: usize| {
             let secret = json!({"metadata": {"name": name}, "stringData": {"key": "x".repeat(bytes)}});
             cluster.create("/api/v1/namespaces/default/secrets", &secret);
@@ -56,6 +65,7 @@ fn a_full_disk_leaves_the_old_state_whole_and_says_so() {
         };
         add_pod("old", 10);
         let mut edge = start_on_small_disk(lab, &cluster, &operator);
+        wait::until_eq("the copy", || edge.kubectl("get pods,secrets -o name"), "pod/old\nsecret/old\n");
 
         let filler = edge.state_dir.join("filler");
         let fill = || {
@@ -65,12 +75,12 @@ fn a_full_disk_leaves_the_old_state_whole_and_says_so() {
         fill();
         // Too large for the little space that a failed write can free.
         add_pod("new", 900 << 10);
-        cluster.wait_for_condition("/apis/moorline.dev/v1alpha1/edgesyncs/shops", "InSync", "False/StoreFailed");
+        cluster.wait_for_condition(SHOPS, "InSync", "False/StoreFailed");
         edge.kubectl(r#"patch pod old --subresource=status -p {"status":{"podIP":"10.80.1.5"}}"#);
         assert_eq!(metric(edge.metrics, "edge_held_pods"), 1.0, "its endpoints must follow the kubelet meanwhile");
         edge.set_uplink(State::Cut);
         for _before_and_after_a_restart in 0..2 {
-            // Tops it up with whatever the failed writes have freed.
+            // Takes up whatever space the failed writes have freed.
             fill();
             assert_eq!(edge.kubectl("get pods,secrets -o name"), "pod/old\nsecret/old\n");
             edge.restart();
@@ -87,18 +97,14 @@ fn a_full_disk_leaves_the_old_state_whole_and_says_so() {
 }
 
 #[test]
-fn an_object_that_does_not_fit_holds_up_only_its_own_pod() {
+fn an_object_that_does_not_fit_blocks_only_its_pod() {
     lab::run(|lab| {
-        let cluster = Cluster::start();
-        let mut operator = Operator::start(&cluster, &["--controllers=edge"]);
-        cluster.add_node("shop", "192.0.2.17", &json!({"metadata": {"labels": {"node-role.kubernetes.io/edge": ""}}}));
-        cluster.kubectl("apply -f examples/edge-sync.yaml");
+        let (cluster, mut operator) = cluster_with_edge_node();
         let edge = start_on_small_disk(lab, &cluster, &operator);
         let filler = fill_nearly(&edge);
 
-        let shops = "/apis/moorline.dev/v1alpha1/edgesyncs/shops";
         add_pod_with_config_map(&cluster, "default", "large", 900 << 10);
-        cluster.wait_for_condition(shops, "InSync", "False/StoreFailed");
+        cluster.wait_for_condition(SHOPS, "InSync", "False/StoreFailed");
         add_pod_with_config_map(&cluster, "default", "small", 10);
         wait::until_eq("the copy", || edge.kubectl("get pods,configmaps -o name"), "pod/small\nconfigmap/small\n");
         operator.process.stop();
@@ -108,17 +114,14 @@ fn an_object_that_does_not_fit_holds_up_only_its_own_pod() {
 
         fs::remove_file(&filler).unwrap();
         wait::until_eq("the pods", || edge.kubectl("get pods -o name"), "pod/large\npod/small\n");
-        cluster.wait_for_condition(shops, "InSync", "True");
+        cluster.wait_for_condition(SHOPS, "InSync", "True");
     });
 }
 
 #[test]
-fn a_node_is_out_of_sync_for_as_long_as_an_object_does_not_fit() {
+fn a_node_is_out_of_sync_while_an_object_does_not_fit() {
     lab::run(|lab| {
-        let cluster = Cluster::start();
-        let operator = Operator::start(&cluster, &["--controllers=edge"]);
-        cluster.add_node("shop", "192.0.2.17", &json!({"metadata": {"labels": {"node-role.kubernetes.io/edge": ""}}}));
-        cluster.kubectl("apply -f examples/edge-sync.yaml");
+        let (cluster, operator) = cluster_with_edge_node();
         let edge = start_on_small_disk(lab, &cluster, &operator);
         edge.process.wait_for_log("in sync with the hub");
         let times_in_sync = || edge.process.log().matches("in sync with the hub").count();
@@ -127,7 +130,7 @@ fn a_node_is_out_of_sync_for_as_long_as_an_object_does_not_fit() {
 
         add_pod_with_config_map(&cluster, "default", "large", 900 << 10);
         edge.process.wait_for_log("cannot write the store");
-        // Once the second has arrived, the node has drawn its conclusion from the first.
+        // Once the second pod has arrived, the node has finished with the first pod's transaction.
         for name in ["first", "second"] {
             add_pod_with_config_map(&cluster, "default", name, 10);
             wait::until("the small pod", || edge.kubectl("get pods -o name").contains(name));

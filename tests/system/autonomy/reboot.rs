@@ -1,8 +1,8 @@
+//! A real kubelet, kube-proxy and CoreDNS, through an outage with a reboot in it.
+
 use std::{
     fs,
-    sync::mpsc::{
-        RecvTimeoutError, {self},
-    },
+    sync::mpsc::{self, RecvTimeoutError},
     time::{Duration, Instant},
 };
 
@@ -16,9 +16,7 @@ use support::{
 use super::shop::{NAME, Shop};
 use crate::{
     lab,
-    worker::{
-        BUSYBOX, wait_for_pod, {self},
-    },
+    worker::{self, BUSYBOX, wait_for_pod},
 };
 
 const PODS: &str = "/api/v1/namespaces/default/pods";
@@ -27,7 +25,7 @@ const FETCH: &str = "timeout 20 wget -q -O - http://till.default.svc.cluster.loc
 const DEFAULT_EVICTION: Duration = Duration::from_secs(10);
 
 #[test]
-fn a_stock_node_reboots_with_its_uplink_dead_and_its_services_work_until_the_cloud_catches_up() {
+fn services_work_after_an_offline_reboot() {
     lab::run(|lab| {
         if !worker::can_run() || !programs::needs(&["kube-proxy", "coredns", "nft", "cnitool"]) {
             return;
@@ -59,7 +57,7 @@ fn a_stock_node_reboots_with_its_uplink_dead_and_its_services_work_until_the_clo
             });
             let _stop = stop;
             let mut shop = Shop::join(cluster, &lab.machine(NAME));
-            let before = open_for_business(cluster, &shop);
+            let before = start_workloads(cluster, &shop);
             let address = reboot_cut_off(&mut shop, &before);
             reconnect(cluster, &shop, &before, &address);
         });
@@ -67,7 +65,7 @@ fn a_stock_node_reboots_with_its_uplink_dead_and_its_services_work_until_the_clo
 }
 
 /// Returns the pod that serves the Secret.
-fn open_for_business(cluster: &Cluster, shop: &Shop) -> Value {
+fn start_workloads(cluster: &Cluster, shop: &Shop) -> Value {
     let add_pod = |name: &str, script: &str, restart: &str| {
         let mounts = json!([{"name": "secret", "mountPath": "/secret"}, {"name": "node", "mountPath": "/node"}]);
         let mut main =
@@ -157,7 +155,7 @@ fn reconnect(cluster: &Cluster, shop: &Shop, till: &Value, address: &str) {
         (&till["metadata"]["uid"], &Value::Null)
     );
 
-    // Long enough for the overlay to be lifted too.
+    // Long enough for the local overrides to be removed too.
     let served = count("SERVED");
     wait::until("more requests", || count("SERVED") > served + 40);
     assert_eq!((containers(), count("REFUSED")), (running, refused));

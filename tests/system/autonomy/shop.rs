@@ -34,7 +34,8 @@ fn shipped_flags(file: &str, setting: &str) -> Vec<String> {
 }
 
 impl Shop {
-    /// Joins in the usual way, with a certificate that is due for rotation, and switches over.
+    /// Joins the cluster in the usual way, with a certificate that is due for rotation, and then switches the kubelet
+    /// to the local API.
     pub fn join(cluster: &Cluster, machine: &Machine) -> Self {
         let mut worker = Worker::new(cluster, machine);
         worker.join(cluster, &[]);
@@ -76,7 +77,7 @@ impl Shop {
         fs::read_link(self.worker.path(CURRENT_CERTIFICATE)).is_ok_and(|target| !target.ends_with("first.pem"))
     }
 
-    /// As if years had passed.
+    /// Replaces the kubelet's certificate with one that has expired.
     pub fn expire_its_certificate(&self, cluster: &Cluster) {
         let current = self.worker.path(CURRENT_CERTIFICATE);
         fs::write(current.with_file_name("expired.pem"), certificate_and_key(cluster, -1)).unwrap();

@@ -21,29 +21,29 @@ pub const KEPT: &str = "kept-";
 
 const PAUSE: Duration = Duration::from_millis(40);
 /// Nodes with no machine, which are announced as flannel would.
-const PHANTOMS: u8 = 8;
+const PHANTOM_NODES: u8 = 8;
 
 /// Only pods on `node` ever refer to the Secrets whose names start like this.
 pub fn secret_prefix(node: &str) -> String {
     format!("secret-{node}-")
 }
 
-/// What is drawn never depends on an answer, so a seed always asks for the same changes.
+/// No random choice depends on a response, so a seed always asks for the same changes.
 pub struct Churn {
     random: Rng,
-    /// Changes that the API server took.
-    pub made: u32,
+    /// How many changes the API server has accepted.
+    pub accepted: u32,
 }
 
 impl Churn {
     pub fn new(random: Rng) -> Self {
-        Self { random, made: 0 }
+        Self { random, accepted: 0 }
     }
 
     pub fn populate(&mut self, stage: &Stage) {
         (0..MACHINES.len()).for_each(|number| self.register(stage, number));
         (0..150).for_each(|_| self.change(stage));
-        self.made = 0;
+        self.accepted = 0;
     }
 
     pub fn step(&mut self, stage: &Stage) {
@@ -65,11 +65,11 @@ impl Churn {
         }
     }
 
-    /// Whether it was taken. A change may come while the API server is down, or be about what is not there.
+    /// Returns whether the request was accepted. The API server may be down, or the object may not exist.
     fn send(&mut self, cluster: &Cluster, method: &str, path: &str, body: &Value) -> bool {
         match cluster.request(method, path, body) {
             Err((400 | 422, message)) => panic!("{method} {path} {body}: {message}"),
-            answer => answer.inspect(|_| self.made += 1).is_ok(),
+            answer => answer.inspect(|_| self.accepted += 1).is_ok(),
         }
     }
 
@@ -101,7 +101,7 @@ impl Churn {
     }
 
     fn any_node(&mut self) -> String {
-        if self.random.bool() { self.pick(&MACHINES).into() } else { self.numbered("phantom-", PHANTOMS) }
+        if self.random.bool() { self.pick(&MACHINES).into() } else { self.numbered("phantom-", PHANTOM_NODES) }
     }
 
     fn register(&mut self, stage: &Stage, number: usize) {
@@ -121,7 +121,7 @@ impl Churn {
     }
 
     fn phantom(&mut self, cluster: &Cluster) {
-        let (number, variant) = (self.random.u8(..PHANTOMS), self.random.u8(..10));
+        let (number, variant) = (self.random.u8(..PHANTOM_NODES), self.random.u8(..10));
         let (name, address) = (format!("phantom-{number}"), format!("192.0.2.1{number}{variant}"));
         let annotations = json!({
             format!("{FLANNEL}/kube-subnet-manager"): "true",
@@ -201,7 +201,7 @@ impl Churn {
         let (prefix, count) = self.pick(&[(KEPT, 4), ("stranger-", 3), ("name-", 8), ("name-", 8)]);
         let name = self.numbered(prefix, count);
         let (mut label, site) = (name.clone(), json!({"matchLabels": {"site": self.numbered("site-", 2)}}));
-        // The nulls take the last source away.
+        // In a merge patch, the nulls remove the previous source.
         let mut source = json!({"targets": null, "nodes": null, "service": null});
         match self.random.u8(..if prefix == "name-" { 8 } else { 3 }) {
             0 => source["targets"] = json!([self.numbered("198.51.100.", 9), self.numbered("2001:db8::1", 9)]),

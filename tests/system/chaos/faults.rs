@@ -24,12 +24,12 @@ enum Target {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Harm {
+enum FaultKind {
     Kill,
     Freeze,
-    /// Its connections are closed.
+    /// The target's connections are closed.
     Cut,
-    /// Its packets vanish.
+    /// The target's packets are dropped silently.
     Silence,
     Reboot,
     Compact,
@@ -37,7 +37,7 @@ enum Harm {
 
 struct Fault {
     target: Target,
-    harm: Harm,
+    kind: FaultKind,
     begins: Duration,
     ends: Duration,
     begun: bool,
@@ -46,27 +46,27 @@ struct Fault {
 
 pub struct Schedule(Vec<Fault>);
 
-/// One of each kind, in random order.
-fn deck(random: &mut Rng) -> Vec<(Target, Harm)> {
-    use Harm::*;
-    let mut deck =
+/// One fault of each kind, in random order.
+fn one_of_each(random: &mut Rng) -> Vec<(Target, FaultKind)> {
+    use FaultKind::*;
+    let mut faults =
         vec![(Target::ApiServer, Kill), (Target::Etcd, Compact), (Target::Bind, Kill), (Target::Consul, Kill)];
-    deck.extend([Kill, Freeze, Cut, Silence].map(|harm| (Target::Operator(random.usize(..2)), harm)));
-    deck.extend([Kill, Freeze, Silence, Reboot].map(|harm| (Target::Agent(random.usize(..MACHINES.len())), harm)));
-    deck.extend([Kill, Freeze, Cut, Silence].map(|harm| (Target::Edge(random.usize(..EDGES.len())), harm)));
-    random.shuffle(&mut deck);
-    deck
+    faults.extend([Kill, Freeze, Cut, Silence].map(|kind| (Target::Operator(random.usize(..2)), kind)));
+    faults.extend([Kill, Freeze, Silence, Reboot].map(|kind| (Target::Agent(random.usize(..MACHINES.len())), kind)));
+    faults.extend([Kill, Freeze, Cut, Silence].map(|kind| (Target::Edge(random.usize(..EDGES.len())), kind)));
+    random.shuffle(&mut faults);
+    faults
 }
 
 impl Schedule {
     /// Every kind comes once in each 30 seconds. Faults overlap, but a target has one at a time.
     pub fn draw(random: &mut Rng, length: Duration) -> Self {
-        let cards: Vec<_> = (0..length.as_secs().div_ceil(30)).flat_map(|_| deck(random)).collect();
-        let (gap, mut faults) = (length / (cards.len() as u32 + 1), Vec::<Fault>::new());
-        for (number, (target, harm)) in (0..).zip(cards) {
+        let drawn: Vec<_> = (0..length.as_secs().div_ceil(30)).flat_map(|_| one_of_each(random)).collect();
+        let (gap, mut faults) = (length / (drawn.len() as u32 + 1), Vec::<Fault>::new());
+        for (number, (target, kind)) in (0..).zip(drawn) {
             let begins = gap * number + gap.mul_f64(random.f64());
             let lasts = match target {
-                // The churn stands still meanwhile.
+                // Short, because no change can be made meanwhile.
                 Target::ApiServer => 0..1_000,
                 // Long enough to lose the lease.
                 Target::Operator(_) if random.bool() => 16_000..22_000,
@@ -76,7 +76,7 @@ impl Schedule {
                 earlier.ends = earlier.ends.min(begins);
             }
             let ends = begins + Duration::from_millis(random.u64(lasts));
-            faults.push(Fault { target, harm, begins, ends, begun: false, ended: false });
+            faults.push(Fault { target, kind, begins, ends, begun: false, ended: false });
         }
         Self(faults)
     }
@@ -86,13 +86,13 @@ impl Schedule {
     }
 
     pub fn advance(&mut self, stage: &mut Stage, now: Duration) {
-        for Fault { target, harm, begins, ends, begun, ended } in &mut self.0 {
+        for Fault { target, kind, begins, ends, begun, ended } in &mut self.0 {
             if *begins <= now && !std::mem::replace(begun, true) {
-                println!("{begins:6.1?} to {ends:6.1?}: {harm:?} {target:?}");
-                begin(stage, *target, *harm);
+                println!("{begins:6.1?} to {ends:6.1?}: {kind:?} {target:?}");
+                begin(stage, *target, *kind);
             }
             if *ends <= now && !std::mem::replace(ended, true) {
-                end(stage, *target, *harm);
+                end(stage, *target, *kind);
             }
         }
     }
@@ -121,29 +121,29 @@ fn set_link(stage: &Stage, target: Target, state: State) {
     }
 }
 
-fn begin(stage: &mut Stage, target: Target, harm: Harm) {
-    match (harm, target) {
-        (Harm::Kill, Target::ApiServer) => stage.cluster.plane.kill_api_server(),
-        (Harm::Kill | Harm::Reboot, _) => process(stage, target).kill(),
-        (Harm::Freeze, _) => process(stage, target).signal(Signal::STOP),
-        (Harm::Cut, _) => set_link(stage, target, State::Cut),
-        (Harm::Silence, _) => set_link(stage, target, State::Silent),
-        (Harm::Compact, _) => compact(stage),
+fn begin(stage: &mut Stage, target: Target, kind: FaultKind) {
+    match (kind, target) {
+        (FaultKind::Kill, Target::ApiServer) => stage.cluster.plane.kill_api_server(),
+        (FaultKind::Kill | FaultKind::Reboot, _) => process(stage, target).kill(),
+        (FaultKind::Freeze, _) => process(stage, target).signal(Signal::STOP),
+        (FaultKind::Cut, _) => set_link(stage, target, State::Cut),
+        (FaultKind::Silence, _) => set_link(stage, target, State::Silent),
+        (FaultKind::Compact, _) => compact(stage),
     }
 }
 
-fn end(stage: &mut Stage, target: Target, harm: Harm) {
-    match (harm, target) {
-        (Harm::Compact, _) | (_, Target::Etcd) => {}
-        (Harm::Freeze, _) => process(stage, target).signal(Signal::CONT),
-        (Harm::Cut | Harm::Silence, _) => set_link(stage, target, State::Up),
+fn end(stage: &mut Stage, target: Target, kind: FaultKind) {
+    match (kind, target) {
+        (FaultKind::Compact, _) | (_, Target::Etcd) => {}
+        (FaultKind::Freeze, _) => process(stage, target).signal(Signal::CONT),
+        (FaultKind::Cut | FaultKind::Silence, _) => set_link(stage, target, State::Up),
         (_, Target::ApiServer) => stage.cluster.restart_api_server(),
         (_, Target::Operator(number)) => stage.replicas[number].operator.relaunch(),
         (_, Target::Edge(number)) => stage.edges[number].edge.restart(),
         (_, Target::Bind) => stage.bind.start_again(),
         (_, Target::Consul) => stage.consul.start_again(),
         (_, Target::Agent(number)) => {
-            if harm == Harm::Reboot {
+            if kind == FaultKind::Reboot {
                 stage.agents[number].machine.reboot();
             }
             stage.agents[number].relaunch();
@@ -151,7 +151,7 @@ fn end(stage: &mut Stage, target: Target, harm: Harm) {
     }
 }
 
-/// Throws away all history.
+/// Compacts all of etcd's history.
 fn compact(stage: &Stage) {
     let call = |path, body: Value| http(stage.cluster.plane.etcd_address, path, "Accept: */*", &body.to_string());
     // The write makes a revision that nobody has compacted yet.

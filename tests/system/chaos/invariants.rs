@@ -1,4 +1,4 @@
-//! What must hold at every moment. Each place has a thread that looks at it over and over.
+//! What must hold at every moment. Each place, such as a DNS server, has a thread that checks it repeatedly.
 
 use std::{
     collections::BTreeSet,
@@ -8,9 +8,7 @@ use std::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering},
     },
-    thread::{
-        JoinHandle, {self},
-    },
+    thread::{self, JoinHandle},
     time::Duration,
 };
 
@@ -21,23 +19,21 @@ use support::cluster::{items, text};
 use super::{
     Facts,
     churn::{KEPT, NODES, secret_prefix},
-    model::{
-        name, {self},
-    },
+    model::{self, name},
     observed,
     stage::{BIND_ZONE, BUILT_IN_ZONE, Stage},
 };
 
 const PAUSE: Duration = Duration::from_millis(200);
 
-/// `None` if the place is down or holds nothing to judge, and else what is wrong there.
-type Look = Option<Vec<String>>;
+/// `None` if the place is down or holds nothing to check.
+type Violations = Option<Vec<String>>;
 
 #[derive(Default)]
 pub struct Invariants {
     broken: Arc<Mutex<BTreeSet<String>>>,
     stopped: Arc<AtomicBool>,
-    /// Each gives the number of its looks.
+    /// The name of each place, and a thread that returns how many checks it has made.
     watchers: Vec<(String, JoinHandle<u32>)>,
 }
 
@@ -49,22 +45,21 @@ impl Invariants {
 
         for (number, replica) in stage.replicas.iter().enumerate() {
             let (server, mut kept) = (replica.operator.dns, Kept::default());
-            let look = move || Some(kept.vanished(&observed::zone(server, BUILT_IN_ZONE).ok()?));
-            invariants.add(format!("operator {number}'s DNS"), look);
+            let check = move || Some(kept.vanished(&observed::zone(server, BUILT_IN_ZONE).ok()?));
+            invariants.add(format!("operator {number}'s DNS"), check);
         }
         let (server, mut kept) = (stage.bind.address, Kept::default());
         invariants.add("BIND".into(), move || {
-            let (zone, before) = (observed::zone(server, BIND_ZONE).ok()?, model::strangers_records());
+            let (zone, before) = (observed::zone(server, BIND_ZONE).ok()?, model::foreign_records());
             let now: Facts = zone.iter().filter(|record| record.contains("stranger-")).cloned().collect();
-            let changed =
-                now.symmetric_difference(&before).map(|record| format!("a stranger's name changed: {record}"));
+            let changed = now.symmetric_difference(&before).map(|record| format!("a foreign record changed: {record}"));
             Some(changed.chain(kept.vanished(&zone)).collect())
         });
         let (server, mut kept) = (stage.consul.http, Kept::default());
         invariants.add("Consul".into(), move || {
             let catalog = observed::catalog(server).ok()?;
             let changed =
-                (!catalog.contains(&model::strangers_instance())).then(|| "the stranger's instance changed".into());
+                (!catalog.contains(&model::foreign_instance())).then(|| "the foreign instance changed".into());
             Some(changed.into_iter().chain(kept.vanished(&catalog)).collect())
         });
 
@@ -75,53 +70,53 @@ impl Invariants {
         invariants
     }
 
-    fn add(&mut self, place: String, mut look: impl FnMut() -> Look + Send + 'static) {
+    fn add(&mut self, place: String, mut check: impl FnMut() -> Violations + Send + 'static) {
         let (broken, stopped, label) = (self.broken.clone(), self.stopped.clone(), place.clone());
         let watcher = thread::spawn(move || {
-            let mut looks = 0;
+            let mut checks = 0;
             while !stopped.load(Ordering::Relaxed) {
-                if let Some(faults) = look() {
-                    looks += 1;
-                    broken.lock().unwrap().extend(faults.iter().map(|fault| format!("{label}: {fault}")));
+                if let Some(violations) = check() {
+                    checks += 1;
+                    broken.lock().unwrap().extend(violations.iter().map(|violation| format!("{label}: {violation}")));
                 }
                 thread::sleep(PAUSE);
             }
-            looks
+            checks
         });
         self.watchers.push((place, watcher));
     }
 
     #[track_caller]
-    pub fn assert_kept(&self) {
+    pub fn assert_unbroken(&self) {
         let broken = self.broken.lock().unwrap().clone();
         assert!(broken.is_empty(), "an invariant is broken: {broken:#?}");
     }
 
-    /// Says how often each place was looked at.
+    /// Stops the threads, and reports how often each place was checked.
     pub fn finish(mut self) -> String {
         self.stopped.store(true, Ordering::Relaxed);
         let count = |(place, watcher): (String, JoinHandle<u32>)| format!("{place} {}", watcher.join().unwrap());
         let counts: Vec<_> = self.watchers.drain(..).map(count).collect();
-        self.assert_kept();
-        assert!(!counts.iter().any(|count| count.ends_with(" 0")), "a place was never judged: {counts:?}");
-        format!("looks at {}", counts.join(", "))
+        self.assert_unbroken();
+        assert!(!counts.iter().any(|count| count.ends_with(" 0")), "a place was never checked: {counts:?}");
+        format!("checks of {}", counts.join(", "))
     }
 }
 
 fn overlaps(nodes: &[Value]) -> Vec<String> {
-    let (mut held, mut faults) = (Vec::<(IpNet, &str)>::new(), Vec::new());
+    let (mut held, mut violations) = (Vec::<(IpNet, &str)>::new(), Vec::new());
     for node in nodes {
         for subnet in items(&node["spec"]["podCIDRs"]).map(|subnet| text(subnet).parse::<IpNet>().unwrap()) {
             let clashes = held.iter().filter(|(other, _)| other.contains(&subnet) || subnet.contains(other));
-            faults
+            violations
                 .extend(clashes.map(|(other, holder)| format!("{holder} holds {other}, and {} {subnet}", name(node))));
             held.push((subnet, name(node)));
         }
     }
-    faults
+    violations
 }
 
-/// The names that are always wanted, once one place has shown them.
+/// The names that must never vanish from a place, once they have appeared there.
 #[derive(Default)]
 struct Kept(BTreeSet<String>);
 
@@ -134,8 +129,8 @@ impl Kept {
     }
 }
 
-/// It reads the disk, where a Secret may lie that the local API does not show.
-fn foreign_secrets(store: &Path, node: &str) -> Look {
+/// Reads the disk, because that could hold a Secret which the local API does not show.
+fn foreign_secrets(store: &Path, node: &str) -> Violations {
     let files = fs::read_dir(store).ok()?.flatten().map(|file| file.path());
     let files = files.filter(|path| path.extension().is_some_and(|extension| extension == "json"));
     let objects = files.filter_map(|path| serde_json::from_slice::<Value>(&fs::read(path).ok()?).ok());

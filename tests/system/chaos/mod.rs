@@ -53,7 +53,7 @@ impl Drop for Seed {
 }
 
 #[test]
-fn nothing_is_lost_or_leaked_under_faults_and_all_settles_afterwards() {
+fn the_system_converges_after_random_faults() {
     lab::run(|lab| {
         if !agent::can_run() || !programs::needs(&["named", "consul", "bridge"]) {
             return;
@@ -64,7 +64,7 @@ fn nothing_is_lost_or_leaked_under_faults_and_all_settles_afterwards() {
         let mut random = fastrand::Rng::with_seed(seed.0);
         let (mut churn, mut schedule) = (Churn::new(random.fork()), Schedule::draw(&mut random, length));
 
-        let mut stage = Stage::set(lab);
+        let mut stage = Stage::start(lab);
         churn.populate(&stage);
         let invariants = Invariants::watch(&stage);
         settle(&stage, &invariants);
@@ -76,21 +76,28 @@ fn nothing_is_lost_or_leaked_under_faults_and_all_settles_afterwards() {
             let started = Instant::now();
             churn.step(&stage);
             churned += started.elapsed();
-            invariants.assert_kept();
+            invariants.assert_unbroken();
         }
         schedule.advance(&mut stage, Duration::MAX);
         let settled = settle(&stage, &invariants);
-        println!("seed {}: settled {settled:.1?} after {} faults and {} changes", seed.0, schedule.len(), churn.made);
+        println!(
+            "seed {}: settled {settled:.1?} after {} faults and {} changes",
+            seed.0,
+            schedule.len(),
+            churn.accepted
+        );
 
-        edges_hold_it_on_disk(&mut stage);
-        // It takes as long again as the rest, so not every seed does it.
+        assert_edge_copies_are_on_disk(&mut stage);
+        // The takeovers double the length of a run, so only every fourth seed has them.
         if seed.0 % 4 == 1 {
             let times = takeover::measure(&mut stage);
             println!("seed {}: {times}", seed.0);
-            // The short form shares its machine with other tests.
+            // Under `make test` the machine is shared with other tests, so only a chosen seed has time limits.
             if chosen.is_some() {
                 times.assert_within_limits();
             }
+            // Without new changes, a new leader that did nothing would pass.
+            (0..50).for_each(|_| churn.step(&stage));
             settle(&stage, &invariants);
         }
         stage.assert_no_crash();
@@ -103,7 +110,7 @@ fn nothing_is_lost_or_leaked_under_faults_and_all_settles_afterwards() {
 fn settle(stage: &Stage, invariants: &Invariants) -> Duration {
     let started = Instant::now();
     loop {
-        invariants.assert_kept();
+        invariants.assert_unbroken();
         let differences = Model::read(&stage.cluster).map_or_else(|error| vec![error], |model| compare(stage, &model));
         let taken = started.elapsed();
         assert!(taken <= TIME_TO_SETTLE, "not settled in {TIME_TO_SETTLE:?}:\n{}", differences.join("\n"));
@@ -148,7 +155,7 @@ fn differences(place: &str, held: Result<Facts, String>, wanted: &Facts) -> Vec<
 }
 
 /// A local API that is online could be passing on the API server's answers.
-fn edges_hold_it_on_disk(stage: &mut Stage) {
+fn assert_edge_copies_are_on_disk(stage: &mut Stage) {
     let model = Model::read(&stage.cluster).unwrap();
     for site in &mut stage.edges {
         site.set_uplink(State::Cut);

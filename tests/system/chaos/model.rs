@@ -10,7 +10,7 @@ use support::cluster::{Cluster, condition, items, text};
 use super::{
     Facts,
     churn::{BINDINGS, FLANNEL, NODES},
-    stage::{STRANGERS_INSTANCE, STRANGERS_RECORDS},
+    stage::{FOREIGN_INSTANCE, FOREIGN_RECORDS},
 };
 
 const PODS: &str = "/api/v1/pods";
@@ -23,7 +23,7 @@ pub const COPIED: [&str; 6] = [NODES, PODS, SECRETS, CONFIG_MAPS, SERVICES, SLIC
 
 pub struct Model(BTreeMap<&'static str, Vec<Value>>);
 
-/// One name, without its zone. It has values.
+/// One published name, without its zone.
 struct Entry {
     label: String,
     values: Vec<String>,
@@ -50,12 +50,12 @@ pub fn object_fact(path: &str, object: &Value) -> String {
     format!("{path}/{} {object}", name(&object))
 }
 
-pub fn strangers_records() -> Facts {
-    STRANGERS_RECORDS.map(|record| record.join(" ")).into()
+pub fn foreign_records() -> Facts {
+    FOREIGN_RECORDS.map(|record| record.join(" ")).into()
 }
 
-pub fn strangers_instance() -> String {
-    let (service, address, port) = STRANGERS_INSTANCE;
+pub fn foreign_instance() -> String {
+    let (service, address, port) = FOREIGN_INSTANCE;
     format!("{service} {address} {port}")
 }
 
@@ -84,7 +84,7 @@ impl Model {
         self.0[path].iter()
     }
 
-    /// The pool has room for all, and each has an agent or is announced from its start.
+    /// There should be none: the pool has room for every node, and each has an agent or is created with its announcement.
     pub fn nodes_left_out(&self) -> Vec<String> {
         let is_left_out = |node: &&Value| node["spec"]["podCIDR"].is_null() || announced(node, "public-ip").is_empty();
         self.all(NODES)
@@ -140,16 +140,16 @@ impl Model {
         self.entries().iter().flat_map(records).collect()
     }
 
-    /// The strangers keep their names, and each of ours has a marker.
+    /// Foreign records keep their names, and each of Moorline's names has an ownership marker.
     pub fn bind_zone(&self) -> Facts {
         let mut ours = self.built_in_zone();
         ours.retain(|record| !record.starts_with("stranger-"));
         let markers = ours.iter().map(|record| format!("_moorline.{} TXT ours", record.split(' ').next().unwrap()));
-        markers.chain(ours.clone()).chain(strangers_records()).collect()
+        markers.chain(ours.clone()).chain(foreign_records()).collect()
     }
 
     pub fn catalog(&self) -> Facts {
-        let mut instances = Facts::from([strangers_instance()]);
+        let mut instances = Facts::from([foreign_instance()]);
         for Entry { label, values, port, .. } in self.entries() {
             instances.extend(values.iter().map(|value| format!("{label} {value} {port}")));
         }

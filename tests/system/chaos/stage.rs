@@ -26,16 +26,16 @@ pub const MACHINES: [&str; 3] = ["box-0", "box-1", "box-2"];
 pub const EDGES: [&str; 2] = ["box-0", "box-1"];
 pub const EDGE_LABEL: &str = "node-role.kubernetes.io/edge";
 
-/// Someone's own, external-dns's and another cluster's, as name, type and value. Bindings ask for these names.
-pub const STRANGERS_RECORDS: [[&str; 3]; 5] = [
+/// Records of a person, of external-dns and of another cluster, as name, type and value. Bindings ask for these names.
+pub const FOREIGN_RECORDS: [[&str; 3]; 5] = [
     ["stranger-0", "A", "203.0.113.1"],
     ["stranger-1", "A", "203.0.113.2"],
     ["a-stranger-1", "TXT", "heritage=external-dns,external-dns/owner=other"],
     ["stranger-2", "A", "203.0.113.3"],
     ["_moorline.stranger-2", "TXT", "heritage=moorline,v=1,owner=other,provider=bind,types=A"],
 ];
-/// As service, address and port. Moorline may add instances beside it.
-pub const STRANGERS_INSTANCE: (&str, &str, u16) = ("stranger-0", "203.0.113.1", 443);
+/// A Consul instance, as service, address and port. Moorline may add instances beside it.
+pub const FOREIGN_INSTANCE: (&str, &str, u16) = ("stranger-0", "203.0.113.1", 443);
 
 pub struct Replica {
     pub operator: Operator,
@@ -65,13 +65,13 @@ pub struct Stage {
 }
 
 impl Stage {
-    /// It makes no Node.
-    pub fn set(lab: &Lab) -> Self {
+    /// Starts every process. The Nodes are left to the churn.
+    pub fn start(lab: &Lab) -> Self {
         let cluster = lab.cluster();
         cluster.add_namespace("default");
-        let lines = STRANGERS_RECORDS.map(|[name, type_, value]| format!("{name} {type_} {value}"));
+        let lines = FOREIGN_RECORDS.map(|[name, type_, value]| format!("{name} {type_} {value}"));
         let (bind, consul) = (Nameserver::bind(true, &lines.join("\n")), Consul::start());
-        let (service, address, port) = STRANGERS_INSTANCE;
+        let (service, address, port) = FOREIGN_INSTANCE;
         let instance = json!({"Service": service, "Address": address, "Port": port});
         consul.call("PUT /v1/catalog/register", &json!({"Node": "stranger", "Address": address, "Service": instance}));
 

@@ -49,7 +49,7 @@ impl Image {
         let libraries = output_of(Command::new("ldd").arg(source)).unwrap_or_default();
         for line in libraries.lines() {
             if let Some(library) = line.split_whitespace().find(|word| word.starts_with('/')) {
-                // Those that the program finds by its own search path go where the loader looks anyway.
+                // A library from the program's own search path goes into /lib, where the loader always looks.
                 let is_standard = library.starts_with("/lib") || library.starts_with("/usr/lib");
                 let name = Path::new(library).file_name().unwrap().to_string_lossy();
                 fs::copy(library, self.place(&if is_standard { library.into() } else { format!("/lib/{name}") }))
@@ -64,7 +64,7 @@ impl Image {
         self.add(&programs::find(program).unwrap(), &format!("/usr/local/bin/{program}"))
     }
 
-    /// Its containers run as root.
+    /// Builds the archive. The image's containers run as root.
     pub fn finish(self, entrypoint: &[&str]) -> Self {
         self.finish_as("0", entrypoint)
     }

@@ -1,7 +1,7 @@
 //! A real worker node: containerd and a stock kubelet on a lab machine.
 //!
-//! Each has mounts and processes of its own, so the usual paths and `hostPath` volumes work, and
-//! switching it off ends its pods too. What it keeps on disk outlasts that.
+//! Each worker has its own mount and PID namespaces, so the usual paths and `hostPath` volumes work, and
+//! switching it off ends its pods too. Its disk survives that.
 
 mod image;
 
@@ -19,9 +19,7 @@ use support::{
     programs, wait,
 };
 
-use crate::lab::{
-    Machine, output_of, {self},
-};
+use crate::lab::{self, Machine, output_of};
 
 /// The address that kubelets give pods as their name server.
 pub const CLUSTER_DNS: &str = "10.96.0.10";
@@ -73,7 +71,7 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// Boots it with containerd, the busybox image, and neither a kubelet nor a CNI plugin.
+    /// Boots a node with containerd, the busybox image, and neither a kubelet nor a CNI plugin.
     pub fn new(cluster: &Cluster, machine: &Machine) -> Self {
         let (name, disk) = (machine.name.clone(), cluster.plane.folder().join(format!("disk-{}", machine.name)));
         for folder in ["etc/cni/net.d", "opt/cni/bin", "var/lib", "var/log"] {
@@ -180,7 +178,7 @@ impl Worker {
         output_of(self.command("ctr").args(["--namespace=k8s.io", "images", "import"]).arg(image.archive())).unwrap();
     }
 
-    /// Starts the kubelet, in place of one that runs. Its pods are left alone.
+    /// Starts the kubelet, or restarts it if it is running. The pods keep running.
     pub fn start_kubelet(&mut self, kubeconfig: &Path, flags: &[&str]) {
         if let Some(mut old) = self.kubelet.take() {
             let _ = output_of(self.command("busybox").args(["sh", "-c", "kill -9 $(cat /run/kubelet.pid)"]));
@@ -203,7 +201,7 @@ impl Worker {
         wait::until("the node to register", || !cluster.get(&format!("/api/v1/nodes/{}", self.name)).is_null());
     }
 
-    /// The running containers' IDs, straight from containerd, for those of one pod if `pod` is not empty.
+    /// Asks containerd for the IDs of a pod's running containers, or of all pods' if `pod` is empty.
     pub fn containers(&self, pod: &str) -> Vec<String> {
         let ctr =
             |arguments: &[&str]| output_of(self.command("ctr").arg("--namespace=k8s.io").args(arguments)).unwrap();
@@ -266,7 +264,7 @@ pub fn wait_for_pod(cluster: &Cluster, namespace: &str, name: &str) -> Value {
 }
 
 #[test]
-fn a_stock_node_that_reboots_while_cut_off_starts_no_pod_without_moorline() {
+fn without_moorline_an_offline_reboot_starts_no_pod() {
     lab::run(|lab| {
         if !can_run() {
             return;
