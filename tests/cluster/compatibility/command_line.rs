@@ -3,9 +3,7 @@
 use support::{
     programs,
     recording::{
-        compare::{
-            Facts, {self},
-        },
+        compare::{self, Facts},
         files_below, outputs, releases,
     },
 };

@@ -1,9 +1,7 @@
 //! Shows that each comparison fails on a break, and passes an addition.
 
 use serde_json::{Value, json};
-use support::recording::compare::{
-    Facts, {self},
-};
+use support::recording::compare::{self, Facts};
 
 use super::{command_line, schema};
 

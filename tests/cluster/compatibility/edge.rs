@@ -14,9 +14,7 @@ use support::{
     programs,
     recording::{
         NODE, Release, compare,
-        frames::{
-            Frame, Hello, Sender, ToHub, ToNode, {self},
-        },
+        frames::{self, Frame, Hello, Sender, ToHub, ToNode},
         local_api::LocalApi,
         objects, outputs, releases,
     },
@@ -30,7 +28,7 @@ use tokio::{
 
 use super::restored::recorded_objects;
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 const PRICES: &str = "v1/configmaps/default/prices";
 
 /// `moorline edge` on the release's state folder, with no API server.
@@ -122,10 +120,10 @@ fn the_edge_node_keeps_its_released_metrics() {
 
 #[track_caller]
 fn in_time<T>(work: impl Future<Output = std::io::Result<T>>) -> T {
-    TOKIO.block_on(async { tokio::time::timeout(PATIENCE, work).await }).expect("no answer in time").unwrap()
+    TOKIO.block_on(async { tokio::time::timeout(TIMEOUT, work).await }).expect("no answer in time").unwrap()
 }
 
-/// The next message that says something in version 1.
+/// The next message that has a field of version 1, which skips heartbeats.
 #[track_caller]
 fn receive<M: prost::Message + Default + PartialEq>(stream: &mut (impl AsyncRead + Unpin)) -> M {
     in_time(async {

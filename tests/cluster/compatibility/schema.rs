@@ -1,11 +1,9 @@
-//! Finds where a schema refuses, drops or reads differently what a released one took.
+//! Finds where a schema refuses, drops or reads differently what a released schema accepted.
 
 use serde_json::{Value, json};
 use support::{
     cluster::{items, text},
-    recording::compare::{
-        Facts, {self},
-    },
+    recording::compare::{self, Facts},
 };
 
 /// New or reworded CEL rules on released fields, for which a test shows that they refuse nothing that was valid.
@@ -13,7 +11,7 @@ const LOOSENED_RULES: &[&str] = &[];
 
 const UPPER_BOUNDS: [&str; 4] = ["maximum", "maxLength", "maxItems", "maxProperties"];
 const LOWER_BOUNDS: [&str; 4] = ["minimum", "minLength", "minItems", "minProperties"];
-/// These may go, but not come or change.
+/// These may be removed, but not added or changed.
 const RESTRICTIONS: [&str; 11] = [
     "pattern",
     "format",
@@ -27,7 +25,7 @@ const RESTRICTIONS: [&str; 11] = [
     "oneOf",
     "not",
 ];
-/// These may come, but not go.
+/// These may be added, but not removed.
 const PERMISSIONS: [&str; 3] = ["nullable", "x-kubernetes-preserve-unknown-fields", "x-kubernetes-int-or-string"];
 /// These decide how server-side apply merges, so they stay as they are.
 const MERGE_KEYS: [&str; 3] = ["x-kubernetes-list-type", "x-kubernetes-list-map-keys", "x-kubernetes-map-type"];
@@ -92,7 +90,7 @@ fn choices(keyword: &Value) -> Vec<&Value> {
     keyword.as_array().map_or(vec![keyword], |list| list.iter().collect())
 }
 
-/// Those of one field, without its children's.
+/// The ways in which one field's own constraints became stricter. Its children are not looked at.
 fn tightenings(old: &Value, new: &Value) -> Vec<String> {
     let mut keys = Vec::new();
     let narrows =

@@ -66,7 +66,7 @@ fn changes_hands(object: &Value) -> bool {
 }
 
 #[test]
-fn the_operator_takes_over_with_nothing_moved_or_rewritten() {
+fn an_upgraded_operator_rewrites_nothing() {
     if !Restored::can_run() {
         return;
     }
@@ -91,7 +91,7 @@ fn the_operator_takes_over_with_nothing_moved_or_rewritten() {
         let zone = release.text("dns/builtin.zone");
         assert_eq!(dns::query(operator.dns, BUILT_IN_ZONE, "AXFR").lines(), zone.lines().collect::<Vec<_>>());
 
-        // Doing nothing would pass so far. The operator must also know the subnets and the records as its own.
+        // An operator that did nothing would pass so far. It must also recognise the subnets and the records as its own.
         cluster.add_node("newcomer", "192.0.2.200", &json!({"metadata": {"labels": {"site": "shop"}}}));
         let lease = cluster.wait_for_condition(&format!("{API}/subnetleases/newcomer"), "Ready", "True");
         let held: Vec<_> = restored.objects.iter().flat_map(|object| items(&object["status"]["subnets"])).collect();

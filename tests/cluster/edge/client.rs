@@ -27,7 +27,7 @@ impl Client {
         Self(client_for(kubeconfig))
     }
 
-    /// Shows the local API another credential than its own.
+    /// Calls the local API with the credential from `kubeconfig`, in place of the node's.
     pub fn trusting(kubeconfig: &Path, edge: &Edge) -> Self {
         let mut mixed = Kubeconfig::read_from(edge.kubelet_kubeconfig()).unwrap();
         mixed.auth_infos[0].auth_info = Kubeconfig::read_from(kubeconfig).unwrap().auth_infos.remove(0).auth_info;
@@ -63,12 +63,12 @@ impl Client {
         self.send("GET", path, "", Vec::new()).0
     }
 
-    /// A refusal is given as its Status.
+    /// An error is returned as its Status object.
     pub fn get(&self, path: &str) -> Value {
         self.send("GET", path, "", Vec::new()).1
     }
 
-    /// The names in a list, sorted; or the refusal's code as the only name.
+    /// The names in a list, sorted; or, for an error, its status code as the only name.
     pub fn names(&self, path: &str) -> Vec<String> {
         let (code, list) = self.send("GET", path, "", Vec::new());
         let Some(items) = list["items"].as_array() else { return vec![code.to_string()] };
@@ -116,6 +116,22 @@ impl Watch {
     #[track_caller]
     pub fn wait_for(&self, story: &[&str]) {
         wait::until_eq("the watch's events", || self.story(), story);
+    }
+
+    /// Waits until some event's object has this annotation, and returns all events so far. A watch delivers in order,
+    /// so a test can annotate an object to be sure that it has seen all earlier events.
+    #[track_caller]
+    pub fn events_until_annotated(&self, annotation: &str) -> Vec<Value> {
+        wait::until_ok(&format!("an event with the annotation {annotation}"), || {
+            let events = self.events();
+            let is_annotated = |event: &Value| !event["object"]["metadata"]["annotations"][annotation].is_null();
+            if events.iter().any(is_annotated) { Ok(events) } else { Err(self.story()) }
+        })
+    }
+
+    #[track_caller]
+    pub fn wait_for_first(&self, expected: &str) {
+        wait::until_eq("the watch's first event", || self.story().first().cloned().unwrap_or_default(), expected);
     }
 
     pub fn has_ended(&self) -> bool {

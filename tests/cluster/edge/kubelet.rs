@@ -15,7 +15,7 @@ use super::site::*;
 const CERTIFICATES: &str = "/apis/certificates.k8s.io/v1beta1";
 
 #[test]
-fn offline_an_api_that_is_not_copied_never_passes_for_absent() {
+fn an_api_that_is_not_copied_is_unavailable_offline() {
     let mut site = Site::start();
     site.edge.set_uplink(State::Cut);
     site.edge.restart();
@@ -46,7 +46,7 @@ fn cluster_trust_bundles_are_served_offline() {
 }
 
 #[test]
-fn a_first_start_by_the_manual_logs_no_error() {
+fn a_first_start_logs_no_error() {
     let cluster = Cluster::start();
     let operator = Operator::start(&cluster, EDGE_ONLY);
     cluster.add_node(NODE, "192.0.2.17", &json!({}));

@@ -18,19 +18,22 @@ use super::{
 };
 
 #[test]
-fn the_local_api_is_good_enough_for_client_go() {
+fn reads_behave_as_client_go_expects() {
     let site = Site::start();
     for name in ["a", "b", "c"] {
         add_service(&site.cluster, "default", name, &json!({"name": name}));
     }
     site.local.wait_for_names(SERVICES, &["a", "b", "c", "kubernetes"]);
     selectors_select(&site);
-    pages_are_of_one_moment(&site);
+    pages_come_from_one_snapshot(&site);
     watches_resume_follow_selectors_and_expire(&site);
     streaming_lists_end_with_their_bookmark(&site);
-    writes_pass_through_with_their_versions_translated(&site);
-    each_caller_gets_only_its_share(&site);
+    writes_have_their_versions_translated(&site);
+}
 
+#[test]
+fn clients_beyond_the_limits_do_not_block_others() {
+    let site = Site::start();
     assert_eq!(site.local.send("POST", "/api/v1/namespaces/default/events", "", vec![b' '; (3 << 20) + 1]).0, 413);
     assert!([0, 431].contains(&site.local.send("GET", SERVICES, &"a".repeat(200_000), Vec::new()).0));
     assert_flood_is_cut_off(&mut TcpStream::connect(site.edge.address).unwrap(), b"\x16\x03\x01\x40\0\x01\xff\xff\xff");
@@ -54,7 +57,7 @@ fn selectors_select(site: &Site) {
     assert_eq!(site.local.names("/apis/node.k8s.io/v1/runtimeclasses"), [""; 0]);
 }
 
-fn pages_are_of_one_moment(site: &Site) {
+fn pages_come_from_one_snapshot(site: &Site) {
     let first = site.local.get(&format!("{SERVICES}?limit=2"));
     site.cluster.delete(&format!("{SERVICES}/c"));
     site.local.wait_for_names(SERVICES, &["a", "b", "kubernetes"]);
@@ -97,27 +100,41 @@ fn streaming_lists_end_with_their_bookmark(site: &Site) {
     }
 }
 
-fn writes_pass_through_with_their_versions_translated(site: &Site) {
+fn writes_have_their_versions_translated(site: &Site) {
     let path = format!("/api/v1/nodes/{NODE}");
-    let seen = version_of(&site.local.get(&path)).to_string();
-    let annotate = |value| json!({"metadata": {"resourceVersion": seen, "annotations": {"a": value}}});
-    assert_eq!(site.local.write("PATCH", &path, &annotate("first")).0, 200);
-    assert_eq!(site.local.write("PATCH", &path, &annotate("second")).0, 409);
+    let annotate = |version: u64, value: &str| {
+        let patch = json!({"metadata": {"resourceVersion": version.to_string(), "annotations": {"a": value}}});
+        site.local.write("PATCH", &path, &patch).0
+    };
+    // The operator writes to the Node too, so this retries on a conflict as any client must.
+    let used_version = wait::until_ok("a write with the version from the copy", || {
+        let version = version_of(&site.local.get(&path));
+        match annotate(version, "first") {
+            200 => Ok(version),
+            409 => Err("a conflict"),
+            code => panic!("the write got {code}"),
+        }
+    });
+    assert_eq!(annotate(used_version, "second"), 409);
     assert_eq!(site.cluster.get(&path)["metadata"]["annotations"]["a"], "first");
 }
 
-fn each_caller_gets_only_its_share(site: &Site) {
+#[test]
+fn each_caller_is_limited_to_its_rights() {
+    let site = Site::start();
     let reader = Client::new(&site.edge.reader_kubeconfig());
     site.cluster.patch(SHOPS, &json!({"spec": {"extra": [{"apiVersion": "v1", "kind": "Node", "selector": {}}]}}));
     site.cluster.add_node("cloud-1", "192.0.2.1", &json!({}));
     site.local.wait_for_names("/api/v1/nodes", &["cloud-1", NODE]);
     assert_eq!(reader.names("/api/v1/nodes"), [NODE]);
-    for open in [SERVICES, SLICES, "/api/v1/namespaces", "/apis/networking.k8s.io/v1/servicecidrs", "/version"] {
+    for open in [SERVICES, SLICES, "/api/v1/namespaces", "/apis/networking.k8s.io/v1/servicecidrs"] {
         assert_eq!(reader.code(open), 200, "{open}");
     }
-    let tricks =
+    // The daemon fetches the version separately from the copy.
+    wait::until_eq("/version", || reader.code("/version"), 200);
+    let indirect =
         ["/api/v1/nodes/cloud-1", "/api/v1/watch/secrets", "/api/v1/namespaces/default/services/a/proxy/status"];
-    for closed in [PODS, SECRETS, CONFIG_MAPS].iter().chain(&tricks) {
+    for closed in [PODS, SECRETS, CONFIG_MAPS].iter().chain(&indirect) {
         assert_eq!(reader.code(closed), 403, "{closed}");
     }
     assert_eq!(reader.write("PATCH", &format!("/api/v1/nodes/{NODE}/status"), &json!({})).0, 403);
@@ -127,7 +144,7 @@ fn each_caller_gets_only_its_share(site: &Site) {
 }
 
 #[test]
-fn a_rotated_credential_is_taken_up_and_an_expired_one_still_opens_the_local_api() {
+fn the_local_api_outlasts_an_expired_credential() {
     let cluster = Cluster::start();
     let operator = Operator::start(&cluster, EDGE_ONLY);
     add_edge_node(&cluster, NODE);
@@ -159,13 +176,13 @@ fn a_rotated_credential_is_taken_up_and_an_expired_one_still_opens_the_local_api
     assert_eq!(Client::new(&edge.kubelet_kubeconfig()).code(&lease), 200, "it is answered as if offline");
 
     wait_for_synced(&cluster, NODE, "False/Refused");
-    assert_eq!(operator.metric("hub_sessions"), 0.0);
+    wait::until_eq("the hub's sessions", || operator.metric("hub_sessions"), 0.0);
 
-    let with_the_old = Client::new(&edge.kubelet_kubeconfig());
+    let old_client = Client::new(&edge.kubelet_kubeconfig());
     rotate(4001);
     add_service(&cluster, "default", "after", &json!({}));
     let local = Client::new(&edge.kubelet_kubeconfig());
     local.wait_for_names(SERVICES, &["after", "kubernetes"]);
     wait::until_eq("the API server's own answer", || local.code(&lease), 404);
-    wait::until_eq("the answer to the replaced credential", || with_the_old.code(SERVICES), 401);
+    wait::until_eq("the answer to the replaced credential", || old_client.code(SERVICES), 401);
 }

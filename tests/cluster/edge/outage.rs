@@ -11,7 +11,7 @@ use super::{
 const LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/shop-1";
 
 #[test]
-fn what_changed_during_an_outage_arrives_after_it() {
+fn changes_during_an_outage_arrive_after_it() {
     let mut site = Site::start();
     let volumes = json!([
         {"name": "a", "configMap": {"name": "prices"}},
@@ -23,10 +23,11 @@ fn what_changed_during_an_outage_arrives_after_it() {
     site.local.wait_for_names(PODS, &["reader", "till"]);
     let first_uid = site.local.get(&format!("{PODS}/till"))["metadata"]["uid"].take();
     let prices = site.local.watch(&format!("{CONFIG_MAPS}?watch=1&fieldSelector=metadata.name=prices"));
+    prices.wait_for(&["ADDED prices"]);
     let optional = || site.local.get(&format!("{CONFIG_MAPS}/absent"))["reason"].take();
     assert_eq!(optional(), "NotFound");
 
-    // Packets vanish, and only the heartbeats can tell.
+    // Packets are dropped silently, so only the missing heartbeats reveal the outage.
     site.edge.set_uplink(State::Silent);
     assert_eq!(optional(), "NotFound");
     site.cluster.patch(&format!("{CONFIG_MAPS}/prices"), &json!({"data": {"key": "new"}}));
@@ -43,11 +44,10 @@ fn what_changed_during_an_outage_arrives_after_it() {
     site.edge.hub_link.set(State::Up);
     prices.wait_for(&["ADDED prices", "MODIFIED prices"]);
     assert_eq!(prices.events()[1]["object"]["data"]["key"], "new");
-    assert_eq!(site.local.get(&format!("{PODS}/till"))["metadata"]["uid"], second["metadata"]["uid"]);
-    assert_eq!(site.local.names(SECRETS), ["second"]);
-    assert!(
-        site.edge.has_on_disk(&encoded("of the second till")) && !site.edge.has_on_disk(&encoded("of the first till"))
-    );
+    site.wait_for_value(&format!("{PODS}/till"), "/metadata/uid", &second["metadata"]["uid"]);
+    assert!(site.edge.has_on_disk(&encoded("of the second till")), "the pod arrived before its Secret");
+    site.local.wait_for_names(SECRETS, &["second"]);
+    assert!(!site.edge.has_on_disk(&encoded("of the first till")));
     add_config_map(&site.cluster, "absent", "at last");
     site.local.wait_for_names(CONFIG_MAPS, &["absent", "prices"]);
 }
@@ -74,7 +74,7 @@ fn endpoints(slices: &Value) -> Vec<String> {
 }
 
 #[test]
-fn local_endpoints_follow_the_pods_offline_and_never_flap_when_the_cloud_catches_up() {
+fn local_endpoints_follow_the_pods_through_an_outage() {
     let mut site = Site::start();
     add_pod(&site.cluster, "early", NODE, &json!({}));
     for name in ["till", "late", "job"] {
@@ -84,6 +84,7 @@ fn local_endpoints_follow_the_pods_offline_and_never_flap_when_the_cloud_catches
     let remote = endpoint("far", "cloud-1", "10.80.0.9", true);
     site.cluster.patch(&format!("{PODS}/till/status"), &status("10.80.1.5", true));
     add_slice(&site.cluster, "till", &[endpoint("till", NODE, "10.80.1.5", true), remote.clone()]);
+    site.local.wait_for_names(PODS, &["early", "job", "late", "till"]);
     site.local.wait_for_names(SLICES, &["till"]);
     site.local.wait_for_names(SERVICES, &["job", "kubernetes", "late", "till"]);
     site.wait_for_value(&format!("{PODS}/till"), "/status/podIP", &json!("10.80.1.5"));
@@ -91,7 +92,7 @@ fn local_endpoints_follow_the_pods_offline_and_never_flap_when_the_cloud_catches
         endpoints(&site.local.get(&format!("{SLICES}?labelSelector=kubernetes.io/service-name={service}")))
     };
 
-    // The API server takes this one, and the hub's word of it never arrives.
+    // The API server accepts this status, but the hub's update never reaches the node.
     site.edge.hub_link.set(State::Silent);
     report(&site.local, "early", &json!({"status": {"phase": "Failed"}}));
     assert_eq!(site.cluster.get(&format!("{PODS}/early"))["status"]["phase"], "Failed");
@@ -117,7 +118,7 @@ fn local_endpoints_follow_the_pods_offline_and_never_flap_when_the_cloud_catches
     let slices = site.local.watch(&format!("{SLICES}?watch=1&resourceVersion={now}&fieldSelector=metadata.name=till"));
     let job = site.local.watch(&format!("{PODS}?watch=1&fieldSelector=metadata.name=job"));
 
-    // The cloud has taken the silence for a failure, and is slow to learn better.
+    // The cluster has marked the pod unready during the outage, and its endpoints lag behind after it.
     let set_slice = |address, ready| {
         let endpoints = json!([endpoint("till", NODE, address, ready), remote]);
         site.cluster.patch(&format!("{SLICES}/till"), &json!({"endpoints": endpoints}));
@@ -140,21 +141,32 @@ fn local_endpoints_follow_the_pods_offline_and_never_flap_when_the_cloud_catches
     add_slice(&site.cluster, "late", &[endpoint("late", NODE, "10.80.1.7", true)]);
     site.local.wait_for_names(SLICES, &["late", "till"]);
 
-    for event in slices.events() {
+    wait::until_eq("the pods that are still held", || metric(site.edge.metrics, "edge_held_pods"), 0.0);
+
+    // Nothing flapped at any time, up to and including the removal of the overrides.
+    for path in [format!("{SLICES}/till"), format!("{PODS}/job")] {
+        site.cluster.patch(&path, &json!({"metadata": {"annotations": {"caught-up": "yes"}}}));
+    }
+    for event in slices.events_until_annotated("caught-up") {
         assert_eq!(endpoints(&json!({"items": [event["object"]]}))[0], "10.80.1.6 true");
+    }
+    for event in job.events_until_annotated("caught-up") {
+        assert_eq!(event["object"]["status"]["phase"], "Succeeded");
     }
     let reports = |pod| {
         site.cluster.requests_by(NODE).iter().filter(|request| request.contains(&format!("/{pod}/status"))).count()
     };
     assert_eq!((reports("early"), reports("job")), (1, 1));
-    assert!(job.events().iter().all(|event| event["object"]["status"]["phase"] == "Succeeded"));
-    wait::until_eq("the pods that are still held", || metric(site.edge.metrics, "edge_held_pods"), 0.0);
+
     set_slice("10.80.1.6", false);
-    wait::until_eq("the cloud to have the last word again", || of(&site, "till").remove(0), "10.80.1.6 false");
+    wait::until_eq("the cluster's endpoint to be served again", || of(&site, "till").remove(0), "10.80.1.6 false");
 }
 
 #[test]
-fn offline_the_kubelet_gets_each_pods_own_token_and_its_other_answers_even_in_1970() {
+fn the_kubelet_is_answered_offline_whatever_the_clock_shows() {
+    if !programs::needs(&["faketime"]) {
+        return;
+    }
     let mut site = Site::start();
     let pods = ["a", "b"].map(|name| add_pod(&site.cluster, name, NODE, &json!({})));
     let ask = |local: &Client, pod: &Value| {
@@ -170,11 +182,13 @@ fn offline_the_kubelet_gets_each_pods_own_token_and_its_other_answers_even_in_19
     let before = version_of(&site.local.get(PODS));
 
     site.edge.set_uplink(State::Cut);
+    // A token's bytes reach the disk before its transaction commits. It is served only after the commit.
+    for pod in &pods {
+        assert_eq!(ask(&site.local, pod).0, 201);
+    }
     // Decades on, when every token has expired, and then with no clock at all.
     for time in ["2060-01-01 00:00:00", "1970-01-01 00:01:00"] {
-        if !set_clock(&mut site, time) {
-            return;
-        }
+        set_clock(&mut site, time);
         for pod in &pods {
             let (code, answer) = ask(&site.local, pod);
             assert_eq!((code, &text(&answer["status"]["expirationTimestamp"])[..4]), (201, &time[..4]));
@@ -202,10 +216,7 @@ fn offline_the_kubelet_gets_each_pods_own_token_and_its_other_answers_even_in_19
 }
 
 /// Restarts the edge process with its wall clock at `time`.
-fn set_clock(site: &mut Site, time: &str) -> bool {
-    if !programs::needs(&["faketime"]) {
-        return false;
-    }
+fn set_clock(site: &mut Site, time: &str) {
     let shown = programs::command("faketime").args(["-m", time, "printenv", "LD_PRELOAD"]).output().unwrap();
     let library = String::from_utf8(shown.stdout).unwrap();
     let variables = [
@@ -216,5 +227,4 @@ fn set_clock(site: &mut Site, time: &str) -> bool {
     ];
     site.edge.command.envs(variables);
     site.edge.restart();
-    true
 }

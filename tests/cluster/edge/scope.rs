@@ -12,7 +12,7 @@ use super::site::*;
 const ALL_SERVICES: &str = "/api/v1/services?fieldSelector=metadata.namespace!=moorline-system";
 
 #[test]
-fn edge_syncs_scope_services_add_up_and_let_nodes_go() {
+fn a_node_gets_the_services_that_its_edge_syncs_select() {
     let site = Site::start();
     let cluster = &site.cluster;
     cluster.add_namespace("office");
@@ -23,6 +23,7 @@ fn edge_syncs_scope_services_add_up_and_let_nodes_go() {
     add_slice(cluster, "till", &[endpoint("till", "cloud-1", "10.80.0.5", true)]);
     add_slice(cluster, "reports", &[]);
     site.local.wait_for_names(ALL_SERVICES, &["kube-dns", "kubernetes", "payroll", "reports", "till"]);
+    site.local.wait_for_names(SLICES, &["reports", "till"]);
 
     let scope =
         json!({"selector": {"matchLabels": {"at": "shop"}}, "namespaceSelector": {"matchLabels": {"open": "yes"}}});
@@ -30,22 +31,17 @@ fn edge_syncs_scope_services_add_up_and_let_nodes_go() {
     site.local.wait_for_names(ALL_SERVICES, &["kube-dns", "kubernetes"]);
     cluster.kubectl("label namespace default open=yes");
     site.local.wait_for_names(ALL_SERVICES, &["kube-dns", "kubernetes", "till"]);
-    assert_eq!(site.local.names(SLICES), ["till"]);
+    site.local.wait_for_names(SLICES, &["till"]);
 
-    backend_pods_come_cut_down(&site);
-    extra_objects_come_but_never_secrets(&site);
-
-    an_extra_whose_api_is_down_holds_nothing_else_up(&site);
+    backend_pods_are_trimmed(&site);
 
     let second = add_edge_sync(cluster, "all", &json!({}));
     site.local.wait_for_names(ALL_SERVICES, &["kube-dns", "kubernetes", "payroll", "reports", "till"]);
     cluster.delete(&second);
     site.local.wait_for_names(ALL_SERVICES, &["kube-dns", "kubernetes", "till"]);
-
-    a_node_that_leaves_is_answered_by_the_api_server_and_never_with_an_empty_list(&site);
 }
 
-fn backend_pods_come_cut_down(site: &Site) {
+fn backend_pods_are_trimmed(site: &Site) {
     let main = json!({"name": "main", "image": "a", "env": [{"name": "A", "value": "private"}], "ports": [{"containerPort": 80}]});
     for name in ["till", "reports"] {
         add_pod(&site.cluster, name, "cloud-1", &json!({"containers": [main]}));
@@ -61,7 +57,9 @@ fn backend_pods_come_cut_down(site: &Site) {
     site.local.wait_for_names(PODS, &[]);
 }
 
-fn extra_objects_come_but_never_secrets(site: &Site) {
+#[test]
+fn extra_copies_any_kind_but_secrets() {
+    let site = Site::start();
     let cluster = &site.cluster;
     let set_extra = |second| {
         let prices = json!({"apiVersion": "v1", "kind": "ConfigMap", "namespace": "default", "name": "prices"});
@@ -83,8 +81,8 @@ fn extra_objects_come_but_never_secrets(site: &Site) {
 
     set_extra(every("scheduling.k8s.io/v1", "priorityclass")).unwrap();
     let refused = cluster.wait_for_condition(SHOPS, "Ready", "False/ExtraForbidden");
-    let cure = text(&condition(&refused, "Ready")["message"]).split('`').nth(1).unwrap();
-    cluster.kubectl(cure.strip_prefix("kubectl ").unwrap());
+    let remedy = text(&condition(&refused, "Ready")["message"]).split('`').nth(1).unwrap();
+    cluster.kubectl(remedy.strip_prefix("kubectl ").unwrap());
     let binding = "--clusterrole=moorline-extra-priorityclasses --serviceaccount=moorline-system:moorline-operator";
     cluster.kubectl(&format!("create clusterrolebinding extra {binding}"));
     cluster.wait_for_condition(SHOPS, "Ready", "True");
@@ -94,11 +92,18 @@ fn extra_objects_come_but_never_secrets(site: &Site) {
     );
     site.edge.set_uplink(State::Cut);
     assert!(site.edge.kubectl("get pc").contains("system-node-critical"));
-    site.edge.set_uplink(State::Up);
 }
 
-fn an_extra_whose_api_is_down_holds_nothing_else_up(site: &Site) {
+#[test]
+fn an_extra_whose_api_is_down_blocks_nothing_else() {
+    let site = Site::start();
     let cluster = &site.cluster;
+    // Only the EdgeSync with the broken `extra` selects this Service.
+    cluster.patch(SHOPS, &json!({"spec": {"services": {"selector": {"matchLabels": {"at": "shop"}}}}}));
+    add_service(cluster, "default", "till", &json!({"at": "shop"}));
+    add_service(cluster, "default", "reports", &json!({}));
+    site.local.wait_for_names(ALL_SERVICES, &["kubernetes", "till"]);
+
     let spec = json!({
         "group": "down.example.com", "version": "v1", "groupPriorityMinimum": 1, "versionPriority": 1,
         "service": {"namespace": "default", "name": "absent"},
@@ -114,30 +119,36 @@ fn an_extra_whose_api_is_down_holds_nothing_else_up(site: &Site) {
     let down = add_edge_sync(cluster, "down", &json!({"extra": extra}));
     cluster.wait_for_condition(&down, "Ready", "False/ExtraUnavailable");
     add_pod(cluster, "meanwhile", NODE, &json!({}));
-    site.local.wait_for_names(ALL_SERVICES, &["kube-dns", "kubernetes", "payroll", "reports", "till"]);
+    site.local.wait_for_names(ALL_SERVICES, &["kubernetes", "reports", "till"]);
     site.local.wait_for_names(PODS, &["meanwhile"]);
-    remove_pod(cluster, "meanwhile");
     cluster.delete(&down);
-    cluster.delete(&format!("{services}/v1.down.example.com"));
-    site.local.wait_for_names(ALL_SERVICES, &["kube-dns", "kubernetes", "till"]);
+    site.local.wait_for_names(ALL_SERVICES, &["kubernetes", "till"]);
 }
 
-fn a_node_that_leaves_is_answered_by_the_api_server_and_never_with_an_empty_list(site: &Site) {
+#[test]
+fn a_deselected_node_is_served_by_the_api_server() {
+    let site = Site::start();
     let own_pods = format!("/api/v1/pods?fieldSelector=spec.nodeName={NODE}");
     site.add_pod_with_secret("own", "kept while selected");
     site.local.wait_for_names(&own_pods, &["own"]);
-    let watch = site.local.watch(&format!("{own_pods}&watch=1"));
+    assert!(site.edge.has_on_disk(&encoded("kept while selected")));
+    site.cluster.settled_writes();
+    // The operator changes the pod's tolerations when the node leaves or joins, so either watch may get MODIFIED too.
+    let local_watch = site.local.watch(&format!("{own_pods}&watch=1"));
+    local_watch.wait_for_first("ADDED own");
+
     site.cluster.kubectl(&format!("label node {NODE} {EDGE_LABEL}-"));
-    wait::until("the watch to end", || watch.has_ended());
-    assert!(!watch.story().contains(&"DELETED own".into()));
+    wait::until("the watch to end", || local_watch.has_ended());
+    assert!(!local_watch.story().contains(&"DELETED own".into()));
     wait::until("the Secret to leave the disk", || !site.edge.has_on_disk(&encoded("kept while selected")));
     site.local.wait_for_names(&own_pods, &["own"]);
-    assert_eq!(site.local.code(PODS), 403, "the API server itself refuses a node the pods of all");
+    assert_eq!(site.local.code(PODS), 403, "the API server does not let a node list all pods");
 
-    // Without a version, the API server ends a watch if its cache does not catch up with etcd in time.
-    let passed = site.local.watch(&format!("{own_pods}&watch=1&resourceVersion=0"));
-    passed.wait_for(&["ADDED own"]);
+    // Without a version, the API server first waits for its watch cache to reach etcd's latest revision. With an old
+    // etcd, such as 3.4.16, an idle cache never does, and the API server ends the watch after 3 seconds.
+    let forwarded_watch = site.local.watch(&format!("{own_pods}&watch=1&resourceVersion=0"));
+    forwarded_watch.wait_for_first("ADDED own");
     site.cluster.kubectl(&format!("label node {NODE} {EDGE_LABEL}="));
-    wait::until("the watch at the API server to end", || passed.has_ended());
-    assert_eq!(site.local.names(PODS), ["own"]);
+    wait::until("the forwarded watch to end", || forwarded_watch.has_ended());
+    assert_eq!(site.local.names(PODS), ["own"], "it ended before the copy arrived: {:?}", forwarded_watch.events());
 }

@@ -23,7 +23,7 @@ pub const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpoints
 pub const EDGE_ONLY: &[&str] = &["--controllers=edge"];
 
 pub struct Site {
-    /// As the kubelet.
+    /// A client of the local API, with the kubelet's credential.
     pub local: Client,
     pub edge: Edge,
     pub operator: Operator,
@@ -61,7 +61,7 @@ impl Site {
         wait::until_eq(&format!("{pointer} of {path}"), value, expected.clone());
     }
 
-    /// A pod on the node that mounts a Secret, both of this name.
+    /// Creates a Secret and a pod on the node that mounts it. Both are called `name`.
     pub fn add_pod_with_secret(&self, name: &str, secret: &str) {
         add_secret(&self.cluster, name, secret);
         add_pod(&self.cluster, name, NODE, &json!({"volumes": [{"name": "a", "secret": {"secretName": name}}]}));
@@ -127,7 +127,7 @@ pub fn add_config_map(cluster: &Cluster, name: &str, value: &str) {
     cluster.create(CONFIG_MAPS, &json!({"metadata": {"name": name}, "data": {"key": value}}));
 }
 
-/// It selects the pod of the same name.
+/// The Service selects the pod of the same name.
 #[track_caller]
 pub fn add_service(cluster: &Cluster, namespace: &str, name: &str, labels: &Value) {
     let spec = json!({"selector": {"app": name}, "ports": [{"name": "http", "port": 80, "targetPort": 8080}]});

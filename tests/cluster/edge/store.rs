@@ -13,7 +13,7 @@ use support::{cluster::text, link::State, process::Process, wait};
 use super::{client::version_of, site::*};
 
 #[test]
-fn a_wiped_or_damaged_store_is_never_served_as_empty_and_fills_again() {
+fn a_lost_store_is_never_served_as_empty() {
     let mut site = Site::start();
     site.add_pod_with_secret("till", "1234");
     site.local.wait_for_names(PODS, &["till"]);
@@ -27,11 +27,11 @@ fn a_wiped_or_damaged_store_is_never_served_as_empty_and_fills_again() {
     let wipe = || fs::remove_dir_all(&store).unwrap();
     let scramble_index = || scramble(&store.join("index.redb"));
     let cut_index = || fs::File::options().write(true).open(store.join("index.redb")).unwrap().set_len(5000).unwrap();
-    let harms: [(&dyn Fn(), bool); 3] = [(&wipe, false), (&scramble_index, true), (&cut_index, true)];
-    for (harm, is_reported) in harms {
+    let damages: [(&dyn Fn(), bool); 3] = [(&wipe, false), (&scramble_index, true), (&cut_index, true)];
+    for (damage, is_reported) in damages {
         let before = version_of(&site.local.get(PODS));
         site.edge.process.kill();
-        harm();
+        damage();
         site.edge.set_uplink(State::Cut);
         site.edge.restart();
         assert_eq!(site.edge.process.log().contains("it is set aside as"), is_reported);
@@ -41,14 +41,13 @@ fn a_wiped_or_damaged_store_is_never_served_as_empty_and_fills_again() {
         assert_eq!((site.local.names(PODS), site.local.names(SECRETS)), (vec!["till".into()], vec!["till".into()]));
         assert!(version_of(&site.local.get(PODS)) > before);
     }
-    a_kill_in_mid_write_leaves_a_whole_state(&mut site);
 }
 
 #[test]
 fn a_damaged_file_costs_only_its_object() {
     let mut site = Site::start();
-    type Harm = fn(&Path);
-    let harms: [(&str, Harm); 4] = [
+    type Damage = fn(&Path);
+    let damages: [(&str, Damage); 4] = [
         ("cut", |file| fs::File::options().write(true).open(file).unwrap().set_len(20).unwrap()),
         ("garbled", |file| fs::write(file, fs::read_to_string(file).unwrap().replace("Opaque", "Opaqux")).unwrap()),
         ("missing", |file| fs::remove_file(file).unwrap()),
@@ -59,16 +58,16 @@ fn a_damaged_file_costs_only_its_object() {
     site.local.wait_for_names(PODS, &all);
     site.edge.process.kill();
     site.edge.set_uplink(State::Cut);
-    for (name, harm) in harms {
+    for (name, damage) in damages {
         let mut files = fs::read_dir(site.edge.state_dir.join("store")).unwrap().map(|entry| entry.unwrap().path());
-        harm(&files.find(|file| fs::read_to_string(file).is_ok_and(|json| json.contains(&encoded(name)))).unwrap());
+        damage(&files.find(|file| fs::read_to_string(file).is_ok_and(|json| json.contains(&encoded(name)))).unwrap());
     }
 
     for _before_and_after_another_restart in 0..2 {
         site.edge.restart();
         assert_eq!(site.local.names(PODS), all);
         assert_eq!(site.local.code(&format!("{SECRETS}/whole")), 200);
-        for (name, _) in harms {
+        for (name, _) in damages {
             assert_eq!(site.local.code(&format!("{SECRETS}/{name}")), 503, "it must not pass for absent");
             assert_eq!(site.local.code(&format!("{SECRETS}?fieldSelector=metadata.name={name}")), 503);
             assert!(site.edge.process.log().contains(&format!("v1/secrets/default/{name} is damaged")));
@@ -90,9 +89,13 @@ fn assert_private(path: &Path) {
     fs::read_dir(path).into_iter().flatten().for_each(|entry| assert_private(&entry.unwrap().path()));
 }
 
-/// Pods come and go, each with a large Secret. Whatever is on disk, every pod has its own and none is left over.
-fn a_kill_in_mid_write_leaves_a_whole_state(site: &mut Site) {
-    let Site { cluster, edge, local, .. } = site;
+/// Pods come and go, each with a large Secret. Whatever is on disk, every pod has its Secret and no other Secret is left.
+#[test]
+fn a_kill_during_a_write_leaves_a_consistent_store() {
+    let mut site = Site::start();
+    site.add_pod_with_secret("till", "1234");
+    site.local.wait_for_names(PODS, &["till"]);
+    let Site { cluster, edge, local, .. } = &mut site;
     let (done, filling) = (AtomicBool::new(false), "x".repeat(100_000));
     let mut random = fastrand::Rng::with_seed(1);
     std::thread::scope(|scope| {
@@ -106,7 +109,8 @@ fn a_kill_in_mid_write_leaves_a_whole_state(site: &mut Site) {
                     &format!("{PODS}/churn-{}?gracePeriodSeconds=0", number - 1),
                     &json!(null),
                 );
-                let _ = cluster.request("DELETE", &format!("{SECRETS}/churn-{}", number - 20), &json!(null));
+                // Long after its pod, or a hub whose watch of pods lags would rightly send the pod without it.
+                let _ = cluster.request("DELETE", &format!("{SECRETS}/churn-{}", number - 200), &json!(null));
             }
         });
         for _ in 0..6 {
@@ -118,9 +122,9 @@ fn a_kill_in_mid_write_leaves_a_whole_state(site: &mut Site) {
             edge.set_uplink(State::Cut);
             edge.restart();
             let pods = local.names(PODS);
-            let is_whole = pods.contains(&"till".into()) && pods == local.names(SECRETS);
-            done.store(!is_whole, Ordering::Relaxed);
-            assert!(is_whole, "{pods:?} {:?}", local.names(SECRETS));
+            let is_consistent = pods.contains(&"till".into()) && pods == local.names(SECRETS);
+            done.store(!is_consistent, Ordering::Relaxed);
+            assert!(is_consistent, "{pods:?} {:?}", local.names(SECRETS));
             assert_eq!(text(&local.get(&format!("{SECRETS}/till"))["data"]["key"]), encoded("1234"));
         }
         done.store(true, Ordering::Relaxed);

@@ -68,23 +68,30 @@ fn the_operator_follows_an_etcd_restore_that_it_slept_through() {
 }
 
 #[test]
-fn deleting_every_crd_hangs_nothing_and_loses_no_setting() {
+fn settings_outlive_the_deletion_of_every_crd() {
     let cluster = Cluster::start();
     let operator = Operator::start(&cluster, &[]);
     populate(&cluster);
     cluster.patch(CONFIG, &json!({"spec": {"network": {"vni": 7}, "dns": {"ownerID": "mine"}}}));
     let before = cluster.wait_for_condition(CONFIG, "Ready", "True");
+    dns::wait_for(operator.dns, "shops.moorline.internal", "A", &["192.0.2.1"]);
+    let owner_of_service = || {
+        let service = cluster.get(DNS_SERVICE);
+        assert!(!service.is_null(), "the Service is gone");
+        service["metadata"]["ownerReferences"][0]["uid"].clone()
+    };
+    wait::until_eq("the Service's owner", owner_of_service, before["metadata"]["uid"].clone());
 
     cluster.kubectl("delete -f crds/ --wait=false");
     wait::until_eq("the CRDs", || cluster.kubectl("get crds -o name"), "");
-    // With a dead owner, the garbage collector would take it.
-    wait::until("the Service to have no owner", || cluster.get(DNS_SERVICE)["metadata"]["ownerReferences"].is_null());
+    // The garbage collector would delete a Service whose owner is gone.
+    wait::until_eq("the Service's owner", owner_of_service, Value::Null);
     assert_eq!(dns::values(operator.dns, "shops.moorline.internal", "A"), ["192.0.2.1"]);
 
     cluster.install();
     let after = cluster.wait_for_condition(CONFIG, "Ready", "True");
     assert_eq!((&after["spec"], &after["status"]["effective"]), (&before["spec"], &before["status"]["effective"]));
-    assert_eq!(cluster.get(DNS_SERVICE)["metadata"]["ownerReferences"][0]["uid"], after["metadata"]["uid"]);
+    wait::until_eq("the Service's owner", owner_of_service, after["metadata"]["uid"].clone());
     assert_eq!(dns::values(operator.dns, "shops.moorline.internal", "A"), ["192.0.2.1"]);
 }
 
@@ -134,6 +141,7 @@ fn a_new_resource_shows_that_it_is_not_observed_yet() {
     cluster.kubectl("apply -f examples/");
     let generations = cluster.kubectl("get moorline -A -o jsonpath={.items[*].status.observedGeneration}");
     let count = cluster.kubectl("get moorline -A -o name").lines().count();
+    assert!(count > 0);
     assert_eq!(generations.split(' ').collect::<Vec<_>>(), vec!["-1"; count]);
 }
 

@@ -1,3 +1,5 @@
+//! How the resources look in kubectl.
+
 use serde_json::json;
 use support::{cluster::Cluster, operator::Operator, wait};
 
@@ -10,7 +12,7 @@ fn wait_for_row(cluster: &Cluster, command: &str, cells: &[&str]) {
 }
 
 #[test]
-fn kubectl_shows_useful_rows_and_can_wait_for_every_kind() {
+fn kubectl_shows_every_kind_as_ready() {
     let cluster = Cluster::start();
     let _operator = Operator::start(&cluster, &[]);
     cluster.kubectl("wait --for=create --timeout=2m moorlineconfig/default");

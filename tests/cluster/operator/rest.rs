@@ -1,3 +1,5 @@
+//! A cluster at rest.
+
 use serde_json::json;
 use support::{
     cluster::{API, Cluster},
@@ -6,11 +8,14 @@ use support::{
 };
 
 #[test]
-fn a_settled_cluster_causes_no_write_under_heartbeats_forced_passes_and_a_restart() {
+fn a_settled_cluster_causes_no_write() {
     let cluster = Cluster::start();
     let mut operator = Operator::start(&cluster, &[]);
-    let watched = cluster.requests_by(":moorline-operator");
-    assert!(watched.iter().any(|request| request.contains("/api/v1/nodes?")));
+    // The audit log gets an entry only after the response has been sent.
+    let watched = wait::until_ok("the list of nodes in the audit log", || {
+        let requests = cluster.requests_by(":moorline-operator");
+        if requests.iter().any(|request| request.contains("/api/v1/nodes?")) { Ok(requests) } else { Err(requests) }
+    });
     let early: Vec<_> =
         watched.iter().filter(|request| request.contains("/pods") || request.contains("/api/v1/secrets")).collect();
     assert!(early.is_empty(), "watched before anything needed them: {early:?}");
@@ -29,20 +34,21 @@ fn a_settled_cluster_causes_no_write_under_heartbeats_forced_passes_and_a_restar
     }
     let settled = cluster.settled_writes();
 
-    let (passes, heard) = (operator.metric("reconciles_total"), operator.metric(r#"watch_events_total{kind="Node"}"#));
+    let (reconciles, node_events) =
+        (operator.metric("reconciles_total"), operator.metric(r#"watch_events_total{kind="Node"}"#));
     for (name, ..) in nodes.iter().cycle().take(40) {
         cluster.report_node(name, "True");
     }
-    wait::until_eq("the heartbeats heard", || operator.metric(r#"watch_events_total{kind="Node"}"#), heard + 40.0);
+    wait::until_eq("the Node events", || operator.metric(r#"watch_events_total{kind="Node"}"#), node_events + 40.0);
     assert_eq!(cluster.settled_writes(), settled);
-    assert_eq!(operator.metric("reconciles_total"), passes, "a heartbeat woke a loop");
+    assert_eq!(operator.metric("reconciles_total"), reconciles, "a heartbeat woke a controller");
 
     cluster.kubectl("annotate moorline --all --all-namespaces example.com/poke=1");
-    wait::until("a pass over each object", || operator.metric("reconciles_total") >= passes + 7.0);
+    wait::until("a reconcile of each object", || operator.metric("reconciles_total") >= reconciles + 7.0);
     assert_eq!(cluster.settled_writes(), settled);
 
     operator.relaunch();
     operator.wait_until_ready();
     assert_eq!(cluster.settled_writes(), settled);
-    assert_eq!(operator.metric(r#"api_lists_total{kind="Node"}"#), 1.0, "the thirds do not share one watch");
+    assert_eq!(operator.metric(r#"api_lists_total{kind="Node"}"#), 1.0, "the components do not share one watch");
 }

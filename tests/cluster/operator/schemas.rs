@@ -1,3 +1,5 @@
+//! The CRDs' defaults and validation.
+
 use std::fs;
 
 use serde_json::{Value, json};
@@ -17,7 +19,7 @@ fn store(cluster: &Cluster, method: &str, kind: &str, name: &str, spec: &str) ->
 }
 
 #[test]
-fn every_example_applies_and_reads_as_its_rust_type() {
+fn every_example_is_valid() {
     let cluster = Cluster::start();
     let applied = cluster.kubectl("apply --validate=strict --warnings-as-errors -f examples/");
     assert!(applied.lines().count() >= fs::read_dir(project_path("examples")).unwrap().count());
@@ -43,7 +45,7 @@ fn every_example_applies_and_reads_as_its_rust_type() {
 }
 
 #[test]
-fn defaults_are_filled_in_and_mistakes_are_refused_with_their_cure() {
+fn schemas_apply_defaults_and_refuse_mistakes() {
     let cluster = Cluster::start();
     for (kind, name, spec, defaulted) in [
         (
@@ -71,7 +73,7 @@ fn defaults_are_filled_in_and_mistakes_are_refused_with_their_cure() {
         assert_eq!(store(&cluster, "POST", kind, name, spec), Ok(serde_yaml::from_str(defaulted).unwrap()), "{kind}");
     }
 
-    for (method, kind, name, spec, cure) in [
+    for (method, kind, name, spec, remedy) in [
         ("POST", "SubnetPool", "x", "cidrs: [10.0.0.0]", "such as 10.80.0.0/16"),
         ("POST", "SubnetPool", "x", "cidrs: [10.0.0.0/25]", "raise nodeMaskSize"),
         ("POST", "SubnetPool", "x", "{cidrs: [10.0.0.0/8], releaseAfter: 1d}", "such as 30s, 24h"),
@@ -102,6 +104,6 @@ fn defaults_are_filled_in_and_mistakes_are_refused_with_their_cure() {
         ("PATCH", "MoorlineConfig", "default", "network: {port: 70000}", "65535"),
     ] {
         let outcome = store(&cluster, method, kind, name, spec);
-        assert!(outcome.as_ref().is_err_and(|why| why.contains(cure)), "{kind} {spec}: {outcome:?}");
+        assert!(outcome.as_ref().is_err_and(|why| why.contains(remedy)), "{kind} {spec}: {outcome:?}");
     }
 }

@@ -1,3 +1,5 @@
+//! How the operator's flags and the MoorlineConfig combine.
+
 use serde_json::json;
 use support::{
     cluster::{API, Cluster, condition, text},
@@ -7,7 +9,7 @@ use support::{
 const CONFIG: &str = "/apis/moorline.dev/v1alpha1/moorlineconfigs/default";
 
 #[test]
-fn the_config_is_laid_over_the_flags_and_a_bad_one_leaves_the_last_good_settings() {
+fn the_last_valid_config_overrides_the_flags() {
     let cluster = Cluster::start();
     let mut operator = Operator::start(&cluster, &["--vni=7", "--dns-zone=flag.example"]);
     let effective = |ready| cluster.wait_for_condition(CONFIG, "Ready", ready)["status"]["effective"].take();
@@ -16,16 +18,16 @@ fn the_config_is_laid_over_the_flags_and_a_bad_one_leaves_the_last_good_settings
     assert_eq!(from_flags["dns"]["ownerID"], cluster.get("/api/v1/namespaces/kube-system")["metadata"]["uid"]);
 
     cluster.patch(CONFIG, &json!({"spec": {"dns": {"zone": "Live.Example."}}}));
-    let overlaid = effective("True");
-    assert_eq!((&overlaid["dns"]["zone"], &overlaid["network"]["vni"]), (&json!("live.example"), &json!(7)));
+    let overridden = effective("True");
+    assert_eq!((&overridden["dns"]["zone"], &overridden["network"]["vni"]), (&json!("live.example"), &json!(7)));
 
     cluster.patch(CONFIG, &json!({"spec": {"dns": {"zone": "two..dots"}}}));
-    assert_eq!(effective("False/Invalid"), overlaid);
+    assert_eq!(effective("False/Invalid"), overridden);
     assert!(text(&condition(&cluster.get(CONFIG), "Ready")["message"]).contains("two..dots"));
 
     operator.relaunch();
     cluster.patch(CONFIG, &json!({"spec": {"network": {"vni": 8}}}));
-    assert_eq!(effective("False/Invalid"), overlaid);
+    assert_eq!(effective("False/Invalid"), overridden);
 
     cluster.delete(CONFIG);
     assert_eq!(effective("True"), from_flags);

@@ -1,3 +1,5 @@
+//! What the operator says and does when it starts.
+
 use std::{
     fs,
     net::{TcpListener, TcpStream},
@@ -14,28 +16,29 @@ use support::{
 
 fn errors(operator: &Operator) -> Vec<String> {
     let log = operator.process.log();
-    let lines = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-    lines.filter(|line| line["level"] == "ERROR").map(|line| line["message"].as_str().unwrap().into()).collect()
+    let lines: Vec<Value> = log.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
+    assert!(lines.iter().any(|line| line["level"] == "INFO"), "the log is not in the expected format:\n{log}");
+    lines.iter().filter(|line| line["level"] == "ERROR").map(|line| line["message"].as_str().unwrap().into()).collect()
 }
 
 #[track_caller]
-fn wait_until_it_says(operator: &Operator, cure: &str) {
-    wait::until_ok(cure, || match http_get(operator.metrics, "/readyz") {
-        Some((503, why)) if why.contains(cure) => Ok(()),
+fn wait_until_readyz_says(operator: &Operator, remedy: &str) {
+    wait::until_ok(remedy, || match http_get(operator.metrics, "/readyz") {
+        Some((503, why)) if why.contains(remedy) => Ok(()),
         other => Err(other),
     });
     assert_eq!(http_get(operator.metrics, "/healthz"), Some((200, "ok\n".into())));
 }
 
 #[test]
-fn what_is_missing_gives_one_sentence_with_the_cure_and_the_operator_goes_on_once_it_is_there() {
+fn the_operator_names_each_missing_prerequisite() {
     let mut cluster = Cluster::bare(&Options::default());
     let operator = Operator::launch(&cluster, &cluster.admin_kubeconfig, &["--log-format=json"]);
-    wait_until_it_says(&operator, "run `kubectl apply -f crds/`");
+    wait_until_readyz_says(&operator, "run `kubectl apply -f crds/`");
     wait::until("several attempts", || operator.metric("api_lists_total") >= 3.0);
     assert_eq!(errors(&operator), ["Moorline's CRDs are not installed; run `kubectl apply -f crds/`"]);
     cluster.kubectl("apply -f crds/");
-    wait_until_it_says(&operator, "the namespace moorline-system does not exist; create it");
+    wait_until_readyz_says(&operator, "the namespace moorline-system does not exist; create it");
     cluster.install();
     cluster.wait_for_condition(&format!("{API}/moorlineconfigs/default"), "Ready", "True");
     drop(operator);
@@ -43,21 +46,21 @@ fn what_is_missing_gives_one_sentence_with_the_cure_and_the_operator_goes_on_onc
     cluster.kubectl("delete clusterrolebinding moorline-subnet");
     let kubeconfig = cluster.account_kubeconfig("moorline-operator");
     let mut operator = Operator::launch(&cluster, &kubeconfig, &["--log-format=json", "--leader-elect=false"]);
-    wait_until_it_says(&operator, "cannot list resource \"subnetpools\"");
-    wait_until_it_says(&operator, "roles with `kubectl apply -k config/rbac`");
+    wait_until_readyz_says(&operator, "cannot list resource \"subnetpools\"");
+    wait_until_readyz_says(&operator, "roles with `kubectl apply -k config/rbac`");
     cluster.install();
     operator.wait_until_ready();
 
-    let stranger = cluster.plane.kubeconfig(&cluster.plane.url(), Login::Token("not-a-known-token"));
-    let refused = Operator::launch(&cluster, &stranger, &[]);
-    wait_until_it_says(&refused, "does not accept this credential");
+    let unknown_user = cluster.plane.kubeconfig(&cluster.plane.url(), Login::Token("not-a-known-token"));
+    let refused = Operator::launch(&cluster, &unknown_user, &[]);
+    wait_until_readyz_says(&refused, "does not accept this credential");
     assert!(!refused.process.log().contains("not-a-known-token"));
 
     cluster.add_node("a", "192.0.2.1", &json!({"spec": {"podCIDR": "10.80.0.0/24"}}));
     let lease = cluster.wait_for_condition(&format!("{API}/subnetleases/a"), "Ready", "True");
     cluster.plane.kill_api_server();
     operator.relaunch();
-    wait_until_it_says(&operator, "check that it is up");
+    wait_until_readyz_says(&operator, "check that it is up");
     let said = errors(&operator);
     assert!(
         matches!(&said[..], [one] if one.starts_with(&format!("cannot reach the cluster at {}", cluster.plane.url()))),
@@ -65,13 +68,13 @@ fn what_is_missing_gives_one_sentence_with_the_cure_and_the_operator_goes_on_onc
     );
     cluster.restart_api_server();
     operator.wait_until_ready();
-    wait::until("a pass over the lease", || operator.metric(r#"reconciles_total{loop="subnet_lease""#) > 0.0);
+    wait::until("a reconcile of the lease", || operator.metric(r#"reconciles_total{loop="subnet_lease""#) > 0.0);
     assert_eq!(cluster.get(&format!("{API}/subnetleases/a")), lease);
     assert!(operator.process.stop().success());
 }
 
 #[test]
-fn bad_arguments_end_it_at_once_with_the_cause_and_the_cure() {
+fn bad_arguments_are_explained() {
     let folder = tempfile::tempdir().unwrap();
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = taken.local_addr().unwrap();
@@ -118,7 +121,7 @@ fn kubeconfig_may_list_a_file_that_is_missing_as_for_kubectl() {
 }
 
 #[test]
-fn the_probes_refuse_what_is_past_their_limits_and_still_serve_others() {
+fn clients_beyond_the_limits_do_not_block_probes() {
     let cluster = Cluster::start();
     let operator = Operator::start(&cluster, &[]);
     assert_flood_is_cut_off(&mut TcpStream::connect(operator.metrics).unwrap(), b"GET /healthz HTTP/1.1\r\nx: ");

@@ -1,4 +1,3 @@
-
 use redb::TableDefinition;
 
 use super::*;
