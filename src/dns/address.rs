@@ -1,4 +1,4 @@
-//! A server's address as people write it.
+//! Parses the address of a DNS server.
 
 use std::{
     fmt,
@@ -16,7 +16,7 @@ pub struct ServerAddress {
 }
 
 impl ServerAddress {
-    /// `host`, `host:port`, an IPv6 address with or without brackets, or `[address]:port`.
+    /// Accepts `host`, `host:port`, an IPv6 address with or without brackets, or `[address]:port`.
     pub fn parse(text: &str) -> Result<Self, String> {
         let text = text.trim();
         if let Ok(address) = text.parse::<SocketAddr>() {
@@ -25,7 +25,10 @@ impl ServerAddress {
         if let Ok(address) = text.trim_matches(['[', ']']).parse::<IpAddr>() {
             return Ok(Self { host: address.to_string(), port: DNS_PORT });
         }
-        let (host, port) = text.rsplit_once(':').map_or((text, Ok(DNS_PORT)), |(host, port)| (host, port.parse()));
+        let (host, port) = match text.rsplit_once(':') {
+            Some((host, port)) => (host, port.parse()),
+            None => (text, Ok(DNS_PORT)),
+        };
         match (Name::host(host), port) {
             (Ok(host), Ok(port)) => Ok(Self { host: host.to_string(), port }),
             _ => Err(format!("{text:?} is not a server's address; write it like ns1.example.com or 192.0.2.53:53")),

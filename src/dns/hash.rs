@@ -1,7 +1,9 @@
-//! The hash in stored names and IDs.
+//! The hash that stored names and IDs are derived from.
 
-/// The same in every release and on every replica, since subsets, digests and object names depend on it.
-/// FNV-1a, with a last mix that spreads near inputs apart.
+/// FNV-1a, followed by a mixing step that spreads similar inputs apart.
+///
+/// The result must be the same in every release and on every replica, because the choice of capped addresses, the
+/// zone digests and the names of objects depend on it.
 pub fn stable_hash(bytes: impl AsRef<[u8]>) -> u64 {
     let step = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x0100_0000_01b3);
     let hash = bytes.as_ref().iter().fold(0xcbf2_9ce4_8422_2325, step);

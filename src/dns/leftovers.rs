@@ -1,4 +1,10 @@
-//! Which marked records stay for now though no binding wants them, because a restore may be under way.
+//! Delays the deletion of leftovers while a restore may be under way.
+//!
+//! A leftover is a name that has Moorline's marker but that no DnsBinding wants. Normally it is deleted at once. After
+//! a restore its binding may simply not be back yet, so it is spared for a grace period in two cases:
+//!
+//! - The first read of the provider found it. `status.firstRead` records these names, to survive a restart.
+//! - The DnsBinding CRD is missing or was just reinstalled, which means that all bindings were deleted with it.
 
 use std::collections::BTreeSet;
 
@@ -11,118 +17,129 @@ use crate::{
     k8s::view,
 };
 
-const LISTED: usize = 64;
+/// How many spared names the status lists.
+const MAX_LISTED: usize = 64;
 
+/// The times that the grace periods depend on.
 #[derive(Clone, Copy)]
 pub struct Clock {
     pub now: Timestamp,
-    /// When the DnsBinding CRD was made. `None` while it is absent or being deleted.
+    /// When the DnsBinding CRD was created. `None` while the CRD is absent or being deleted.
     pub crd_installed_at: Option<Timestamp>,
 }
 
+/// The spared leftovers of one provider.
 #[derive(Default)]
 pub struct Leftovers {
     /// The owner ID under which the provider was first read.
     owner: Option<String>,
     first_read: Option<Timestamp>,
     spared: BTreeSet<Name>,
-    /// The status listed only some of the spared names, so the next read stands in for the first.
-    is_incomplete: bool,
-    /// No read has listed every zone yet, so the next may still find what the first would have.
-    lacks_zone: bool,
+    /// The status listed only some of the spared names, so the next read must find the rest.
+    status_was_truncated: bool,
+    /// No read has covered every zone yet, so what the next read finds is spared too.
+    has_unread_zone: bool,
 }
 
 impl Leftovers {
     pub fn from_status(provider: &view::DnsProvider) -> Self {
         let (status, created) = (&provider.status, provider.meta.created);
-        // A status that is older than its object was restored with it.
-        let ready = conditions::find(&status.conditions, READY).filter(|ready| ready.last_transition_time.0 >= created);
+        // A status that is older than its object came from a backup, and says nothing about this cluster.
+        let was_connected = conditions::reason_of(&status.conditions, READY) == Some(DnsReason::Connected)
+            && conditions::find(&status.conditions, READY).is_some_and(|ready| ready.last_transition_time.0 >= created);
         match &status.first_read {
             Some(first) if first.time.0 >= created => Self {
                 owner: status.owner_id.clone(),
                 first_read: Some(first.time.0),
                 spared: first.spared.iter().filter_map(|name| Name::parse(name).ok()).collect(),
-                is_incomplete: first.spared_count as usize > first.spared.len(),
-                lacks_zone: false,
+                status_was_truncated: first.spared_count as usize > first.spared.len(),
+                has_unread_zone: false,
             },
-            // A release that kept no such record has been using it.
-            None if status.owner_id.is_none()
-                && ready.is_some_and(|ready| ready.reason == DnsReason::Connected.as_str()) =>
-            {
-                Self { first_read: Some(created), ..Self::default() }
-            }
+            // A release from before `status.firstRead` has been using this provider, so the first read is long past.
+            None if status.owner_id.is_none() && was_connected => Self { first_read: Some(created), ..Self::default() },
             _ => Self::default(),
         }
     }
 
-    /// Under another owner ID other records are ours, and they have not been read yet.
+    /// Starts over if the owner ID has changed, because the records of the new ID have not been read yet.
     pub fn set_owner(&mut self, owner: &str) {
-        if self.owner.as_ref().is_some_and(|known| known != owner) {
+        if self.is_for_another_owner(owner) {
             *self = Self::default();
         }
         self.owner = Some(owner.into());
     }
 
-    /// Takes the marked names that a read has found and that no binding wants.
+    fn is_for_another_owner(&self, owner: &str) -> bool {
+        self.owner.as_ref().is_some_and(|known| known != owner)
+    }
+
+    /// Records the leftovers that a read has found. `is_whole` says whether the read covered every zone.
     pub fn note_read(&mut self, unwanted: impl Iterator<Item = Name>, is_whole: bool, clock: Clock) {
-        if self.first_read.is_none() || self.is_incomplete || self.lacks_zone {
+        if self.first_read.is_none() || self.status_was_truncated || self.has_unread_zone {
             self.spared.extend(unwanted);
-            self.lacks_zone = !is_whole;
+            self.has_unread_zone = !is_whole;
         }
         self.first_read.get_or_insert(conditions::stored(clock.now).0);
-        self.is_incomplete = false;
+        self.status_was_truncated = false;
         if self.until(clock).is_none() {
             self.spared.clear();
         }
     }
 
-    /// The bindings went with their CRD, and may be on their way back.
-    fn crd_grace(&self, clock: Clock) -> Option<Timestamp> {
+    /// The end of the grace period after the loss of the DnsBinding CRD, if that period is running.
+    fn crd_grace_end(&self, clock: Clock) -> Option<Timestamp> {
         let installed = clock.crd_installed_at.unwrap_or(clock.now);
         let was_lost = clock.crd_installed_at.is_none() || self.first_read.is_some_and(|first| installed > first);
-        Some(end_of_grace(installed)).filter(|end| was_lost && clock.now < *end)
+        let end = end_of_grace(installed);
+        (was_lost && clock.now < end).then_some(end)
     }
 
-    /// When sparing ends, if it is going on.
+    /// When the last running grace period ends. `None` if none is running.
     pub fn until(&self, clock: Clock) -> Option<Timestamp> {
-        let first = self.first_read.map(end_of_grace).filter(|end| clock.now < *end && !self.spared.is_empty());
-        first.max(self.crd_grace(clock))
+        let first_read_grace = match self.first_read.map(end_of_grace) {
+            Some(end) if clock.now < end && !self.spared.is_empty() => Some(end),
+            _ => None,
+        };
+        first_read_grace.max(self.crd_grace_end(clock))
     }
 
-    /// Whether a marked name that no binding wants stays for now.
+    /// Whether this leftover must not be deleted yet.
     pub fn spares(&mut self, name: &Name, clock: Clock) -> bool {
-        if self.first_read.is_none() || self.is_incomplete {
+        if self.first_read.is_none() || self.status_was_truncated {
             return true;
         }
-        if self.crd_grace(clock).is_some() {
+        if self.crd_grace_end(clock).is_some() {
             self.spared.insert(name.clone());
         }
         self.until(clock).is_some() && self.spared.contains(name)
     }
 
-    /// For a name that a binding wants, or that is being removed.
+    /// Stops sparing a name that a binding wants again, or that is being deleted. Returns whether it was spared.
     pub fn forget(&mut self, name: &Name) -> bool {
         self.spared.remove(name)
     }
 
-    /// `None` until the first read under this owner ID is known in full.
+    /// The value of `status.firstRead`. `None` until the provider has been read under this owner ID.
     pub fn status(&self, owner: &str, earlier: Option<&FirstRead>) -> Option<FirstRead> {
-        if self.owner.as_ref().is_some_and(|known| known != owner) {
+        if self.is_for_another_owner(owner) {
             return None;
         }
-        if self.is_incomplete {
+        if self.status_was_truncated {
             return earlier.cloned();
         }
         Some(FirstRead {
             time: conditions::stored(self.first_read?),
             spared_count: self.spared.len() as u32,
-            spared: self.spared.iter().take(LISTED).map(ToString::to_string).collect(),
+            spared: self.spared.iter().take(MAX_LISTED).map(ToString::to_string).collect(),
         })
     }
 
-    /// For the provider's `Ready` message.
+    /// A sentence for the provider's `Ready` message, if any names are spared.
     pub fn remark(&self, clock: Clock) -> Option<String> {
-        let until = self.until(clock).filter(|_| !self.spared.is_empty())?;
+        if self.spared.is_empty() {
+            return None;
+        }
+        let until = self.until(clock)?;
         let until = match clock.crd_installed_at {
             Some(_) => until.to_string(),
             None => "ten minutes after the DnsBinding CRD is back".into(),
@@ -151,7 +168,7 @@ mod tests {
         (0..count).map(|n| Name::parse(&format!("n{n}.test")).unwrap()).collect()
     }
 
-    /// First read in minute 1.
+    /// The state after a first read, in minute 1, that found these leftovers.
     fn having_found(names: &[Name]) -> Leftovers {
         let mut leftovers = Leftovers::default();
         leftovers.set_owner("us");
@@ -179,7 +196,7 @@ mod tests {
 
     #[test]
     fn a_restart_keeps_the_names_and_the_deadline() {
-        for count in [2, LISTED + 10] {
+        for count in [2, MAX_LISTED + 10] {
             let names = names(count);
             let status = json!({"ownerID": "us", "firstRead": having_found(&names).status("us", None)});
             let mut restarted = Leftovers::from_status(&view(&json!({"metadata": {}, "status": status})));

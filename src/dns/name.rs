@@ -1,17 +1,17 @@
-//! DNS names in one spelling: lower case, ASCII, no final dot.
+//! DNS names in canonical form: ASCII, lower case, and no final dot.
 
 use std::{borrow::Borrow, fmt, ops::Deref, sync::Arc};
 
 pub const MAX_BYTES: usize = 253;
 const MAX_LABEL_BYTES: usize = 63;
-const NODE: &str = "{node}";
+const NODE_PLACEHOLDER: &str = "{node}";
 
-/// Its labels hold only letters, digits, `-` and `_`, but the first may be `*`.
+/// A valid name in canonical form. Labels contain only letters, digits, `-` and `_`, but the first label may be `*`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Name(Arc<str>);
 
 impl Name {
-    /// Takes any case, a final dot and international names. The error says what is wrong with it.
+    /// Accepts any case, a final dot and international names. The error is a clause such as "it has an empty label".
     pub fn parse(text: &str) -> Result<Self, String> {
         let name = normalized(text)?;
         if name.len() > MAX_BYTES {
@@ -24,14 +24,14 @@ impl Name {
             if label.len() > MAX_LABEL_BYTES {
                 return Err(format!("a label is longer than {MAX_LABEL_BYTES} bytes"));
             }
-            if let Some(odd) = label.chars().find(|c| !c.is_ascii_alphanumeric() && !matches!(c, '-' | '_')) {
-                return Err(format!("it holds the character {odd:?}"));
+            if let Some(invalid) = label.chars().find(|c| !c.is_ascii_alphanumeric() && !matches!(c, '-' | '_')) {
+                return Err(format!("it contains the character {invalid:?}"));
             }
         }
         Ok(Self(name.into()))
     }
 
-    /// A name that others can point at, so neither a wildcard nor a mistyped address.
+    /// Parses a host name, which can be neither a wildcard nor a mistyped IP address.
     pub fn host(text: &str) -> Result<Self, String> {
         let name = Self::parse(text)?;
         if name.is_wildcard() {
@@ -47,12 +47,12 @@ impl Name {
         self.starts_with("*.")
     }
 
-    /// Whether it is `zone` or lies below it.
+    /// Whether the name is `zone` or a subdomain of it.
     pub fn is_in(&self, zone: &str) -> bool {
         is_in(self, zone)
     }
 
-    /// The longest of `zones` that holds it.
+    /// The longest of `zones` that contains the name.
     pub fn zone_among<'a>(&self, zones: &'a [Name]) -> Option<&'a Name> {
         zones.iter().filter(|zone| self.is_in(zone)).max_by_key(|zone| zone.len())
     }
@@ -62,12 +62,12 @@ pub fn is_in(name: &str, zone: &str) -> bool {
     name.strip_suffix(zone).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
 }
 
-/// A name, and then each name above it.
-pub fn lineage(name: &str) -> impl Iterator<Item = &str> {
+/// The name itself, then its parent, and so on, like `Path::ancestors`.
+pub fn ancestors(name: &str) -> impl Iterator<Item = &str> {
     std::iter::successors(Some(name), |name| name.split_once('.').map(|(_, parent)| parent))
 }
 
-/// The one spelling of a name, a template or a pattern. It checks nothing else.
+/// The canonical form of a name, a template or a pattern. Unlike [`Name::parse`], it does not validate the labels.
 pub fn normalized(text: &str) -> Result<String, String> {
     let text = text.trim();
     let mut ascii = if text.is_ascii() {
@@ -75,16 +75,22 @@ pub fn normalized(text: &str) -> Result<String, String> {
     } else {
         idna::domain_to_ascii(text).map_err(|_| "it is not a valid international name")?
     };
-    ascii.truncate(ascii.strip_suffix('.').unwrap_or(&ascii).len());
+    if ascii.ends_with('.') {
+        ascii.pop();
+    }
     Ok(ascii)
 }
 
+/// Whether the template contains `{node}`, in any case.
 pub fn is_per_node(template: &str) -> bool {
-    template.as_bytes().windows(NODE.len()).any(|window| window.eq_ignore_ascii_case(NODE.as_bytes()))
+    template
+        .as_bytes()
+        .windows(NODE_PLACEHOLDER.len())
+        .any(|window| window.eq_ignore_ascii_case(NODE_PLACEHOLDER.as_bytes()))
 }
 
 pub fn for_node(template: &str, node: &str) -> String {
-    template.to_ascii_lowercase().replace(NODE, node)
+    template.to_ascii_lowercase().replace(NODE_PLACEHOLDER, node)
 }
 
 impl Deref for Name {
@@ -127,9 +133,9 @@ mod tests {
     }
 
     #[test]
-    fn a_bad_name_is_told_its_fault() {
+    fn the_error_says_what_is_wrong_with_a_name() {
         let (long_label, long_name) = ("a".repeat(64), "a.".repeat(127) + "a");
-        for (text, fault) in [
+        for (text, problem) in [
             ("a..b", "empty label"),
             ("a.b..", "empty label"),
             (".", "empty label"),
@@ -138,13 +144,13 @@ mod tests {
             (&long_label, "63 bytes"),
             (&long_name, "253 bytes"),
         ] {
-            assert!(Name::parse(text).unwrap_err().contains(fault), "{text}");
+            assert!(Name::parse(text).unwrap_err().contains(problem), "{text}");
         }
         assert!(Name::host("192.0.2.256").is_err());
     }
 
     #[test]
-    fn a_zone_holds_only_whole_labels() {
+    fn a_zone_contains_only_whole_labels() {
         let name = Name::parse("web.badexample.com").unwrap();
         assert_eq!(["example.com", "com", "web.badexample.com"].map(|zone| name.is_in(zone)), [false, true, true]);
     }

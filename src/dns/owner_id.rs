@@ -1,4 +1,4 @@
-//! The owner ID that marks one provider's records.
+//! Chooses the owner ID that marks a DnsProvider's records as this cluster's.
 
 use super::records::ProviderError;
 use crate::{
@@ -7,14 +7,14 @@ use crate::{
     settings::{OWNER_ID_ANNOTATION, is_valid_owner_id},
 };
 
-/// An ID that was chosen wins. The default differs in every cluster, so it gives way to the one that the provider
-/// is recorded to have used.
+/// An ID that the administrator configured always wins. The default ID differs in every cluster, so a DnsProvider
+/// keeps the ID that its annotation or status records. That lets a restored cluster recognise its records.
 pub fn in_use(
     configured: &str,
     is_default: bool,
     provider: Option<&view::DnsProvider>,
 ) -> Result<String, ProviderError> {
-    let Some(provider) = provider.filter(|_| is_default) else { return Ok(configured.into()) };
+    let (Some(provider), true) = (provider, is_default) else { return Ok(configured.into()) };
     let annotated = provider.meta.annotations.get(OWNER_ID_ANNOTATION).map(|id| id.trim()).filter(|id| !id.is_empty());
     let id = annotated.or(provider.status.owner_id.as_deref()).unwrap_or(configured);
     if !is_valid_owner_id(id) {
@@ -44,7 +44,7 @@ mod tests {
         ] {
             let provider = view(&json!({"metadata": {"annotations": {OWNER_ID_ANNOTATION: annotation}}}));
             let id = in_use("configured", is_default, Some(&provider));
-            assert_eq!(id.as_deref().map_err(|fault| fault.reason), expected, "{annotation:?}");
+            assert_eq!(id.as_deref().map_err(|error| error.reason), expected, "{annotation:?}");
         }
     }
 }

@@ -1,4 +1,5 @@
-//! What the operator would change at each provider, worked out with its own code and no write.
+//! `moorline plan`: what the operator would change at each provider. It runs the operator's own model and planners,
+//! and writes nothing.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -13,13 +14,13 @@ use super::{
     model,
     model::{Inputs, Model, Slot},
     name::Name,
-    owner_id, providers as provider,
-    providers::{Any, Error, Provider, Secrets, Session, Setup, Verb, with_provider},
+    owner_id,
+    providers::{Any, Error, Provider, Secrets, Session, Setup, Verb, secret_names, with_provider},
     records::ProviderError,
 };
 use crate::{
     api::DeletionPolicy,
-    k8s::{cache::CacheFactory, cluster::Cluster, kind, view},
+    k8s::{cache::CacheFactory, cluster::Cluster, key::ObjectKey, kind, view},
     settings::{LiveSettings, Settings, config_key},
 };
 
@@ -28,7 +29,7 @@ use crate::{
 pub struct Preview {
     pub version: u32,
     pub providers: Vec<ProviderPreview>,
-    /// Names that reach no provider.
+    /// The names that are not sent to any provider, and why.
     pub problems: Vec<Problem>,
 }
 
@@ -38,10 +39,11 @@ pub struct ProviderPreview {
     pub name: String,
     pub r#type: &'static str,
     pub dry_run: bool,
-    /// Why it could not be read.
+    /// Why the provider could not be read.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
     #[serde(skip_serializing_if = "String::is_empty")]
+    /// What could not be listed.
     pub remark: String,
     pub changes: Vec<NameChange>,
     pub problems: Vec<Problem>,
@@ -66,27 +68,33 @@ impl Problem {
     fn new(name: &str, ProviderError { reason, message }: ProviderError) -> Self {
         Self { name: name.into(), reason: reason.into(), message }
     }
+
+    fn in_binding(binding: &ObjectKey, name: &str, error: &ProviderError) -> Self {
+        Self::new(name, ProviderError::new(error.reason, format!("In DnsBinding {binding}: {}", error.message)))
+    }
 }
 
 /// The cluster, as the operator would see it.
 pub struct Snapshot {
     model: Model,
-    /// By provider.
+    /// The owner ID of each provider, by its name.
     owners: BTreeMap<Arc<str>, Result<String, ProviderError>>,
 }
 
 impl Snapshot {
-    /// Waits for as long as the cluster cannot be read.
+    /// Reads the cluster. Waits indefinitely while that fails, so the caller must set a deadline.
     pub async fn take(cache_factory: &CacheFactory) -> Self {
         let live = LiveSettings::start(cache_factory, Settings::default()).await;
         let settings = live.current.borrow().clone();
-        // Only the status tells what the operator's flags say.
+        // The operator's flags are visible from here only through the MoorlineConfig's `status.effective`.
         let effective = live.configs.get(&config_key()).and_then(|config| config.status.effective.clone());
-        let in_force = effective.map_or_else(|| Settings::clone(&settings), |effective| settings.overlaid(&effective));
-        let (owner, zone, limits) = (in_force.dns.owner_id.clone(), in_force.dns.zone.clone(), in_force.dns.limits);
+        let operator_settings =
+            effective.map_or_else(|| Settings::clone(&settings), |effective| settings.overlaid(&effective));
+        let (owner, zone, limits) =
+            (operator_settings.dns.owner_id.clone(), operator_settings.dns.zone.clone(), operator_settings.dns.limits);
         let is_default = settings.dns.owner_id_is_default && owner == settings.dns.owner_id;
         let mut gatherer =
-            Gatherer::start(cache_factory, tokio::sync::watch::channel(Arc::new(in_force)).1, false).await;
+            Gatherer::start(cache_factory, tokio::sync::watch::channel(Arc::new(operator_settings)).1, false).await;
         let (mut model, inputs) = (Model::default(), gatherer.take().await);
         let owner_of = |object: &Arc<view::DnsProvider>| {
             (object.meta.key.name.clone(), owner_id::in_use(&owner, is_default, Some(object)))
@@ -97,43 +105,46 @@ impl Snapshot {
     }
 
     pub async fn preview(&self, cluster: &Cluster, cache_factory: &CacheFactory) -> Preview {
-        let providers = self.model.providers.iter().map(async |provider| {
+        let previews = self.model.providers.iter().map(async |provider| {
             let (name, dry_run) = (provider.name.to_string(), provider.spec.dry_run);
             let mut preview =
                 ProviderPreview { name, r#type: model::type_name(&provider.spec), dry_run, ..Default::default() };
+            let keeps_records = provider.deleting && provider.spec.deletion_policy == DeletionPolicy::Retain;
             if provider.is_builtin() {
-                preview.changes = self.unserved(provider);
-            } else if !(provider.deleting && provider.spec.deletion_policy == DeletionPolicy::Retain) {
-                let outcome = self.outside(provider, cluster, cache_factory, &mut preview).await;
-                preview.error = outcome.err().map(|fault| fault.message);
+                preview.changes = self.builtin_changes(provider);
+            } else if !keeps_records {
+                let outcome = self.preview_external(provider, cluster, cache_factory, &mut preview).await;
+                preview.error = outcome.err().map(|error| error.message);
             }
             preview
         });
-        let providers = futures::future::join_all(providers).await;
-        let mut problems = Vec::new();
-        for (key, binding) in &self.model.bindings {
-            problems.extend(binding.refusal.iter().map(|fault| {
-                let name = binding.object.spec.as_ref().ok().and_then(|spec| spec.names.first());
-                let message = format!("In DnsBinding {key}: {}", fault.message);
-                Problem::new(name.map_or("", String::as_str), ProviderError::new(fault.reason, message))
-            }));
-            for part in binding.parts.values() {
-                let lost =
-                    part.slots.iter().filter_map(|slot| Some((slot.name.to_string(), self.model.loss(key, slot)?)));
-                problems.extend(part.faults.iter().cloned().chain(lost).map(|(name, fault)| {
-                    Problem::new(
-                        &name,
-                        ProviderError { message: format!("In DnsBinding {key}: {}", fault.message), ..fault },
-                    )
-                }));
-            }
-        }
-        Preview { version: 1, providers, problems }
+        Preview { version: 1, providers: futures::future::join_all(previews).await, problems: self.binding_problems() }
     }
 
-    /// The built-in server always says what is wanted, unless it is in dry run.
-    fn unserved(&self, provider: &model::Provider) -> Vec<NameChange> {
-        let claims = self.model.claims.at(&provider.name).filter(|_| provider.spec.dry_run);
+    fn binding_problems(&self) -> Vec<Problem> {
+        let mut problems = Vec::new();
+        for (key, binding) in &self.model.bindings {
+            if let Some(error) = &binding.refusal {
+                let first_name = binding.object.spec.as_ref().ok().and_then(|spec| spec.names.first());
+                problems.push(Problem::in_binding(key, first_name.map_or("", String::as_str), error));
+            }
+            for part in binding.parts.values() {
+                problems.extend(part.faults.iter().map(|(name, error)| Problem::in_binding(key, name, error)));
+                for slot in &part.slots {
+                    problems
+                        .extend(self.model.loss(key, slot).map(|error| Problem::in_binding(key, &slot.name, &error)));
+                }
+            }
+        }
+        problems
+    }
+
+    /// The built-in server serves straight from the model, so it has pending changes only in dry run.
+    fn builtin_changes(&self, provider: &model::Provider) -> Vec<NameChange> {
+        if !provider.spec.dry_run {
+            return Vec::new();
+        }
+        let claims = self.model.claims.at(&provider.name);
         let wanted: BTreeMap<_, _> =
             claims.filter_map(|(name, contest)| Some((name, contest.wanted.as_ref()?))).collect();
         let changes = wanted.into_iter().map(|(name, model::Wanted { records, .. })| {
@@ -144,7 +155,7 @@ impl Snapshot {
         changes.filter(|change| !change.add.is_empty()).collect()
     }
 
-    async fn outside(
+    async fn preview_external(
         &self,
         provider: &Arc<model::Provider>,
         cluster: &Cluster,
@@ -153,9 +164,11 @@ impl Snapshot {
     ) -> Result<(), ProviderError> {
         provider.check_usable()?;
         let mut secrets = Secrets { namespace: cluster.namespace.clone(), found: BTreeMap::new() };
-        for name in provider::secret_names(&provider.spec) {
+        for name in secret_names(&provider.spec) {
             let secret = cluster.get(&kind::SECRET, &cluster.own_key(name)).await;
-            secrets.found.extend(secret.map_err(|error| Error::from(error).into_fault())?.map(|s| (name.clone(), s)));
+            if let Some(secret) = secret.map_err(|error| Error::from(error).into_fault())? {
+                secrets.found.insert(name.clone(), secret);
+            }
         }
         let owner = &self.owners.get(&provider.name).cloned().transpose()?.unwrap_or_default();
         let any = Any::new(Setup { provider, owner, secrets, cache_factory, writer: None }).await?;
@@ -163,6 +176,7 @@ impl Snapshot {
             .map_err(Error::into_fault)
     }
 
+    /// Reads the provider, and plans every name that is desired or that Moorline owns there.
     async fn compare<P: Provider>(
         &self,
         provider: &Arc<str>,
@@ -171,26 +185,27 @@ impl Snapshot {
     ) -> Result<(), Error> {
         session.provider.check().await?;
         let wanted: Vec<Name> = self.model.claims.at(provider).map(|(name, _)| name.clone()).collect();
-        let survey = session.provider.list(&wanted).await?;
-        let names: BTreeSet<_> = survey.held.keys().cloned().chain(wanted).collect();
-        session.known.end_read(survey.held);
+        let listing = session.provider.list(&wanted).await?;
+        let names: BTreeSet<_> = listing.held.keys().cloned().chain(wanted).collect();
+        session.known.end_read(listing.held);
         for name in names {
             let wanted = self.model.order(&Slot { provider: provider.clone(), name: name.clone() });
             match session.plan(&name, wanted.as_ref()).await {
                 Ok(None) => {}
                 Ok(Some(change)) => {
                     let [old, new] = [&change.old, &change.new].map(|held| P::describe(&name, held));
-                    let only = |here: &[String], there: &[String]| {
-                        here.iter().filter(|l| !there.contains(l)).cloned().collect()
-                    };
-                    let (remove, add) = (only(&old, &new), only(&new, &old));
+                    let (remove, add) = (difference(&old, &new), difference(&new, &old));
                     preview.changes.push(NameChange { action: change.verb, name: name.to_string(), remove, add });
                 }
-                Err(Error::Rejected(fault)) => preview.problems.push(Problem::new(&name, fault)),
+                Err(Error::Rejected(error)) => preview.problems.push(Problem::new(&name, error)),
                 Err(down) => return Err(down),
             }
         }
-        preview.remark = survey.remark;
+        preview.remark = listing.remark;
         Ok(())
     }
+}
+
+fn difference(lines: &[String], excluded: &[String]) -> Vec<String> {
+    lines.iter().filter(|line| !excluded.contains(line)).cloned().collect()
 }

@@ -1,10 +1,11 @@
-//! What a name holds, and what can be wrong with it.
+//! The records that Moorline publishes, and the error that explains why a name is not published.
 
 use std::{fmt, net::IpAddr, sync::Arc};
 
 use super::name::Name;
 use crate::api::reasons::dns::DnsReason;
 
+/// A record type. Each value is the type's number on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Type {
     A = 1,
@@ -15,7 +16,7 @@ pub enum Type {
 }
 
 impl Type {
-    /// The types that bindings publish. TXT is for markers alone.
+    /// The types that bindings publish. TXT is used only for ownership markers.
     pub const PUBLISHED: [Self; 4] = [Self::A, Self::Aaaa, Self::Cname, Self::Srv];
 
     pub fn parse(text: &str) -> Option<Self> {
@@ -33,6 +34,7 @@ impl Type {
     }
 }
 
+/// The data of one A, AAAA, CNAME or SRV record.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Value {
     Address(IpAddr),
@@ -57,13 +59,15 @@ impl Value {
         }
     }
 
-    /// An address, or else a host name.
+    /// Parses an IP address or a host name.
     pub fn target(text: &str) -> Result<Self, String> {
-        let address = text.trim().parse().map(|address: IpAddr| Self::Address(address.to_canonical()));
-        address.or_else(|_| Name::host(text).map(Self::Host))
+        match text.trim().parse::<IpAddr>() {
+            Ok(address) => Ok(Self::Address(address.to_canonical())),
+            Err(_) => Name::host(text).map(Self::Host),
+        }
     }
 
-    /// Reads what `Display` wrote.
+    /// The inverse of `Display`.
     pub fn parse(text: &str) -> Option<Self> {
         match text.split(' ').collect::<Vec<_>>()[..] {
             [_, _, port, target] => Some(Self::Srv { port: port.parse().ok()?, target: Name::host(target).ok()? }),
@@ -82,14 +86,15 @@ impl fmt::Display for Value {
     }
 }
 
-/// Everything that is wanted at one name.
+/// All the desired records of one name.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Records {
     pub ttl: u32,
-    /// Sorted, with no repeats.
+    /// Sorted, without duplicates.
     pub values: Vec<Value>,
-    /// For Consul, whose instances have these two.
+    /// The port of a Consul service. Other providers ignore it.
     pub port: Option<u16>,
+    /// The tags of a Consul service. Other providers ignore them.
     pub tags: Arc<[String]>,
 }
 
@@ -101,12 +106,13 @@ impl Records {
         Self { ttl, values, port: None, tags: Arc::default() }
     }
 
+    /// The values, grouped by record type.
     pub fn sets(&self) -> impl Iterator<Item = (Type, &[Value])> {
         self.values.chunk_by(|a, b| a.type_() == b.type_()).map(|values| (values[0].type_(), values))
     }
 }
 
-/// A reason for a condition, with its cause and cure.
+/// Why a name or a provider is not ready. The message gives the cause and the remedy.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ProviderError {
     pub reason: DnsReason,

@@ -1,4 +1,4 @@
-//! DNS over TCP, where each message follows its length.
+//! DNS over TCP, where each message is preceded by its length in two bytes.
 
 use std::io;
 
@@ -7,6 +7,7 @@ use tokio::{
     net::TcpStream,
 };
 
+/// Fails, without reading the message, if it is longer than `limit`.
 pub async fn read_message(stream: &mut TcpStream, limit: usize) -> io::Result<Vec<u8>> {
     let length = usize::from(stream.read_u16().await?);
     if length > limit {

@@ -1,19 +1,15 @@
-//! What the built-in server says to one query.
+//! Answers one query from the zones, without I/O.
 
-use std::{net::IpAddr, sync::Arc};
+use std::net::IpAddr;
 
 use super::{
-    wire::{self, ANY, AXFR, CLASS_IN, IXFR, NS, Query, Rcode, Reply, SOA, Section},
+    transfer::Transfer,
+    wire::{self, ANY, AXFR, CLASS_IN, IXFR, MAX_TCP_BYTES, NS, Query, Rcode, Reply, SOA, Section},
     zones::{Lookup, Zone, Zones},
 };
-use crate::dns::{
-    name::Name,
-    records::{Records, Type, Value},
-};
+use crate::dns::records::{Type, Value};
 
 const MAX_CNAME_CHAIN: usize = 8;
-const TCP_BYTES: usize = 65_535;
-const TRANSFER_MESSAGE_BYTES: usize = 16_384;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Transport {
@@ -22,13 +18,15 @@ pub enum Transport {
 }
 
 pub enum Outcome {
+    /// The packet is not a query, and gets no reply.
     Ignored,
-    /// The answer is in the buffer.
+    /// The reply has been written to the output buffer.
     Answered(Rcode),
+    /// The caller must send the messages of this zone transfer.
     Transfer(Transfer),
 }
 
-/// `zones` is `None` until the caches are whole.
+/// `zones` is `None` until the caches have synced.
 pub fn answer(
     zones: Option<&Zones>,
     packet: &[u8],
@@ -36,7 +34,7 @@ pub fn answer(
     transport: Transport,
     out: &mut Vec<u8>,
 ) -> Outcome {
-    if !wire::deserves_answer(packet) {
+    if !wire::is_query(packet) {
         return Outcome::Ignored;
     }
     let Some(query) = Query::parse(packet) else {
@@ -44,7 +42,7 @@ pub fn answer(
         return Outcome::Answered(Rcode::FormErr);
     };
     let mut reply = Reply::to(&query, out);
-    let rcode = match zones.map(|zones| (zones, zones.holding(query.name()))) {
+    let rcode = match zones.map(|zones| (zones, zones.containing(query.name()))) {
         _ if query.edns.is_some_and(|edns| edns.version > 0) => Rcode::BadVers,
         _ if !query.is_standard() => Rcode::NotImp,
         _ if query.class != CLASS_IN => Rcode::Refused,
@@ -63,10 +61,11 @@ pub fn answer(
         }
         Some((zones, Some(zone))) => resolve(zones, zone, &query, &mut reply),
     };
-    Outcome::Answered(reply.finish(rcode, if transport == Transport::Udp { query.udp_limit() } else { TCP_BYTES }))
+    let limit = if transport == Transport::Udp { query.udp_limit() } else { MAX_TCP_BYTES };
+    Outcome::Answered(reply.finish(rcode, limit))
 }
 
-/// Follows CNAMEs for as long as they stay in our zones.
+/// Writes the records for the query, following CNAMEs for as long as they stay in the server's zones.
 fn resolve<'a>(zones: &'a Zones, mut zone: &'a Zone, query: &'a Query, reply: &mut Reply) -> Rcode {
     let (mut name, mut chain) = (query.name(), [""; MAX_CNAME_CHAIN]);
     for step in 0..MAX_CNAME_CHAIN {
@@ -80,22 +79,26 @@ fn resolve<'a>(zones: &'a Zones, mut zone: &'a Zone, query: &'a Query, reply: &m
         }
         let records = match zone.lookup(name) {
             Lookup::Found(records) => records,
-            Lookup::NoRecords => return deny(zone, Rcode::NoError, reply),
-            Lookup::NoName => return deny(zone, Rcode::NxDomain, reply),
+            Lookup::NoRecords => return negative_answer(zone, Rcode::NoError, reply),
+            Lookup::NoName => return negative_answer(zone, Rcode::NxDomain, reply),
         };
         if let [alias @ Value::Host(target)] = &records.values[..] {
             reply.value(name, records.ttl, alias);
-            let follows = query.type_ != Type::Cname as u16 && query.type_ != ANY && !chain.contains(&&**target);
-            let Some(next) = zones.holding(target).filter(|_| follows) else { break };
+            let wants_cname_itself = query.type_ == Type::Cname as u16 || query.type_ == ANY;
+            let is_loop = chain.contains(&&**target);
+            if wants_cname_itself || is_loop {
+                break;
+            }
+            let Some(next) = zones.containing(target) else { break };
             (name, zone) = (target, next);
             continue;
         }
-        // One set is a whole answer to ANY (RFC 8482).
+        // A single record set is a valid answer to ANY (RFC 8482).
         let Some((_, values)) = records.sets().find(|(type_, _)| *type_ as u16 == query.type_ || query.type_ == ANY)
         else {
-            return deny(zone, Rcode::NoError, reply);
+            return negative_answer(zone, Rcode::NoError, reply);
         };
-        // Many clients take the first address, so each answer starts at another.
+        // Many clients use only the first address, so each answer starts at a random one.
         let (before, after) = values.split_at(fastrand::usize(..values.len()));
         after.iter().chain(before).for_each(|value| reply.value(name, records.ttl, value));
         break;
@@ -103,48 +106,8 @@ fn resolve<'a>(zones: &'a Zones, mut zone: &'a Zone, query: &'a Query, reply: &m
     Rcode::NoError
 }
 
-fn deny(zone: &Zone, rcode: Rcode, reply: &mut Reply) -> Rcode {
+/// A negative answer carries the SOA, which tells resolvers how long to cache it.
+fn negative_answer(zone: &Zone, rcode: Rcode, reply: &mut Reply) -> Rcode {
     reply.soa(Section::Authority, &zone.apex, &zone.nameservers, zone.serial);
     rcode
-}
-
-/// A zone at one moment, so that a slow secondary holds no lock.
-pub struct Transfer {
-    apex: Name,
-    nameservers: Vec<Name>,
-    serial: u32,
-    names: Vec<(Name, Arc<Records>)>,
-}
-
-impl Transfer {
-    fn of(zone: &Zone) -> Self {
-        let names = zone.names().map(|(name, records)| (name.clone(), records.clone())).collect();
-        Self { apex: zone.apex.clone(), nameservers: zone.nameservers.clone(), serial: zone.transfer_serial(), names }
-    }
-
-    /// The whole zone, which is also a valid answer to IXFR.
-    pub fn messages<'a>(&'a self, packet: &'a [u8]) -> impl Iterator<Item = Vec<u8>> + Send + 'a {
-        let each =
-            |(name, records): &'a (Name, Arc<Records>)| records.values.iter().map(move |v| (name, records.ttl, v));
-        let (mut values, mut begun, mut ended) = (self.names.iter().flat_map(each), false, false);
-        std::iter::from_fn(move || {
-            let (query, mut out) = (Query::parse(packet).filter(|_| !ended)?, Vec::new());
-            let mut reply = Reply::to(&query, &mut out);
-            if !std::mem::replace(&mut begun, true) {
-                reply.soa(Section::Answer, &self.apex, &self.nameservers, self.serial);
-                reply.nameservers(&self.apex, &self.nameservers);
-            }
-            while !ended && reply.bytes() < TRANSFER_MESSAGE_BYTES {
-                match values.next() {
-                    Some((name, ttl, value)) => reply.value(name, ttl, value),
-                    None => {
-                        reply.soa(Section::Answer, &self.apex, &self.nameservers, self.serial);
-                        ended = true;
-                    }
-                }
-            }
-            reply.finish(Rcode::NoError, TCP_BYTES);
-            Some(out)
-        })
-    }
 }

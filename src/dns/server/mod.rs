@@ -1,10 +1,14 @@
-//! The built-in authoritative server. It runs on every replica, and never asks another server anything.
+//! The built-in authoritative DNS server. It runs on every replica, and never recurses or forwards.
+//!
+//! This file and `udp` receive queries. [`answer`] looks them up in [`Zones`], a copy of the model's records, and
+//! `wire` reads and writes the packets. `notify`, `transfer` and `serials` keep secondaries up to date.
 
 pub mod answer;
 mod notify;
 mod serials;
 #[cfg(test)]
 mod tests;
+mod transfer;
 mod udp;
 mod wire;
 mod zones;
@@ -30,11 +34,11 @@ use crate::daemon::{
     metrics::{Labels, Metrics},
 };
 
-/// Only a secondary that has begun a transfer is no stranger.
-const LIMITS: Limits = Limits { connections: 1024, strangers: 512, grace: Duration::from_millis(250) };
+/// A TCP client may be disconnected to make room for a new one, unless it is a secondary that has begun a transfer.
+const TCP_LIMITS: Limits = Limits { connections: 1024, strangers: 512, grace: Duration::from_millis(250) };
 const MAX_TCP_QUERY_BYTES: usize = 4096;
-/// For a whole query to arrive, and for each message of its answer to be taken.
-const IDLE: Duration = Duration::from_secs(10);
+/// How long a TCP client has to send a whole query, and to read each message of the answer.
+const TCP_DEADLINE: Duration = Duration::from_secs(10);
 
 pub struct Listeners {
     udp: std::net::UdpSocket,
@@ -48,9 +52,10 @@ impl Listeners {
 }
 
 pub struct Server {
-    /// `None` until the caches are whole.
+    /// `None` until the caches have synced. Until then queries get SERVFAIL, which resolvers do not take for a denial.
     pub zones: RwLock<Option<Zones>>,
-    answers: [(Rcode, Counter); 7],
+    /// The series of `dns_queries`, resolved in advance so that counting a query takes no lock.
+    counters: [(Rcode, Counter); 7],
 }
 
 impl Server {
@@ -66,19 +71,19 @@ impl Server {
             (Rcode::NotImp, "NOTIMP"),
             (Rcode::BadVers, "BADVERS"),
         ];
-        let answers = rcodes.map(|(rcode, label)| (rcode, queries.get_or_create(&[("rcode", label)]).clone()));
-        Self { zones: RwLock::new(None), answers }
+        let counters = rcodes.map(|(rcode, label)| (rcode, queries.get_or_create(&[("rcode", label)]).clone()));
+        Self { zones: RwLock::new(None), counters }
     }
 
-    /// Ends only if it cannot start.
+    /// Serves queries. Returns only if the server cannot start.
     pub async fn run(self: &Arc<Self>, listeners: Listeners) {
         if let Err(error) = udp::start(listeners.udp, self) {
-            return tracing::error!("cannot serve DNS over UDP ({error}); check the limits on threads and open files");
+            return tracing::error!(%error, "cannot serve DNS over UDP; check the limits on threads and open files");
         }
-        accept(listeners.tcp, LIMITS, |stream, peer, stranger| {
+        accept(listeners.tcp, TCP_LIMITS, |stream, peer, stranger| {
             let server = self.clone();
-            // An error only says how the client went away.
-            async move { drop(server.converse(stream, peer.ip(), stranger).await) }
+            // An error only means that the client disconnected or timed out.
+            async move { drop(server.serve_tcp(stream, peer.ip(), stranger).await) }
         })
         .await;
     }
@@ -90,22 +95,25 @@ impl Server {
             Outcome::Answered(rcode) => rcode,
             Outcome::Transfer(_) => Rcode::NoError,
         };
-        self.answers.iter().find(|(counted, _)| *counted == rcode).map(|(_, counter)| counter.inc());
+        if let Some((_, counter)) = self.counters.iter().find(|(counted, _)| *counted == rcode) {
+            counter.inc();
+        }
         outcome
     }
 
-    async fn converse(&self, mut stream: TcpStream, client: IpAddr, stranger: Stranger) -> io::Result<()> {
+    async fn serve_tcp(&self, mut stream: TcpStream, client: IpAddr, stranger: Stranger) -> io::Result<()> {
         let mut stranger = Some(stranger);
         loop {
-            let packet = timeout(IDLE, read_message(&mut stream, MAX_TCP_QUERY_BYTES)).await??;
+            let packet = timeout(TCP_DEADLINE, read_message(&mut stream, MAX_TCP_QUERY_BYTES)).await??;
             let mut out = Vec::new();
             match self.answer(&packet, client, Transport::Tcp, &mut out) {
                 Outcome::Ignored => return Ok(()),
-                Outcome::Answered(_) => timeout(IDLE, write_message(&mut stream, &out)).await??,
+                Outcome::Answered(_) => timeout(TCP_DEADLINE, write_message(&mut stream, &out)).await??,
                 Outcome::Transfer(transfer) => {
-                    stranger.take();
+                    // Dropping the token protects this connection from being closed to make room.
+                    drop(stranger.take());
                     for message in transfer.messages(&packet) {
-                        timeout(IDLE, write_message(&mut stream, &message)).await??;
+                        timeout(TCP_DEADLINE, write_message(&mut stream, &message)).await??;
                     }
                 }
             }

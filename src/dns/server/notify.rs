@@ -1,6 +1,6 @@
 //! Tells secondaries that a zone has a new serial (RFC 1996).
 //!
-//! Every replica does so, since the one that a secondary asks may be the last to learn of the serial.
+//! Every replica sends NOTIFY, because the replica that a secondary then queries may be the last to see the serial.
 
 use std::{
     collections::HashMap,
@@ -21,45 +21,47 @@ use super::{Serials, Zones};
 use crate::dns::{address::ServerAddress, name::Name};
 
 const ATTEMPTS: u32 = 5;
-const PATIENCE: Duration = Duration::from_secs(2);
+/// How long to wait for each reply.
+const REPLY_DEADLINE: Duration = Duration::from_secs(2);
 
-/// For each zone, the last serial that was announced.
+/// For each zone, the last serial that was announced and the task that announces it.
 #[derive(Default)]
 pub struct Notifier(HashMap<Name, (u32, AbortOnDropHandle<()>)>);
 
 impl Notifier {
+    /// Notifies the secondaries of each zone whose serial has changed since the last call.
     pub fn announce(&mut self, zones: &Zones, serials: &Arc<Serials>) {
-        self.0.retain(|apex, (serial, _)| zones.holding(apex).is_some_and(|zone| zone.serial == *serial));
+        self.0.retain(|apex, (serial, _)| zones.containing(apex).is_some_and(|zone| zone.serial == *serial));
         for zone in zones.iter().filter(|zone| !zone.provider.secondaries.is_empty()) {
             self.0.entry(zone.apex.clone()).or_insert_with(|| {
-                let told = zone
-                    .provider
-                    .secondaries
-                    .iter()
-                    .map(|secondary| tell(secondary.clone(), zone.apex.clone(), serials.clone()));
-                let all = futures::future::join_all(told.collect::<Vec<_>>());
+                let notify_one =
+                    |secondary: &ServerAddress| notify(secondary.clone(), zone.apex.clone(), serials.clone());
+                let all = futures::future::join_all(zone.provider.secondaries.iter().map(notify_one));
                 (zone.serial, AbortOnDropHandle::new(tokio::spawn(async { drop(all.await) })))
             });
         }
     }
 }
 
-async fn tell(secondary: ServerAddress, zone: Name, serials: Arc<Serials>) {
+async fn notify(secondary: ServerAddress, zone: Name, serials: Arc<Serials>) {
     for _ in 0..ATTEMPTS {
-        let deadline = tokio::time::Instant::now() + PATIENCE;
+        let deadline = tokio::time::Instant::now() + REPLY_DEADLINE;
         if let Ok(Ok(_)) = tokio::time::timeout_at(deadline, exchange(&secondary, &zone, OpCode::Notify)).await {
-            // If etcd was restored while no replica ran, only the secondaries know how far the serial had come.
-            if let Ok(Some(serial)) = tokio::time::timeout(PATIENCE, serial_at(&secondary, &zone)).await {
+            // If etcd was restored while no replica ran, only the secondaries know the highest serial.
+            if let Ok(Some(serial)) = tokio::time::timeout(REPLY_DEADLINE, query_serial(&secondary, &zone)).await {
                 serials.raise(&zone, serial);
             }
             return;
         }
         tokio::time::sleep_until(deadline).await;
     }
-    tracing::warn!("{secondary} does not answer NOTIFY for {zone}; check builtin.notify, or wait for its next refresh");
+    tracing::warn!(
+    %secondary, %zone,
+    "the secondary does not answer NOTIFY; check builtin.notify, or wait for its next refresh"
+    );
 }
 
-async fn serial_at(secondary: &ServerAddress, zone: &Name) -> Option<u32> {
+async fn query_serial(secondary: &ServerAddress, zone: &Name) -> Option<u32> {
     let answer = Message::from_vec(&exchange(secondary, zone, OpCode::Query).await.ok()?).ok()?;
     match &answer.answers.first()?.data {
         RData::SOA(soa) if answer.authoritative => Some(soa.serial),
@@ -67,11 +69,12 @@ async fn serial_at(secondary: &ServerAddress, zone: &Name) -> Option<u32> {
     }
 }
 
+/// Sends a NOTIFY or a query for the zone's SOA over UDP, and returns the reply.
 async fn exchange(secondary: &ServerAddress, zone: &Name, op_code: OpCode) -> io::Result<Vec<u8>> {
     let mut message = Message::new(fastrand::u16(..), MessageType::Query, op_code);
     message.metadata.authoritative = op_code == OpCode::Notify;
-    message
-        .add_query(Query::query(rr::Name::from_ascii(format!("{zone}.")).map_err(io::Error::other)?, RecordType::SOA));
+    let apex = rr::Name::from_ascii(format!("{zone}.")).map_err(io::Error::other)?;
+    message.add_query(Query::query(apex, RecordType::SOA));
     let mut addresses = tokio::net::lookup_host((&*secondary.host, secondary.port)).await?;
     let address = addresses.next().ok_or(io::ErrorKind::NotFound)?;
     let any: IpAddr = if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };

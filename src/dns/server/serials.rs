@@ -1,5 +1,6 @@
-//! The highest serial that each zone is known to have had. After a restore of etcd the status has a lower one, and
-//! a secondary ignores a zone whose serial has gone back.
+//! The highest SOA serial that each zone is known to have had.
+//!
+//! A restore of etcd puts a lower serial into the status, and a secondary ignores a zone whose serial has decreased.
 
 use std::collections::HashMap;
 
@@ -11,11 +12,12 @@ use crate::dns::name::Name;
 #[derive(Default)]
 pub struct Serials {
     highest: Mutex<HashMap<Name, u32>>,
+    /// Notified when a highest serial changes, so that the leader can choose a higher one for the status.
     pub raised: Notify,
 }
 
 impl Serials {
-    /// Notes a serial, and returns the highest so far.
+    /// Records a serial, and returns the zone's highest so far.
     pub fn raise(&self, zone: &Name, serial: u32) -> u32 {
         let mut all = self.highest.lock();
         let highest = Self::later(all.get(zone).copied().unwrap_or(serial), serial);
@@ -29,7 +31,7 @@ impl Serials {
         self.highest.lock().get(zone).copied()
     }
 
-    /// Serials wrap around (RFC 1982).
+    /// The later of two serials, allowing for wraparound (RFC 1982).
     pub fn later(a: u32, b: u32) -> u32 {
         if b.wrapping_sub(a).cast_signed() > 0 { b } else { a }
     }

@@ -1,4 +1,4 @@
-//! The answers are read back with hickory, which shares no code with `wire`.
+//! The replies are decoded with hickory, which shares no code with `wire`.
 
 use std::sync::LazyLock;
 
@@ -114,7 +114,7 @@ fn an_answer_is_truncated_at_the_size_that_the_client_can_take() {
 }
 
 #[test]
-fn what_is_no_plain_question_is_turned_away() {
+fn anything_but_a_plain_query_is_rejected() {
     let code = |edit: fn(&mut Message)| {
         let mut message = question("alias.test", "A");
         edit(&mut message);
@@ -128,7 +128,7 @@ fn what_is_no_plain_question_is_turned_away() {
 }
 
 #[test]
-fn nothing_is_denied_before_the_caches_are_whole() {
+fn queries_get_servfail_until_the_caches_have_synced() {
     let answer = ask(None, &question("alias.test", "A"), [10, 0, 0, 1], Transport::Udp).remove(0);
     assert_eq!(answer.response_code, ResponseCode::ServFail);
 }
@@ -139,7 +139,7 @@ fn a_transfer_holds_every_record_between_two_soas() {
     let records: Vec<_> = messages.iter().flat_map(|message| &message.answers).collect();
     assert_eq!((messages.len() > 1, records.len()), (true, 2 + 1 + 9 + 50 + 2000));
     assert_eq!(records.first(), records.last());
-    // No leader has given these records a serial, so they must not pass for serial 1.
+    // No leader has given these records a serial, so the transfer must not claim serial 1.
     assert!(matches!(&records[0].data, RData::SOA(soa) if soa.serial == 0));
 }
 

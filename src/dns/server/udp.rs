@@ -1,4 +1,4 @@
-//! Queries over UDP, on threads of their own, so that a busy loop delays no answer.
+//! Serves UDP queries on dedicated threads, so that a busy controller delays no answer.
 
 use std::{
     io::{self, IoSlice, IoSliceMut},
@@ -16,33 +16,42 @@ use super::{
     answer::{Outcome, Transport},
 };
 
-/// What lies beyond is cut off, which makes the query malformed.
+/// A longer datagram is truncated, and so gets FORMERR.
 const MAX_QUERY_BYTES: usize = 4096;
 const MAX_THREADS: usize = 4;
 const RECEIVE_BUFFER_BYTES: usize = 1 << 20;
 
-/// The threads last as long as the process.
+/// Starts the threads, which run until the process exits.
 pub fn start(socket: UdpSocket, server: &Arc<Server>) -> io::Result<()> {
     socket.set_nonblocking(false)?;
     // The kernel may grant less, which only drops more queries in a burst.
     let _ = setsockopt(&socket, sockopt::RcvBuf, &RECEIVE_BUFFER_BYTES);
+    // A socket that is bound to all addresses must be told at which address each query arrived.
     match socket.local_addr()?.ip() {
         IpAddr::V4(address) if address.is_unspecified() => setsockopt(&socket, sockopt::Ipv4PacketInfo, &true)?,
         IpAddr::V6(address) if address.is_unspecified() => setsockopt(&socket, sockopt::Ipv6RecvPacketInfo, &true)?,
         _ => {}
     }
-    // Half the cores: threads that share a socket wake each other more than they help.
-    for _ in 0..std::thread::available_parallelism().map_or(1, |cores| cores.get() / 2).clamp(1, MAX_THREADS) {
+    // Use only half the cores, because more threads on one socket spend their time waking each other.
+    let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get() / 2).clamp(1, MAX_THREADS);
+    for _ in 0..threads {
         let (socket, server) = (socket.try_clone()?, server.clone());
         std::thread::Builder::new().name("dns-udp".into()).spawn(move || {
             let (mut query, mut control, mut out) = ([0; MAX_QUERY_BYTES], [0; 128], Vec::new());
             loop {
-                // An error concerns one datagram, whose sender will ask again.
+                // An error affects only one datagram, and its sender will retry.
                 let _ = serve_one(&socket, &server, &mut query, &mut control, &mut out);
             }
         })?;
     }
     Ok(())
+}
+
+fn ip_of(peer: &SockaddrStorage) -> Option<IpAddr> {
+    match peer.as_sockaddr_in() {
+        Some(v4) => Some(v4.ip().into()),
+        None => Some(peer.as_sockaddr_in6()?.ip().to_canonical()),
+    }
 }
 
 fn serve_one(
@@ -54,15 +63,11 @@ fn serve_one(
 ) -> nix::Result<()> {
     let mut buffers = [IoSliceMut::new(query)];
     let received = recvmsg::<SockaddrStorage>(socket.as_raw_fd(), &mut buffers, Some(control), MsgFlags::empty())?;
-    let (length, peer, mut arrival) = (received.bytes, received.address, received.cmsgs()?.next());
-    let client = peer.and_then(|peer| {
-        let v4 = peer.as_sockaddr_in().map(|peer| IpAddr::V4(peer.ip()));
-        v4.or_else(|| peer.as_sockaddr_in6().map(|peer| peer.ip().to_canonical()))
-    });
-    let client = client.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
+    let (length, peer, mut packet_info) = (received.bytes, received.address, received.cmsgs()?.next());
+    let client = peer.as_ref().and_then(ip_of).unwrap_or(Ipv4Addr::UNSPECIFIED.into());
     if let Outcome::Answered(_) = server.answer(&query[..length], client, Transport::Udp, out) {
-        // On a host with several addresses the answer must leave from the one that was asked, by any route.
-        let source = match &mut arrival {
+        // The answer must come from the address that was queried. Interface 0 lets the kernel choose the route.
+        let source = match &mut packet_info {
             Some(ControlMessageOwned::Ipv4PacketInfo(info)) => {
                 info.ipi_ifindex = 0;
                 Some(ControlMessage::Ipv4PacketInfo(info))

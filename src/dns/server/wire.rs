@@ -1,4 +1,4 @@
-//! Reads a query and writes its answer with no allocation, which is where the server's speed comes from.
+//! Parses a query and writes its reply in the DNS wire format (RFC 1035), without allocating.
 
 use std::net::IpAddr;
 
@@ -15,16 +15,28 @@ pub const AXFR: u16 = 252;
 pub const ANY: u16 = 255;
 pub const CLASS_IN: u16 = 1;
 
+pub const MAX_TCP_BYTES: usize = 65_535;
 const HEADER_BYTES: usize = 12;
 const OPT_BYTES: usize = 11;
 const PLAIN_UDP_BYTES: usize = 512;
 /// Small enough not to be fragmented on any common path.
 const EDNS_UDP_BYTES: u16 = 1232;
-/// Also the TTL of negative answers, so that a new name is soon seen.
+/// This is also the TTL of negative answers. It is short so that resolvers soon see a new name.
 const SOA_TTL: u32 = 5;
 const NS_TTL: u32 = 300;
 /// Refresh, retry and expiry, for secondaries.
 const SOA_TIMERS: [u32; 3] = [60, 15, 604_800];
+
+// The flags in the third byte of the header.
+const RESPONSE: u8 = 0x80;
+const OPCODE: u8 = 0x78;
+const AUTHORITATIVE: u8 = 0x04;
+const TRUNCATED: u8 = 0x02;
+const RECURSION_DESIRED: u8 = 0x01;
+/// A flag in the fourth byte of the header.
+const CHECKING_DISABLED: u8 = 0x10;
+/// Marks a name as a pointer to an earlier place in the message.
+const POINTER: u16 = 0xc000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rcode {
@@ -39,13 +51,14 @@ pub enum Rcode {
 
 #[derive(Clone, Copy)]
 pub struct Edns {
+    /// The largest UDP reply that the client accepts.
     payload: u16,
     pub version: u8,
     dnssec_ok: bool,
 }
 
 pub struct Query<'a> {
-    /// The header and the question, as they came.
+    /// The header and the question, exactly as received.
     head: &'a [u8],
     name: [u8; 256],
     name_length: usize,
@@ -58,18 +71,20 @@ fn u16_at(bytes: &[u8], at: usize) -> Option<u16> {
     Some(u16::from_be_bytes(*bytes.get(at..)?.first_chunk()?))
 }
 
-/// Responses and scraps get no answer at all, so that two servers cannot be set to answer each other.
-pub fn deserves_answer(packet: &[u8]) -> bool {
-    packet.len() >= HEADER_BYTES && packet[2] & 0x80 == 0
+/// Responses and packets without a whole header get no reply, so that two servers cannot be tricked into a loop.
+pub fn is_query(packet: &[u8]) -> bool {
+    packet.len() >= HEADER_BYTES && packet[2] & RESPONSE == 0
 }
 
-/// An answer of a header alone, to a packet that `deserves_answer`.
+/// Writes a reply that has only a header. `packet` must have passed [`is_query`].
 pub fn bare_reply(packet: &[u8], rcode: Rcode, out: &mut Vec<u8>) {
     out.clear();
-    out.extend([packet[0], packet[1], 0x80 | packet[2] & 0x79, rcode as u8, 0, 0, 0, 0, 0, 0, 0, 0]);
+    let flags = RESPONSE | packet[2] & (OPCODE | RECURSION_DESIRED);
+    out.extend([packet[0], packet[1], flags, rcode as u8, 0, 0, 0, 0, 0, 0, 0, 0]);
 }
 
 impl<'a> Query<'a> {
+    /// `None` if the packet is malformed, or does not have exactly one question.
     pub fn parse(packet: &'a [u8]) -> Option<Self> {
         if u16_at(packet, 4)? != 1 {
             return None;
@@ -80,7 +95,7 @@ impl<'a> Query<'a> {
                 return None;
             }
             for (to, byte) in name[name_length..].iter_mut().zip(packet.get(at + 1..=at + length)?) {
-                // A dot inside a label must not pass for the end of one.
+                // A dot inside a label must not look like a separator.
                 *to = if byte.is_ascii_graphic() && *byte != b'.' { byte.to_ascii_lowercase() } else { b'?' };
             }
             name[name_length + length] = b'.';
@@ -92,7 +107,7 @@ impl<'a> Query<'a> {
         Some(Self { head, name, name_length: name_length.saturating_sub(1), type_, class, edns })
     }
 
-    /// The outer `None` is for a malformed packet.
+    /// Looks for the OPT record among the records that start at `at`. The outer `None` means a malformed packet.
     fn find_edns(packet: &[u8], mut at: usize) -> Option<Option<Edns>> {
         let count = |at| u16_at(packet, at).map(usize::from);
         let mut edns = None;
@@ -101,6 +116,7 @@ impl<'a> Query<'a> {
             while let length @ 1..=63 = *packet.get(at)? {
                 at += usize::from(length) + 1;
             }
+            // A name ends with a zero byte or a two-byte pointer. Type, class, TTL and data length follow.
             at += if *packet.get(at)? == 0 { 1 } else { 2 };
             let fixed = packet.get(at..at + 10)?;
             if u16_at(fixed, 0)? == OPT {
@@ -114,13 +130,14 @@ impl<'a> Query<'a> {
         (at <= packet.len()).then_some(edns)
     }
 
-    /// In the spelling of a `Name`. Bytes that no name of ours has are `?`.
+    /// The queried name, spelled like a [`Name`]. Unprintable bytes, and dots inside labels, are replaced by `?`.
     pub fn name(&self) -> &str {
         std::str::from_utf8(&self.name[..self.name_length]).unwrap_or_default()
     }
 
+    /// Whether the opcode is QUERY.
     pub fn is_standard(&self) -> bool {
-        self.head[2] & 0x78 == 0
+        self.head[2] & OPCODE == 0
     }
 
     pub fn udp_limit(&self) -> usize {
@@ -128,13 +145,14 @@ impl<'a> Query<'a> {
     }
 }
 
+/// Each value is the offset in the header of the section's record count.
 #[derive(Clone, Copy)]
 pub enum Section {
     Answer = 6,
     Authority = 8,
 }
 
-/// Add the answers first, and then the authority.
+/// A reply being written. Records of the answer section must be added before those of the authority section.
 pub struct Reply<'a> {
     query: &'a Query<'a>,
     out: &'a mut Vec<u8>,
@@ -143,6 +161,7 @@ pub struct Reply<'a> {
 impl<'a> Reply<'a> {
     pub fn to(query: &'a Query<'a>, out: &'a mut Vec<u8>) -> Self {
         bare_reply(query.head, Rcode::NoError, out);
+        // The reply repeats the one question.
         out[5] = 1;
         out.extend_from_slice(&query.head[HEADER_BYTES..]);
         Self { query, out }
@@ -152,14 +171,15 @@ impl<'a> Reply<'a> {
         self.out.len()
     }
 
-    /// Points into the question where it can, which is all the compression that answers need.
+    /// Writes a name. Compression only ever points into the question, which is enough for these replies.
     fn name(&mut self, name: &str, compress: bool) {
         let (asked, mut rest) = (self.query.name(), name);
         while !rest.is_empty() {
             if compress
-                && let Some(before) = asked.strip_suffix(rest).filter(|head| head.is_empty() || head.ends_with('.'))
+                && let Some(before) = asked.strip_suffix(rest)
+                && (before.is_empty() || before.ends_with('.'))
             {
-                return self.out.extend((0xc000 | (HEADER_BYTES + before.len()) as u16).to_be_bytes());
+                return self.out.extend((POINTER | (HEADER_BYTES + before.len()) as u16).to_be_bytes());
             }
             let (label, after) = rest.split_once('.').unwrap_or((rest, ""));
             self.out.push(label.len() as u8);
@@ -177,11 +197,12 @@ impl<'a> Reply<'a> {
         self.out.extend([0, 0]);
         let start = self.out.len();
         data(self);
-        self.set(start - 2, (self.out.len() - start) as u16);
-        self.set(section as usize, u16_at(self.out, section as usize).unwrap_or(0).wrapping_add(1));
+        // Fill in the length of the data, and count the record.
+        self.set_u16(start - 2, (self.out.len() - start) as u16);
+        self.set_u16(section as usize, u16_at(self.out, section as usize).unwrap_or(0).wrapping_add(1));
     }
 
-    fn set(&mut self, at: usize, number: u16) {
+    fn set_u16(&mut self, at: usize, number: u16) {
         self.out[at..at + 2].copy_from_slice(&number.to_be_bytes());
     }
 
@@ -214,23 +235,23 @@ impl<'a> Reply<'a> {
         });
     }
 
-    /// An answer of more than `limit` bytes loses all its records and is marked as truncated.
+    /// Sets the flags and the response code. A reply over `limit` bytes loses its records and is marked as truncated.
     pub fn finish(mut self, rcode: Rcode, limit: usize) -> Rcode {
         if self.out.len() + self.query.edns.map_or(0, |_| OPT_BYTES) > limit {
             self.out.truncate(self.query.head.len());
             self.out[6..HEADER_BYTES].fill(0);
-            self.out[2] |= 0x02;
+            self.out[2] |= TRUNCATED;
         }
         if matches!(rcode, Rcode::NoError | Rcode::NxDomain) {
-            self.out[2] |= 0x04;
+            self.out[2] |= AUTHORITATIVE;
         }
-        // The bit "checking disabled" is copied from the query.
-        self.out[3] = self.query.head[3] & 0x10 | rcode as u8 & 0x0f;
+        self.out[3] = self.query.head[3] & CHECKING_DISABLED | rcode as u8 & 0x0f;
         if let Some(edns) = self.query.edns {
+            // The OPT record, which also carries the upper bits of the response code.
             self.out.push(0);
             self.out.extend([OPT, EDNS_UDP_BYTES].into_iter().flat_map(u16::to_be_bytes));
             self.out.extend([rcode as u8 >> 4, 0, u8::from(edns.dnssec_ok) << 7, 0, 0, 0]);
-            self.set(10, 1);
+            self.set_u16(10, 1);
         }
         rcode
     }

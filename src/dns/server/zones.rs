@@ -1,4 +1,4 @@
-//! The built-in server's copy of its zones, shaped for look-ups.
+//! The built-in server's copy of its zones, indexed for lookups.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -15,7 +15,7 @@ use crate::{
     dns::{
         hash::stable_hash,
         model::{Model, Provider, Slot},
-        name::{Name, lineage},
+        name::{Name, ancestors},
         records::Records,
     },
 };
@@ -27,19 +27,21 @@ pub struct Zone {
     pub apex: Name,
     pub provider: Arc<Provider>,
     pub nameservers: Vec<Name>,
-    /// The leader chooses it and writes it into the provider's status, with the digest that it stands for.
+    /// The leader chooses the serial, and writes it to the DnsProvider's status with a digest of the records.
     pub serial: u32,
+    /// The digest of the records that `serial` was chosen for. Empty if that is unknown.
     serial_digest: String,
-    /// The sum of a hash of each name's records.
-    sum: u64,
+    /// The sum of one hash for each name, so that a change to one name updates it in constant time.
+    hash_sum: u64,
     names: HashMap<Name, Arc<Records>>,
-    /// How many names each parent has directly below it. Such a parent exists even with no records, and so do
-    /// its own parents. The keys are written backwards, so that one search finds anything below a name.
+    /// How many names each parent has directly below it. Such a parent, and every name above it, exists even without
+    /// records. The keys are reversed, so that one range search tells whether any name is below a given name.
     parents: BTreeMap<Vec<u8>, u32>,
 }
 
 pub enum Lookup<'a> {
     Found(&'a Records),
+    /// The name exists but has no records, as with the apex or the parent of another name.
     NoRecords,
     NoName,
 }
@@ -49,8 +51,9 @@ impl Zones {
         self.0.values()
     }
 
-    pub fn holding(&self, name: &str) -> Option<&Zone> {
-        lineage(name).find_map(|apex| self.0.get(apex))
+    /// The longest zone that contains `name`.
+    pub fn containing(&self, name: &str) -> Option<&Zone> {
+        ancestors(name).find_map(|apex| self.0.get(apex))
     }
 
     pub fn build(model: &Model) -> Self {
@@ -69,6 +72,7 @@ impl Zones {
         zones
     }
 
+    /// Copies the current records of these names from the model.
     pub fn update(&mut self, model: &Model, slots: &[Slot]) {
         for slot in slots {
             self.set(&slot.provider, &slot.name, model.wanted(slot).map(|wanted| &wanted.records));
@@ -76,16 +80,20 @@ impl Zones {
     }
 
     fn set(&mut self, provider: &str, name: &Name, records: Option<&Arc<Records>>) {
-        let apex = lineage(name).find(|apex| self.0.contains_key(*apex));
-        if let Some(zone) = apex.and_then(|apex| self.0.get_mut(apex)).filter(|zone| *zone.provider.name == *provider) {
+        let apex = ancestors(name).find(|apex| self.0.contains_key(*apex));
+        if let Some(zone) = apex.and_then(|apex| self.0.get_mut(apex))
+            && *zone.provider.name == *provider
+        {
             zone.set(name, records.filter(|records| !records.values.is_empty()));
         }
     }
 
-    /// Takes the serials from a provider's status, unless that has gone back in time.
+    /// Takes the serials from a DnsProvider's status, but never lets a serial decrease.
     pub fn number(&mut self, provider: &str, statuses: &[ZoneStatus], serials: &Serials) {
         for status in statuses {
-            if let Some(zone) = self.0.get_mut(&*status.name).filter(|zone| *zone.provider.name == *provider) {
+            if let Some(zone) = self.0.get_mut(&*status.name)
+                && *zone.provider.name == *provider
+            {
                 zone.serial = serials.raise(&zone.apex, status.serial);
                 zone.serial_digest = if zone.serial == status.serial { status.digest.clone() } else { String::new() };
             }
@@ -93,7 +101,7 @@ impl Zones {
     }
 }
 
-fn backwards(name: &str) -> Vec<u8> {
+fn reversed(name: &str) -> Vec<u8> {
     name.bytes().rev().chain([b'.']).collect()
 }
 
@@ -111,17 +119,16 @@ impl Zone {
         if nameservers.is_empty() {
             nameservers.push(Name::parse(&format!("ns.{apex}")).unwrap_or_else(|_| apex.clone()));
         }
-        let sum = nameservers.iter().fold(0, |sum: u64, host| sum.rotate_left(1) ^ stable_hash(&**host));
-        let (names, parents, serial_digest) = Default::default();
+        let hash_sum = nameservers.iter().fold(0, |hash_sum: u64, host| hash_sum.rotate_left(1) ^ stable_hash(&**host));
         Self {
             apex: apex.clone(),
             provider: provider.clone(),
             nameservers,
             serial: 1,
-            serial_digest,
-            sum,
-            names,
-            parents,
+            serial_digest: String::new(),
+            hash_sum,
+            names: HashMap::new(),
+            parents: BTreeMap::new(),
         }
     }
 
@@ -131,11 +138,14 @@ impl Zone {
             None => self.names.remove(name),
         };
         let hashed = |records: Option<&Arc<Records>>| records.map_or(0, |records| hash(name, records));
-        self.sum = self.sum.wrapping_sub(hashed(old.as_ref())).wrapping_add(hashed(records));
+        self.hash_sum = self.hash_sum.wrapping_sub(hashed(old.as_ref())).wrapping_add(hashed(records));
         if old.is_some() == records.is_some() {
             return;
         }
-        if let Some(parent) = lineage(name).nth(1).filter(|parent| parent.len() > self.apex.len()).map(backwards) {
+        if let Some(parent) = ancestors(name).nth(1)
+            && parent.len() > self.apex.len()
+        {
+            let parent = reversed(parent);
             let count = self.parents.remove(&parent).unwrap_or(0);
             let count = count.saturating_add_signed(if old.is_some() { -1 } else { 1 });
             if count > 0 {
@@ -145,19 +155,25 @@ impl Zone {
     }
 
     fn has_names_below(&self, name: &str) -> bool {
-        let start = backwards(name);
+        let start = reversed(name);
         let mut later = self.parents.range::<Vec<u8>, _>(&start..);
         later.next().is_some_and(|(parent, _)| parent.starts_with(&start))
     }
 
-    /// Follows RFC 4592: a wildcard answers only below the closest name that exists.
+    /// A wildcard answers only if it is directly below the closest ancestor that exists (RFC 4592).
     pub fn lookup(&self, name: &str) -> Lookup<'_> {
-        let exact = |name: &str| match self.names.get(name) {
+        if let Some(found) = self.lookup_exact(name) {
+            return found;
+        }
+        let closest = ancestors(name).skip(1).find(|ancestor| self.lookup_exact(ancestor).is_some());
+        closest.and_then(|ancestor| self.lookup_exact(&format!("*.{ancestor}"))).unwrap_or(Lookup::NoName)
+    }
+
+    fn lookup_exact(&self, name: &str) -> Option<Lookup<'_>> {
+        match self.names.get(name) {
             Some(records) => Some(Lookup::Found(records)),
             None => (name == &*self.apex || self.has_names_below(name)).then_some(Lookup::NoRecords),
-        };
-        let wildcard = || exact(&format!("*.{}", lineage(name).skip(1).find(|parent| exact(parent).is_some())?));
-        exact(name).or_else(wildcard).unwrap_or(Lookup::NoName)
+        }
     }
 
     pub fn names(&self) -> impl Iterator<Item = (&Name, &Arc<Records>)> {
@@ -165,11 +181,11 @@ impl Zone {
     }
 
     pub fn digest(&self) -> String {
-        format!("{:016x}", self.sum)
+        format!("{:016x}", self.hash_sum)
     }
 
-    /// Serials grow by at least two. A replica whose records are not those that the serial stands for
-    /// gives a transfer the number in between, so that the secondary comes back for the real one.
+    /// The leader raises a serial by at least two. If this replica's records are not the ones that the serial was
+    /// chosen for, a transfer gets the number in between, so that the secondary transfers again later.
     pub fn transfer_serial(&self) -> u32 {
         if self.digest() == self.serial_digest { self.serial } else { self.serial.wrapping_sub(1) }
     }
