@@ -1,4 +1,4 @@
-//! The built-in server, with no outside provider.
+//! The built-in server, with no external provider.
 
 use std::net::TcpStream;
 
@@ -30,7 +30,7 @@ fn cluster_with_shops() -> Cluster {
 }
 
 #[test]
-fn the_examples_are_served_by_every_replica_and_follow_the_cluster() {
+fn every_replica_serves_the_examples() {
     let cluster = cluster_with_shops();
     let (mut first, mut second) = (Operator::start(&cluster, &[ONLY_DNS]), Operator::start(&cluster, &[ONLY_DNS]));
     cluster.kubectl("wait --for=condition=Ready --timeout=120s --all dnsbindings");
@@ -50,25 +50,28 @@ fn the_examples_are_served_by_every_replica_and_follow_the_cluster() {
         assert_eq!(statuses, ["NOERROR", "NXDOMAIN", "REFUSED"]);
     }
     assert_eq!(first.metric("dns_queries_total{rcode=\"REFUSED\"}"), 1.0);
-    wait::until_eq("the provider's metric", || first.metric("dns_provider_up{provider=\"sites\"}"), 1.0);
+    // Only the leader has this metric, and either replica may have won the election.
+    let up = |operator: &Operator| operator.metric("dns_provider_up{provider=\"sites\"}");
+    wait::until_eq("the provider's metric", || up(&first) + up(&second), 1.0);
 
-    a_node_that_goes_false_unknown_true_gives_2_2_3_addresses(&cluster, &second);
+    only_ready_nodes_are_served(&cluster, &second);
     the_holder_keeps_its_name_until_it_goes(&cluster, &second);
     the_serial_agrees_and_moves_only_with_the_records(&cluster, &mut first, &mut second);
     a_suspended_binding_keeps_all_its_records_through_a_restart(&cluster, &mut second);
-    clients_past_the_limits_are_dropped(&second);
 }
 
-fn a_node_that_goes_false_unknown_true_gives_2_2_3_addresses(cluster: &Cluster, operator: &Operator) {
+fn only_ready_nodes_are_served(cluster: &Cluster, operator: &Operator) {
     for (status, count) in [("False", 2), ("Unknown", 2), ("True", 3)] {
         cluster.report_node("shop-1", status);
-        // Nodes come in order, so once this one shows, the report has been seen.
+        // Node events arrive in order, so once this new node is served, the report has been seen too.
         cluster.add_node(&status.to_lowercase(), "192.0.2.99", &json!({}));
         let spec = json!({"names": [format!("{status}.moorline.internal")], "source": {"alias": format!("node/{status}/internal")}});
         bind(cluster, &status.to_lowercase(), spec);
         dns::wait_for(operator.dns, &format!("{status}.moorline.internal"), "A", &["192.0.2.99"]);
-        assert_eq!(dns::values(operator.dns, SHOPS, "A").len(), count, "{status}");
-        assert_eq!(dns::values(operator.dns, "shop-1.nodes.moorline.internal", "A").len(), count - 2);
+        // Bindings are refreshed one at a time, so these may follow a moment later.
+        let counts =
+            || [SHOPS, "shop-1.nodes.moorline.internal"].map(|name| dns::values(operator.dns, name, "A").len());
+        wait::until_eq(status, counts, [count, count - 2]);
         assert_eq!(dns::values(operator.dns, "flagship.moorline.internal", "A"), ["192.0.2.1"]);
     }
 }
@@ -77,6 +80,8 @@ fn the_holder_keeps_its_name_until_it_goes(cluster: &Cluster, operator: &Operato
     let (name, older) = ("till.moorline.internal", binding_path("default", "printer"));
     let holder = bind(cluster, "till", pointing(&[name], &["192.0.2.50"]));
     ready(cluster, &holder, "True");
+    // The status comes from the leader, and this replica may be behind it.
+    dns::wait_for(operator.dns, name, "A", &["192.0.2.50"]);
     edit(cluster, &older, json!({"names": ["TILL.moorline.internal."]}));
     assert!(ready(cluster, &older, "False/Conflict").contains("default/till"));
     assert_eq!(dns::values(operator.dns, name, "A"), ["192.0.2.50"]);
@@ -114,7 +119,11 @@ fn a_suspended_binding_keeps_all_its_records_through_a_restart(cluster: &Cluster
     dns::wait_for(operator.dns, name, "A", &["192.0.2.1"]);
 }
 
-fn clients_past_the_limits_are_dropped(operator: &Operator) {
+#[test]
+fn clients_past_the_limits_are_dropped() {
+    let cluster = cluster_with_shops();
+    let operator = Operator::start(&cluster, &[ONLY_DNS]);
+    wait::until_eq(SHOPS, || dns::values(operator.dns, SHOPS, "A").len(), 3);
     assert_flood_is_cut_off(&mut TcpStream::connect(operator.dns).unwrap(), &4097_u16.to_be_bytes());
 
     let (mut padded, mut edns) = (dns::question(SHOPS, "A"), Edns::new());
@@ -129,9 +138,11 @@ fn clients_past_the_limits_are_dropped(operator: &Operator) {
 }
 
 #[test]
-fn bad_objects_hurt_only_themselves_and_a_settled_cluster_gets_no_write() {
+fn bad_objects_affect_only_themselves() {
     let mut cluster = cluster_with_shops();
     let mut operator = Operator::start(&cluster, &[ONLY_DNS]);
+    // The rival below must find its name already held.
+    ready(&cluster, &binding_path("default", "shops"), "True");
     let unreadable = an_undecodable_binding_keeps_its_records(&cluster, &operator);
     let missing = |source| json!({"names": ["x.moorline.internal"], "source": source});
     for (name, spec, reason) in [
@@ -159,7 +170,7 @@ fn bad_objects_hurt_only_themselves_and_a_settled_cluster_gets_no_write() {
     assert_eq!(dns::values(operator.dns, SHOPS, "A").len(), 3);
 }
 
-/// Returns its name.
+/// Returns the binding's DNS name.
 fn an_undecodable_binding_keeps_its_records(cluster: &Cluster, operator: &Operator) -> &'static str {
     let name = "later.moorline.internal";
     let path = bind(cluster, "later", pointing(&[name], &["192.0.2.8"]));

@@ -1,4 +1,4 @@
-//! What every provider must do, run against each.
+//! The behaviour that every provider must have. Each provider runs the same scenario.
 
 use serde_json::{Value, json};
 use support::{
@@ -15,9 +15,9 @@ use super::{ONLY_DNS, bind, edit, plan, pointing, provide, ready, remove};
 struct Subject<'a> {
     zone: &'a str,
     spec: Value,
-    /// The values of a name and type, sorted, as its clients would get them.
+    /// The sorted values of a name and type, as the provider's clients would get them.
     read: &'a dyn Fn(&Operator, &str, &str) -> Vec<String>,
-    /// Spoils the A records of a name behind the operator's back. The built-in server has no such back door.
+    /// Changes the A records of a name directly at the provider. `None` for the built-in server, which allows no edits.
     tamper: Option<&'a dyn Fn(&str)>,
 }
 
@@ -28,7 +28,7 @@ fn conforms(cluster: &Cluster, Subject { zone, mut spec, read, tamper }: Subject
     let shows = |operator: &Operator, name: &str, expected: &[&str]| {
         wait::until_eq(name, || read(operator, name, "A"), expected);
     };
-    // Only an outside provider has a finalizer that waits for the records to go.
+    // Only with an external provider does a finalizer wait until the records are gone.
     let is_gone = |operator: &Operator, name: &str| match tamper {
         Some(_) => assert_eq!(read(operator, name, "A"), [""; 0]),
         None => shows(operator, name, &[]),
@@ -36,7 +36,7 @@ fn conforms(cluster: &Cluster, Subject { zone, mut spec, read, tamper }: Subject
     cluster.add_node("a", "192.0.2.1", &json!({}));
     cluster.add_node("b", "192.0.2.2", &json!({}));
 
-    // A dry run tells what it would do, and does nothing.
+    // A dry run reports what it would do, and writes nothing.
     json_patch::merge(&mut spec, &json!({"dryRun": true}));
     let provider = provide(cluster, "subject", spec.clone());
     let nodes = bind(cluster, "nodes", json!({"names": [web.to_uppercase() + "."], "source": {"nodes": {}}}));
@@ -59,11 +59,15 @@ fn conforms(cluster: &Cluster, Subject { zone, mut spec, read, tamper }: Subject
     ready(cluster, &nodes, "True");
     assert_eq!((read(&operator, &web, "A").len(), read(&operator, &renamed, "A").len()), (0, 1));
 
-    // A suspended binding stays through a restart. One that vanished meanwhile is swept away.
+    // A suspended binding keeps its records through a restart. A binding that was deleted meanwhile loses them.
     edit(cluster, &targets, json!({"suspend": true, "source": {"targets": ["192.0.2.10"]}}));
     ready(cluster, &targets, "True/Suspended");
     let vanishing = bind(cluster, "vanishing", pointing(&[&leftover], &["192.0.2.11"]));
     ready(cluster, &vanishing, "True");
+    if tamper.is_some() {
+        // Without this in the status, the next operator would suspect a restore, and spare the leftover.
+        wait::until("status.firstRead", || cluster.get(&provider)["status"]["firstRead"].is_object());
+    }
     operator.process.stop();
     cluster.patch(&vanishing, &json!({"metadata": {"finalizers": null}}));
     cluster.delete(&vanishing);
@@ -78,7 +82,7 @@ fn conforms(cluster: &Cluster, Subject { zone, mut spec, read, tamper }: Subject
     is_gone(&operator, &fixed);
 
     if let Some(tamper) = tamper {
-        // The slow pass mends an outside edit, and otherwise writes nothing.
+        // The resync undoes an external edit, and otherwise writes nothing.
         edit(cluster, &provider, json!({"resyncInterval": "1s"}));
         ready(cluster, &provider, "True");
         tamper(&renamed);
@@ -159,43 +163,47 @@ fn route53_conforms() {
     assert_eq!(moto.records(), [""; 0]);
 }
 
+const DNS_ENDPOINTS: &str = "/apis/externaldns.k8s.io/v1alpha1/namespaces/default/dnsendpoints";
+
+fn dns_endpoint_spec() -> Value {
+    json!({"zones": ["example.com"], "dnsEndpoint": {}})
+}
+
+#[test]
+fn a_dns_endpoint_is_owned_by_its_binding_until_it_is_retained() {
+    let cluster = Cluster::start();
+    let _operator = Operator::start(&cluster, &[ONLY_DNS, "--leader-elect=false"]);
+    let provider = provide(&cluster, "early", dns_endpoint_spec());
+    assert!(ready(&cluster, &provider, "False/ZoneRefused").contains("CRD"));
+    cluster.apply(DNS_ENDPOINT_CRD);
+    let binding = bind(&cluster, "early", pointing(&["early.example.com"], &["lb.example.net"]));
+    let uid = cluster.wait_for_condition(&binding, "Ready", "True/Delegated")["metadata"]["uid"].take();
+    let object = cluster.list(DNS_ENDPOINTS).remove(0);
+    assert_eq!(object["metadata"]["ownerReferences"][0]["uid"], uid);
+
+    cluster.delete(&format!("{DNS_ENDPOINTS}/{}", text(&object["metadata"]["name"])));
+    let current_spec = || cluster.get(DNS_ENDPOINTS)["items"][0]["spec"].clone();
+    wait::until_eq("the DNSEndpoint to be recreated", current_spec, object["spec"].clone());
+
+    edit(&cluster, &provider, json!({"deletionPolicy": "Retain"}));
+    remove(&cluster, &provider);
+    assert_eq!(cluster.list(DNS_ENDPOINTS)[0]["metadata"]["ownerReferences"], Value::Null);
+    remove(&cluster, &binding);
+}
+
 #[test]
 fn dns_endpoints_conform() {
-    let cluster = Cluster::start();
-    let (collection, spec) = (
-        "/apis/externaldns.k8s.io/v1alpha1/namespaces/default/dnsendpoints",
-        json!({"zones": ["example.com"], "dnsEndpoint": {}}),
-    );
-    {
-        let _operator = Operator::start(&cluster, &[ONLY_DNS, "--leader-elect=false"]);
-        let early = provide(&cluster, "early", spec.clone());
-        assert!(ready(&cluster, &early, "False/ZoneRefused").contains("CRD"));
-        cluster.apply(DNS_ENDPOINT_CRD);
-        let binding = bind(&cluster, "early", pointing(&["early.example.com"], &["lb.example.net"]));
-        let uid = cluster.wait_for_condition(&binding, "Ready", "True/Delegated")["metadata"]["uid"].take();
-        let object = cluster.list(collection).remove(0);
-        assert_eq!(object["metadata"]["ownerReferences"][0]["uid"], uid);
-        cluster.delete(&format!("{collection}/{}", text(&object["metadata"]["name"])));
-        wait::until_eq(
-            "it to be put back",
-            || cluster.get(collection)["items"][0]["spec"].clone(),
-            object["spec"].clone(),
-        );
-
-        edit(&cluster, &early, json!({"deletionPolicy": "Retain"}));
-        remove(&cluster, &early);
-        assert_eq!(cluster.list(collection)[0]["metadata"]["ownerReferences"], Value::Null);
-        remove(&cluster, &binding);
-        cluster.delete(collection);
-    }
+    let (cluster, spec) = (Cluster::start(), dns_endpoint_spec());
+    cluster.apply(DNS_ENDPOINT_CRD);
+    wait::until("the DNSEndpoint CRD", || cluster.get(DNS_ENDPOINTS)["items"].is_array());
     let read = &|_: &Operator, name: &str, type_: &str| {
-        let objects = cluster.list(collection);
+        let objects = cluster.list(DNS_ENDPOINTS);
         let endpoints = objects.iter().flat_map(|object| object["spec"]["endpoints"].as_array().unwrap());
         let asked = endpoints.filter(|endpoint| endpoint["dnsName"] == name && endpoint["recordType"] == type_);
         asked.flat_map(|endpoint| endpoint["targets"].as_array().unwrap()).map(|target| text(target).into()).collect()
     };
     let tamper = &|_: &str| {
-        let path = format!("{collection}/{}", text(&cluster.list(collection)[0]["metadata"]["name"]));
+        let path = format!("{DNS_ENDPOINTS}/{}", text(&cluster.list(DNS_ENDPOINTS)[0]["metadata"]["name"]));
         cluster.patch(&path, &json!({"spec": {"endpoints": []}}));
     };
     conforms(&cluster, Subject { zone: "example.com", spec, read, tamper: Some(tamper) });

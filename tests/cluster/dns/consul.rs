@@ -16,7 +16,7 @@ use support::{
 use super::{ONLY_DNS, add_service, bind, edit, pointing, problems, provide, ready, remove, throughout};
 
 #[test]
-fn node_port_services_are_synced_into_consul_and_stay_there() {
+fn node_port_services_are_synced_into_consul() {
     if !programs::needs(&["consul"]) {
         return;
     }
@@ -29,12 +29,12 @@ fn node_port_services_are_synced_into_consul_and_stay_there() {
     edit(&cluster, &provider, json!({"consul": {"syncServices": sync}}));
 
     three_ports_two_nodes_and_two_namespaces_give_12_instances(&cluster, &consul);
-    anti_entropy_removes_nothing_though_a_node_has_an_agents_name(&consul, || {
+    anti_entropy_removes_none_of_our_instances(&consul, || {
         a_denied_service_holds_up_no_other_and_a_large_one_is_split(&cluster, &consul);
         a_restart_with_300_services_rewrites_nothing(&cluster, &consul, &mut operator);
-        a_provider_that_is_made_again_rewrites_nothing_that_was_kept(&cluster, &consul, &provider);
+        a_recreated_provider_rewrites_nothing(&cluster, &consul, &provider);
     });
-    the_next_change_shows_that_consul_has_lost_everything(&cluster, &consul);
+    a_lost_catalog_is_refilled_at_the_next_change(&cluster, &consul);
 
     edit(&cluster, &provider, json!({"consul": {"nodeName": AGENT}}));
     assert!(ready(&cluster, &provider, "False/Conflict").contains("nodeName"));
@@ -82,8 +82,8 @@ fn three_ports_two_nodes_and_two_namespaces_give_12_instances(cluster: &Cluster,
     assert_eq!(srv.iter().map(|srv| srv.split(' ').nth(2).unwrap()).collect::<Vec<_>>(), ["30022"; 2]);
 }
 
-fn anti_entropy_removes_nothing_though_a_node_has_an_agents_name(consul: &Consul, meanwhile: impl FnOnce()) {
-    // One that is put on the agent's node shows when anti-entropy has run, which takes one to two minutes.
+fn anti_entropy_removes_none_of_our_instances(consul: &Consul, meanwhile: impl FnOnce()) {
+    // Anti-entropy runs every one to two minutes. It removes this instance on the agent's node, which shows that it ran.
     let bait = json!({"Node": AGENT, "Address": "127.0.0.1", "SkipNodeUpdate": true, "Service": {"Service": "bait"}});
     consul.call("PUT /v1/catalog/register", &bait);
     let before = consul.instances();
@@ -123,11 +123,11 @@ fn a_restart_with_300_services_rewrites_nothing(cluster: &Cluster, consul: &Cons
             assert_eq!(cluster.settled_writes(), settled);
         },
     );
-    // They carry their ModifyIndex.
+    // The instances include their ModifyIndex, so a rewrite would show.
     assert_eq!(consul.instances(), before);
 }
 
-fn a_provider_that_is_made_again_rewrites_nothing_that_was_kept(cluster: &Cluster, consul: &Consul, provider: &str) {
+fn a_recreated_provider_rewrites_nothing(cluster: &Cluster, consul: &Consul, provider: &str) {
     edit(cluster, provider, json!({"deletionPolicy": "Retain"}));
     let (spec, before) = (cluster.get(provider)["spec"].take(), consul.instances());
     let bindings = || cluster.list(&format!("{API}/dnsbindings")).len();
@@ -140,7 +140,7 @@ fn a_provider_that_is_made_again_rewrites_nothing_that_was_kept(cluster: &Cluste
     assert_eq!(consul.instances(), before);
 }
 
-fn the_next_change_shows_that_consul_has_lost_everything(cluster: &Cluster, consul: &Consul) {
+fn a_lost_catalog_is_refilled_at_the_next_change(cluster: &Cluster, consul: &Consul) {
     let count = consul.instances().len();
     for node in consul.nodes().into_iter().filter(|node| node != AGENT) {
         consul.call("PUT /v1/catalog/deregister", &json!({"Node": node}));

@@ -1,4 +1,4 @@
-//! Providers and API servers that are down, and what the status says of it.
+//! Providers that are misconfigured or down, an API server that is down, and what the status reports.
 
 use serde_json::{Value, json};
 use support::{
@@ -17,11 +17,11 @@ use support::{
 use super::{ONLY_DNS, bind, bind_in, edit, pointing, provide, ready, remove, run_plan, throughout};
 
 #[test]
-fn a_provider_that_cannot_be_used_says_why_holds_up_nothing_else_and_catches_up() {
+fn a_misconfigured_provider_says_what_to_fix() {
     if !programs::needs(&["named"]) {
         return;
     }
-    let (cluster, mut server) = (Cluster::start(), Nameserver::bind(true, ""));
+    let (cluster, server) = (Cluster::start(), Nameserver::bind(true, ""));
     let (operator, spec) = (Operator::start(&cluster, &[ONLY_DNS]), server.spec(&cluster));
     let provider = provide(&cluster, "corp", spec.clone());
     let tsig = |fields: Value| json!({"rfc2136": {"tsig": fields}});
@@ -43,12 +43,25 @@ fn a_provider_that_cannot_be_used_says_why_holds_up_nothing_else_and_catches_up(
 
     edit(&cluster, &provider, json!({"zones": ["example..com"]}));
     assert!(matches!(run_plan(&cluster, &[]), (false, output) if output.contains("corp [rfc2136]: cannot be read")));
-    edit(&cluster, &provider, spec.clone());
+    edit(&cluster, &provider, spec);
+    ready(&cluster, &provider, "True");
 
     let denied = bind(&cluster, "denied", pointing(&["denied.example.com"], &["192.0.2.1"]));
     assert!(ready(&cluster, &denied, "False/ProviderError").contains("update-policy"));
     remove(&cluster, &denied);
+    assert!(!operator.process.log().contains(SECRET));
+}
 
+#[test]
+fn a_provider_that_is_down_blocks_only_its_own_names() {
+    if !programs::needs(&["named"]) {
+        return;
+    }
+    let (cluster, mut server) = (Cluster::start(), Nameserver::bind(true, ""));
+    let operator = Operator::start(&cluster, &[ONLY_DNS]);
+    let provider = provide(&cluster, "corp", server.spec(&cluster));
+    // The first read must be over, or it could take a name that is abandoned below for the leftover of a restore.
+    wait::until("status.firstRead", || cluster.get(&provider)["status"]["firstRead"].is_object());
     cluster.add_namespace("shop");
     let [first, second] = ["first", "second"].map(|name| {
         let path = bind_in(&cluster, "shop", name, pointing(&[&format!("{name}.example.com")], &["192.0.2.1"]));
@@ -63,7 +76,7 @@ fn a_provider_that_cannot_be_used_says_why_holds_up_nothing_else_and_catches_up(
     assert_eq!(dns::values(operator.dns, "late.moorline.internal", "A"), ["192.0.2.2"]);
     assert!(matches!(run_plan(&cluster, &[]), (false, output) if output.contains("corp [rfc2136]: cannot be read")));
 
-    // A namespace's deletion comes to this. Each binding says what blocks it, and how to get out.
+    // Deleting a namespace deletes all its bindings like this. Each says what blocks its deletion, and the remedy.
     cluster.delete(first.trim_end_matches("/first"));
     for path in [&first, &second] {
         let message = ready(&cluster, path, "False/ProviderError");
@@ -77,7 +90,7 @@ fn a_provider_that_cannot_be_used_says_why_holds_up_nothing_else_and_catches_up(
     wait::until_eq("the deletion", || cluster.get(&second), Value::Null);
     dns::wait_for(server.address, "first.example.com", "A", &[]);
 
-    // A provider that is gone for good is let go with Retain, which frees its bindings.
+    // If the server is gone for good, Retain lets the provider and its bindings be deleted.
     server.process.stop();
     cluster.delete(&late);
     cluster.delete(&provider);
@@ -112,7 +125,7 @@ fn nothing_is_deleted_while_the_cluster_cannot_be_read() {
             operator.relaunch();
             operator.process.wait_for_log("ERROR");
             cluster.restart_api_server();
-            // Now it has the bindings, and still not the nodes.
+            // The operator can list the bindings again, but still not the nodes.
             wait::until("two tries at the nodes", || operator.metric("api_lists_total{kind=\"Node\"}") >= 2.0);
             assert_eq!(dns::query(operator.dns, "all.moorline.internal", "A").status(), "SERVFAIL");
             proxy.fail(|_| None);
@@ -123,7 +136,7 @@ fn nothing_is_deleted_while_the_cluster_cannot_be_read() {
     );
     assert_eq!(server.serial(), serial);
 
-    // A node that went while the watch was cut is found missing by the list that a 410 brings on.
+    // A 410 forces a new list, which reveals a node that was deleted while the watch was broken.
     proxy.hold_watches("/nodes");
     cluster.delete("/api/v1/nodes/n1");
     let mut once = Some(410);
@@ -135,13 +148,15 @@ fn nothing_is_deleted_while_the_cluster_cannot_be_read() {
 }
 
 #[test]
-fn a_provider_whose_names_wait_for_another_says_so_while_it_is_deleted() {
+fn a_deleted_provider_waits_for_its_successor() {
     if !programs::needs(&["named"]) {
         return;
     }
     let (cluster, old, mut new) = (Cluster::start(), Nameserver::bind(true, ""), Nameserver::bind(true, ""));
     let _operator = Operator::start(&cluster, &[ONLY_DNS]);
     let leaving = provide(&cluster, "a-old", old.spec(&cluster));
+    // A provider gets its finalizer before its status.
+    ready(&cluster, &leaving, "True");
     ready(&cluster, &bind(&cluster, "web", pointing(&["web.example.com"], &["192.0.2.1"])), "True");
     new.process.stop();
     ready(&cluster, &provide(&cluster, "b-new", new.spec(&cluster)), "False/Unreachable");

@@ -1,4 +1,4 @@
-//! A BIND zone that others write to as well.
+//! The RFC 2136 provider, against a BIND zone that others write to as well.
 
 use serde_json::json;
 use support::{
@@ -14,7 +14,7 @@ use super::{
     ONLY_DNS, add_service, balance, bind, edit, plan, pointing, problems, provide, ready, remove, run_plan, throughout,
 };
 
-const STRANGERS: &str = r#"
+const FOREIGN_RECORDS: &str = r#"
 @ TXT "v=spf1 -all"
 taken CNAME elsewhere.example.net.
 theirs A 203.0.113.1
@@ -25,37 +25,36 @@ old TXT "heritage=external-dns,external-dns/owner=legacy,external-dns/resource=s
 a-old TXT "heritage=external-dns,external-dns/owner=legacy,external-dns/resource=service/default/old"
 "#;
 
-struct Scene {
+struct Fixture {
     cluster: Cluster,
     server: Nameserver,
     operator: Operator,
     provider: String,
 }
 
-fn scene(transfers: bool) -> Option<Scene> {
+fn fixture(transfers: bool) -> Option<Fixture> {
     programs::needs(&["named"]).then(|| {
-        let (cluster, server) = (Cluster::start(), Nameserver::bind(transfers, STRANGERS));
+        let (cluster, server) = (Cluster::start(), Nameserver::bind(transfers, FOREIGN_RECORDS));
         let operator = Operator::start(&cluster, &[ONLY_DNS, "--dns-owner-id=east"]);
         let provider = provide(&cluster, "corp", server.spec(&cluster));
         ready(&cluster, &provider, "True");
-        Scene { cluster, server, operator, provider }
+        Fixture { cluster, server, operator, provider }
     })
 }
 
 #[test]
-fn bind_gets_exactly_our_records_and_keeps_everyone_elses() {
-    let Some(mut scene) = scene(true) else { return };
-    let before = scene.server.records();
-    twenty_good_names_are_published_and_four_bad_ones_reported_singly(&scene);
-    the_apex_a_wildcard_and_a_63_byte_label_come_and_go_with_no_churn(&mut scene);
-    a_load_balancer_flips_to_a_host_name_and_back_with_no_nxdomain(&scene);
-    a_node_port_service_gets_srv_records_and_follows_its_local_endpoints(&scene);
-    assert_eq!(scene.server.records(), before);
-    a_stranger_who_takes_a_name_over_is_not_overwritten(&scene);
-    a_record_of_external_dns_is_adopted_with_no_gap(&scene);
+fn records_come_and_go_without_touching_foreign_ones() {
+    let Some(mut fixture) = fixture(true) else { return };
+    let before = fixture.server.records();
+    twenty_good_names_are_published_and_four_bad_ones_reported_singly(&fixture);
+    the_apex_a_wildcard_and_a_63_byte_label_come_and_go_with_no_churn(&mut fixture);
+    a_load_balancer_flips_to_a_host_name_and_back_with_no_nxdomain(&fixture);
+    a_node_port_service_gets_srv_records_and_follows_its_local_endpoints(&fixture);
+    assert_eq!(fixture.server.records(), before);
+    a_name_that_someone_else_takes_over_is_not_overwritten(&fixture);
 }
 
-fn twenty_good_names_are_published_and_four_bad_ones_reported_singly(Scene { cluster, server, .. }: &Scene) {
+fn twenty_good_names_are_published_and_four_bad_ones_reported_singly(Fixture { cluster, server, .. }: &Fixture) {
     let long = format!("{}.example.com", "a".repeat(64));
     let good: Vec<_> = (0..19).map(|n| format!("good-{n}.example.com")).chain(["Bücher.example.com".into()]).collect();
     let bad = ["a..example.com", &long, "denied.example.com", "taken.example.com"];
@@ -69,8 +68,8 @@ fn twenty_good_names_are_published_and_four_bad_ones_reported_singly(Scene { clu
     remove(cluster, &path);
 }
 
-fn the_apex_a_wildcard_and_a_63_byte_label_come_and_go_with_no_churn(scene: &mut Scene) {
-    let Scene { cluster, server, operator, provider } = scene;
+fn the_apex_a_wildcard_and_a_63_byte_label_come_and_go_with_no_churn(fixture: &mut Fixture) {
+    let Fixture { cluster, server, operator, provider } = fixture;
     let long = format!("{}.example.com", "a".repeat(63));
     let names = ["example.com", &long, "*.Apps.example.com", "MiXed.Example.com."];
     let path = bind(cluster, "apex", pointing(&names, &["192.0.2.9", "2001:db8::1", "192.0.2.10", "192.0.2.1"]));
@@ -86,7 +85,7 @@ fn the_apex_a_wildcard_and_a_63_byte_label_come_and_go_with_no_churn(scene: &mut
     edit(cluster, provider, json!({"resyncInterval": "1s"}));
     operator.relaunch();
     let earlier = transfers();
-    wait::until("three more passes", || transfers() >= earlier + 3);
+    wait::until("three more resyncs", || transfers() >= earlier + 3);
     assert_eq!((server.serial(), server.process.log().matches("adding an RR").count()), (serial, updates));
 
     edit(cluster, provider, json!({"resyncInterval": "1h"}));
@@ -98,7 +97,7 @@ fn the_apex_a_wildcard_and_a_63_byte_label_come_and_go_with_no_churn(scene: &mut
     assert_eq!(transfers(), earlier, "a change must not read the whole zone");
 }
 
-fn a_load_balancer_flips_to_a_host_name_and_back_with_no_nxdomain(Scene { cluster, server, .. }: &Scene) {
+fn a_load_balancer_flips_to_a_host_name_and_back_with_no_nxdomain(Fixture { cluster, server, .. }: &Fixture) {
     let (name, spec) = ("lb.example.com", json!({"type": "LoadBalancer", "ports": [{"port": 80}]}));
     let service = add_service(cluster, "default", json!({"name": "lb"}), spec);
     let path = bind(cluster, "lb", json!({"names": [name], "source": {"service": {"name": "lb"}}}));
@@ -115,7 +114,7 @@ fn a_load_balancer_flips_to_a_host_name_and_back_with_no_nxdomain(Scene { cluste
                 balance(cluster, &service, json!({"ip": "192.0.2.80"}));
                 dns::wait_for(server.address, name, "A", &["192.0.2.80"]);
             }
-            // The server would drop the CNAME in silence, after deleting the address.
+            // The server would silently ignore the CNAME, after deleting the address.
             server.replace(name, "TXT", Some("a stranger's"));
             balance(cluster, &service, json!({"hostname": "lb.example.net"}));
             assert!(ready(cluster, &path, "False/Conflict").contains("TXT"));
@@ -126,14 +125,15 @@ fn a_load_balancer_flips_to_a_host_name_and_back_with_no_nxdomain(Scene { cluste
     remove(cluster, &path);
 }
 
-fn a_node_port_service_gets_srv_records_and_follows_its_local_endpoints(Scene { cluster, server, .. }: &Scene) {
+fn a_node_port_service_gets_srv_records_and_follows_its_local_endpoints(Fixture { cluster, server, .. }: &Fixture) {
     let (name, ports) = ("np.example.com", json!([{"name": "dns", "protocol": "UDP", "port": 53, "nodePort": 30053}]));
     (1..=3).for_each(|n| drop(cluster.add_node(&format!("n{n}"), &format!("192.0.2.{n}"), &json!({}))));
     let service = add_service(cluster, "default", json!({"name": "np"}), json!({"type": "NodePort", "ports": ports}));
     let path = bind(cluster, "np", json!({"names": [name], "source": {"service": {"name": "np"}}}));
     ready(cluster, &path, "True");
     assert_eq!(server.values("_dns._udp.np.example.com", "SRV"), ["0 50 30053 np.example.com."]);
-    assert_eq!(server.values(name, "A").len(), 3);
+    // The binding can be Ready before the operator has seen the last node.
+    wait::until_eq("all three nodes", || server.values(name, "A").len(), 3);
     let endpoint = |node, ready| json!({"addresses": ["10.9.0.1"], "nodeName": node, "conditions": {"ready": ready}});
     let slice = json!({
         "metadata": {"name": "np-1", "labels": {"kubernetes.io/service-name": "np"}},
@@ -146,7 +146,7 @@ fn a_node_port_service_gets_srv_records_and_follows_its_local_endpoints(Scene { 
     remove(cluster, &path);
 }
 
-fn a_stranger_who_takes_a_name_over_is_not_overwritten(Scene { cluster, server, .. }: &Scene) {
+fn a_name_that_someone_else_takes_over_is_not_overwritten(Fixture { cluster, server, .. }: &Fixture) {
     let name = "raced.example.com";
     let path = bind(cluster, "raced", pointing(&[name], &["192.0.2.1"]));
     ready(cluster, &path, "True");
@@ -158,7 +158,9 @@ fn a_stranger_who_takes_a_name_over_is_not_overwritten(Scene { cluster, server, 
     assert_eq!(server.values(name, "A"), ["203.0.113.7"]);
 }
 
-fn a_record_of_external_dns_is_adopted_with_no_gap(Scene { cluster, server, provider, .. }: &Scene) {
+#[test]
+fn a_record_of_external_dns_is_adopted_with_no_gap() {
+    let Some(Fixture { cluster, server, provider, .. }) = &fixture(true) else { return };
     let name = "old.example.com";
     let path = bind(cluster, "old", pointing(&[name], &["192.0.2.41"]));
     assert!(ready(cluster, &path, "False/Conflict").contains("\"legacy\""));
@@ -178,9 +180,10 @@ fn a_record_of_external_dns_is_adopted_with_no_gap(Scene { cluster, server, prov
 }
 
 #[test]
-fn a_server_that_refuses_transfers_keeps_a_strangers_record_and_takes_ours() {
-    let Some(Scene { cluster, server, mut operator, provider }) = scene(false) else { return };
-    assert!(ready(&cluster, &provider, "True").contains("refuses to transfer example.com"));
+fn ownership_is_respected_without_zone_transfers() {
+    let Some(Fixture { cluster, server, mut operator, provider }) = fixture(false) else { return };
+    // A slow first read makes the provider Ready before the transfer has been refused.
+    wait::until("the remark", || ready(&cluster, &provider, "True").contains("refuses to transfer example.com"));
     let theirs = bind(&cluster, "theirs", pointing(&["theirs.example.com"], &["192.0.2.1"]));
     assert!(ready(&cluster, &theirs, "False/Conflict").contains("not Moorline's"));
     let beside_mx = bind(&cluster, "mail", pointing(&["mail.example.com"], &["lb.example.net"]));
@@ -188,7 +191,7 @@ fn a_server_that_refuses_transfers_keeps_a_strangers_record_and_takes_ours() {
     remove(&cluster, &theirs);
     assert_eq!((server.values("theirs.example.com", "A"), server.serial()), (vec!["203.0.113.1".into()], 1));
 
-    // A stranger's wildcard answers for this name, but does not hold it.
+    // A foreign wildcard answers for this name, but the name itself is free.
     let ours = bind(&cluster, "ours", pointing(&["a.wild.example.com"], &["192.0.2.1"]));
     ready(&cluster, &ours, "True");
     operator.process.stop();
@@ -206,8 +209,8 @@ fn a_server_that_refuses_transfers_keeps_a_strangers_record_and_takes_ours() {
 }
 
 #[test]
-fn a_thousand_long_names_change_at_once_and_150_nodes_are_capped() {
-    let Some(Scene { cluster, server, .. }) = &scene(true) else { return };
+fn large_changes_are_batched_or_capped() {
+    let Some(Fixture { cluster, server, .. }) = &fixture(true) else { return };
     let stem = format!("{0}.{0}.{0}.example.com", "x".repeat(60));
     cluster.add_node("n0", "192.0.2.1", &json!({}));
     for group in 0..4 {
@@ -234,7 +237,7 @@ fn a_thousand_long_names_change_at_once_and_150_nodes_are_capped() {
 }
 
 #[test]
-fn a_bind_secondary_follows_the_builtin_server_by_notify_and_transfer() {
+fn a_bind_secondary_follows_the_builtin_server() {
     if !programs::needs(&["named"]) {
         return;
     }
@@ -258,14 +261,16 @@ fn a_bind_secondary_follows_the_builtin_server_by_notify_and_transfer() {
 }
 
 #[test]
-fn a_name_moves_between_providers_with_no_gap_and_is_not_taken_through_one() {
-    let Some(Scene { cluster, server, .. }) = &scene(true) else { return };
+fn a_name_moves_between_providers_with_no_gap() {
+    let Some(Fixture { cluster, server, .. }) = &fixture(true) else { return };
     let (name, through) = ("web.example.com", |provider| json!({"provider": provider}));
     let path = bind(cluster, "web", pointing(&[name], &["192.0.2.1"]));
     ready(cluster, &path, "True");
     let mut spec = server.spec(cluster);
     spec["rfc2136"]["tsig"]["secretRef"]["name"] = json!("later");
     let second = provide(cluster, "second", spec);
+    // If the operator saw the binding's edit before this provider, it would rightly withdraw the name.
+    ready(cluster, &second, "False/SecretNotFound");
     throughout(
         "the name had its address",
         || server.values(name, "A") == ["192.0.2.1"],
@@ -288,7 +293,7 @@ fn a_name_moves_between_providers_with_no_gap_and_is_not_taken_through_one() {
 #[test]
 fn uninstall_removes_the_records_unless_told_to_keep_them() {
     for (flags, left) in [(&[][..], 0), (&["--keep-records"], 1)] {
-        let Some(Scene { cluster, server, .. }) = &scene(true) else { return };
+        let Some(Fixture { cluster, server, .. }) = &fixture(true) else { return };
         ready(cluster, &bind(cluster, "web", pointing(&["web.example.com"], &["192.0.2.1"])), "True");
         let mut uninstall = programs::moorline();
         let output = uninstall

@@ -7,12 +7,13 @@ use support::{
     process::Process,
     programs,
     servers::moto::{KEY_ID, Moto},
+    wait,
 };
 
 use super::{ONLY_DNS, bind, edit, pointing, problems, provide, ready, remove};
 
 #[test]
-fn route53_is_used_within_the_limits_that_aws_documents() {
+fn route53_is_used_within_its_documented_limits() {
     if !programs::needs(&["moto_server"]) {
         return;
     }
@@ -21,23 +22,25 @@ fn route53_is_used_within_the_limits_that_aws_documents() {
     let provider = provide(&cluster, "aws", moto.spec(&cluster));
     ready(&cluster, &provider, "True");
 
-    strangers_are_left_and_an_alias_of_external_dns_is_adopted(&cluster, &moto, &provider);
+    only_the_alias_of_external_dns_is_adopted(&cluster, &moto, &provider);
     let large = many_names_and_a_large_set_fit_the_limits(&cluster, &moto);
     refusals_are_waited_out_or_explained(&cluster, &moto, &provider, &large);
 
-    // A new operator, with the standard chain, pages through it all and finds nothing to change.
+    // A new operator, using the default credential chain, reads every page and finds nothing to change.
     operator.process.stop();
     moto.front.lock().unwrap().requests.clear();
     edit(&cluster, &provider, json!({"route53": {"credentialsSecretRef": null}}));
     let _operator = operator_with_credentials_in_its_environment(&cluster, &operator);
     ready(&cluster, &provider, "True");
+    // A slow first read makes the provider Ready before the read is over.
+    wait::until("a second page", || moto.front.lock().unwrap().requests.iter().any(|line| line.contains("&type=")));
+    cluster.settled_writes();
     let front = moto.front.lock().unwrap();
-    assert!(front.requests.iter().any(|request| request.contains("&type=")), "{:?}", front.requests);
     assert!(front.requests.iter().all(|request| request.starts_with("GET")), "{:?}", front.requests);
     assert_eq!(front.violations, [""; 0]);
 }
 
-/// The environment is the first link of the chain, and is all that this process has, so no other link is tried.
+/// The environment is the first source in the credential chain, so no other source is tried.
 fn operator_with_credentials_in_its_environment(cluster: &Cluster, stopped: &Operator) -> Process {
     let mut command = programs::moorline();
     command.env_clear().envs([("AWS_ACCESS_KEY_ID", KEY_ID), ("AWS_SECRET_ACCESS_KEY", "none")]);
@@ -47,7 +50,7 @@ fn operator_with_credentials_in_its_environment(cluster: &Cluster, stopped: &Ope
     Process::start("operator", cluster.plane.folder(), &mut command)
 }
 
-fn strangers_are_left_and_an_alias_of_external_dns_is_adopted(cluster: &Cluster, moto: &Moto, provider: &str) {
+fn only_the_alias_of_external_dns_is_adopted(cluster: &Cluster, moto: &Moto, provider: &str) {
     let record =
         "<TTL>60</TTL><ResourceRecords><ResourceRecord><Value>203.0.113.2</Value></ResourceRecord></ResourceRecords>";
     moto.upsert("theirs.example.com", "A", "203.0.113.1");
@@ -56,7 +59,7 @@ fn strangers_are_left_and_an_alias_of_external_dns_is_adopted(cluster: &Cluster,
         "A",
         &format!("<SetIdentifier>x</SetIdentifier><Weight>1</Weight>{record}"),
     );
-    let strangers = moto.records();
+    let foreign_records = moto.records();
     let alias = "<HostedZoneId>Z1</HostedZoneId><DNSName>lb.example.net.</DNSName><EvaluateTargetHealth>true</EvaluateTargetHealth>";
     moto.upsert_fields("old.example.com", "A", &format!("<AliasTarget>{alias}</AliasTarget>"));
     moto.upsert("cname-old.example.com", "TXT", "\"heritage=external-dns,external-dns/owner=legacy\"");
@@ -69,10 +72,10 @@ fn strangers_are_left_and_an_alias_of_external_dns_is_adopted(cluster: &Cluster,
     assert_eq!(problems(cluster, &path), ["theirs.example.com Conflict", "weighted.example.com Conflict"]);
     assert_eq!(moto.values("old.example.com", "CNAME"), ["lb.example.net"]);
     assert_eq!(moto.values("\\052.apps.example.com", "CNAME"), ["lb.example.net"]);
-    // A changed provider has forgotten what it wrote, so the wildcard must be recognised when it is read back.
+    // Editing the provider empties its cache, so the wildcard must be recognised when it is read back.
     edit(cluster, provider, json!({"adopt": null}));
     remove(cluster, &path);
-    assert_eq!(moto.records(), strangers);
+    assert_eq!(moto.records(), foreign_records);
 }
 
 /// Returns the path of the binding with the large set.
@@ -102,15 +105,17 @@ fn many_names_and_a_large_set_fit_the_limits(cluster: &Cluster, moto: &Moto) -> 
 
 fn refusals_are_waited_out_or_explained(cluster: &Cluster, moto: &Moto, provider: &str, binding: &str) {
     let throttled = [(400, "Throttling", "Rate exceeded"), (400, "PriorRequestNotComplete", "")];
-    let earlier = moto.front.lock().unwrap().requests.len();
-    moto.front.lock().unwrap().refusals.extend(throttled);
+    let earlier = {
+        let mut front = moto.front.lock().unwrap();
+        front.refusals.extend(throttled);
+        front.requests.len()
+    };
     edit(cluster, binding, json!({"source": {"targets": ["192.0.2.9"]}}));
     ready(cluster, binding, "True");
     assert_eq!(moto.values("large.example.com", "A"), ["192.0.2.9"]);
-    assert_eq!(
-        moto.front.lock().unwrap().requests[earlier..].iter().filter(|line| line.starts_with("POST")).count(),
-        3
-    );
+    // The first two requests were throttled, and a periodic check may be among them. One write got through after them.
+    let requests = moto.front.lock().unwrap().requests[earlier..].to_vec();
+    assert_eq!(requests[throttled.len()..].iter().filter(|line| line.starts_with("POST")).count(), 1, "{requests:?}");
 
     for (ttl, refusal, reason) in [
         (61, (403, "SignatureDoesNotMatch", "Signature expired: 20200101T000000Z is now earlier than"), "ClockSkew"),

@@ -1,4 +1,4 @@
-//! A read of everything that is slow, or never ends, holds up no change.
+//! A resync that is slow, or never ends, delays no change.
 
 use std::{
     io::{Read, Write},
@@ -16,18 +16,18 @@ use support::{cluster::Cluster, operator::Operator, ports, programs, servers::na
 
 use super::{ONLY_DNS, bind, edit, pointing, provide, ready};
 
-/// Passes DNS messages on to a server. Once armed, it leaves some of them without an answer.
-struct Front {
+/// Forwards DNS messages to a server. Once armed, it drops the messages that `is_slow` selects.
+struct DroppingProxy {
     address: SocketAddr,
     is_armed: Arc<AtomicBool>,
-    swallowed: Arc<AtomicUsize>,
+    dropped: Arc<AtomicUsize>,
 }
 
-impl Front {
+impl DroppingProxy {
     fn start(server: SocketAddr, is_slow: fn(&Message) -> bool) -> Self {
-        let front = Self { address: ports::reserve(), is_armed: Arc::default(), swallowed: Arc::default() };
-        let listener = TcpListener::bind(front.address).unwrap();
-        let (is_armed, swallowed) = (front.is_armed.clone(), front.swallowed.clone());
+        let proxy = Self { address: ports::reserve(), is_armed: Arc::default(), dropped: Arc::default() };
+        let listener = TcpListener::bind(proxy.address).unwrap();
+        let (is_armed, dropped) = (proxy.is_armed.clone(), proxy.dropped.clone());
         thread::spawn(move || {
             for mut client in listener.incoming().flatten() {
                 let Ok(mut upstream) = TcpStream::connect(server) else { return };
@@ -35,7 +35,7 @@ impl Front {
                 thread::spawn(move || {
                     std::io::copy(&mut answers, &mut back).and_then(|_| back.shutdown(Shutdown::Both))
                 });
-                let (is_armed, swallowed) = (is_armed.clone(), swallowed.clone());
+                let (is_armed, dropped) = (is_armed.clone(), dropped.clone());
                 thread::spawn(move || -> std::io::Result<()> {
                     loop {
                         let mut length = [0; 2];
@@ -43,7 +43,7 @@ impl Front {
                         let mut packet = vec![0; u16::from_be_bytes(length).into()];
                         client.read_exact(&mut packet)?;
                         if is_armed.load(Ordering::Relaxed) && is_slow(&Message::from_vec(&packet).unwrap()) {
-                            swallowed.fetch_add(1, Ordering::Relaxed);
+                            dropped.fetch_add(1, Ordering::Relaxed);
                         } else {
                             upstream.write_all(&[&length, &packet[..]].concat())?;
                         }
@@ -51,27 +51,29 @@ impl Front {
                 });
             }
         });
-        front
+        proxy
     }
 }
 
-/// `remark` is what the provider comes to say while it stays Ready.
-fn a_change_passes(transfers: bool, is_slow: fn(&Message) -> bool, remark: &str) {
+/// The provider must stay Ready, and its message must come to contain `remark`.
+fn assert_change_is_not_delayed(transfers: bool, is_slow: fn(&Message) -> bool, remark: &str) {
     if !programs::needs(&["named"]) {
         return;
     }
     let (cluster, server) = (Cluster::start(), Nameserver::bind(transfers, ""));
-    let (mut operator, front) = (Operator::start(&cluster, &[ONLY_DNS]), Front::start(server.address, is_slow));
+    let (mut operator, proxy) = (Operator::start(&cluster, &[ONLY_DNS]), DroppingProxy::start(server.address, is_slow));
     let mut spec = server.spec(&cluster);
-    spec["rfc2136"]["server"] = json!(front.address);
+    spec["rfc2136"]["server"] = json!(proxy.address);
     let provider = provide(&cluster, "corp", spec);
     let [idle, web] =
         ["idle", "web"].map(|name| bind(&cluster, name, pointing(&[&format!("{name}.example.com")], &["192.0.2.1"])));
     [&idle, &web].into_iter().for_each(|path| drop(ready(&cluster, path, "True")));
 
-    front.is_armed.store(true, Ordering::Relaxed);
+    // Only a read by the next operator must count as dropped.
+    operator.process.stop();
+    proxy.is_armed.store(true, Ordering::Relaxed);
     operator.relaunch();
-    wait::until("the read to hang", || front.swallowed.load(Ordering::Relaxed) > 0);
+    wait::until("the read to hang", || proxy.dropped.load(Ordering::Relaxed) > 0);
     edit(&cluster, &web, json!({"source": {"targets": ["192.0.2.2"]}}));
     ready(&cluster, &web, "True");
     assert_eq!(server.values("web.example.com", "A"), ["192.0.2.2"]);
@@ -79,8 +81,8 @@ fn a_change_passes(transfers: bool, is_slow: fn(&Message) -> bool, remark: &str)
 }
 
 #[test]
-fn a_change_passes_a_transfer_that_hangs() {
-    a_change_passes(
+fn a_hanging_transfer_delays_no_change() {
+    assert_change_is_not_delayed(
         true,
         |message| message.queries[0].query_type == RecordType::AXFR,
         "Leftovers in example.com are not found",
@@ -88,6 +90,10 @@ fn a_change_passes_a_transfer_that_hangs() {
 }
 
 #[test]
-fn a_change_passes_the_queries_that_stand_in_for_a_transfer() {
-    a_change_passes(false, |message| message.queries[0].name.to_ascii().contains("idle"), "refuses to transfer");
+fn hanging_queries_delay_no_change() {
+    assert_change_is_not_delayed(
+        false,
+        |message| message.queries[0].name.to_ascii().contains("idle"),
+        "refuses to transfer",
+    );
 }
