@@ -53,7 +53,7 @@ use holders::Holders;
 use jobs::JobQueue;
 use k8s_openapi::jiff::Timestamp;
 use nodes::NodeIndex;
-pub use providers::{MARKER_LABEL, Provider, Providers, type_name};
+pub use providers::{Provider, Providers, type_name};
 use quota::Quota;
 use services::ServiceIndex;
 pub use suspend::status_lists_all_values;
