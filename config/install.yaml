@@ -2686,7 +2686,6 @@ rules:
   - events
   verbs:
   - create
-  - patch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -13,9 +13,7 @@ use support::{
 };
 
 use crate::{
-    load::{
-        POD_RANGE, {self},
-    },
+    load::{self, POD_RANGE},
     measure::{Table, seconds},
 };
 

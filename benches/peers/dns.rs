@@ -12,9 +12,7 @@ use support::{cluster::Cluster, dns, operator::Operator, ports, process::Process
 
 use crate::{
     load,
-    measure::{
-        Table, {self},
-    },
+    measure::{self, Table},
 };
 
 const NAMES: usize = 500;
@@ -96,7 +94,7 @@ pub fn updates(table: &mut Table) {
     let [peer_delay, peer_peak] = external_dns(&cluster).unwrap_or_else(|| ["set EXTERNAL_DNS".into(), String::new()]);
     table.row("A changed address reaches BIND; 1,000 bulky nodes, 500 names; median", moved, peer_delay);
     table.row("a dead node does", dead, String::new());
-    table.row("the operator's peak memory, with all thirds on", peak, peer_peak);
+    table.row("the operator's peak memory, with all components on", peak, peer_peak);
 }
 
 /// It does not follow nodes' readiness, so it is given load balancers.
@@ -157,7 +155,13 @@ pub fn queries(table: &mut Table) {
         assert!(report.contains("NOERROR") && !report.contains("NXDOMAIN") && !report.contains("SERVFAIL"), "{report}");
         report.lines().find_map(|line| line.trim().strip_prefix("Queries per second:")?.trim().parse().ok()).unwrap()
     };
-    let (mut ours, mut theirs): (Vec<_>, Vec<_>) = (0..3).map(|_| (rate(operator.dns), rate(server))).unzip();
-    [&mut ours, &mut theirs].into_iter().for_each(|rates| rates.sort_by(f64::total_cmp));
-    table.row("Queries a second; 1,000 names; median", format!("{:.0}", ours[1]), format!("BIND: {:.0}", theirs[1]));
+    let on_hickory = crate::hickory::serve((0..1000).map(|number| (name(number), load::address(number))));
+    let rounds = [(); 3].map(|()| [operator.dns, server, on_hickory].map(rate));
+    let [ours, bind, hickory] = [0, 1, 2].map(|server| {
+        let mut rates = rounds.map(|round| round[server]);
+        rates.sort_by(f64::total_cmp);
+        rates[1]
+    });
+    let peers = format!("BIND: {bind:.0}; hickory's codec: {hickory:.0}");
+    table.row("Queries a second; 1,000 names; median", format!("{ours:.0}"), peers);
 }

@@ -1,4 +1,4 @@
-//! 2,000 sessions on one hub, from clients that speak the stream as docs/edge-formats.md gives it and store nothing.
+//! 2,000 sessions on one hub, from clients that speak the stream as docs/reference/formats.md gives it and store nothing.
 
 use std::{
     sync::{
@@ -13,9 +13,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use serde_json::json;
 use support::{TOKIO, cluster::text, operator::Operator};
 use tokio::{
-    io::{
-        AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, {self},
-    },
+    io::{self, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     net::TcpStream,
     sync::Mutex,
 };
@@ -23,12 +21,8 @@ use tokio_rustls::TlsConnector;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    load::{
-        EDGE, {self},
-    },
-    measure::{
-        Table, {self},
-    },
+    load::{self, EDGE},
+    measure::{self, Table},
 };
 
 const SESSIONS: usize = 2000;

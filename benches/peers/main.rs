@@ -3,6 +3,7 @@
 
 mod allocation;
 mod dns;
+mod hickory;
 mod hub;
 mod load;
 mod measure;
@@ -11,12 +12,13 @@ mod routes;
 mod scale;
 mod tenants;
 mod uplink;
+mod watcher;
 
 use measure::Table;
 
 type Workload = (&'static str, fn(&mut Table));
 
-const WORKLOADS: [Workload; 9] = [
+const WORKLOADS: [Workload; 10] = [
     ("allocation", allocation::run),
     ("routes", routes::run),
     ("dns-updates", dns::updates),
@@ -26,9 +28,13 @@ const WORKLOADS: [Workload; 9] = [
     ("uplink", uplink::run),
     ("offline", offline::run),
     ("hub", hub::run),
+    ("watcher", watcher::run),
 ];
 
 fn main() {
+    if std::env::var_os(watcher::CHILD).is_some() {
+        return watcher::list_in_child();
+    }
     let chosen: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
     let names = WORKLOADS.map(|(name, _)| name);
     assert!(chosen.iter().all(|name| names.contains(&name.as_str())), "the workloads are {names:?}");

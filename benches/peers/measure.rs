@@ -21,18 +21,22 @@ impl Table {
     }
 }
 
-fn status_kib(process: &Process, field: &str) -> f64 {
-    let status = fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
+fn status_kib(pid: u32, field: &str) -> f64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse().ok()).unwrap()
 }
 
 pub fn resident_kib(process: &Process) -> f64 {
-    status_kib(process, "VmRSS:")
+    status_kib(process.id(), "VmRSS:")
 }
 
 /// The most memory that has been resident, the program's own pages included.
 pub fn peak_kib(process: &Process) -> f64 {
-    status_kib(process, "VmHWM:")
+    status_kib(process.id(), "VmHWM:")
+}
+
+pub fn own_peak_kib() -> f64 {
+    status_kib(std::process::id(), "VmHWM:")
 }
 
 pub fn peak(process: &Process) -> String {

@@ -6,12 +6,8 @@ use serde_json::json;
 use support::{edge::Edge, link::State, operator::Operator, wait};
 
 use crate::{
-    load::{
-        EDGE, {self},
-    },
-    measure::{
-        Table, {self},
-    },
+    load::{self, EDGE},
+    measure::{self, Table},
 };
 
 /// The mean CPU time of the edge process for one pod's status.

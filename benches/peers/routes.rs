@@ -11,12 +11,8 @@ use serde_json::json;
 use support::{cluster::Cluster, control_plane::Login, link::Link, operator::Operator, process::Process, programs};
 
 use crate::{
-    load::{
-        POD_RANGE, {self},
-    },
-    measure::{
-        Table, {self},
-    },
+    load::{self, POD_RANGE},
+    measure::{self, Table},
 };
 
 const PEERS: usize = 5000;

@@ -1,4 +1,4 @@
-//! The operator with all thirds at work, in a small cluster and in one ten times as large.
+//! The operator with all components at work, in a small cluster and in one ten times as large.
 
 use std::time::{Duration, Instant};
 
@@ -6,12 +6,8 @@ use serde_json::json;
 use support::{cluster::Cluster, operator::Operator};
 
 use crate::{
-    load::{
-        EDGE, {self},
-    },
-    measure::{
-        Table, {self},
-    },
+    load::{self, EDGE},
+    measure::{self, Table},
 };
 
 const EVENTS: u32 = 200;

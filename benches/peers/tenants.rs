@@ -15,9 +15,7 @@ use support::{
 
 use crate::{
     load,
-    measure::{
-        Table, {self},
-    },
+    measure::{self, Table},
 };
 
 const NODES: usize = 500;
@@ -86,7 +84,7 @@ fn selecting(number: usize, values: &[String]) -> Value {
     json!({"names": [format!("b{number}.{}", ZONES[0])], "source": {"nodes": {"selector": selector}}})
 }
 
-fn large_objects(cluster: &Cluster) {
+pub fn large_objects(cluster: &Cluster) {
     let values: Vec<_> = (0..1024).map(|each| format!("{each:063}")).collect();
     for number in 0..1000 {
         let metadata = json!({"name": format!("b{number}"), "annotations": {"note": "x".repeat(250 << 10)}});

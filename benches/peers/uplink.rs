@@ -8,12 +8,8 @@ use support::{
 };
 
 use crate::{
-    load::{
-        EDGE, {self},
-    },
-    measure::{
-        Table, {self},
-    },
+    load::{self, EDGE},
+    measure::{self, Table},
 };
 
 const SERVICES: usize = 1000;

@@ -1,4 +1,4 @@
-# kube-proxy and CoreDNS for edge nodes, reading through the local API. See docs/edge-setup.md.
+# kube-proxy and CoreDNS for edge nodes, reading through the local API. See docs/guides/edge.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: kube-system

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     daemon::{health::Health, listen::ListenAddress},
-    edge::{node, node::Options},
+    edge::node::{self, Options},
     settings::HubUrl,
 };
 

@@ -18,7 +18,10 @@ use std::{
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 
 use crate::{
-    k8s::{cluster::Cluster, kubeconfig, kubeconfig::KubeconfigError},
+    k8s::{
+        cluster::Cluster,
+        kubeconfig::{self, KubeconfigError},
+    },
     util::error::Error,
 };
 

@@ -104,7 +104,7 @@ pub async fn run(args: OperatorArgs, cluster: &ClusterArgs) -> Result<ExitCode, 
     };
     let has_task_ended = daemon.until_stopped(work).await.is_some();
     tasks.shutdown().await;
-    if elector.leads() {
+    if elector.is_leader() {
         install::finalizers::release_if_operator_is_removed(&cluster).await;
     }
     elector.resign("stopping").await;

@@ -13,11 +13,10 @@ use crate::{
     daemon::{health::Health, metrics::Metrics},
     dns::preview::{Preview, Problem, Snapshot},
     k8s::{
-        cache,
-        cache::{CacheFactory, Scope},
+        cache::{self, CacheFactory, Scope},
         error::ApiError,
         kind,
-        view::Bare,
+        view::MetadataOnly,
     },
 };
 
@@ -31,7 +30,7 @@ pub struct PlanArgs {
 pub async fn run(args: PlanArgs, cluster: &ClusterArgs) -> Result<ExitCode, Error> {
     let (cluster, health) = (cluster.connect().await?, Health::default());
     // This list only checks the user's permissions, so that a tenant gets advice that fits.
-    let providers = cache::list::<Bare>(&cluster, &Scope::all(&kind::DNS_PROVIDER).metadata_only()).await;
+    let providers = cache::list::<MetadataOnly, _>(&cluster, &Scope::all(&kind::DNS_PROVIDER).metadata_only()).await;
     if let Err(ApiError::Forbidden(cause)) = providers {
         return Err(format!(
             "permission is missing: {cause}. The plan reads every namespace and the providers' Secrets, so ask a \

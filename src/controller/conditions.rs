@@ -10,15 +10,11 @@ use k8s_openapi::{
 use crate::{api, util::text::clipped};
 
 pub const READY: &str = "Ready";
-// The operator writes these, and agents or `moorline status` act on them.
+// The operator writes these condition types, and agents or `moorline status` act on them.
 pub const ANNOUNCED: &str = "Announced";
 pub const CONNECTED: &str = "Connected";
 pub const EDGE_SYNCED: &str = "MoorlineEdgeSynced";
-pub const PEERS_DOWN: &str = "PeersDown";
-pub const NO_AGENT: &str = "NoAgent";
-pub const BAD_ANNOUNCEMENT: &str = "BadAnnouncement";
 pub const EXPIRED: &str = "Expired";
-pub const OVERLAP: &str = "Overlap";
 pub const EXHAUSTED: &str = "Exhausted";
 pub const FOREIGN_ALLOCATOR: &str = "ForeignAllocator";
 
@@ -30,7 +26,7 @@ impl<R: Copy + Into<&'static str> + FromStr> Reason for R {}
 
 /// The state of one condition, without its times. A message says what is wrong and what to do.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ConditionUpdate<R = &'static str> {
+pub struct ConditionUpdate<R> {
     pub is_true: bool,
     pub reason: R,
     pub message: String,
@@ -47,7 +43,7 @@ impl<R> ConditionUpdate<R> {
 }
 
 /// Builds a status's conditions. A condition keeps its transition time from `previous` while its status is the same.
-pub fn build<R: Into<&'static str>>(
+pub fn build<R: Reason>(
     previous: &[Condition],
     generation: i64,
     now: Timestamp,
@@ -113,13 +109,20 @@ impl_status!(
 mod tests {
     use super::*;
 
+    #[derive(Clone, Copy, strum::IntoStaticStr, strum::EnumString)]
+    enum TestReason {
+        A,
+        B,
+        C,
+    }
+
     #[test]
     fn the_transition_time_moves_only_with_the_status() {
         let at = |second| Timestamp::from_second(second).unwrap();
-        let first = build(&[], 1, at(10), [(READY, ConditionUpdate::new_false("A", ""))]);
-        let other_reason = build(&first, 2, at(20), [(READY, ConditionUpdate::new_false("B", ""))]);
-        let mended = build(&other_reason, 2, at(30), [(READY, ConditionUpdate::new_true("C", ""))]);
-        let times = [first, other_reason, mended].map(|conditions| conditions[0].last_transition_time.0);
+        let first = build(&[], 1, at(10), [(READY, ConditionUpdate::new_false(TestReason::A, ""))]);
+        let other_reason = build(&first, 2, at(20), [(READY, ConditionUpdate::new_false(TestReason::B, ""))]);
+        let fixed = build(&other_reason, 2, at(30), [(READY, ConditionUpdate::new_true(TestReason::C, ""))]);
+        let times = [first, other_reason, fixed].map(|conditions| conditions[0].last_transition_time.0);
         assert_eq!(times, [at(10), at(10), at(30)]);
     }
 }

@@ -1,61 +1,56 @@
-//! Kubernetes Events, for changes and never for states, so that a settled cluster gets none.
+//! Kubernetes Events. They mark changes and never states, so that a settled cluster gets none.
 
 use std::{
     collections::{HashSet, VecDeque},
     hash::{DefaultHasher, Hash, Hasher},
 };
 
-use k8s_openapi::{
-    api::{core::v1::ObjectReference, events::v1::Event},
-    apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta},
-    jiff::Timestamp,
-};
+use k8s_openapi::api::core::v1::ObjectReference;
+pub use kube::runtime::events::EventType;
+use kube::runtime::events::{Event, Recorder, Reporter};
 
-use crate::{k8s::owner::Identity, util::text::clipped};
+use crate::{
+    k8s::{cluster::Cluster, error::ApiError, owner::Identity},
+    util::text::clipped,
+};
 
 pub const REPORTER: &str = "moorline.dev/operator";
 const MAX_NOTE_BYTES: usize = 1024;
-const MAX_REMEMBERED: usize = 16_384;
+const MAX_INSTANCE_BYTES: usize = 128;
+/// The recorder names an Event after its object and adds 17 characters. A name may have 253.
+const MAX_NAME_BYTES: usize = 236;
+const MAX_REMEMBERED_WARNINGS: usize = 16_384;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Severity {
-    Normal,
-    Warning,
+pub(super) async fn publish(
+    cluster: &Cluster,
+    replica: &str,
+    about: Identity<'_>,
+    type_: EventType,
+    reason: &str,
+    note: &str,
+) -> Result<(), ApiError> {
+    let name = about.name[..about.name.floor_char_boundary(MAX_NAME_BYTES)].trim_end_matches(['-', '.']);
+    let regarding = ObjectReference {
+        api_version: Some(about.kind.api_version.to_string()),
+        kind: Some(about.kind.name.to_string()),
+        namespace: about.namespace.map(String::from),
+        name: Some(name.into()),
+        uid: Some(about.uid.into()),
+        ..ObjectReference::default()
+    };
+    let note = Some(clipped(note, MAX_NOTE_BYTES));
+    let event = Event { type_, reason: reason.into(), note, action: "Reconcile".into(), secondary: None };
+    let reporter = Reporter { controller: REPORTER.into(), instance: Some(clipped(replica, MAX_INSTANCE_BYTES)) };
+    // A shared recorder would fold Events with the same reason into one series, and drop every note but the first.
+    let recorder = Recorder::new(cluster.kube_client(), reporter);
+    cluster.with_deadline(recorder.publish(&event, &regarding)).await
 }
 
-pub fn event(about: Identity, severity: Severity, reason: &str, note: &str, replica: &str) -> Event {
-    let stem = about.stem();
-    Event {
-        metadata: ObjectMeta {
-            name: Some(format!("{stem}.{:016x}", fastrand::u64(..))),
-            // The API server insists on this one for cluster-scoped objects.
-            namespace: Some(about.namespace.unwrap_or("default").into()),
-            ..ObjectMeta::default()
-        },
-        regarding: Some(ObjectReference {
-            api_version: Some(about.kind.api_version.to_string()),
-            kind: Some(about.kind.name.to_string()),
-            namespace: about.namespace.map(String::from),
-            name: Some(about.name.into()),
-            uid: Some(about.uid.into()),
-            ..ObjectReference::default()
-        }),
-        type_: Some(format!("{severity:?}")),
-        action: Some("Reconcile".into()),
-        reason: Some(reason.into()),
-        note: Some(clipped(note, MAX_NOTE_BYTES)),
-        event_time: Some(MicroTime(Timestamp::now())),
-        reporting_controller: Some(REPORTER.into()),
-        reporting_instance: Some(clipped(replica, 128)),
-        ..Event::default()
-    }
-}
-
-/// The most recent warnings, so that a standing fault is announced once.
+/// The most recent warnings, so that a lasting problem gets one Event and not one for each reconcile.
 #[derive(Default)]
-pub struct Announced {
-    known: HashSet<u64>,
-    order: VecDeque<u64>,
+pub(super) struct SentWarnings {
+    digests: HashSet<u64>,
+    oldest_first: VecDeque<u64>,
 }
 
 fn digest(warning: impl Hash) -> u64 {
@@ -64,25 +59,26 @@ fn digest(warning: impl Hash) -> u64 {
     hasher.finish()
 }
 
-impl Announced {
-    pub fn is_new(&mut self, warning: impl Hash) -> bool {
+impl SentWarnings {
+    /// Returns whether the warning is new.
+    pub fn insert(&mut self, warning: impl Hash) -> bool {
         let digest = digest(warning);
-        if !self.known.insert(digest) {
+        if !self.digests.insert(digest) {
             return false;
         }
-        self.order.push_back(digest);
-        if self.order.len() > MAX_REMEMBERED
-            && let Some(oldest) = self.order.pop_front()
+        self.oldest_first.push_back(digest);
+        if self.oldest_first.len() > MAX_REMEMBERED_WARNINGS
+            && let Some(oldest) = self.oldest_first.pop_front()
         {
-            self.known.remove(&oldest);
+            self.digests.remove(&oldest);
         }
         true
     }
 
-    /// For a warning that could not be sent, so that the next reconcile tries again.
-    pub fn forget(&mut self, warning: impl Hash) {
+    /// Forgets a warning that could not be sent, so that the next reconcile tries again.
+    pub fn remove(&mut self, warning: impl Hash) {
         let digest = digest(warning);
-        self.known.remove(&digest);
-        self.order.retain(|other| *other != digest);
+        self.digests.remove(&digest);
+        self.oldest_first.retain(|other| *other != digest);
     }
 }

@@ -50,7 +50,7 @@ pub trait Reconciler: Sync {
 
     /// Makes the queue for [`run_with_queue`].
     fn new_queue(metrics: &Metrics) -> Queue<Self::Key> {
-        Queue::fair_by(Self::NAME, metrics, Self::fairness_group)
+        Queue::new(Self::NAME, metrics, Self::fairness_group)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The keys that wait for a pass, and the loop that works through them.
+//! The work queue of a controller: the keys that wait for a reconcile, with a backoff for each key that fails.
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
@@ -14,14 +14,14 @@ use prometheus_client::metrics::gauge::Gauge;
 use tokio::{sync::Notify, time::Instant};
 use tracing::Instrument;
 
-use super::Action;
-use super::ReconcileError;
-use crate::{daemon::metrics::Metrics, k8s::error::ErrorClass, util::jitter::jittered, util::rotation::Rotation};
+use super::{Action, ReconcileError};
+use crate::{
+    daemon::metrics::Metrics,
+    k8s::error::ErrorClass,
+    util::{jitter::jittered, round_robin::RoundRobin},
+};
 
-/// A pass that succeeds may ask for another after some time.
-pub type Outcome = Result<Option<Duration>, ReconcileError>;
-
-/// A key is queued at most once, and never worked on twice at the same time.
+/// A key is queued at most once, and never reconciled twice at the same time.
 pub struct Queue<K>(Arc<Shared<K>>);
 
 impl<K> Clone for Queue<K> {
@@ -39,13 +39,14 @@ struct Shared<K> {
 }
 
 struct State<K> {
-    order: Rotation<K>,
+    order: RoundRobin<K>,
     group_of: fn(&K) -> Arc<str>,
-    /// The keys in `order`, and the running ones that have changed since their pass began.
+    /// The keys in `order`, and the running ones that have changed since their reconcile began.
     dirty: HashSet<K>,
     running: HashSet<K>,
     timers: BTreeSet<(Instant, K)>,
     timer_of: HashMap<K, Instant>,
+    /// How often in a row each key has failed, and its last error.
     failures: HashMap<K, (u32, String)>,
 }
 
@@ -70,7 +71,7 @@ impl<K: Clone + Ord + Hash> State<K> {
         }
     }
 
-    /// Queues the keys whose time has come, and returns when the next one's will.
+    /// Queues the keys whose time has come, and returns when the next timer is due.
     fn fire_timers(&mut self) -> Option<Instant> {
         loop {
             let (when, key) = self.timers.first().cloned()?;
@@ -92,15 +93,10 @@ impl<K: Clone + Ord + Hash> State<K> {
 }
 
 impl<K: Clone + Ord + Hash + Display> Queue<K> {
-    /// `name` labels the loop's metrics and log lines.
-    pub fn new(name: &'static str, metrics: &Metrics) -> Self {
-        Self::fair_by(name, metrics, |_| Arc::default())
-    }
-
-    /// The keys of each group, such as a namespace, take turns with those of the others.
-    pub fn fair_by(name: &'static str, metrics: &Metrics, group_of: fn(&K) -> Arc<str>) -> Self {
+    /// `name` labels the controller's metrics and log lines. The keys of each group take turns with those of the others.
+    pub(super) fn new(name: &'static str, metrics: &Metrics, group_of: fn(&K) -> Arc<str>) -> Self {
         let state = Mutex::new(State {
-            order: Rotation::default(),
+            order: RoundRobin::default(),
             group_of,
             dirty: HashSet::new(),
             running: HashSet::new(),
@@ -117,36 +113,36 @@ impl<K: Clone + Ord + Hash + Display> Queue<K> {
         self.0.wake.notify_one();
     }
 
-    /// Asks for a pass within `delay`. A burst of calls gives one pass.
+    /// Queues the key after `delay`, or sooner if something else does. A burst of calls gives one reconcile.
     pub fn add_after(&self, key: K, delay: Duration) {
         self.0.state.lock().add_at(key, Instant::now() + delay);
         self.0.wake.notify_one();
     }
 
-    /// Runs up to `concurrency` passes at a time, for ever. Dropping the future cancels them.
-    pub async fn run<A: Into<Action>, F: Future<Output = Result<A, ReconcileError>>>(
+    /// Runs up to `concurrency` reconciles at a time, for ever. Dropping the future cancels them.
+    pub(super) async fn run<F: Future<Output = Result<Action, ReconcileError>>>(
         &self,
         concurrency: usize,
         reconcile: impl Fn(K) -> F,
     ) {
-        let mut passes = FuturesUnordered::new();
+        let mut running = FuturesUnordered::new();
         loop {
             let next_timer = self.0.state.lock().fire_timers();
-            while passes.len() < concurrency
+            while running.len() < concurrency
                 && let Some(key) = self.start_next()
             {
                 let span = tracing::info_span!("reconcile", "loop" = self.0.name, object = %key);
-                let pass = reconcile(key.clone());
-                passes.push(
+                let future = reconcile(key.clone());
+                running.push(
                     async move {
                         let started = Instant::now();
-                        self.finish(key, pass.await.map(Into::into), started);
+                        self.finish(key, future.await, started);
                     }
                     .instrument(span),
                 );
             }
             tokio::select! {
-                Some(()) = passes.next() => tokio::task::coop::consume_budget().await,
+                Some(()) = running.next() => tokio::task::coop::consume_budget().await,
                 () = self.0.wake.notified() => {}
                 () = tokio::time::sleep_until(next_timer.unwrap_or_else(Instant::now)), if next_timer.is_some() => {}
             }
@@ -192,7 +188,7 @@ impl<K> Drop for Shared<K> {
     }
 }
 
-/// How long to wait after a failure that had `earlier` others straight before it.
+/// How long to wait after a failure that followed `earlier` other failures in a row.
 pub fn backoff(class: ErrorClass, earlier: u32) -> Duration {
     let (first, longest) = match class {
         ErrorClass::Conflict => (Duration::from_millis(20), Duration::from_secs(5)),
@@ -206,55 +202,59 @@ pub fn backoff(class: ErrorClass, earlier: u32) -> Duration {
 mod tests {
     use super::*;
 
-    /// Runs the queue for `seconds` of paused time, and returns each pass with its second.
-    async fn passes(
+    fn new_queue() -> Queue<&'static str> {
+        Queue::new("test", &Metrics::default(), |_| Arc::default())
+    }
+
+    /// Runs the queue for `seconds` of paused time, and returns each reconcile with its second.
+    async fn reconciles(
         queue: &Queue<&'static str>,
         seconds: u64,
-        pass: impl AsyncFn(&'static str, usize) -> Outcome,
+        reconcile: impl AsyncFn(&'static str, usize) -> Result<Action, ReconcileError>,
     ) -> Vec<(&'static str, u64)> {
         let (log, start) = (Mutex::new(Vec::new()), Instant::now());
         let work = queue.run(4, |key| {
             let mut log = log.lock();
             log.push((key, start.elapsed().as_secs()));
-            pass(key, log.len())
+            reconcile(key, log.len())
         });
         let _ = tokio::time::timeout(Duration::from_secs(seconds), work).await;
         log.into_inner()
     }
 
     #[tokio::test(start_paused = true)]
-    async fn changes_during_a_pass_give_one_more_pass_after_it() {
-        let queue = Queue::new("test", &Metrics::default());
+    async fn changes_during_a_reconcile_give_one_more() {
+        let queue = new_queue();
         queue.add("a");
         queue.add("a");
-        let log = passes(&queue, 60, async |key, count| {
+        let log = reconciles(&queue, 60, async |key, count| {
             if count == 1 {
                 queue.add(key);
                 queue.add(key);
             }
             tokio::time::sleep(Duration::from_secs(5)).await;
-            Ok(None)
+            Ok(Action::AwaitChange)
         });
         assert_eq!(log.await, [("a", 0), ("a", 5)]);
     }
 
     #[tokio::test(start_paused = true)]
     async fn the_earliest_of_several_timers_wins() {
-        let queue = Queue::new("test", &Metrics::default());
+        let queue = new_queue();
         for seconds in [9, 3, 6] {
             queue.add_after("a", Duration::from_secs(seconds));
         }
-        assert_eq!(passes(&queue, 60, async |_, _| Ok(None)).await, [("a", 3)]);
+        assert_eq!(reconciles(&queue, 60, async |_, _| Ok(Action::AwaitChange)).await, [("a", 3)]);
     }
 
     #[tokio::test(start_paused = true)]
     async fn each_object_backs_off_by_the_class_of_its_own_failure() {
-        let queue = Queue::new("test", &Metrics::default());
+        let queue = new_queue();
         ["down", "forbidden", "fine"].into_iter().for_each(|key| queue.add(key));
-        let log = passes(&queue, 10, async |key, _| match key {
+        let log = reconciles(&queue, 10, async |key, _| match key {
             "down" => Err(ReconcileError::new(ErrorClass::Transient, key)),
             "forbidden" => Err(ReconcileError::new(ErrorClass::Permanent, key)),
-            _ => Ok(None),
+            _ => Ok(Action::AwaitChange),
         })
         .await;
         let count = |wanted| log.iter().filter(|(key, _)| *key == wanted).count();

@@ -1,4 +1,4 @@
-//! Takes a listener's connections within limits, so that callers who say nothing cannot shut out the others.
+//! Accepts connections within limits, so that clients which connect and send nothing cannot lock out the others.
 
 use std::{
     collections::VecDeque,
@@ -13,24 +13,24 @@ use tokio::{
     time::Instant,
 };
 
-const LOOK_FOR_ROOM_EVERY: Duration = Duration::from_millis(10);
+const EVICTION_RECHECK: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy)]
 pub struct Limits {
-    /// Those beyond are closed at once.
+    /// Connections beyond this number are closed at once.
     pub connections: usize,
-    /// Of those, how many may hold their [`Stranger`]. A newcomer takes the place of the oldest.
-    pub strangers: usize,
-    /// How long a stranger is safe from that. Newcomers wait in the kernel's queue meanwhile.
+    /// How many connections may still hold their [`Unauthenticated`]. A new connection evicts the oldest of them.
+    pub unauthenticated: usize,
+    /// How long a connection is safe from that eviction. New connections wait in the kernel's queue meanwhile.
     pub grace: Duration,
 }
 
-/// Drop it once the caller has shown a right to keep its connection.
-pub struct Stranger {
+/// Marks a connection that may be evicted. Drop it once the client has shown a right to keep its connection.
+pub struct Unauthenticated {
     _held: Arc<()>,
 }
 
-struct Place {
+struct Evictable {
     since: Instant,
     held: Weak<()>,
     task: AbortHandle,
@@ -40,42 +40,42 @@ struct Place {
 pub async fn accept<F>(
     listener: TcpListener,
     limits: Limits,
-    mut serve: impl FnMut(TcpStream, SocketAddr, Stranger) -> F,
+    mut serve: impl FnMut(TcpStream, SocketAddr, Unauthenticated) -> F,
 ) where
     F: Future<Output = ()> + Send + 'static,
 {
-    let (mut connections, mut strangers) = (JoinSet::new(), VecDeque::new());
+    let (mut connections, mut evictable) = (JoinSet::new(), VecDeque::new());
     loop {
         let (stream, peer) = match listener.accept().await {
             Ok(connection) => connection,
             Err(error) => {
-                // Most likely out of file descriptors, which only time mends.
-                tracing::warn!("cannot accept a connection: {error}");
+                // Most likely out of file descriptors, which only waiting can fix.
+                tracing::warn!(%error, "cannot accept a connection");
                 tokio::time::sleep(Duration::from_millis(250)).await;
                 continue;
             }
         };
-        make_room(&mut strangers, limits).await;
+        make_room(&mut evictable, limits).await;
         while connections.try_join_next().is_some() {}
         if connections.len() < limits.connections {
             let _ = stream.set_nodelay(true);
             let (peer, token) = (SocketAddr::new(peer.ip().to_canonical(), peer.port()), Arc::new(()));
             let held = Arc::downgrade(&token);
-            let task = connections.spawn(serve(stream, peer, Stranger { _held: token }));
-            strangers.push_back(Place { since: Instant::now(), held, task });
+            let task = connections.spawn(serve(stream, peer, Unauthenticated { _held: token }));
+            evictable.push_back(Evictable { since: Instant::now(), held, task });
         }
     }
 }
 
-async fn make_room(strangers: &mut VecDeque<Place>, limits: Limits) {
-    while strangers.len() >= limits.strangers {
-        strangers.retain(|place| place.held.strong_count() > 0);
-        if strangers.len() < limits.strangers {
+async fn make_room(evictable: &mut VecDeque<Evictable>, limits: Limits) {
+    while evictable.len() >= limits.unauthenticated {
+        evictable.retain(|connection| connection.held.strong_count() > 0);
+        if evictable.len() < limits.unauthenticated {
             return;
         }
-        match strangers.pop_front_if(|oldest| oldest.since.elapsed() >= limits.grace) {
+        match evictable.pop_front_if(|oldest| oldest.since.elapsed() >= limits.grace) {
             Some(oldest) => oldest.task.abort(),
-            None => tokio::time::sleep(LOOK_FOR_ROOM_EVERY).await,
+            None => tokio::time::sleep(EVICTION_RECHECK).await,
         }
     }
 }
@@ -89,14 +89,14 @@ mod tests {
 
     const PASSWORD: u8 = 1;
 
-    /// Echoes each byte. A caller that sends the password is no stranger.
+    /// Echoes each byte. A client that sends the password is authenticated.
     async fn echo(limits: Limits) -> (SocketAddr, AbortOnDropHandle<()>) {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
-        let serve = |mut stream: TcpStream, _, stranger| async move {
-            let mut stranger = Some(stranger);
+        let serve = |mut stream: TcpStream, _, unauthenticated| async move {
+            let mut unauthenticated = Some(unauthenticated);
             while let Ok(byte) = stream.read_u8().await {
-                stranger.take_if(|_| byte == PASSWORD);
+                unauthenticated.take_if(|_| byte == PASSWORD);
                 let _ = stream.write_u8(byte).await;
             }
         };
@@ -113,9 +113,9 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_newcomer_displaces_the_oldest_stranger_after_its_grace_and_never_a_known_caller() {
+    async fn only_the_oldest_unauthenticated_connection_is_evicted() {
         let grace = Duration::from_millis(100);
-        let (address, _server) = echo(Limits { connections: 9, strangers: 2, grace }).await;
+        let (address, _server) = echo(Limits { connections: 9, unauthenticated: 2, grace }).await;
         let (mut known, started) = (call(address, PASSWORD).await.unwrap(), Instant::now());
         let (mut oldest, mut younger) = (call(address, 0).await.unwrap(), call(address, 0).await.unwrap());
         assert!(call(address, 0).await.is_some());
@@ -126,7 +126,7 @@ mod tests {
 
     #[tokio::test]
     async fn connections_beyond_the_limit_are_closed() {
-        let (address, _server) = echo(Limits { connections: 2, strangers: 1, grace: Duration::ZERO }).await;
+        let (address, _server) = echo(Limits { connections: 2, unauthenticated: 1, grace: Duration::ZERO }).await;
         let (mut first, _second) = (call(address, PASSWORD).await.unwrap(), call(address, PASSWORD).await.unwrap());
         assert!(call(address, PASSWORD).await.is_none());
         assert!(answers(&mut first, 0).await);

@@ -1,4 +1,4 @@
-//! Readiness, and the problems that stand in its way.
+//! Readiness, and the problems that explain why a process is not ready.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -19,7 +19,7 @@ pub struct Health(Arc<Mutex<State>>);
 #[derive(Default)]
 struct State {
     awaited: BTreeSet<&'static str>,
-    /// Each sentence, with how many parts are saying it.
+    /// Each message, with how many [`Problem`]s report it.
     problems: BTreeMap<(Level, String), usize>,
 }
 
@@ -30,20 +30,20 @@ enum Level {
 }
 
 impl Health {
-    /// Keeps `/readyz` failing until the gate is opened. Later trouble does not close it again:
-    /// a replica that has lost the API server still has good answers to give.
+    /// Keeps `/readyz` failing until the check is marked ready. A later error does not make it fail again, because
+    /// a replica that has lost the API server can still serve DNS and the hub from its caches.
     pub fn readiness_check(&self, name: &'static str) -> ReadinessCheck {
         self.0.lock().awaited.insert(name);
         ReadinessCheck { health: self.clone(), name }
     }
 
     pub fn problem(&self) -> Problem {
-        Problem { health: self.clone(), sentence: None, reminder: None }
+        Problem { health: self.clone(), message: None, reminder: None }
     }
 
-    /// Waits are left out, since they end by themselves.
+    /// The first error. What a normal start waits for is left out, since that ends by itself.
     pub fn first_problem(&self) -> Option<String> {
-        self.0.lock().problems.keys().find(|(level, _)| *level == Level::Error).map(|(_, sentence)| sentence.clone())
+        self.0.lock().problems.keys().find(|(level, _)| *level == Level::Error).map(|(_, message)| message.clone())
     }
 
     /// The error says what is awaited and why.
@@ -57,6 +57,7 @@ impl Health {
     }
 }
 
+/// One thing that must have happened before the process is ready.
 #[must_use]
 pub struct ReadinessCheck {
     health: Health,
@@ -72,46 +73,47 @@ impl ReadinessCheck {
     }
 }
 
-/// One part's standing problem. A sentence is logged once, however many parts say it and for however long.
+/// The current problem of one task, if it has any. A message is logged once, however many tasks report it and for
+/// however long.
 pub struct Problem {
     health: Health,
-    sentence: Option<(Level, String)>,
+    message: Option<(Level, String)>,
     /// Warns of a wait that lasts.
     reminder: Option<AbortOnDropHandle<()>>,
 }
 
 impl Problem {
-    pub fn set(&mut self, sentence: Option<String>) {
-        if self.replace(sentence.map(|sentence| (Level::Error, sentence))) {
-            tracing::info!("the problems above are over");
+    pub fn set(&mut self, message: Option<String>) {
+        if self.replace(message.map(|message| (Level::Error, message))) {
+            tracing::info!("the problems above are resolved");
         }
     }
 
     /// For what a normal start has to wait for. It shows in `/readyz` like any problem, but is not logged as an error.
-    pub fn wait(&mut self, sentence: Option<String>) {
-        self.replace(sentence.map(|sentence| (Level::Wait, sentence)));
+    pub fn wait(&mut self, message: Option<String>) {
+        self.replace(message.map(|message| (Level::Wait, message)));
     }
 
     /// Returns whether that ended the last problem.
-    fn replace(&mut self, sentence: Option<(Level, String)>) -> bool {
-        if sentence == self.sentence {
+    fn replace(&mut self, message: Option<(Level, String)>) -> bool {
+        if message == self.message {
             return false;
         }
         self.reminder = None;
         let problems = &mut self.health.0.lock().problems;
-        if let Some(sentence) = &sentence {
-            let count = problems.entry(sentence.clone()).or_default();
+        if let Some(message) = &message {
+            let count = problems.entry(message.clone()).or_default();
             *count += 1;
-            match sentence {
+            match message {
                 _ if *count > 1 => {}
-                (Level::Error, sentence) => tracing::error!("{sentence}"),
-                (Level::Wait, sentence) => {
-                    tracing::info!("{sentence}");
-                    self.reminder = remind_of(sentence.clone());
+                (Level::Error, message) => tracing::error!("{message}"),
+                (Level::Wait, message) => {
+                    tracing::info!("{message}");
+                    self.reminder = remind_of(message.clone());
                 }
             }
         }
-        if let Some(count) = std::mem::replace(&mut self.sentence, sentence).and_then(|old| problems.get_mut(&old)) {
+        if let Some(count) = std::mem::replace(&mut self.message, message).and_then(|old| problems.get_mut(&old)) {
             *count -= 1;
         }
         problems.retain(|_, count| *count > 0);
@@ -119,10 +121,10 @@ impl Problem {
     }
 }
 
-fn remind_of(sentence: String) -> Option<AbortOnDropHandle<()>> {
+fn remind_of(message: String) -> Option<AbortOnDropHandle<()>> {
     let reminder = async move {
         tokio::time::sleep(LONGEST_NORMAL_WAIT).await;
-        tracing::warn!("{sentence}");
+        tracing::warn!("{message}");
     };
     Some(AbortOnDropHandle::new(Handle::try_current().ok()?.spawn(reminder)))
 }

@@ -41,6 +41,7 @@ impl fmt::Display for ListenAddress {
 pub struct ListenError {
     address: ListenAddress,
     flag: &'static str,
+    #[source]
     cause: io::Error,
 }
 
@@ -62,7 +63,7 @@ impl ListenAddress {
         listen().map_err(|cause| ListenError { address: self, flag, cause })
     }
 
-    /// The socket is non-blocking.
+    /// Like [`Self::tcp`]. The socket is non-blocking.
     pub fn udp(self, flag: &'static str) -> Result<std::net::UdpSocket, ListenError> {
         self.bind(Type::DGRAM).map(Into::into).map_err(|cause| ListenError { address: self, flag, cause })
     }

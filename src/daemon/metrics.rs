@@ -1,4 +1,4 @@
-//! The Prometheus registry, and the metrics that all loops share.
+//! The Prometheus registry, and the metrics that all controllers share.
 
 use std::{sync::Arc, time::Duration};
 
@@ -41,10 +41,10 @@ impl Default for Metrics {
             watch_events: Family::default(),
         }));
         let shared = &metrics.0;
-        metrics.register("reconciles", "Passes over one object, by loop and result", shared.reconciles.clone());
-        metrics.register("reconcile_seconds", "How long a pass took", shared.reconcile_seconds.clone());
-        metrics.register("queue_depth", "Objects that wait for a pass", shared.queue_depth.clone());
-        metrics.register("api_writes", "Writes sent to the API server by the loops", shared.writes.clone());
+        metrics.register("reconciles", "Reconciles, by controller and result", shared.reconciles.clone());
+        metrics.register("reconcile_seconds", "How long a reconcile took", shared.reconcile_seconds.clone());
+        metrics.register("queue_depth", "Objects that wait for a reconcile", shared.queue_depth.clone());
+        metrics.register("api_writes", "Writes sent to the API server by the controllers", shared.writes.clone());
         metrics.register("api_lists", "Attempts to list a watched kind", shared.lists.clone());
         metrics.register("watch_events", "Changes received from the API server", shared.watch_events.clone());
         metrics

@@ -13,8 +13,8 @@ use super::{
     metrics::Metrics,
 };
 
-/// Every caller is a stranger, and has no grace: the kubelet gives a probe one second.
-const LIMITS: Limits = Limits { connections: usize::MAX, strangers: 256, grace: Duration::ZERO };
+/// No client authenticates. There is no grace, because the kubelet gives a probe only one second.
+const LIMITS: Limits = Limits { connections: usize::MAX, unauthenticated: 256, grace: Duration::ZERO };
 const MAX_REQUEST_BYTES: usize = 16 * 1024;
 const REQUEST_DEADLINE: Duration = Duration::from_secs(5);
 const CONNECTION_DEADLINE: Duration = Duration::from_secs(30);
@@ -22,7 +22,7 @@ const TEXT: &str = "text/plain; charset=utf-8";
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 pub async fn serve(listener: TcpListener, health: Health, metrics: Metrics) {
-    accept(listener, LIMITS, |stream, _, stranger| {
+    accept(listener, LIMITS, |stream, _, unauthenticated| {
         let (health, metrics) = (health.clone(), metrics.clone());
         let service = service_fn(move |request: Request<Incoming>| {
             std::future::ready(Ok::<_, Infallible>(answer(request.uri().path(), &health, &metrics)))
@@ -34,7 +34,7 @@ pub async fn serve(listener: TcpListener, health: Health, metrics: Metrics) {
             .keep_alive(false)
             .serve_connection(TokioIo::new(stream), service);
         async move {
-            let _stranger = stranger;
+            let _unauthenticated = unauthenticated;
             let _ = tokio::time::timeout(CONNECTION_DEADLINE, connection).await;
         }
     })

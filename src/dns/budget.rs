@@ -109,9 +109,9 @@ pub struct BudgetedCache<T> {
 }
 
 impl<T: Budgeted> BudgetedCache<T> {
-    pub fn new(
+    pub fn new<K>(
         cache_factory: &CacheFactory,
-        scope: Scope,
+        scope: Scope<K>,
         settings: &SettingsReceiver,
         decode: impl Fn(&str) -> serde_json::Result<Option<T>> + Send + Sync + 'static,
     ) -> Self {

@@ -10,11 +10,11 @@ use std::collections::BTreeSet;
 
 use k8s_openapi::jiff::Timestamp;
 
-use super::{model::holders::end_of_grace, name::Name};
+use super::name::Name;
 use crate::{
     api::{FirstRead, reasons::dns::DnsReason},
-    controller::{conditions, conditions::READY},
-    k8s::view,
+    controller::conditions::{self, READY},
+    k8s::{cache::end_of_restore_grace, view},
 };
 
 /// How many spared names the status lists.
@@ -90,13 +90,13 @@ impl Leftovers {
     fn crd_grace_end(&self, clock: Clock) -> Option<Timestamp> {
         let installed = clock.crd_installed_at.unwrap_or(clock.now);
         let was_lost = clock.crd_installed_at.is_none() || self.first_read.is_some_and(|first| installed > first);
-        let end = end_of_grace(installed);
+        let end = end_of_restore_grace(installed);
         (was_lost && clock.now < end).then_some(end)
     }
 
     /// When the last running grace period ends. `None` if none is running.
     pub fn until(&self, clock: Clock) -> Option<Timestamp> {
-        let first_read_grace = match self.first_read.map(end_of_grace) {
+        let first_read_grace = match self.first_read.map(end_of_restore_grace) {
             Some(end) if clock.now < end && !self.spared.is_empty() => Some(end),
             _ => None,
         };

@@ -11,8 +11,7 @@ use serde::Serialize;
 
 use super::{
     inputs::InputCollector,
-    model,
-    model::{Inputs, Model, RecordKey},
+    model::{self, Inputs, Model, RecordKey},
     name::Name,
     owner_id,
     providers::{Any, Error, Provider, Secrets, Session, Setup, Verb, secret_names, with_provider},

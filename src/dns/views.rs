@@ -3,7 +3,10 @@
 use std::{net::IpAddr, sync::Arc};
 
 use k8s_openapi::api::{
-    core::v1::{ServiceSpec, ServiceStatus},
+    core::{
+        v1 as corev1,
+        v1::{ServiceSpec, ServiceStatus},
+    },
     discovery::v1::{Endpoint, EndpointPort},
 };
 use serde::Deserialize;
@@ -15,6 +18,7 @@ use super::{
 use crate::{
     api::{DnsBindingSpec, DnsBindingStatus},
     k8s::{
+        cache::ViewOf,
         selector::Labels,
         view::{Custom, Meta},
     },
@@ -204,6 +208,8 @@ impl From<RawSlice> for EndpointSlice {
 pub struct Namespace {
     pub metadata: NamespaceMeta,
 }
+
+impl ViewOf<corev1::Namespace> for Namespace {}
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct NamespaceMeta {

@@ -15,7 +15,10 @@ use super::{
     references::{self, checked_id},
     resource::{CSI_NODE, VOLUME, VOLUME_ATTACHMENT, VOLUME_CLAIM},
 };
-use crate::k8s::{key::ObjectKey, kind, kind::Kind};
+use crate::k8s::{
+    key::ObjectKey,
+    kind::{self, Kind},
+};
 
 pub const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
 /// The annotation with the original values of a pod's extended tolerations.
@@ -76,7 +79,7 @@ impl Item {
             return self;
         }
         let mut links = self.references.len();
-        if *kind == kind::ENDPOINT_SLICE {
+        if *kind == *kind::ENDPOINT_SLICE {
             // An estimate for the index of backend pods, which saves decoding the slice.
             links += str::from_utf8(self.object.json()).map_or(0, |json| json.matches("targetRef").count()) / 2;
         }
@@ -96,20 +99,20 @@ impl Item {
 
     pub fn new(kind: &Kind, value: Value) -> serde_json::Result<Self> {
         let (metadata, spec) = (&value["metadata"], &value["spec"]);
-        let (references, parent) = if *kind == kind::POD {
+        let (references, parent) = if *kind == *kind::POD {
             (references::of_pod(&value), None)
         } else if *kind == VOLUME_CLAIM {
             (Vec::from_iter(checked_id(&VOLUME, "", text(&spec["volumeName"]))), None)
         } else if *kind == VOLUME {
             let claim = &spec["claimRef"];
             (references::of_volume(&value), checked_id(&VOLUME_CLAIM, text(&claim["namespace"]), text(&claim["name"])))
-        } else if *kind == kind::ENDPOINT_SLICE {
+        } else if *kind == *kind::ENDPOINT_SLICE {
             let service = text(&metadata["labels"][SERVICE_NAME_LABEL]);
             (Vec::new(), checked_id(&kind::SERVICE, text(&metadata["namespace"]), service))
         } else {
             (Vec::new(), None)
         };
-        let is_assigned = *kind == kind::POD || *kind == VOLUME_ATTACHMENT;
+        let is_assigned = *kind == *kind::POD || *kind == VOLUME_ATTACHMENT;
         let node = if is_assigned { spec["nodeName"].as_str().map(Arc::from) } else { None };
         let object = Object::new(kind, value).ok_or_else(|| serde_json::Error::missing_field("metadata.name"))?;
         Ok(Self { node, references, parent, ..object.into() })

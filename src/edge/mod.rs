@@ -38,7 +38,7 @@ use crate::{
 
 /// Runs the operator's side: the hub and the controllers.
 pub async fn run(operator: Operator, ready: ReadinessCheck, listener: TcpListener) {
-    let syncs = operator.cache_factory.cache::<view::EdgeSync>(Scope::all(&kind::EDGE_SYNC).retaining());
+    let syncs = operator.cache_factory.cache::<view::EdgeSync, _>(Scope::all(&kind::EDGE_SYNC).retaining());
     // Without the CRD the cache never syncs, but the hub must still tell nodes to keep their copies.
     syncs.synced_or_crd_missing().await;
     let hub = Arc::new(Hub::new(operator, syncs, &listener));

@@ -6,7 +6,11 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use crate::k8s::{key::ObjectKey, kind, kind::Kind, selector::Labels};
+use crate::k8s::{
+    key::ObjectKey,
+    kind::{self, Kind},
+    selector::Labels,
+};
 
 const JSON_PREFIX: &str = r#"{"metadata":{"#;
 
@@ -107,7 +111,7 @@ impl fmt::Debug for Object {
 impl Object {
     /// `None` if the value has no name.
     pub fn new(kind: &Kind, mut value: Value) -> Option<Self> {
-        if *kind == kind::NODE {
+        if *kind == *kind::NODE {
             let conditions = value.pointer_mut("/status/conditions").and_then(Value::as_array_mut);
             for condition in conditions.into_iter().flatten().filter_map(Value::as_object_mut) {
                 condition.remove("lastHeartbeatTime");

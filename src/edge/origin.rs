@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::object::{Id, Object};
 use crate::k8s::{
-    cache::RESTORE_GRACE,
+    cache::end_of_restore_grace,
     key::ObjectKey,
     kind::{Kind, NAMESPACE},
 };
@@ -25,7 +25,7 @@ pub fn kube_system() -> Id {
 
 /// Whether an object was created so recently that it may be part of a restore that has not finished.
 pub fn is_young(created: Timestamp) -> bool {
-    created.checked_add(RESTORE_GRACE).is_ok_and(|end| Timestamp::now() < end)
+    Timestamp::now() < end_of_restore_grace(created)
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -20,7 +20,7 @@ pub fn checked_id(kind: &Kind, namespace: &str, name: &str) -> Option<Id> {
 
 /// Whether a pod can refer to an object of this kind.
 pub fn can_be_referenced(id: &Id) -> bool {
-    [&CONFIG_MAP, &SECRET, &SERVICE_ACCOUNT, &VOLUME_CLAIM, &RESOURCE_CLAIM].iter().any(|kind| id.is(kind))
+    [&*CONFIG_MAP, &*SECRET, &SERVICE_ACCOUNT, &VOLUME_CLAIM, &RESOURCE_CLAIM].iter().any(|kind| id.is(kind))
 }
 
 pub fn is_mirror(pod: &Value) -> bool {

@@ -1,10 +1,12 @@
 //! The kinds that a node's copy can hold. The hub sends a *description* of each kind as an object in the copy, so the
 //! node can serve discovery without a list of kinds of its own.
 
+use std::sync::LazyLock;
+
 use serde::{Deserialize, Serialize};
 
 use super::object::{Id, Object};
-use crate::k8s::{kind, kind::Kind};
+use crate::k8s::kind::{self, Kind};
 
 pub static CSI_DRIVER: Kind = Kind::new("storage.k8s.io/v1", "CSIDriver", "csidrivers");
 pub static CSI_NODE: Kind = Kind::new("storage.k8s.io/v1", "CSINode", "csinodes");
@@ -24,24 +26,26 @@ pub const TRUST_BUNDLES: &str = "clustertrustbundles";
 pub static DESCRIPTION: Kind = Kind::new("edge.moorline.dev/v1", "Description", "descriptions");
 
 /// The kinds that every node gets: the kind, whether it is namespaced, and its short name.
-static BUILT_IN: [(&Kind, bool, Option<&str>); 16] = [
-    (&kind::CONFIG_MAP, true, Some("cm")),
-    (&kind::ENDPOINT_SLICE, true, None),
-    (&kind::NAMESPACE, false, Some("ns")),
-    (&kind::NODE, false, Some("no")),
-    (&kind::POD, true, Some("po")),
-    (&kind::SECRET, true, None),
-    (&kind::SERVICE, true, Some("svc")),
-    (&kind::SERVICE_CIDR, false, None),
-    (&CSI_DRIVER, false, None),
-    (&CSI_NODE, false, None),
-    (&RESOURCE_CLAIM, true, None),
-    (&RUNTIME_CLASS, false, None),
-    (&SERVICE_ACCOUNT, true, Some("sa")),
-    (&VOLUME, false, Some("pv")),
-    (&VOLUME_ATTACHMENT, false, None),
-    (&VOLUME_CLAIM, true, Some("pvc")),
-];
+static BUILT_IN: LazyLock<[(&Kind, bool, Option<&str>); 16]> = LazyLock::new(|| {
+    [
+        (&kind::CONFIG_MAP, true, Some("cm")),
+        (&kind::ENDPOINT_SLICE, true, None),
+        (&kind::NAMESPACE, false, Some("ns")),
+        (&kind::NODE, false, Some("no")),
+        (&kind::POD, true, Some("po")),
+        (&kind::SECRET, true, None),
+        (&kind::SERVICE, true, Some("svc")),
+        (&kind::SERVICE_CIDR, false, None),
+        (&CSI_DRIVER, false, None),
+        (&CSI_NODE, false, None),
+        (&RESOURCE_CLAIM, true, None),
+        (&RUNTIME_CLASS, false, None),
+        (&SERVICE_ACCOUNT, true, Some("sa")),
+        (&VOLUME, false, Some("pv")),
+        (&VOLUME_ATTACHMENT, false, None),
+        (&VOLUME_CLAIM, true, Some("pvc")),
+    ]
+});
 
 /// `resource` is `<apiVersion>/<plural>`.
 pub fn built_in_kind(resource: &str) -> Option<&'static Kind> {

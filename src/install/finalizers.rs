@@ -5,17 +5,19 @@ use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::api::Patch;
 
 use super::OPERATOR;
 use crate::{
-    controller::writer::{MetadataPatch, PatchType},
+    controller::writer::MetadataPatch,
     k8s::{
         cache::{Scope, list},
-        cluster::{Call, Cluster},
+        cluster::Cluster,
         error::ApiError,
         key::ObjectKey,
-        kind::{self, GROUP, Kind, OUR_KINDS},
-        view::{Bare, Meta},
+        kind::{self, GROUP, Kind, our_kinds},
+        request::ApiRequest,
+        view::{Meta, MetadataOnly},
     },
 };
 
@@ -34,8 +36,8 @@ pub async fn release_if_operator_is_removed(cluster: &Cluster) {
             return Ok(());
         }
         tracing::warn!("the operator is being removed, so it removes its finalizers; DNS records stay as they are");
-        for kind in OUR_KINDS {
-            match list::<Bare>(cluster, &Scope::all(kind).metadata_only()).await {
+        for kind in our_kinds() {
+            match list::<MetadataOnly, _>(cluster, &Scope::all(kind).metadata_only()).await {
                 Ok(objects) => remove_from(kind, objects, |call| cluster.call(call)).await?,
                 // A disabled component has no permissions, and has added no finalizers.
                 Err(ApiError::CrdsMissing | ApiError::Forbidden(_)) => {}
@@ -54,25 +56,26 @@ async fn is_operator_removed(cluster: &Cluster) -> Result<bool, ApiError> {
     if std::env::var_os("POD_NAME").is_none() {
         return Ok(false);
     }
-    let deployment = cluster.get::<Bare>(&kind::DEPLOYMENT, &cluster.own_key(OPERATOR)).await?;
+    let deployment = cluster.get::<MetadataOnly>(&kind::DEPLOYMENT, &cluster.own_key(OPERATOR)).await?;
     if deployment.is_none_or(|deployment| deployment.metadata.deleting) {
         return Ok(true);
     }
     // When a namespace is deleted, its pods are deleted before its Deployments.
-    let namespace = cluster.get::<Bare>(&kind::NAMESPACE, &ObjectKey::global(cluster.namespace.clone())).await?;
+    let namespace =
+        cluster.get::<MetadataOnly>(&kind::NAMESPACE, &ObjectKey::global(cluster.namespace.clone())).await?;
     Ok(namespace.is_some_and(|namespace| namespace.metadata.deleting))
 }
 
 /// Removes Moorline's finalizers from `objects`, sending each patch with `send`.
 pub(super) async fn remove_from<F: Future<Output = Result<String, ApiError>>>(
     kind: &'static Kind,
-    objects: Vec<Bare>,
-    send: impl Fn(Call<'static>) -> F,
+    objects: Vec<MetadataOnly>,
+    send: impl Fn(ApiRequest<'static>) -> F,
 ) -> Result<(), ApiError> {
     let mut requests = Vec::new();
-    for Bare { metadata } in objects {
+    for MetadataOnly { metadata } in objects {
         if let Some(patch) = removal_patch(&metadata) {
-            requests.push(send(PatchType::Merge.call(kind, kind.object_path(&metadata.key), &patch)?));
+            requests.push(send(ApiRequest::patch(kind, &metadata.key, &Patch::Merge(&patch))?));
         }
     }
     let ignore_not_found = |response| match response {

@@ -34,7 +34,8 @@ pub async fn empty(cluster: &Cluster, live: &LiveSettings, runs_dns: bool) -> Re
 
 /// The owner ID in the DnsProviders' annotations, if they agree on one that is valid.
 async fn owner_id_of_providers(cluster: &Cluster) -> Result<Option<String>, ApiError> {
-    let providers = match list::<view::Bare>(cluster, &Scope::all(&kind::DNS_PROVIDER).metadata_only()).await {
+    let providers = match list::<view::MetadataOnly, _>(cluster, &Scope::all(&kind::DNS_PROVIDER).metadata_only()).await
+    {
         Err(ApiError::CrdsMissing) => return Ok(None),
         providers => providers?,
     };

@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use http::{Request, header::AUTHORIZATION};
+use http::{
+    HeaderValue, Request,
+    header::{AUTHORIZATION, USER_AGENT},
+};
 use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder};
 use hyper_util::{
     client::legacy::Client,
@@ -27,7 +30,9 @@ use crate::util::{
     tls,
 };
 
-/// It never retries by itself, since a retry could send a write long after the leader check.
+const OUR_USER_AGENT: &str = concat!("moorline/", env!("CARGO_PKG_VERSION"));
+
+/// The client never retries by itself, since a retry could send a write long after the leader check.
 pub fn build(config: &kube::Config) -> Result<kube::Client, Error> {
     let mut connector = HttpsConnectorBuilder::new().with_tls_config(tls_config(config)?).https_or_http();
     if let Some(name) = &config.tls_server_name {
@@ -45,6 +50,8 @@ pub fn build(config: &kube::Config) -> Result<kube::Client, Error> {
         .layer(config.extra_headers_layer()?)
         .map_request(move |mut request: Request<Body>| {
             request.headers_mut().extend(token_file.as_ref().map(|file| (AUTHORIZATION, file.header())));
+            // The API server takes the name of the default field manager from this header.
+            request.headers_mut().entry(USER_AGENT).or_insert(HeaderValue::from_static(OUR_USER_AGENT));
             dialer.authorized(request)
         })
         .map_err(Error::from)

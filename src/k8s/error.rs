@@ -1,10 +1,16 @@
-//! Failures, sorted by what to do about them.
+//! Errors of requests to the API server, classed by what to do about them.
 
 use std::time::Duration;
 
+use http::StatusCode;
+use kube::core::Status;
+
+use super::kind::{self, Kind};
 use crate::util::error::place_of;
 
-/// Decides how soon an object is tried again, and labels the metrics.
+pub(super) const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
+
+/// Decides how soon a failed reconcile is retried, and labels the metrics.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorClass {
     /// The cache was behind. The next attempt will see more.
@@ -25,8 +31,8 @@ impl ErrorClass {
     }
 }
 
-/// A call to the API server that failed. Each message is one sentence with the cure,
-/// and none quotes the body of an answer, which may be a Secret.
+/// A request to the API server that failed. Each message is one sentence with the remedy. The variants hold text and
+/// not their source, because a source may quote the body of a response, which may be a Secret.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ApiError {
     #[error("cannot reach the cluster at {server} ({cause}); check that it is up and that the kubeconfig names it")]
@@ -49,14 +55,16 @@ pub enum ApiError {
     Gone,
     #[error("the cluster refused the request: {0}")]
     Refused(String),
+    #[error("the cluster refused the request: {0}")]
+    CrdTerminating(String),
     #[error("the cluster cannot answer now: {0}")]
     Unavailable(String),
     /// By the time that a caller gets this, `retry_after` has been waited out.
     #[error("the cluster is busy, and asked for a pause: {message}")]
     Throttled { message: String, retry_after: Duration },
     #[error("the cluster's answer cannot be read ({0}); check that the kubeconfig names a Kubernetes API server")]
-    Garbled(String),
-    #[error("this replica is no longer sure that it leads")]
+    InvalidResponse(String),
+    #[error("this replica is no longer sure that it is the leader")]
     NotLeader,
 }
 
@@ -78,13 +86,14 @@ impl ApiError {
             Self::Unreachable { .. }
             | Self::Unavailable(_)
             | Self::Throttled { .. }
-            | Self::Garbled(_)
+            | Self::InvalidResponse(_)
             | Self::NotLeader => ErrorClass::Transient,
             Self::Unauthorized
             | Self::Forbidden(_)
             | Self::CrdsMissing
             | Self::KindMissing(_)
             | Self::NamespaceMissing(_)
+            | Self::CrdTerminating(_)
             | Self::Refused(_) => ErrorClass::Permanent,
         }
     }
@@ -92,6 +101,43 @@ impl ApiError {
 
 impl From<serde_json::Error> for ApiError {
     fn from(error: serde_json::Error) -> Self {
-        Self::Garbled(place_of(&error))
+        Self::InvalidResponse(place_of(&error))
+    }
+}
+
+/// Turns an error response into a typed error. This is the only place that reads the API server's wording.
+pub(super) fn from_status(kind: &Kind, code: StatusCode, status: Option<Status>) -> ApiError {
+    let (message, details) = match status {
+        Some(status) if !status.message.is_empty() => (status.message, status.details),
+        _ => (code.to_string(), None),
+    };
+    match code.as_u16() {
+        401 => ApiError::Unauthorized,
+        403 if message.contains(" cannot ") && message.contains("User \"") => {
+            ApiError::Forbidden(message.split_once("is forbidden: ").map_or(&*message, |(_, cause)| cause).into())
+        }
+        404 => match details.filter(|details| !details.name.is_empty()) {
+            Some(details) if details.kind == "namespaces" && *kind != *kind::NAMESPACE => {
+                ApiError::NamespaceMissing(details.name)
+            }
+            Some(_) => ApiError::NotFound(message),
+            None if kind.group() == kind::GROUP => ApiError::CrdsMissing,
+            None => ApiError::KindMissing(kind.to_string()),
+        },
+        409 => ApiError::Conflict(message),
+        410 => ApiError::Gone,
+        // A patch carries the UID so that it misses an object that was made again under the same name.
+        422 if details.iter().flat_map(|details| &details.causes).any(|cause| cause.field == "metadata.uid") => {
+            ApiError::Conflict(message)
+        }
+        // The server's history is behind ours, as after a restore of etcd.
+        504 if message.contains("Too large resource version") => ApiError::Gone,
+        429 => {
+            let seconds = details.map_or(0, |details| details.retry_after_seconds).max(1);
+            ApiError::Throttled { message, retry_after: Duration::from_secs(seconds.into()).min(LONGEST_RETRY_AFTER) }
+        }
+        408 | 500.. => ApiError::Unavailable(message),
+        _ if message.contains("custom resource definition is terminating") => ApiError::CrdTerminating(message),
+        _ => ApiError::Refused(message),
     }
 }

@@ -1,44 +1,58 @@
-//! The kinds that Moorline reads and writes, as plain values.
+//! The kinds that Moorline reads and writes.
 
-use std::{borrow::Cow, fmt};
+use std::{borrow::Cow, fmt, marker::PhantomData, ops::Deref, sync::LazyLock};
 
+use k8s_openapi::{
+    api::{
+        admissionregistration::v1::{ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding},
+        apps::v1::{DaemonSet, Deployment},
+        coordination::v1::Lease,
+        core::v1::{ConfigMap, Namespace, Node, Pod, Secret, Service},
+        discovery::v1::EndpointSlice,
+        events::v1::Event,
+    },
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+};
+use kube::Resource;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::key::ObjectKey;
+use crate::api;
 
 pub const GROUP: &str = "moorline.dev";
-const OURS: &str = "moorline.dev/v1alpha1";
-const ADMISSION: &str = "admissionregistration.k8s.io/v1";
 
-pub static DNS_BINDING: Kind = Kind::new(OURS, "DnsBinding", "dnsbindings");
-pub static DNS_PROVIDER: Kind = Kind::new(OURS, "DnsProvider", "dnsproviders");
-pub static EDGE_SYNC: Kind = Kind::new(OURS, "EdgeSync", "edgesyncs");
-pub static MOORLINE_CONFIG: Kind = Kind::new(OURS, "MoorlineConfig", "moorlineconfigs");
-pub static SUBNET_LEASE: Kind = Kind::new(OURS, "SubnetLease", "subnetleases");
-pub static SUBNET_POOL: Kind = Kind::new(OURS, "SubnetPool", "subnetpools");
+pub static DNS_BINDING: KindOf<api::DnsBinding> = KindOf::new();
+pub static DNS_PROVIDER: KindOf<api::DnsProvider> = KindOf::new();
+pub static EDGE_SYNC: KindOf<api::EdgeSync> = KindOf::new();
+pub static MOORLINE_CONFIG: KindOf<api::MoorlineConfig> = KindOf::new();
+pub static SUBNET_LEASE: KindOf<api::SubnetLease> = KindOf::new();
+pub static SUBNET_POOL: KindOf<api::SubnetPool> = KindOf::new();
 
-pub static OUR_KINDS: [&Kind; 6] =
-    [&DNS_BINDING, &DNS_PROVIDER, &EDGE_SYNC, &MOORLINE_CONFIG, &SUBNET_LEASE, &SUBNET_POOL];
-
-pub static ADMISSION_POLICY: Kind = Kind::new(ADMISSION, "ValidatingAdmissionPolicy", "validatingadmissionpolicies");
-pub static ADMISSION_POLICY_BINDING: Kind =
-    Kind::new(ADMISSION, "ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings");
-pub static CONFIG_MAP: Kind = Kind::new("v1", "ConfigMap", "configmaps");
-pub static CRD: Kind = Kind::new("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions");
-pub static DAEMON_SET: Kind = Kind::new("apps/v1", "DaemonSet", "daemonsets");
-pub static DEPLOYMENT: Kind = Kind::new("apps/v1", "Deployment", "deployments");
-pub static ENDPOINT_SLICE: Kind = Kind::new("discovery.k8s.io/v1", "EndpointSlice", "endpointslices");
-pub static EVENT: Kind = Kind::new("events.k8s.io/v1", "Event", "events");
-pub static LEASE: Kind = Kind::new("coordination.k8s.io/v1", "Lease", "leases");
-pub static NAMESPACE: Kind = Kind::new("v1", "Namespace", "namespaces");
-pub static NODE: Kind = Kind::new("v1", "Node", "nodes");
-pub static POD: Kind = Kind::new("v1", "Pod", "pods");
-pub static SECRET: Kind = Kind::new("v1", "Secret", "secrets");
-pub static SERVICE: Kind = Kind::new("v1", "Service", "services");
+pub static ADMISSION_POLICY: KindOf<ValidatingAdmissionPolicy> = KindOf::new();
+pub static ADMISSION_POLICY_BINDING: KindOf<ValidatingAdmissionPolicyBinding> = KindOf::new();
+pub static CONFIG_MAP: KindOf<ConfigMap> = KindOf::new();
+pub static CRD: KindOf<CustomResourceDefinition> = KindOf::new();
+pub static DAEMON_SET: KindOf<DaemonSet> = KindOf::new();
+pub static DEPLOYMENT: KindOf<Deployment> = KindOf::new();
+pub static ENDPOINT_SLICE: KindOf<EndpointSlice> = KindOf::new();
+pub static EVENT: KindOf<Event> = KindOf::new();
+pub static LEASE: KindOf<Lease> = KindOf::new();
+pub static NAMESPACE: KindOf<Namespace> = KindOf::new();
+pub static NODE: KindOf<Node> = KindOf::new();
+pub static POD: KindOf<Pod> = KindOf::new();
+pub static SECRET: KindOf<Secret> = KindOf::new();
+pub static SERVICE: KindOf<Service> = KindOf::new();
+/// The oldest Kubernetes version that Moorline is built for has no Rust type for it.
 pub static SERVICE_CIDR: Kind = Kind::new("networking.k8s.io/v1", "ServiceCIDR", "servicecidrs");
+
+/// Moorline's own resources.
+pub fn our_kinds() -> [&'static Kind; 6] {
+    [&DNS_BINDING, &DNS_PROVIDER, &EDGE_SYNC, &MOORLINE_CONFIG, &SUBNET_LEASE, &SUBNET_POOL]
+}
 
 const PATH_SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
+/// A kind as a plain value. The edge component also serves kinds that are known only at run time.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Kind {
     pub api_version: Cow<'static, str>,
@@ -46,7 +60,52 @@ pub struct Kind {
     pub plural: Cow<'static, str>,
 }
 
+/// The [`Kind`] of the resource type `K`. It carries the type, so that a cache of Pods cannot be given a view of Nodes.
+pub struct KindOf<K>(LazyLock<Kind>, PhantomData<fn() -> K>);
+
+impl<K: Resource<DynamicType = ()>> KindOf<K> {
+    pub const fn new() -> Self {
+        let kind = || Kind { api_version: K::api_version(&()), name: K::kind(&()), plural: K::plural(&()) };
+        Self(LazyLock::new(kind), PhantomData)
+    }
+}
+
+impl<K> Deref for KindOf<K> {
+    type Target = Kind;
+
+    fn deref(&self) -> &Kind {
+        &self.0
+    }
+}
+
+/// Stands for the resource type of a plain [`Kind`], which has none.
+pub enum Untyped {}
+
+/// Either a [`KindOf`] or a plain [`Kind`].
+pub trait AnyKind {
+    type Resource;
+
+    fn kind(&self) -> &Kind;
+}
+
+impl<K> AnyKind for KindOf<K> {
+    type Resource = K;
+
+    fn kind(&self) -> &Kind {
+        self
+    }
+}
+
+impl AnyKind for Kind {
+    type Resource = Untyped;
+
+    fn kind(&self) -> &Kind {
+        self
+    }
+}
+
 impl Kind {
+    /// For a kind that has no Rust type. Otherwise use [`KindOf`].
     pub const fn new(api_version: &'static str, name: &'static str, plural: &'static str) -> Self {
         Self { api_version: Cow::Borrowed(api_version), name: Cow::Borrowed(name), plural: Cow::Borrowed(plural) }
     }
@@ -69,7 +128,7 @@ impl Kind {
     }
 }
 
-/// As kubectl and RBAC name it: `nodes`, `leases.coordination.k8s.io`.
+/// The name that kubectl and RBAC use: `nodes`, `leases.coordination.k8s.io`.
 impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.group() {
@@ -91,5 +150,12 @@ mod tests {
     fn a_name_cannot_leave_its_path_segment() {
         let path = SECRET.object_path(&ObjectKey::new("a/b", "../x?watch=1"));
         assert_eq!(path, "/api/v1/namespaces/a%2Fb/secrets/..%2Fx%3Fwatch%3D1");
+    }
+
+    #[test]
+    fn our_kinds_have_their_released_names() {
+        let plurals = ["dnsbindings", "dnsproviders", "edgesyncs", "moorlineconfigs", "subnetleases", "subnetpools"];
+        let paths = our_kinds().map(|kind| kind.collection_path(None));
+        assert_eq!(paths, plurals.map(|plural| format!("/apis/moorline.dev/v1alpha1/{plural}")));
     }
 }

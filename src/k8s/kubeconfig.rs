@@ -21,7 +21,7 @@ pub enum KubeconfigError {
     NoToken(String),
 }
 
-/// The secrets that stand in a kubeconfig itself, which kube hands out only by serializing them.
+/// The secrets that are written in a kubeconfig itself. kube reveals them only by serializing them.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 pub struct InlineSecrets {
@@ -35,7 +35,7 @@ impl InlineSecrets {
     }
 }
 
-/// In `path`, else in `KUBECONFIG` or the usual file, else from inside a pod.
+/// Tries `path`, then `KUBECONFIG`, then `~/.kube/config`, and then the service account of the pod.
 pub async fn load(path: Option<&Path>) -> Result<kube::Config, KubeconfigError> {
     let (named, kubeconfig) = match (path, std::env::var("KUBECONFIG")) {
         (Some(path), _) => (path.display().to_string(), read(path)),
@@ -54,7 +54,7 @@ pub async fn load(path: Option<&Path>) -> Result<kube::Config, KubeconfigError> 
 
 fn explain(error: &ReadError) -> String {
     match error {
-        // The parser's message quotes the lines around the fault, which may hold a key.
+        // The parser's message quotes the lines around the error, which may hold a key.
         ReadError::Parse(error) => match error.location() {
             Some(place) => format!("it is not valid kubeconfig YAML at line {}", place.line()),
             None => "it is not valid kubeconfig YAML".into(),
@@ -71,7 +71,7 @@ fn explain(error: &ReadError) -> String {
     }
 }
 
-/// Files that do not exist are left out, unless none does.
+/// Files that do not exist are skipped. If no file exists, the first gives the error.
 fn merged(paths: &str) -> Result<Kubeconfig, ReadError> {
     let mut files: Vec<PathBuf> = std::env::split_paths(paths).collect();
     if files.iter().any(|file| file.exists()) {

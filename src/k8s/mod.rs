@@ -1,4 +1,4 @@
-//! Reads from the API server: the client, the caches, and the trimmed forms in which objects are cached.
+//! Talks to the API server: the client, its requests, the caches, and the trimmed forms in which objects are cached.
 
 pub mod cache;
 pub mod client;
@@ -8,6 +8,8 @@ pub mod key;
 pub mod kind;
 pub mod kubeconfig;
 pub mod owner;
+pub mod patch;
+pub mod request;
 pub mod selector;
 mod token_file;
 pub mod view;

@@ -1,4 +1,4 @@
-//! Which object a child belongs to.
+//! Owner references: which object a child belongs to.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
 
@@ -31,13 +31,13 @@ impl ControllerRef {
         Some(Self { group: group_of(&api_version).into(), kind, name, uid })
     }
 
-    /// The owner's name, if it is of this kind. That tells whom to wake, not whose the child is.
+    /// The owner's name, if it is of this kind. Use it to queue the owner; only [`Identity::controls`] proves ownership.
     pub fn name_if(&self, kind: &Kind) -> Option<&str> {
         (self.group == kind.group() && self.kind == kind.name).then_some(&self.name)
     }
 }
 
-/// One particular object: another of the same name has another UID.
+/// Identifies one particular object. A later object of the same name has another UID.
 #[derive(Clone, Copy, Debug)]
 pub struct Identity<'a> {
     pub kind: &'a Kind,
@@ -47,7 +47,7 @@ pub struct Identity<'a> {
 }
 
 impl Identity<'_> {
-    /// The name, cut so that another object's name can be built on it.
+    /// The start of the name, short enough to be the prefix of a child's name.
     pub fn stem(&self) -> &str {
         self.name[..self.name.floor_char_boundary(200)].trim_end_matches(['-', '.'])
     }
@@ -86,7 +86,7 @@ mod tests {
     use crate::k8s::kind::SUBNET_LEASE;
 
     #[test]
-    fn a_child_belongs_only_to_the_very_object_that_controls_it() {
+    fn a_child_belongs_only_to_its_controller() {
         let parent = Identity { kind: &SUBNET_LEASE, namespace: None, name: "a", uid: "1" };
         let is_own = |edit: fn(&mut OwnerReference)| {
             let mut references = parent.child(&ObjectKey::global("child")).owner_references.unwrap();

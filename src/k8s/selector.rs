@@ -4,7 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::Expression;
 use litemap::LiteMap;
 
-/// A sorted list, since every cached object has some, and a tree takes half a kilobyte for its first entry.
+/// A sorted list. Every cached object has labels, and a `BTreeMap` takes half a kilobyte for its first entry.
 pub type Labels = LiteMap<String, String>;
 pub type Annotations = Labels;
 
@@ -16,7 +16,7 @@ impl Selector {
     /// An absent selector selects everything.
     pub fn new(selector: Option<&LabelSelector>) -> Result<Self, String> {
         let selector = kube::core::Selector::try_from(selector.cloned().unwrap_or_default());
-        let selector = selector.map_err(|error| format!("a label selector is invalid ({error}); mend it"))?;
+        let selector = selector.map_err(|error| format!("a label selector is invalid ({error}); fix it"))?;
         Ok(Self(selector.into_iter().collect()))
     }
 

@@ -24,7 +24,7 @@ impl TokenFile {
         Ok(Self { last_read: Mutex::new((Instant::now(), read(&path)?)), path })
     }
 
-    /// The value for `Authorization`. While the file cannot be read, the last token stands in.
+    /// The value for `Authorization`. While the file cannot be read, the last token is used.
     pub fn header(&self) -> HeaderValue {
         let (read_at, header) = &mut *self.last_read.lock();
         if read_at.elapsed() > REREAD_AFTER {

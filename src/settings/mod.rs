@@ -41,8 +41,8 @@ pub struct LiveSettings {
 impl LiveSettings {
     /// Returns once the MoorlineConfig has been read, or is known not to exist.
     pub async fn start(cache_factory: &CacheFactory, mut flags: Settings) -> Self {
-        let configs =
-            cache_factory.cache::<view::MoorlineConfig>(Scope::one(&kind::MOORLINE_CONFIG, &config_key()).retaining());
+        let configs = cache_factory
+            .cache::<view::MoorlineConfig, _>(Scope::one(&kind::MOORLINE_CONFIG, &config_key()).retaining());
         configs.synced().await;
         if flags.dns.owner_id.is_empty() {
             flags.dns.owner_id = cluster_uid(cache_factory).await;
@@ -75,7 +75,8 @@ impl LiveSettings {
 
 /// The UID of kube-system, which lasts as long as the cluster.
 async fn cluster_uid(cache_factory: &CacheFactory) -> String {
-    let namespaces = cache_factory.cache::<view::Bare>(Scope::one(&kind::NAMESPACE, &ObjectKey::global("kube-system")));
+    let namespaces =
+        cache_factory.cache::<view::MetadataOnly, _>(Scope::one(&kind::NAMESPACE, &ObjectKey::global("kube-system")));
     let (sender, mut uids) = tokio::sync::mpsc::unbounded_channel();
     let _subscription = namespaces.subscribe(move |change| {
         if let Some(namespace) = change.new {

@@ -14,11 +14,7 @@ use crate::{controller::Action, k8s::error::ApiError};
 const INTERVAL: Duration = Duration::from_secs(1);
 
 pub fn is_caused_by_crd(error: &ApiError) -> bool {
-    match error {
-        ApiError::CrdsMissing => true,
-        ApiError::Refused(message) => message.contains("custom resource definition is terminating"),
-        _ => false,
-    }
+    matches!(error, ApiError::CrdsMissing | ApiError::CrdTerminating(_))
 }
 
 /// Holds the name of the node that keeps trying, and the time of its next attempt.

@@ -9,6 +9,7 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta},
     jiff::Timestamp,
 };
+use kube::api::Patch;
 
 use super::{
     Name,
@@ -19,14 +20,14 @@ use crate::{
     api::{self, SubnetLeaseStatus, reasons::subnet::LeaseReason},
     controller::{
         conditions::{self, CONNECTED, EXPIRED},
-        events::Severity,
-        writer::{MetadataPatch, PatchType, Writer},
+        events::EventType,
+        writer::{MetadataPatch, Writer},
     },
     k8s::{
         error::ApiError,
         key::ObjectKey,
         kind,
-        view::{Bare, Node, SubnetLease},
+        view::{MetadataOnly, Node, SubnetLease},
     },
     wellknown::claim,
 };
@@ -56,7 +57,7 @@ pub async fn apply(context: &Context<'_>, name: &Name, entry: &NodeEntry, write:
         Write::RepairLease(lease, node) => {
             let resource_version = Some(lease.meta.resource_version.clone());
             let metadata = ObjectMeta { resource_version, ..node.identity().child(&key) };
-            writer.patch(&caches.leases, &key, PatchType::Merge, &MetadataPatch { metadata }).await
+            writer.patch(&caches.leases, &key, &Patch::Merge(MetadataPatch { metadata })).await
         }
         Write::SyncFinalizer(lease, needed) => {
             writer.sync_finalizer(&caches.leases, &lease.meta, RELEASE_AFTER_FINALIZER, *needed).await.map(drop)
@@ -77,7 +78,7 @@ pub async fn apply(context: &Context<'_>, name: &Name, entry: &NodeEntry, write:
         Write::RepairClaim(lease, edited) => {
             let (key, mut claim) = desired_claim(context, lease, edited.subnet);
             claim.metadata.resource_version = Some(edited.meta.resource_version.clone());
-            writer.patch(&caches.claims, &key, PatchType::Merge, &claim).await
+            writer.patch(&caches.claims, &key, &Patch::Merge(&claim)).await
         }
         Write::DeleteClaim(claim) => {
             if entry.lease.is_some() && !entry.owns(claim) {
@@ -98,7 +99,7 @@ async fn check_against_api_server(context: &Context<'_>, key: &ObjectKey, entry:
     }
     let cluster = &context.operator.cluster;
     let (node, lease) =
-        tokio::try_join!(cluster.get::<Node>(&kind::NODE, key), cluster.get::<Bare>(&kind::SUBNET_LEASE, key))?;
+        tokio::try_join!(cluster.get::<Node>(&kind::NODE, key), cluster.get::<MetadataOnly>(&kind::SUBNET_LEASE, key))?;
     let uid_and_cidrs = |node: &Node| (node.uid.clone(), node.pod_cidrs.clone());
     let is_same_node = node.as_ref().map(uid_and_cidrs) == entry.node.as_deref().map(uid_and_cidrs);
     let is_same_lease =
@@ -133,7 +134,7 @@ async fn assign_pod_cidrs(
     let metadata = ObjectMeta { uid: Some(node.uid.clone()), ..ObjectMeta::default() };
     let patch = NodePatch { metadata, spec: Some(spec), status: None };
     let nodes = &context.caches.nodes;
-    let result = context.writer.patch(nodes, key, PatchType::Merge, &patch).await;
+    let result = context.writer.patch(nodes, key, &Patch::Merge(&patch)).await;
     if let Err(ApiError::Refused(message)) = &result {
         nodes.refetch_one(key).await?;
         // If the Node has changed, another allocator was quicker or the Node was replaced. Both call for a new plan.
@@ -169,7 +170,7 @@ async fn record_connected_change(writer: &Writer, lease: &SubnetLease, written: 
         None => new.status == "False" && new.reason.parse() != Ok(LeaseReason::NoAgent),
     };
     if deserves_event {
-        let severity = if new.status == "False" { Severity::Warning } else { Severity::Normal };
-        writer.record(lease.meta.identity(&kind::SUBNET_LEASE), severity, &new.reason, &new.message).await;
+        let event_type = if new.status == "False" { EventType::Warning } else { EventType::Normal };
+        writer.record(lease.meta.identity(&kind::SUBNET_LEASE), event_type, &new.reason, &new.message).await;
     }
 }

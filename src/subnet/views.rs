@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::Name;
 use crate::{
     api::Cidr,
-    k8s::{kind, owner, view::Meta},
+    k8s::{cache::ViewOf, kind, kind::Untyped, owner, view::Meta},
 };
 
 /// The longest expected delay between the operator's setting `acquireTime` and the API server's storing the claim.
@@ -75,6 +75,8 @@ impl Claim {
 pub struct ServiceCidr {
     pub spec: ServiceCidrSpec,
 }
+
+impl ViewOf<Untyped> for ServiceCidr {}
 
 #[derive(Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]

@@ -44,7 +44,7 @@ pub struct Dialer {
     cluster_roots: Arc<[CertificateDer<'static>]>,
 }
 
-/// It shows nothing, since a proxy's URL may hold a password.
+/// Shows no field, since a proxy's URL may hold a password.
 impl std::fmt::Debug for Dialer {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Dialer").finish_non_exhaustive()

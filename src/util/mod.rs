@@ -6,6 +6,6 @@ pub mod files;
 pub mod jitter;
 pub mod multimap;
 pub mod proxy;
-pub mod rotation;
+pub mod round_robin;
 pub mod text;
 pub mod tls;

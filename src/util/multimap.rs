@@ -5,7 +5,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
 };
 
-/// It holds no key that has no value.
+/// A key is removed together with its last value.
 #[derive(Debug)]
 pub struct MultiMap<K, V>(BTreeMap<K, Values<V>>);
 

@@ -13,7 +13,7 @@ use x509_parser::prelude::{FromDer, X509Certificate};
 
 use super::error::Error;
 
-/// It prefers X25519. ring's P-384 is so slow that a fleet which reconnects would spend its time on nothing else.
+/// The provider prefers X25519. ring's P-384 is so slow that a fleet which reconnects would spend its time on nothing else.
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but it is what the Kubernetes client uses too")]
 pub fn provider() -> Arc<CryptoProvider> {
     let mut provider = rustls::crypto::ring::default_provider();

@@ -5,8 +5,6 @@ use std::{net::IpAddr, sync::Arc};
 use serde::{Deserialize, Serialize};
 
 pub const ANNOTATION: &str = "moorline.dev/agent-report";
-/// [`ReportedFault::reason`] when the agent cannot send probes.
-pub const PROBE_ERROR: &str = "ProbeError";
 pub const MAX_INTERFACES: usize = 16;
 pub const MAX_ADDRESSES: usize = 8;
 /// The limit for each list in [`PeerReport`].
@@ -51,6 +49,7 @@ pub struct Interface {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ReportedFault {
+    /// The text of an `AgentReason`. A newer agent may send one that this release does not know.
     pub reason: String,
     pub message: String,
 }

@@ -7,3 +7,19 @@ pub mod config;
 pub mod dns;
 pub mod edge;
 pub mod subnet;
+
+/// The reason of an Event about a child of any of Moorline's resources.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, strum::EnumString, strum::VariantNames)]
+pub enum OwnershipReason {
+    Orphaned,
+}
+
+#[cfg(test)]
+mod tests {
+    use strum::VariantNames;
+
+    #[test]
+    fn ownership_reasons_have_their_released_text() {
+        assert_eq!(super::OwnershipReason::VARIANTS, ["Orphaned"]);
+    }
+}

@@ -78,10 +78,12 @@ pub async fn run(args: StatusArgs, cluster: &ClusterArgs) -> Result<ExitCode, Er
 
 /// If `node` is given, the snapshot holds only that node's Node and SubnetLease.
 async fn read(cluster: &Cluster, node: Option<&ObjectKey>) -> Result<Snapshot, ApiError> {
-    let [nodes, leases] = [&kind::NODE, &kind::SUBNET_LEASE]
-        .map(|kind| node.map_or_else(|| Scope::all(kind), |key| Scope::one(kind, key)));
-    let [pools, bindings, providers, syncs] =
-        [&kind::SUBNET_POOL, &kind::DNS_BINDING, &kind::DNS_PROVIDER, &kind::EDGE_SYNC].map(Scope::all);
+    let (nodes, leases) = match node {
+        Some(key) => (Scope::one(&kind::NODE, key), Scope::one(&kind::SUBNET_LEASE, key)),
+        None => (Scope::all(&kind::NODE), Scope::all(&kind::SUBNET_LEASE)),
+    };
+    let (pools, syncs) = (Scope::all(&kind::SUBNET_POOL), Scope::all(&kind::EDGE_SYNC));
+    let (bindings, providers) = (Scope::all(&kind::DNS_BINDING), Scope::all(&kind::DNS_PROVIDER));
     let config_key = config_key();
     let (leader, config, leases, pools, bindings, providers, edge_syncs) = tokio::try_join!(
         election::leader(cluster),

@@ -1,15 +1,17 @@
 //! What `moorline status` reads of a Node.
 
-use k8s_openapi::api::core::v1::NodeCondition;
+use k8s_openapi::api::core::{v1 as corev1, v1::NodeCondition};
 use serde::{Deserialize, Deserializer, de::Error};
 use serde_json::value::RawValue;
 
-use crate::k8s::{key::ObjectKey, view};
+use crate::k8s::{cache::ViewOf, key::ObjectKey, view};
 
 pub struct Node {
     pub view: view::Node,
     conditions: Vec<NodeCondition>,
 }
+
+impl ViewOf<corev1::Node> for Node {}
 
 impl Node {
     /// A placeholder for a node that has a SubnetLease but no Node, such as one that is pinned and has not joined yet.

@@ -13,7 +13,10 @@ use crate::{
         election,
     },
     edge,
-    k8s::{kind, kind::Kind, view::Custom},
+    k8s::{
+        kind::{self, Kind},
+        view::Custom,
+    },
 };
 
 /// The condition types that are a problem when they are true.

@@ -11,11 +11,13 @@ use super::{
 };
 use crate::{
     api::{AgentCounts, Cidr, LaggingNode, NodeCounts, PoolUsage, PublishedRecord},
-    controller::{
-        conditions,
-        conditions::{CONNECTED, EDGE_SYNCED, Status},
+    controller::conditions::{self, CONNECTED, EDGE_SYNCED, Status},
+    k8s::{
+        key::ObjectKey,
+        kind,
+        selector::Selector,
+        view::{self, Custom},
     },
-    k8s::{key::ObjectKey, kind, selector::Selector, view, view::Custom},
 };
 
 /// The objects that the report is built from.

@@ -15,15 +15,16 @@ use std::{
     time::Duration,
 };
 
+use json_patch::{AddOperation, PatchOperation, jsonptr::PointerBuf};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::api::Patch;
 use parking_lot::Mutex;
-use serde_json::json;
 
 use crate::{
     api::{AddressType, AnnotationStyle, DnsBinding, DnsBindingSpec, reasons::dns::DnsReason},
     controller::{
         self, Action, Queue, ReconcileError, Reconciler, Watch,
-        writer::{MetadataPatch, PatchType, Writer},
+        writer::{MetadataPatch, Writer},
     },
     dns::{
         budget::{self, BudgetedCache},
@@ -176,12 +177,13 @@ impl AnnotatedObjectReconciler<'_> {
             if *key.name != children::generated_name(parent, role) {
                 metadata.annotations = Some([(ROLE_ANNOTATION.into(), role.clone())].into());
             }
-            self.writer.patch(cache, key, PatchType::Merge, &MetadataPatch { metadata }).await?;
+            self.writer.patch(cache, key, &Patch::Merge(MetadataPatch { metadata })).await?;
         }
         if existing.readable_spec() != Some(spec) {
             // A JSON patch replaces the whole spec, where a merge patch would keep fields that someone has added.
-            let patch = json!([{"op": "add", "path": "/spec", "value": spec}]);
-            self.writer.patch(cache, key, PatchType::Json, &patch).await?;
+            let value = serde_json::to_value(spec)?;
+            let replace_spec = PatchOperation::Add(AddOperation { path: PointerBuf::from_tokens(["spec"]), value });
+            self.writer.patch(cache, key, &Patch::<()>::Json(json_patch::Patch(vec![replace_spec]))).await?;
         }
         Ok(())
     }
@@ -322,6 +324,8 @@ fn current_rules(context: &Context, configs: &Cache<view::MoorlineConfig>) -> Ru
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
     use crate::dns::{budget::Budgeted, testing::view};
 

@@ -1,21 +1,20 @@
 //! Writes our own annotations. They hold what must survive a backup and restore, which loses every status.
 
-use std::collections::BTreeMap;
-
-use serde_json::json;
+use kube::api::Patch;
 
 use crate::{
-    controller::writer::{PatchType, Writer},
+    controller::writer::Writer,
     k8s::{
         cache::{Cache, View},
         error::ApiError,
+        patch::{AnnotationChanges, AnnotationsPatch, PatchMetadata},
         view::Meta,
     },
 };
 
 /// The annotations that differ from their desired values. `None` removes an annotation.
 #[derive(Debug, Default, PartialEq)]
-pub struct AnnotationPatch(pub BTreeMap<&'static str, Option<String>>);
+pub struct AnnotationPatch(pub AnnotationChanges);
 
 impl AnnotationPatch {
     pub fn set(&mut self, meta: &Meta, key: &'static str, value: Option<String>) {
@@ -29,7 +28,9 @@ impl AnnotationPatch {
     }
 
     pub async fn write<T: View>(&self, writer: &Writer, cache: &Cache<T>, meta: &Meta) -> Result<(), ApiError> {
-        let patch = json!({"metadata": {"resourceVersion": meta.resource_version, "annotations": self.0}});
-        writer.patch(cache, &meta.key, PatchType::Merge, &patch).await
+        let metadata =
+            PatchMetadata { uid: None, resource_version: Some(&meta.resource_version), annotations: self.0.clone() };
+        let patch = AnnotationsPatch { metadata };
+        writer.patch(cache, &meta.key, &Patch::Merge(&patch)).await
     }
 }

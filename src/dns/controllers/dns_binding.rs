@@ -12,7 +12,11 @@ use k8s_openapi::jiff::Timestamp;
 use super::{annotation_patch::AnnotationPatch, binding_status::StatusBuilder};
 use crate::{
     api::DnsBindingStatus,
-    controller::{Action, Queue, ReconcileError, Reconciler, Watch, conditions, conditions::READY, writer::Writer},
+    controller::{
+        Action, Queue, ReconcileError, Reconciler, Watch,
+        conditions::{self, READY},
+        writer::Writer,
+    },
     dns::{
         context::Context,
         inputs::binding_cache::MAX_CACHED_FINALIZERS,
@@ -23,7 +27,7 @@ use crate::{
         error::ApiError,
         key::ObjectKey,
         kind,
-        view::{Bare, Meta},
+        view::{Meta, MetadataOnly},
     },
 };
 
@@ -89,7 +93,7 @@ impl DnsBindingReconciler<'_> {
         let Self { context, writer } = self;
         if meta.finalizers.len() >= MAX_CACHED_FINALIZERS
             && meta.has_finalizer(FINALIZER) != needed
-            && let Some(Bare { metadata }) = context.operator.cluster.get(&kind::DNS_BINDING, &meta.key).await?
+            && let Some(MetadataOnly { metadata }) = context.operator.cluster.get(&kind::DNS_BINDING, &meta.key).await?
         {
             let complete = Meta { finalizers: metadata.finalizers, ..meta.clone() };
             return writer.sync_finalizer(&context.bindings, &complete, FINALIZER, needed).await;

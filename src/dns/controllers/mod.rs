@@ -18,8 +18,10 @@ use dns_binding::DnsBindingReconciler;
 use dns_provider::DnsProviderReconciler;
 
 use super::{context::Context, sync::tracker::SyncTracker};
-use crate::controller::{self, Queue, Reconciler, writer::Writer};
-use crate::k8s::key::ObjectKey;
+use crate::{
+    controller::{self, Queue, Reconciler, writer::Writer},
+    k8s::key::ObjectKey,
+};
 
 /// Runs the controllers for one term of leadership.
 pub async fn run(context: &Arc<Context>, writer: Writer) {

@@ -74,11 +74,14 @@ impl InputCollector {
     /// With `retain`, bindings and providers that are deleted with their CRD stay in the caches. Only the operator
     /// sets it, because it needs permission to read CRDs.
     pub async fn start(cache_factory: &CacheFactory, settings: SettingsReceiver, retain: bool) -> Self {
-        let scope = |kind| if retain { Scope::all(kind).retaining() } else { Scope::all(kind) };
-        let bindings = BudgetedCache::new(cache_factory, scope(&kind::DNS_BINDING), &settings, binding_cache::decode);
+        let (mut bindings, mut providers) = (Scope::all(&kind::DNS_BINDING), Scope::all(&kind::DNS_PROVIDER));
+        if retain {
+            (bindings, providers) = (bindings.retaining(), providers.retaining());
+        }
+        let bindings = BudgetedCache::new(cache_factory, bindings, &settings, binding_cache::decode);
         let mut collector = Self {
             bindings: bindings.cache.clone(),
-            providers: cache_factory.cache(scope(&kind::DNS_PROVIDER)),
+            providers: cache_factory.cache(providers),
             cache_factory: cache_factory.clone(),
             pending: Arc::default(),
             watched: OptionalKinds::default(),
@@ -130,7 +133,7 @@ impl InputCollector {
     }
 
     /// For a kind that tenants write, and can therefore make large.
-    fn budgeted_cache<T: Budgeted + DeserializeOwned>(&mut self, scope: Scope) -> Cache<T> {
+    fn budgeted_cache<T: Budgeted + DeserializeOwned, K>(&mut self, scope: Scope<K>) -> Cache<T> {
         let decode = |json: &str| serde_json::from_str(json).map(Some);
         let budgeted = BudgetedCache::new(&self.cache_factory, scope, &self.settings, decode);
         let cache = budgeted.cache.clone();

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     api::{AdmittedSize, DnsBindingSpec, reasons::dns::DnsReason},
-    controller::{conditions, conditions::READY},
+    controller::conditions::{self, READY},
     dns::{budget, records::ProviderError, views::CachedBinding},
     k8s::key::ObjectKey,
 };

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::k8s::{cache::RESTORE_GRACE, key::ObjectKey, view::Meta};
+use crate::k8s::{cache::end_of_restore_grace, key::ObjectKey, view::Meta};
 
 pub const HELD_BY: &str = "moorline.dev/held-by";
 const VERSION: u32 = 1;
@@ -29,17 +29,12 @@ struct Stored {
     names: Holders,
 }
 
-/// When a grace period that began at `start` ends.
-pub fn end_of_grace(start: Timestamp) -> Timestamp {
-    start.checked_add(RESTORE_GRACE).unwrap_or(Timestamp::MAX)
-}
-
 impl Holders {
     /// The holders in an object's annotation, if the object was restored and is in its grace period.
     pub fn restored(meta: &Meta, now: Timestamp) -> Option<Self> {
         let stored: Stored = serde_json::from_str(meta.annotations.get(HELD_BY)?).ok()?;
         let is_restored = stored.version == VERSION && stored.uid != meta.uid;
-        (is_restored && now < end_of_grace(meta.created)).then_some(stored.names)
+        (is_restored && now < end_of_restore_grace(meta.created)).then_some(stored.names)
     }
 
     pub fn get(&self, spec_name: &str) -> Option<&str> {

@@ -7,7 +7,7 @@ use k8s_openapi::jiff::Timestamp;
 use super::{
     Binding, Changed, Delta, Inputs, Model, RecordKey, RestoredProvider,
     admission::{recorded_rejection, status_is_current},
-    holders::{Holders, end_of_grace},
+    holders::Holders,
     services::service_key,
 };
 use crate::{
@@ -15,7 +15,7 @@ use crate::{
         name::is_per_node,
         views::{CachedBinding, Exposure, Namespace},
     },
-    k8s::{key::ObjectKey, view},
+    k8s::{cache::end_of_restore_grace, key::ObjectKey, view},
 };
 
 /// A rejected spec is not in the node index, so it is measured again this long after any node changes.
@@ -82,7 +82,7 @@ impl Model {
         {
             // The timer may be that of an earlier binding with the same name.
             if let Some(binding) = self.bindings.get_mut(&key)
-                && end_of_grace(binding.object.meta.created) <= self.now
+                && end_of_restore_grace(binding.object.meta.created) <= self.now
             {
                 binding.may_be_restored = false;
                 binding.restored_holders = None;
@@ -104,7 +104,7 @@ impl Model {
             if let Some(provider) = provider
                 && let Some(holders) = Holders::restored(&provider.meta, self.now)
             {
-                let grace_ends = end_of_grace(provider.meta.created);
+                let grace_ends = end_of_restore_grace(provider.meta.created);
                 self.restored_providers.insert(key.name, RestoredProvider { grace_ends, holders });
             }
         }
@@ -145,11 +145,11 @@ impl Model {
             binding.predecessor = None;
         }
         if is_new || is_recreated {
-            binding.may_be_restored = new.status.record_count == 0 && self.now < end_of_grace(new.meta.created);
+            binding.may_be_restored = new.status.record_count == 0 && self.now < end_of_restore_grace(new.meta.created);
         }
         let restored_holders = Holders::restored(&new.meta, self.now).map(Box::new);
         if restored_holders.is_some() {
-            self.grace_timers.insert((end_of_grace(new.meta.created), key.clone()));
+            self.grace_timers.insert((end_of_restore_grace(new.meta.created), key.clone()));
         }
         let restored_holders_changed = binding.restored_holders != restored_holders;
         binding.restored_holders = restored_holders;

@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use crate::{k8s::key::ObjectKey, util::rotation::Rotation};
+use crate::{k8s::key::ObjectKey, util::round_robin::RoundRobin};
 
 /// What is left to do for one binding. A large binding takes several turns.
 #[derive(Default)]
@@ -38,7 +38,7 @@ impl Job {
 #[derive(Default)]
 pub struct JobQueue {
     by_binding: BTreeMap<ObjectKey, Job>,
-    order: Rotation<ObjectKey>,
+    order: RoundRobin<ObjectKey>,
 }
 
 impl JobQueue {
@@ -69,7 +69,7 @@ impl JobQueue {
     pub fn pop(&mut self) -> Option<(ObjectKey, Job)> {
         let Some(key) = self.order.pop() else {
             // Frees the capacity that a burst has left behind.
-            self.order = Rotation::default();
+            self.order = RoundRobin::default();
             return None;
         };
         self.by_binding.remove_entry(&key)

@@ -10,12 +10,11 @@ use super::{
     admission::status_is_current,
     binding::NameGroup,
     candidates::CandidateId,
-    holders::end_of_grace,
     jobs::Job,
     resolve::{self, ResolvedNames, Resolver},
     suspend,
 };
-use crate::k8s::key::ObjectKey;
+use crate::k8s::{cache::end_of_restore_grace, key::ObjectKey};
 
 /// The cost of work is counted in names. This many values take about as long as one name.
 const VALUES_PER_NAME: usize = 16;
@@ -60,7 +59,7 @@ impl Model {
         binding.has_too_many_nodes = turn.has_too_many_nodes;
         let mut candidates = turn.groups.values().flat_map(|resolved| resolved.candidates.values());
         if candidates.any(|candidate| binding.awaits_first_value(&candidate.records)) {
-            self.grace_timers.insert((end_of_grace(binding.object.meta.created), key.clone()));
+            self.grace_timers.insert((end_of_restore_grace(binding.object.meta.created), key.clone()));
         }
         for (node, resolved) in turn.groups {
             self.store_names(CandidateId { binding: key.clone(), node }, resolved, job.check_holders, delta);

@@ -7,7 +7,11 @@ use k8s_openapi::jiff::Timestamp;
 use super::{invalid, policy::Policy, registration};
 use crate::{
     api::DnsProviderSpec,
-    dns::{address::ServerAddress, name, name::Name, records::ProviderError},
+    dns::{
+        address::ServerAddress,
+        name::{self, Name},
+        records::ProviderError,
+    },
     k8s::selector::{Labels, Selector},
 };
 

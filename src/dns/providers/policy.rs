@@ -3,7 +3,10 @@
 use super::registry::marker::MARKER_LABEL;
 use crate::{
     api::reasons::dns::DnsReason,
-    dns::{name, name::Name, records::ProviderError},
+    dns::{
+        name::{self, Name},
+        records::ProviderError,
+    },
     k8s::selector::{Labels, Selector},
 };
 

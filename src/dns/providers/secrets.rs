@@ -2,12 +2,13 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use k8s_openapi::ByteString;
+use k8s_openapi::{ByteString, api::core::v1 as corev1};
 use serde::Deserialize;
 
 use crate::{
     api::{SecretKeyRef, reasons::dns::DnsReason},
     dns::records::ProviderError,
+    k8s::cache::ViewOf,
 };
 
 #[derive(PartialEq, Deserialize)]
@@ -15,6 +16,8 @@ pub struct Secret {
     #[serde(default)]
     data: BTreeMap<String, ByteString>,
 }
+
+impl ViewOf<corev1::Secret> for Secret {}
 
 pub struct Secrets {
     pub namespace: Arc<str>,

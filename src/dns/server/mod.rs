@@ -29,13 +29,13 @@ pub use zones::Zones;
 
 use super::tcp::{read_message, write_message};
 use crate::daemon::{
-    accept::{Limits, Stranger, accept},
+    accept::{Limits, Unauthenticated, accept},
     listen::{ListenAddress, ListenError},
     metrics::{Labels, Metrics},
 };
 
 /// A TCP client may be disconnected to make room for a new one, unless it is a secondary that has begun a transfer.
-const TCP_LIMITS: Limits = Limits { connections: 1024, strangers: 512, grace: Duration::from_millis(250) };
+const TCP_LIMITS: Limits = Limits { connections: 1024, unauthenticated: 512, grace: Duration::from_millis(250) };
 const MAX_TCP_QUERY_BYTES: usize = 4096;
 /// How long a TCP client has to send a whole query, and to read each message of the answer.
 const TCP_DEADLINE: Duration = Duration::from_secs(10);
@@ -80,10 +80,10 @@ impl Server {
         if let Err(error) = udp::start(listeners.udp, self) {
             return tracing::error!(%error, "cannot serve DNS over UDP; check the limits on threads and open files");
         }
-        accept(listeners.tcp, TCP_LIMITS, |stream, peer, stranger| {
+        accept(listeners.tcp, TCP_LIMITS, |stream, peer, unauthenticated| {
             let server = self.clone();
             // An error only means that the client disconnected or timed out.
-            async move { drop(server.serve_tcp(stream, peer.ip(), stranger).await) }
+            async move { drop(server.serve_tcp(stream, peer.ip(), unauthenticated).await) }
         })
         .await;
     }
@@ -101,8 +101,13 @@ impl Server {
         outcome
     }
 
-    async fn serve_tcp(&self, mut stream: TcpStream, client: IpAddr, stranger: Stranger) -> io::Result<()> {
-        let mut stranger = Some(stranger);
+    async fn serve_tcp(
+        &self,
+        mut stream: TcpStream,
+        client: IpAddr,
+        unauthenticated: Unauthenticated,
+    ) -> io::Result<()> {
+        let mut unauthenticated = Some(unauthenticated);
         loop {
             let packet = timeout(TCP_DEADLINE, read_message(&mut stream, MAX_TCP_QUERY_BYTES)).await??;
             let mut out = Vec::new();
@@ -111,7 +116,7 @@ impl Server {
                 Outcome::Answered(_) => timeout(TCP_DEADLINE, write_message(&mut stream, &out)).await??,
                 Outcome::Transfer(transfer) => {
                     // Dropping the token protects this connection from being closed to make room.
-                    drop(stranger.take());
+                    drop(unauthenticated.take());
                     for message in transfer.messages(&packet) {
                         timeout(TCP_DEADLINE, write_message(&mut stream, &message)).await??;
                     }

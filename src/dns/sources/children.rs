@@ -9,7 +9,10 @@ use super::parent::{ParentKey, ParentKind};
 use crate::{
     api::DnsBindingSpec,
     dns::{hash::stable_hash, views::CachedBinding},
-    k8s::{key::ObjectKey, owner, owner::Identity},
+    k8s::{
+        key::ObjectKey,
+        owner::{self, Identity},
+    },
 };
 
 /// Holds the role of an adopted child, whose name was generated from its parent's old UID.

@@ -17,7 +17,7 @@ use crate::{
         kind::{self, Kind},
         owner::Identity,
         selector::{Annotations, Labels},
-        view::{Bare, Meta},
+        view::{Meta, MetadataOnly},
     },
 };
 
@@ -102,7 +102,8 @@ impl ParentKind {
         if matches!(self, Self::Pod | Self::Node) && !json.contains(KOPS_PREFIX) {
             return Ok(None);
         }
-        let Meta { key, uid, deleting, labels, mut annotations, .. } = serde_json::from_str::<Bare>(json)?.metadata;
+        let Meta { key, uid, deleting, labels, mut annotations, .. } =
+            serde_json::from_str::<MetadataOnly>(json)?.metadata;
         annotations.retain(|key, _| is_dns_annotation(key));
         let details = match self {
             Self::Service => {

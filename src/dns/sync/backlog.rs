@@ -1,7 +1,7 @@
 //! The names that wait to be sent to one provider.
 //!
 //! Namespaces take turns, so that no tenant holds up another. Batches of changes alternate with batches of
-//! verifications. [`Rotation`](crate::util::rotation::Rotation) is not enough here, because a name must be found,
+//! verifications. [`RoundRobin`](crate::util::round_robin::RoundRobin) is not enough here, because a name must be found,
 //! removed, and put back in its old position.
 
 use std::{

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use k8s_openapi::jiff::Timestamp;
+use k8s_openapi::{api::core::v1::NodeCondition, apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -13,9 +13,9 @@ use crate::{
     api::reasons::edge::EdgeNodeReason,
     controller::{
         Action, Queue, ReconcileError, Reconciler, Watch,
-        conditions::{self, ConditionUpdate},
-        events::Severity,
-        writer::{PatchType, Writer},
+        conditions::{self, ConditionUpdate, EDGE_SYNCED},
+        events::EventType,
+        writer::Writer,
     },
     edge::{
         hub::{Hub, Name, SyncedCondition},
@@ -24,11 +24,15 @@ use crate::{
             connectivity::{Connectivity, ConnectivityTracker},
             history::{NodeHistories, OutOfSyncGauges},
             node_condition::{self, CurrentCondition, Input, Plan},
-            node_patch::condition_patch,
             outages::Outages,
         },
     },
-    k8s::{error::ApiError, key::ObjectKey, kind::NODE, view},
+    k8s::{
+        error::ApiError,
+        key::ObjectKey,
+        patch::{NodeConditionChange, PatchMetadata, patch_node_status},
+        view,
+    },
 };
 
 pub struct EdgeNodeController {
@@ -162,22 +166,33 @@ impl EdgeNodeController {
     }
 
     async fn write(&self, node: &view::Node, condition: Option<&SyncedCondition>) -> Result<(), ApiError> {
-        let path = NODE.object_path(&ObjectKey::global(node.name.clone())) + "/status";
-        let call = PatchType::Strategic.call(&NODE, path, &condition_patch(&node.uid, condition, Timestamp::now()))?;
-        let response = self.writer.send(call).await?;
+        let change = match condition {
+            Some(condition) => NodeConditionChange::Set(NodeCondition {
+                type_: EDGE_SYNCED.into(),
+                status: if condition.is_true { "True" } else { "False" }.into(),
+                reason: Some(condition.reason.clone()),
+                message: Some(condition.message.clone()),
+                last_heartbeat_time: Some(conditions::stored(Timestamp::now())),
+                last_transition_time: condition.since.map(Time),
+            }),
+            None => NodeConditionChange::remove(EDGE_SYNCED),
+        };
+        let metadata = PatchMetadata { uid: Some(&node.uid), ..PatchMetadata::default() };
+        let request = patch_node_status(&ObjectKey::global(node.name.clone()), metadata, Some(&change))?;
+        let response = self.writer.send(request).await?;
         self.hub.nodes().conditions.observe(&response);
         self.histories.lock().set_removed_at(&node.name, condition.is_none().then(Instant::now));
         Ok(())
     }
 
     async fn record_event(&self, node: &view::Node, old: Option<&SyncedCondition>, new: &SyncedCondition) {
-        let severity = match old {
+        let event_type = match old {
             Some(old) if old.reason == new.reason => return,
             None if new.is_true => return,
-            _ if new.is_true => Severity::Normal,
-            _ => Severity::Warning,
+            _ if new.is_true => EventType::Normal,
+            _ => EventType::Warning,
         };
-        self.writer.record(node.identity(), severity, &new.reason, &new.message).await;
+        self.writer.record(node.identity(), event_type, &new.reason, &new.message).await;
     }
 
     fn forget(&self, node: &Name) {

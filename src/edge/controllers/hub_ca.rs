@@ -6,18 +6,18 @@
 
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
-use http::Method;
 use k8s_openapi::{
     ByteString,
     api::core::v1::{ConfigMap, Secret},
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
+use kube::api::Patch;
 use serde::Deserialize;
 
 use crate::{
     controller::{
         Action, Queue, ReconcileError, Reconciler, Watch,
-        writer::{MetadataPatch, PatchType, Writer},
+        writer::{MetadataPatch, Writer},
     },
     edge::{
         hub::{Hub, identity},
@@ -25,12 +25,12 @@ use crate::{
         tls::Authority,
     },
     k8s::{
-        cache::{Cache, Scope},
-        cluster::Call,
+        cache::{Cache, Scope, ViewOf},
         error::{ApiError, ErrorClass},
         key::ObjectKey,
         kind::{CONFIG_MAP, MOORLINE_CONFIG, SECRET},
         owner,
+        request::ApiRequest,
         view::{self, Meta},
     },
     settings::config_key,
@@ -50,6 +50,8 @@ struct TrustConfigMap {
     #[serde(default)]
     data: BTreeMap<String, String>,
 }
+
+impl ViewOf<ConfigMap> for TrustConfigMap {}
 
 impl Reconciler for HubCaController {
     const NAME: &'static str = "hub-trust";
@@ -125,14 +127,14 @@ impl HubCaController {
             data: Some(data.map(|(name, pem)| (name.into(), ByteString(pem.into()))).into()),
             ..Secret::default()
         };
-        let call = Call::with_body(&SECRET, Method::POST, SECRET.collection_path(key.namespace()), &secret)?;
-        Ok(serde_json::from_str(&self.writer.send(call).await?).map_err(ApiError::from)?)
+        let request = ApiRequest::create(&SECRET, key.namespace(), &secret)?;
+        Ok(serde_json::from_str(&self.writer.send(request).await?).map_err(ApiError::from)?)
     }
 
     async fn record_leader_address(&self, key: &ObjectKey, address: String) -> Result<(), ApiError> {
         let annotations = Some([(identity::LEADER_ADDRESS.into(), address)].into());
         let patch = MetadataPatch { metadata: ObjectMeta { annotations, ..ObjectMeta::default() } };
-        self.writer.send(PatchType::Merge.call(&SECRET, SECRET.object_path(key), &patch)?).await.map(drop)
+        self.writer.send(ApiRequest::patch(&SECRET, key, &Patch::Merge(&patch))?).await.map(drop)
     }
 }
 

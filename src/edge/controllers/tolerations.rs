@@ -7,15 +7,13 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use k8s_openapi::{api::core::v1::Toleration, jiff::Timestamp};
+use kube::api::Patch;
 use serde::Serialize;
 use serde_json::Value;
 use tokio::sync::RwLock;
 
 use crate::{
-    controller::{
-        Action, Queue, ReconcileError, Reconciler, Watch,
-        writer::{PatchType, Writer},
-    },
+    controller::{Action, Queue, ReconcileError, Reconciler, Watch, writer::Writer},
     edge::{
         hub::{Hub, OriginState},
         item::{Item, ORIGINAL_TOLERATIONS},
@@ -75,7 +73,7 @@ impl Reconciler for TolerationsController {
         match self.plan_for(&pod) {
             Plan::Keep => {}
             Plan::AwaitRestore => return Ok(Action::Requeue(RESTORE_POLL_INTERVAL)),
-            Plan::Patch(patch) => self.writer.patch(&self.pods, &key, PatchType::Merge, &patch).await?,
+            Plan::Patch(patch) => self.writer.patch(&self.pods, &key, &Patch::Merge(&patch)).await?,
         }
         Ok(Action::AwaitChange)
     }
@@ -187,11 +185,11 @@ enum Plan {
     Keep,
     /// Keep the extended tolerations, since the EdgeSync that asked for them may be about to be restored.
     AwaitRestore,
-    Patch(Patch),
+    Patch(PodPatch),
 }
 
 #[derive(Serialize)]
-struct Patch {
+struct PodPatch {
     metadata: PatchMetadata,
     spec: PatchSpec,
 }
@@ -232,7 +230,7 @@ fn plan(pod: &Pod, request: &Request, may_shorten: impl FnOnce() -> bool) -> Pla
         return Plan::Keep;
     }
     let annotations = [(ORIGINAL_TOLERATIONS, original), (TOLERATIONS_ORIGIN, origin.map(Origin::to_string))].into();
-    Plan::Patch(Patch {
+    Plan::Patch(PodPatch {
         metadata: PatchMetadata { uid: pod.uid.clone(), annotations },
         spec: PatchSpec { tolerations: desired.list },
     })

@@ -12,7 +12,7 @@ use super::{
     session::{self, SessionEnd},
 };
 use crate::{
-    daemon::accept::Stranger,
+    daemon::accept::Unauthenticated,
     edge::{
         protocol::{AcceptedStream, Cause, GREETING_DEADLINE, Hello, Refusal, ToNode, VERSION, frame},
         tls,
@@ -35,7 +35,7 @@ enum Credential {
 }
 
 /// `unauthenticated` counts the connection against the listener's limit of unauthenticated ones, until it is dropped.
-pub async fn serve(hub: Arc<Hub>, stream: TcpStream, peer: SocketAddr, unauthenticated: Stranger) {
+pub async fn serve(hub: Arc<Hub>, stream: TcpStream, peer: SocketAddr, unauthenticated: Unauthenticated) {
     hub.is_active.send_if_modified(|is_active| !std::mem::replace(is_active, true));
     let Ok(Some((mut stream, client))) = timeout(GREETING_DEADLINE, Box::pin(handshake(&hub, stream))).await else {
         hub.metrics.refusals.inc();

@@ -3,9 +3,10 @@
 //! Their UIDs are an annotation on the hub's Secret, which every replica watches anyway.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::api::Patch;
 
 use crate::{
-    controller::writer::{MetadataPatch, PatchType, Writer},
+    controller::writer::{MetadataPatch, Writer},
     k8s::{
         cache::{Cache, Scope},
         error::ApiError,
@@ -22,7 +23,7 @@ const MAX_REMEMBERED: usize = 256;
 
 pub struct DeletedSyncs {
     key: ObjectKey,
-    secrets: Cache<view::Bare>,
+    secrets: Cache<view::MetadataOnly>,
 }
 
 impl DeletedSyncs {
@@ -57,6 +58,6 @@ impl DeletedSyncs {
             annotations: Some([(ANNOTATION.into(), uids.join(" "))].into()),
             ..ObjectMeta::default()
         };
-        writer.patch(&self.secrets, &self.key, PatchType::Merge, &MetadataPatch { metadata }).await
+        writer.patch(&self.secrets, &self.key, &Patch::Merge(MetadataPatch { metadata })).await
     }
 }

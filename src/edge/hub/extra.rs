@@ -16,15 +16,13 @@ use crate::{
     api::{ExtraObjects, reasons::edge::EdgeSyncReason as Reason},
     edge::{
         item::Item,
-        resource,
-        resource::{Resource, TRUST_BUNDLE_VERSIONS, TRUST_BUNDLES},
+        resource::{self, Resource, TRUST_BUNDLE_VERSIONS, TRUST_BUNDLES},
     },
     k8s::{
         cache::Scope,
-        cluster::{Call, Cluster},
+        cluster::Cluster,
         error::ApiError,
-        kind,
-        kind::Kind,
+        kind::{self, Kind},
         selector::Selector,
     },
 };
@@ -172,7 +170,7 @@ async fn discover(cluster: &Cluster, entry: &ExtraObjects) -> Result<(Resource, 
         Some((group, version)) if is_path_segment(group) && is_path_segment(version) => format!("/apis/{api_version}"),
         _ => return Err(missing()),
     };
-    let listed: APIResourceList = match cluster.call(Call::get(&kind::CONFIG_MAP, path)).await {
+    let listed: APIResourceList = match cluster.get_path(&kind::CONFIG_MAP, &path).await {
         Ok(json) => serde_json::from_str(&json).map_err(|_| missing())?,
         Err(ApiError::KindMissing(_) | ApiError::NotFound(_)) => return Err(missing()),
         Err(error) => return Err(State::Retrying(error)),

@@ -65,8 +65,8 @@ pub async fn keep_current(hub: &Hub) {
     let operator = &hub.operator;
     let secret_key = operator.cluster.own_key(CA_SECRET);
     let clients_key = ObjectKey::new("kube-system", "extension-apiserver-authentication");
-    let secrets = operator.cache_factory.cache::<Secret>(Scope::one(&kind::SECRET, &secret_key));
-    let clients = operator.cache_factory.cache::<ConfigMap>(Scope::one(&kind::CONFIG_MAP, &clients_key));
+    let secrets = operator.cache_factory.cache::<Secret, _>(Scope::one(&kind::SECRET, &secret_key));
+    let clients = operator.cache_factory.cache::<ConfigMap, _>(Scope::one(&kind::CONFIG_MAP, &clients_key));
     let changed = Arc::new(Notify::new());
     let (for_secrets, for_clients) = (changed.clone(), changed.clone());
     let _subscriptions =

@@ -64,7 +64,7 @@ use crate::{
 };
 
 /// The grace period lets a node on a satellite link finish its handshake.
-const LIMITS: Limits = Limits { connections: 16_384, strangers: 1024, grace: Duration::from_secs(3) };
+const LIMITS: Limits = Limits { connections: 16_384, unauthenticated: 1024, grace: Duration::from_secs(3) };
 /// Limits the large frames of all sessions together, since one large object may go to thousands of nodes at once.
 const MAX_BUFFERED_FRAME_BYTES: usize = 64 << 20;
 

@@ -24,8 +24,7 @@ use crate::{
         budget::Budget,
         item::{Item, ORIGINAL_TOLERATIONS},
         object::Id,
-        resource,
-        resource::{CSI_DRIVER, RESOURCE_CLAIM, RUNTIME_CLASS, VOLUME_ATTACHMENT},
+        resource::{self, CSI_DRIVER, RESOURCE_CLAIM, RUNTIME_CLASS, VOLUME_ATTACHMENT},
     },
     k8s::{
         cache::{Cache, Scope, Subscription},
@@ -37,8 +36,10 @@ use crate::{
 };
 
 /// Every object of these kinds is cached. Of other kinds, only the objects that some node needs are.
-static FULLY_CACHED: [&Kind; 7] =
-    [&NAMESPACE, &SERVICE, &ENDPOINT_SLICE, &SERVICE_CIDR, &CSI_DRIVER, &RUNTIME_CLASS, &VOLUME_ATTACHMENT];
+fn fully_cached() -> [&'static Kind; 7] {
+    [&NAMESPACE, &SERVICE, &ENDPOINT_SLICE, &SERVICE_CIDR, &CSI_DRIVER, &RUNTIME_CLASS, &VOLUME_ATTACHMENT]
+}
+
 /// Beyond this many objects at once, one list of the kind is cheaper than a request for each.
 const MAX_SINGLE_FETCHES: usize = 64;
 const CONCURRENT_FETCHES: usize = 8;
@@ -115,7 +116,7 @@ impl Sources {
     pub fn start(hub: Arc<Hub>) -> Self {
         let fetch_permits = Arc::new(Semaphore::new(CONCURRENT_FETCHES));
         let mut sources = Self { hub, main: HashMap::new(), backend_pods: None, fetch_permits, new_tasks: Vec::new() };
-        for kind in FULLY_CACHED {
+        for kind in fully_cached() {
             sources.cache(kind);
         }
         sources
@@ -129,11 +130,11 @@ impl Sources {
         let hub = self.hub.clone();
         let source = Source::start(&self.hub, Table::Main, kind, scope_of(kind), move |key, json| {
             let is_needed = |id| hub.graph.lock().needed.contains(&id);
-            let is_cached = if *kind == POD {
+            let is_cached = if *kind == *POD {
                 // A pod whose tolerations are still to be restored is cached whatever its node.
                 is_needed(pods_of(&node_of_pod(json)?)) || json.contains(ORIGINAL_TOLERATIONS)
             } else {
-                FULLY_CACHED.contains(&kind) || is_needed(Id::of(kind, key))
+                fully_cached().contains(&kind) || is_needed(Id::of(kind, key))
             };
             is_cached.then(|| Item::decode(kind, json)).transpose()
         });
@@ -162,7 +163,7 @@ impl Sources {
 
     /// Whether the kinds that every shared set reads have synced.
     pub fn is_synced(&self) -> bool {
-        FULLY_CACHED.iter().all(|kind| self.main.get(kind).is_some_and(|source| source.cache.is_synced()))
+        fully_cached().iter().all(|kind| self.main.get(kind).is_some_and(|source| source.cache.is_synced()))
     }
 
     pub fn are_backend_pods_synced(&self) -> bool {

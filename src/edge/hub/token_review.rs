@@ -2,17 +2,12 @@
 
 use std::time::Duration;
 
-use http::Method;
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec, UserInfo};
 use tokio::sync::Semaphore;
 
 use crate::{
     edge::tls,
-    k8s::{
-        cluster::{Call, Cluster},
-        error::ApiError,
-        kind::Kind,
-    },
+    k8s::{cluster::Cluster, error::ApiError, kind::Kind, request::ApiRequest},
     util::jitter::jittered,
 };
 
@@ -41,8 +36,8 @@ impl TokenReviewer {
         let spec = TokenReviewSpec { token: token.to_owned().into(), audiences: None };
         let review = TokenReview { spec, ..TokenReview::default() };
         let response: TokenReview = loop {
-            let call = Call::with_body(&TOKEN_REVIEW, Method::POST, TOKEN_REVIEW.collection_path(None), &review)?;
-            match cluster.call(call).await {
+            let request = ApiRequest::create(&TOKEN_REVIEW, None, &review)?;
+            match cluster.call(request).await {
                 Ok(json) => break serde_json::from_str(&json)?,
                 Err(ApiError::Throttled { .. }) => tokio::time::sleep(jittered(THROTTLED_DELAY)).await,
                 Err(error) => return Err(error),

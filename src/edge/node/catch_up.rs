@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::api::Patch;
 use serde::Serialize;
 use serde_json::Value;
 use tokio::time::Instant;
@@ -13,11 +14,12 @@ use super::{
     upstream::Connectivity,
 };
 use crate::{
-    controller::{queue::backoff, writer::PatchType},
+    controller::queue::backoff,
     edge::object::Id,
     k8s::{
         error::{ApiError, ErrorClass},
         kind::POD,
+        request::ApiRequest,
     },
 };
 
@@ -91,10 +93,10 @@ async fn deliver(node: &Node, finished: Vec<(Id, PodOverride)>) -> bool {
 
 async fn patch_status(node: &Node, id: &Id, local: PodOverride) -> Result<String, ApiError> {
     #[derive(Serialize)]
-    struct Patch {
+    struct Body {
         metadata: ObjectMeta,
         status: Option<Value>,
     }
-    let patch = Patch { metadata: ObjectMeta { uid: Some(local.uid), ..ObjectMeta::default() }, status: local.status };
-    node.upstream.cluster().call(PatchType::Merge.call(&POD, POD.object_path(&id.key()) + "/status", &patch)?).await
+    let patch = Body { metadata: ObjectMeta { uid: Some(local.uid), ..ObjectMeta::default() }, status: local.status };
+    node.upstream.cluster().call(ApiRequest::patch_status(&POD, &id.key(), &Patch::Merge(patch))?).await
 }

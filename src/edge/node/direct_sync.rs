@@ -24,11 +24,11 @@ use crate::{
     },
     k8s::{
         cache::{Cache, CacheFactory, Scope, Subscription},
-        cluster::Call,
         error::ApiError,
         key::ObjectKey,
         kind::{CONFIG_MAP, Kind, NODE, POD, SECRET},
-        view::Bare,
+        request::ApiRequest,
+        view::MetadataOnly,
     },
     util::error::Error,
 };
@@ -79,7 +79,7 @@ struct DirectSync<'a> {
 }
 
 fn uid_of(object: &Object) -> Option<String> {
-    serde_json::from_slice::<Bare>(object.json()).ok().map(|object| object.metadata.uid)
+    serde_json::from_slice::<MetadataOnly>(object.json()).ok().map(|object| object.metadata.uid)
 }
 
 impl<'a> DirectSync<'a> {
@@ -89,7 +89,7 @@ impl<'a> DirectSync<'a> {
         Self { node, cache_factory, changed, watched, polled, last_synced }
     }
 
-    fn watch(&self, kind: &'static Kind, scope: Scope) -> Watched {
+    fn watch<K>(&self, kind: &'static Kind, scope: Scope<K>) -> Watched {
         let cache = self.cache_factory.cache_with(scope, |_, json| Item::decode(kind, json).map(Some));
         let changed = self.changed.clone();
         Watched { _subscription: cache.subscribe(move |_| changed.notify_one()), cache }
@@ -135,7 +135,7 @@ impl<'a> DirectSync<'a> {
             }
             for id in new {
                 let kind = resource::built_in_kind(id.resource()).ok_or_else(|| format!("{id} is of no known kind"))?;
-                if [&SECRET, &CONFIG_MAP, &NODE].contains(&kind) {
+                if [&*SECRET, &*CONFIG_MAP, &*NODE].contains(&kind) {
                     self.watched.insert(id.clone(), self.watch(kind, Scope::one(kind, &id.key())));
                 } else {
                     let item = self.get(kind, &id.key()).await.map_err(|error| format!("reading {id}: {error}"))?;
@@ -157,7 +157,7 @@ impl<'a> DirectSync<'a> {
 
     /// Falls back to the copy for an object that the node may not read.
     async fn get(&self, kind: &Kind, key: &ObjectKey) -> Result<Option<Item>, ApiError> {
-        match self.node.upstream.cluster().call(Call::get(kind, kind.object_path(key))).await {
+        match self.node.upstream.cluster().call(ApiRequest::get(kind, key)?).await {
             Ok(json) => Ok(Some(Item::decode(kind, &json)?)),
             Err(ApiError::NotFound(_) | ApiError::KindMissing(_)) => Ok(None),
             // A claim is retried instead: the node authorizer takes a moment to grant the claim of a new pod.
@@ -197,7 +197,7 @@ impl<'a> DirectSync<'a> {
             return Ok(());
         }
         // Not from the cache, because the watch of the pods may have reached a restored cluster before that of the Node.
-        let live_node = self.node.upstream.cluster().get::<Bare>(&NODE, &node_id.key()).await?;
+        let live_node = self.node.upstream.cluster().get::<MetadataOnly>(&NODE, &node_id.key()).await?;
         if live_node.as_ref().is_some_and(|node| !self.may_be_restoring(node)) {
             return Ok(());
         }
@@ -212,7 +212,7 @@ impl<'a> DirectSync<'a> {
         Ok(())
     }
 
-    fn may_be_restoring(&self, live_node: &Bare) -> bool {
+    fn may_be_restoring(&self, live_node: &MetadataOnly) -> bool {
         let origins = self.origins();
         // The hub leaves an EdgeSync's old origin beside its new one for as long as a restore is under way.
         let edge_syncs: BTreeSet<&str> = origins.iter().map(|origin| &*origin.sync).collect();

@@ -4,7 +4,6 @@
 
 use std::collections::BTreeSet;
 
-use http::Method;
 use k8s_openapi::api::authentication::v1::{BoundObjectReference, TokenRequest, TokenRequestSpec};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -24,9 +23,9 @@ use crate::{
         resource::SERVICE_ACCOUNT,
     },
     k8s::{
-        cluster::Call,
         error::{ApiError, ErrorClass},
         key::ObjectKey,
+        request::ApiRequest,
     },
     util::jitter::jittered,
 };
@@ -151,8 +150,8 @@ pub async fn run_prefetcher(node: &Node) {
 
 async fn fetch(node: &Node, key: TokenKey) -> Result<(), ApiError> {
     let request = TokenRequest { spec: key.spec(), ..TokenRequest::default() };
-    let path = SERVICE_ACCOUNT.object_path(&key.account) + "/token";
-    let response = node.upstream.cluster().call(Call::with_body(&SERVICE_ACCOUNT, Method::POST, path, &request)?).await;
+    let request = ApiRequest::create_subresource(&SERVICE_ACCOUNT, &key.account, "token", &request)?;
+    let response = node.upstream.cluster().call(request).await;
     let response = response.inspect_err(|error| tracing::debug!(pod = key.pod, %error, "cannot get a token"))?;
     node.tokens.save(&node.store, key, response.as_bytes());
     Ok(())

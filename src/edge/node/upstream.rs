@@ -12,7 +12,7 @@ use super::{Node, auth::Authenticator, store::Note};
 use crate::{
     daemon::metrics::Metrics,
     k8s::{
-        cluster::{Call, Cluster},
+        cluster::Cluster,
         error::ApiError,
         key::ObjectKey,
         kind::{LEASE, NODE},
@@ -125,7 +125,7 @@ pub async fn run_prober(node: &Node) {
             continue;
         }
         // Saved for outages, because some clients do not start without /version.
-        if let Ok(version) = upstream.cluster().call(Call::get(&NODE, "/version".into())).await {
+        if let Ok(version) = upstream.cluster().get_path(&NODE, "/version").await {
             node.store.set_note(Note::ServerVersion, version);
         }
         upstream.set(Connectivity::Up);

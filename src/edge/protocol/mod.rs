@@ -1,4 +1,4 @@
-//! The protocol between a node and the hub. docs/edge-formats.md specifies it.
+//! The protocol between a node and the hub. docs/reference/formats.md specifies it.
 //!
 //! ```text
 //! node                                hub
@@ -22,11 +22,10 @@ mod tests;
 
 use std::{collections::BTreeMap, time::Duration};
 
-use prost::{Enumeration, Message};
-use serde::{Deserialize, Serialize};
-
 pub use delta::Delta;
 pub use dial::{ClientCertificate, HubStream, dial};
+use prost::{Enumeration, Message};
+use serde::{Deserialize, Serialize};
 
 /// The hub's end of a connection. The dialling end is a [`HubStream`].
 pub type AcceptedStream = tokio_rustls::server::TlsStream<tokio::net::TcpStream>;

@@ -3,5 +3,4 @@
 pub mod connectivity;
 pub mod history;
 pub mod node_condition;
-pub mod node_patch;
 pub mod outages;

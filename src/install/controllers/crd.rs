@@ -15,8 +15,8 @@ use crate::{
     k8s::{
         cache::{CrdState, Scope, list},
         error::ApiError,
-        kind::OUR_KINDS,
-        view::Bare,
+        kind::our_kinds,
+        view::MetadataOnly,
     },
     operator::Operator,
 };
@@ -30,7 +30,8 @@ pub struct CrdReconciler<'a> {
 
 impl Reconciler for CrdReconciler<'_> {
     const NAME: &'static str = "crd";
-    const CONCURRENCY: usize = OUR_KINDS.len();
+    /// Deleting `crds/` terminates all the CRDs at once.
+    const CONCURRENCY: usize = 6;
     /// The CRD's name, such as `subnetpools.moorline.dev`.
     type Key = String;
 
@@ -45,10 +46,10 @@ impl Reconciler for CrdReconciler<'_> {
 
     async fn reconcile(&self, crd: String) -> Result<Action, ReconcileError> {
         let cluster = &self.operator.cluster;
-        let Some(kind) = OUR_KINDS.into_iter().find(|kind| kind.to_string() == crd) else {
+        let Some(kind) = our_kinds().into_iter().find(|kind| kind.to_string() == crd) else {
             return Ok(Action::AwaitChange);
         };
-        let objects = match list::<Bare>(cluster, &Scope::all(kind).metadata_only()).await {
+        let objects = match list::<MetadataOnly, _>(cluster, &Scope::all(kind).metadata_only()).await {
             Err(ApiError::CrdsMissing) => return Ok(Action::AwaitChange),
             objects => objects?,
         };
@@ -61,7 +62,7 @@ impl Reconciler for CrdReconciler<'_> {
 }
 
 /// The objects to remove the finalizers from, or `None` if the CRD is not terminating.
-fn plan(crd: &CrdState, mut objects: Vec<Bare>) -> Option<Vec<Bare>> {
+fn plan(crd: &CrdState, mut objects: Vec<MetadataOnly>) -> Option<Vec<MetadataOnly>> {
     if !matches!(crd, CrdState::Terminating { .. }) {
         return None;
     }
@@ -75,8 +76,8 @@ mod tests {
     use super::*;
     use crate::k8s::view::Meta;
 
-    fn object(deleting: bool) -> Bare {
-        Bare { metadata: Meta { deleting, ..Meta::default() } }
+    fn object(deleting: bool) -> MetadataOnly {
+        MetadataOnly { metadata: Meta { deleting, ..Meta::default() } }
     }
 
     #[test]

@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use k8s_openapi::{Metadata, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use kube::api::Patch;
 use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -12,7 +13,7 @@ use crate::{
     controller::{
         Queue, Watch,
         conditions::ConditionUpdate,
-        writer::{MetadataPatch, PatchType, Writer},
+        writer::{MetadataPatch, Writer},
     },
     k8s::{
         cache::{Cache, CacheFactory, Scope, View},
@@ -20,7 +21,7 @@ use crate::{
         key::ObjectKey,
         kind::{self, Kind},
         owner::{self, Identity},
-        view::{Bare, Meta},
+        view::{Meta, MetadataOnly},
     },
     settings::config_key,
 };
@@ -62,7 +63,7 @@ impl<K: Ownable> OwnedObject<K> {
         let cache = cache_factory.cache_with(Scope::one(kind, &key), |_, json| {
             let mut object: K = serde_json::from_str(json)?;
             object.metadata_mut().managed_fields = None;
-            Ok(Some(Cached { meta: serde_json::from_str::<Bare>(json)?.metadata, object }))
+            Ok(Some(Cached { meta: serde_json::from_str::<MetadataOnly>(json)?.metadata, object }))
         });
         Self { key, cache, last_seen: Mutex::default() }
     }
@@ -184,7 +185,7 @@ impl<K: Ownable> OwnedObject<K> {
         let stored: K = serde_json::from_str(&response)?;
         let annotations = Some([(APPLIED_HASH.into(), applied_hash(desired, &stored)?)].into());
         let metadata = ObjectMeta { annotations, uid: stored.metadata().uid.clone(), ..ObjectMeta::default() };
-        writer.patch(&self.cache, &self.key, PatchType::Merge, &MetadataPatch { metadata }).await
+        writer.patch(&self.cache, &self.key, &Patch::Merge(MetadataPatch { metadata })).await
     }
 }
 

@@ -4,11 +4,11 @@ use super::{Grant, Grantee, OWN, READ, named_rule, rule};
 use crate::{
     controller::election::LEASE_NAME,
     install::{DNS_SERVICE, HUB_SERVICE, OPERATOR},
-    k8s::kind::{GROUP, OUR_KINDS},
+    k8s::kind::{GROUP, our_kinds},
 };
 
 pub fn grants() -> Vec<Grant> {
-    let crds = OUR_KINDS.map(ToString::to_string);
+    let crds = our_kinds().map(ToString::to_string);
     vec![Grant {
         name: "moorline-operator",
         to: Grantee::Operator,
@@ -22,8 +22,7 @@ pub fn grants() -> Vec<Grant> {
                 &["get"],
             ),
             named_rule("", "namespaces", &["kube-system"], READ),
-            // A repeated Event is patched, to count it in a series.
-            rule("events.k8s.io", &["events"], &["create", "patch"]),
+            rule("events.k8s.io", &["events"], &["create"]),
         ],
         in_own_namespace: vec![
             rule("coordination.k8s.io", &["leases"], &["create"]),

@@ -1,17 +1,17 @@
 //! The requests that an uninstall sends. A missing object or CRD is no error, so an uninstall can be run again.
 
-use http::Method;
+use kube::api::{DeleteParams, Patch};
 use serde::Serialize;
 
 use crate::{
-    controller::writer::PatchType,
     k8s::{
         cache::{Scope, list},
-        cluster::{Call, Cluster},
+        cluster::Cluster,
         error::ApiError,
         key::ObjectKey,
         kind::{self, Kind},
-        view::{Bare, Meta, MoorlineConfig},
+        request::ApiRequest,
+        view::{Meta, MetadataOnly, MoorlineConfig},
     },
     settings::config_key,
 };
@@ -30,22 +30,22 @@ impl Client<'_> {
         }
     }
 
-    pub async fn list(&self, scope: Scope) -> Result<Vec<Meta>, ApiError> {
-        match list::<Bare>(self.cluster, &scope.metadata_only()).await {
+    pub async fn list<K>(&self, scope: Scope<K>) -> Result<Vec<Meta>, ApiError> {
+        match list::<MetadataOnly, _>(self.cluster, &scope.metadata_only()).await {
             Err(ApiError::CrdsMissing) => Ok(Vec::new()),
             objects => Ok(objects?.into_iter().map(|object| object.metadata).collect()),
         }
     }
 
     pub async fn patch(&self, kind: &Kind, key: &ObjectKey, patch: &impl Serialize) -> Result<(), ApiError> {
-        self.write(PatchType::Merge.call(kind, kind.object_path(key), patch)?).await
+        self.write(ApiRequest::patch(kind, key, &Patch::Merge(patch))?).await
     }
 
     pub async fn delete(&self, kind: &Kind, key: &ObjectKey) -> Result<(), ApiError> {
-        self.write(Call { method: Method::DELETE, ..Call::get(kind, kind.object_path(key)) }).await
+        self.write(ApiRequest::delete(kind, key, &DeleteParams::default())?).await
     }
 
-    pub async fn write(&self, call: Call<'_>) -> Result<(), ApiError> {
+    pub async fn write(&self, call: ApiRequest<'_>) -> Result<(), ApiError> {
         if self.dry_run {
             return Ok(());
         }

@@ -11,22 +11,22 @@ pub(super) mod signal;
 use std::time::Duration;
 
 use client::Client;
-use k8s_openapi::api::core::v1::NodeCondition;
-use serde::Deserialize;
-use serde_json::json;
+use k8s_openapi::api::core::{v1 as corev1, v1::NodeCondition};
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::{AGENT, finalizers, pod};
 use crate::{
-    api::DeletionPolicy,
-    controller::{conditions::EDGE_SYNCED, election, events, writer::PatchType},
+    api::{DeletionPolicy, DnsConfig, MoorlineConfigSpec},
+    controller::{conditions::EDGE_SYNCED, election, events},
     k8s::{
-        cache::{Scope, list},
+        cache::{Scope, ViewOf, list},
         cluster::Cluster,
         error::ApiError,
         key::ObjectKey,
         kind::{self, Kind},
         owner::MANAGED_BY,
+        patch::{AnnotationsPatch, NodeConditionChange, PatchMetadata, patch_node_status},
         view::Meta,
     },
     settings::config_key,
@@ -35,6 +35,11 @@ use crate::{
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// An operator that runs without leader election holds no lease, so it can only be given time to acknowledge.
 const ACKNOWLEDGEMENT_WAIT: Duration = Duration::from_secs(3);
+
+#[derive(Serialize)]
+struct SpecPatch<Spec> {
+    spec: Spec,
+}
 
 pub struct Options {
     pub keep_records: bool,
@@ -94,15 +99,15 @@ impl Uninstall<'_> {
         }
 
         let ours = |kind: &Kind| Scope::all(kind).in_namespace(Some(&self.cluster.namespace)).with_labels(&our_label);
-        for kind in [&kind::DAEMON_SET, &kind::SERVICE, &kind::CONFIG_MAP, &kind::SECRET] {
+        for kind in [&*kind::DAEMON_SET, &*kind::SERVICE, &*kind::CONFIG_MAP, &*kind::SECRET] {
             self.force_delete(kind, ours).await?;
         }
         self.wait_for_agents_to_exit().await?;
-        for kind in [&kind::SUBNET_LEASE, &kind::SUBNET_POOL] {
+        for kind in [&*kind::SUBNET_LEASE, &*kind::SUBNET_POOL] {
             self.force_delete(kind, Scope::all).await?;
         }
         self.force_delete(&kind::LEASE, ours).await?;
-        for kind in [&kind::ADMISSION_POLICY_BINDING, &kind::ADMISSION_POLICY] {
+        for kind in [&*kind::ADMISSION_POLICY_BINDING, &*kind::ADMISSION_POLICY] {
             self.force_delete(kind, |kind| Scope::one(kind, &ObjectKey::global(AGENT)).with_labels(&our_label)).await?;
         }
         self.remove_edge_conditions().await?;
@@ -119,7 +124,7 @@ impl Uninstall<'_> {
     /// With the wrong namespace, the cluster-scoped objects would be deleted while the agents keep running.
     async fn check_namespace(&self, our_label: &str) -> Result<(), Error> {
         let mut namespaces = Vec::new();
-        for kind in [&kind::LEASE, &kind::DAEMON_SET, &kind::SERVICE] {
+        for kind in [&*kind::LEASE, &*kind::DAEMON_SET, &*kind::SERVICE] {
             let objects = self.client().list(Scope::all(kind).with_labels(our_label)).await?;
             namespaces.extend(objects.into_iter().map(|object| object.key.namespace));
         }
@@ -132,7 +137,12 @@ impl Uninstall<'_> {
     }
 
     async fn retain_records(&self) -> Result<(), ApiError> {
-        let patch = json!({"spec": {"deletionPolicy": DeletionPolicy::Retain}});
+        #[derive(Serialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Spec {
+            deletion_policy: DeletionPolicy,
+        }
+        let patch = SpecPatch { spec: Spec { deletion_policy: DeletionPolicy::Retain } };
         for provider in self.client().list(Scope::all(&kind::DNS_PROVIDER)).await? {
             (self.announce)(&format!("keep the records of {}", describe(&kind::DNS_PROVIDER, &provider)));
             self.client().patch(&kind::DNS_PROVIDER, &provider.key, &patch).await?;
@@ -146,7 +156,8 @@ impl Uninstall<'_> {
             return Ok(());
         }
         (self.announce)("stop creating DnsBindings from annotations");
-        let patch = json!({"spec": {"dns": {"annotations": []}}});
+        let dns = Some(DnsConfig { annotations: Some(Vec::new()), ..DnsConfig::default() });
+        let patch = SpecPatch { spec: MoorlineConfigSpec { dns, ..MoorlineConfigSpec::default() } };
         self.client().patch(&kind::MOORLINE_CONFIG, &config_key(), &patch).await
     }
 
@@ -190,7 +201,8 @@ impl Uninstall<'_> {
         if self.options.dry_run {
             return Ok(());
         }
-        let patch = json!({"metadata": {"annotations": {signal::ANNOTATION: "true"}}});
+        let annotations = [(signal::ANNOTATION, Some("true".into()))].into();
+        let patch = AnnotationsPatch { metadata: PatchMetadata { annotations, ..PatchMetadata::default() } };
         self.client().patch(&kind::MOORLINE_CONFIG, &config_key(), &patch).await?;
         let started = Instant::now();
         loop {
@@ -234,15 +246,17 @@ impl Uninstall<'_> {
         struct Status {
             conditions: Vec<NodeCondition>,
         }
-        let mut nodes = list::<Node>(self.cluster, &Scope::all(&kind::NODE)).await?;
+        impl ViewOf<corev1::Node> for Node {}
+        let mut nodes = list::<Node, _>(self.cluster, &Scope::all(&kind::NODE)).await?;
         nodes.retain(|node| node.status.conditions.iter().any(|condition| condition.type_ == EDGE_SYNCED));
         if !nodes.is_empty() {
             (self.announce)(&format!("remove the condition {EDGE_SYNCED} from {} of the Nodes", nodes.len()));
         }
-        let patch = json!({"status": {"conditions": [{"type": EDGE_SYNCED, "$patch": "delete"}]}});
+        let removal = NodeConditionChange::remove(EDGE_SYNCED);
         for node in nodes {
-            let path = kind::NODE.object_path(&node.metadata.key) + "/status";
-            self.client().write(PatchType::Strategic.call(&kind::NODE, path, &patch)?).await?;
+            self.client()
+                .write(patch_node_status(&node.metadata.key, PatchMetadata::default(), Some(&removal))?)
+                .await?;
         }
         Ok(())
     }

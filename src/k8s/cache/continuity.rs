@@ -1,7 +1,7 @@
 //! Decides whether a watch may go on from where the last one ended.
 //!
 //! After a restore of etcd the API server accepts a resource version from the lost history, and silently skips
-//! whatever has been written under the same numbers since. Nothing in its answers shows that. But a restore takes
+//! whatever has been written under the same numbers since. Nothing in its responses shows that. But a restore takes
 //! the API server down, so it breaks every watch. A watch is therefore resumed only if its predecessor ran for its
 //! whole time, a moment ago. After any other end the objects are listed again.
 
@@ -16,29 +16,29 @@ const REMEMBER_IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
 
 pub struct Continuity {
     /// When the server was last known to hold the history that was listed. `None` after a break.
-    confirmed: Option<Instant>,
+    confirmed_at: Option<Instant>,
     /// When the last watch broke, and how long it had been silent by then.
     last_break: Option<(Instant, Duration)>,
-    /// A load balancer cuts connections that are silent for this long; and when that was seen.
+    /// How long a connection was silent before a load balancer cut it, and when that happened.
     idle_timeout: Option<(Duration, Instant)>,
 }
 
 impl Continuity {
     pub fn new() -> Self {
-        Self { confirmed: None, last_break: None, idle_timeout: None }
+        Self { confirmed_at: None, last_break: None, idle_timeout: None }
     }
 
     pub fn listed(&mut self, now: Instant) {
-        self.confirmed = Some(now);
+        self.confirmed_at = Some(now);
     }
 
-    /// A server that answers 429 is up, so waiting for it is no gap.
+    /// A server that answers 429 is up, so the time spent waiting for it cannot hide a restore.
     pub fn throttled(&mut self, now: Instant) {
-        self.confirmed = self.confirmed.and(Some(now));
+        self.confirmed_at = self.confirmed_at.and(Some(now));
     }
 
     pub fn failed(&mut self) {
-        (self.confirmed, self.last_break) = (None, None);
+        (self.confirmed_at, self.last_break) = (None, None);
     }
 
     /// How long the next watch is to run. Behind a load balancer that cuts idle connections it ends before it would
@@ -60,15 +60,15 @@ impl Continuity {
         {
             self.idle_timeout = Some((silence, now));
         }
-        self.confirmed.is_some_and(|confirmed| now - confirmed < LONGEST_GAP)
+        self.confirmed_at.is_some_and(|confirmed_at| now - confirmed_at < LONGEST_GAP)
     }
 
     /// `due` is when the server was to end the watch. A connection that is found broken may have been so for long.
     pub fn ended(&mut self, now: Instant, due: Instant, last_heard: Instant, is_broken: bool) {
         if now >= due && !is_broken {
-            self.confirmed = Some(due);
+            self.confirmed_at = Some(due);
         } else {
-            (self.confirmed, self.last_break) = (None, Some((now, now - last_heard)));
+            (self.confirmed_at, self.last_break) = (None, Some((now, now - last_heard)));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Tells the deletions that a user asked for from those that follow from deleting a whole CRD.
+//! Distinguishes the deletions that a user asked for from those that follow from deleting a whole CRD.
 
 use std::time::Duration;
 
@@ -7,16 +7,21 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::scope::METADATA;
 use crate::k8s::{
-    cluster::{Call, Cluster},
+    cluster::Cluster,
     error::ApiError,
     key::ObjectKey,
     kind::{CRD, Kind},
+    request::ApiRequest,
 };
 
 /// How long a restore is given to bring objects back, before their absence counts as a deletion.
 pub const RESTORE_GRACE: Duration = Duration::from_secs(600);
+
+/// When the grace for a restore ends that began at `start`, which is usually when an object was created.
+pub fn end_of_restore_grace(start: Timestamp) -> Timestamp {
+    start.checked_add(RESTORE_GRACE).unwrap_or(Timestamp::MAX)
+}
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum CrdState {
@@ -34,14 +39,14 @@ pub enum CrdState {
 }
 
 impl CrdState {
-    /// A watch would not do: it may lag behind the deletions that are to be explained.
+    /// Asks the API server directly, because a watch of the CRD may lag behind the deletions of its objects.
     pub async fn read(cluster: &Cluster, kind: &Kind) -> Result<Self, ApiError> {
         #[derive(Deserialize)]
         struct Crd {
             metadata: ObjectMeta,
         }
-        let path = CRD.object_path(&ObjectKey::global(kind.to_string()));
-        let metadata = match cluster.call(Call { accept: METADATA, ..Call::get(&CRD, path) }).await {
+        let request = ApiRequest::get_metadata(&CRD, &ObjectKey::global(kind.to_string()))?;
+        let metadata = match cluster.call(request).await {
             Ok(json) => serde_json::from_str::<Crd>(&json)?.metadata,
             Err(ApiError::NotFound(_)) => return Ok(Self::Absent),
             Err(error) => return Err(error),
@@ -59,7 +64,7 @@ impl CrdState {
 /// What a watch knows about the CRD of its kind.
 #[derive(Clone, Default)]
 pub struct CrdHistory {
-    pub present: CrdState,
+    pub current: CrdState,
     /// The CRD as it was when the cached objects were listed.
     listed_under: CrdState,
     /// When the objects of a deleted CRD stop being retained.
@@ -69,16 +74,16 @@ pub struct CrdHistory {
 impl CrdHistory {
     /// Whether the CRD of the cached objects has been deleted, even if another has taken its place.
     pub fn was_deleted(&self) -> bool {
-        match (&self.listed_under, &self.present) {
+        match (&self.listed_under, &self.current) {
             (_, CrdState::Absent | CrdState::Terminating { .. }) => true,
             (CrdState::Unknown, _) | (_, CrdState::Unknown) => false,
             (then, now) => then != now,
         }
     }
 
-    /// An object whose own deletion began before the CRD's is still deleted on purpose.
+    /// Whether the deletion of the CRD is why an object is deleted. If the object's deletion began first, it is not.
     pub fn explains_deletion(&self, object_deleted: Option<Timestamp>) -> bool {
-        match (&self.present, object_deleted) {
+        match (&self.current, object_deleted) {
             (CrdState::Terminating { since }, Some(object_deleted)) => object_deleted >= *since,
             _ => self.was_deleted(),
         }
@@ -86,9 +91,9 @@ impl CrdHistory {
 
     pub fn finish_list(&mut self, now: Instant) {
         if self.was_deleted() {
-            self.retained_until = matches!(self.present, CrdState::Installed { .. }).then(|| now + RESTORE_GRACE);
+            self.retained_until = matches!(self.current, CrdState::Installed { .. }).then(|| now + RESTORE_GRACE);
         }
-        self.listed_under = self.present.clone();
+        self.listed_under = self.current.clone();
     }
 }
 
@@ -113,7 +118,7 @@ mod tests {
     fn only_a_deleted_crd_explains_a_deletion() {
         let at = |second| Timestamp::from_second(second).unwrap();
         let terminating = || CrdState::Terminating { since: at(10) };
-        for (listed_under, present, object_deleted, expected) in [
+        for (listed_under, current, object_deleted, expected) in [
             (installed("a"), installed("a"), Some(at(10)), false),
             (installed("a"), installed("b"), None, true),
             (installed("a"), CrdState::Absent, None, true),
@@ -123,17 +128,17 @@ mod tests {
             (CrdState::Unknown, installed("a"), None, false),
             (CrdState::Unknown, CrdState::Unknown, None, false),
         ] {
-            let history = CrdHistory { listed_under, present, retained_until: None };
-            let CrdHistory { listed_under, present, .. } = &history;
-            assert_eq!(history.explains_deletion(object_deleted), expected, "{listed_under:?} to {present:?}");
+            let history = CrdHistory { listed_under, current, retained_until: None };
+            let CrdHistory { listed_under, current, .. } = &history;
+            assert_eq!(history.explains_deletion(object_deleted), expected, "{listed_under:?} to {current:?}");
         }
     }
 
     #[test]
     fn the_grace_runs_from_the_return_of_the_crd() {
         let (mut history, start) = (CrdHistory::default(), Instant::now());
-        let mut list = |present, minute: u64| {
-            history.present = present;
+        let mut list = |current, minute: u64| {
+            history.current = current;
             history.finish_list(start + Duration::from_secs(60 * minute));
             history.retained_until.map(|until| (until - start).as_secs() / 60)
         };

@@ -1,5 +1,5 @@
-//! Takes one page of a list as it arrives, and hands on each object when that is whole.
-//! So a page of bulky objects needs the memory of a few of them.
+//! Parses one page of a list as it arrives, and passes on each object as soon as it is complete.
+//! A page of large objects therefore needs only the memory of a few of them.
 
 use serde::{Deserialize, de::Error};
 use serde_json::value::RawValue;
@@ -12,82 +12,86 @@ pub struct PageMetadata {
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Place {
+enum Position {
     #[default]
     Start,
-    AmongFields,
-    AmongItems,
+    InObject,
+    InItems,
     End,
 }
 
 #[derive(Default)]
 pub struct Page {
     unread: Vec<u8>,
-    /// Doubles while a value is incomplete, so that a large one is not scanned again for each piece.
-    worth_reading: usize,
-    place: Place,
+    /// Parsing waits until `unread` is this long. The length doubles while a value is incomplete, so that a large
+    /// value is not scanned again for each chunk.
+    parse_at_length: usize,
+    position: Position,
     metadata: PageMetadata,
 }
 
-type Outcome<T> = serde_json::Result<T>;
-
 impl Page {
-    pub fn push(&mut self, piece: &[u8], each: &mut impl FnMut(&str) -> Outcome<()>) -> Outcome<()> {
-        self.unread.extend_from_slice(piece);
-        if self.unread.len() < self.worth_reading { Ok(()) } else { self.read(each) }
+    pub fn push(
+        &mut self,
+        chunk: &[u8],
+        each: &mut impl FnMut(&str) -> serde_json::Result<()>,
+    ) -> serde_json::Result<()> {
+        self.unread.extend_from_slice(chunk);
+        if self.unread.len() < self.parse_at_length { Ok(()) } else { self.read(each) }
     }
 
-    pub fn finish(mut self, each: &mut impl FnMut(&str) -> Outcome<()>) -> Outcome<PageMetadata> {
+    pub fn finish(mut self, each: &mut impl FnMut(&str) -> serde_json::Result<()>) -> serde_json::Result<PageMetadata> {
         self.read(each)?;
-        if self.place == Place::End { Ok(self.metadata) } else { Err(Error::custom("it is not a whole list")) }
+        if self.position == Position::End { Ok(self.metadata) } else { Err(Error::custom("it is not a whole list")) }
     }
 
-    fn read(&mut self, each: &mut impl FnMut(&str) -> Outcome<()>) -> Outcome<()> {
+    fn read(&mut self, each: &mut impl FnMut(&str) -> serde_json::Result<()>) -> serde_json::Result<()> {
         let mut rest = &self.unread[..];
         loop {
-            rest = past(b',', rest).unwrap_or(rest);
-            (self.place, rest) = match self.place {
-                Place::Start if let Some(after) = past(b'{', rest) => (Place::AmongFields, after),
-                Place::AmongFields if let Some(after) = past(b'}', rest) => (Place::End, after),
-                Place::AmongItems if let Some(after) = past(b']', rest) => (Place::AmongFields, after),
-                Place::AmongItems if let Some((item, after)) = value(rest) => {
+            rest = skip(b',', rest).unwrap_or(rest);
+            (self.position, rest) = match self.position {
+                Position::Start if let Some(after) = skip(b'{', rest) => (Position::InObject, after),
+                Position::InObject if let Some(after) = skip(b'}', rest) => (Position::End, after),
+                Position::InItems if let Some(after) = skip(b']', rest) => (Position::InObject, after),
+                Position::InItems if let Some((item, after)) = value(rest) => {
                     each(item)?;
-                    (Place::AmongItems, after)
+                    (Position::InItems, after)
                 }
-                Place::AmongFields if let Some((name, after)) = field_name(rest) => match (name, past(b'[', after)) {
-                    (r#""items""#, Some(after)) => (Place::AmongItems, after),
+                Position::InObject if let Some((name, after)) = field_name(rest) => match (name, skip(b'[', after)) {
+                    (r#""items""#, Some(after)) => (Position::InItems, after),
                     _ => {
                         let Some((json, after)) = value(after) else { break };
                         if name == r#""metadata""# {
                             self.metadata = serde_json::from_str(json)?;
                         }
-                        (Place::AmongFields, after)
+                        (Position::InObject, after)
                     }
                 },
                 _ => break,
             };
         }
         self.unread.drain(..self.unread.len() - rest.len());
-        self.worth_reading = 2 * self.unread.len();
+        self.parse_at_length = 2 * self.unread.len();
         Ok(())
     }
 }
 
-fn past(mark: u8, text: &[u8]) -> Option<&[u8]> {
-    text.trim_ascii_start().strip_prefix(&[mark])
+/// What follows `byte`, if the text starts with it.
+fn skip(byte: u8, text: &[u8]) -> Option<&[u8]> {
+    text.trim_ascii_start().strip_prefix(&[byte])
 }
 
-/// The first value and what follows it. `None` unless something does, since a number might go on.
+/// The first JSON value and what follows it. `None` if nothing follows, since a number might have more digits.
 fn value(text: &[u8]) -> Option<(&str, &[u8])> {
     let mut values = serde_json::Deserializer::from_slice(text).into_iter::<&RawValue>();
     let value = values.next()?.ok()?;
     Some((value.get(), text.get(values.byte_offset()..).filter(|rest| !rest.is_empty())?))
 }
 
-/// The name is in its quotes.
+/// The name of the first field, in its quotes, and what follows its colon.
 fn field_name(text: &[u8]) -> Option<(&str, &[u8])> {
     let (name, after) = value(text)?;
-    Some((name, past(b':', after)?))
+    Some((name, skip(b':', after)?))
 }
 
 #[cfg(test)]
@@ -96,17 +100,17 @@ mod tests {
 
     use super::*;
 
-    fn read(pieces: &mut dyn Iterator<Item = &[u8]>) -> Outcome<(Vec<Value>, String)> {
+    fn read(chunks: &mut dyn Iterator<Item = &[u8]>) -> serde_json::Result<(Vec<Value>, String)> {
         let (mut page, mut items) = (Page::default(), Vec::new());
         let mut each = |item: &str| serde_json::from_str(item).map(|item| items.push(item));
-        for piece in pieces {
-            page.push(piece, &mut each)?;
+        for chunk in chunks {
+            page.push(chunk, &mut each)?;
         }
         page.finish(&mut each).map(|metadata| (items, metadata.r#continue))
     }
 
     #[test]
-    fn a_list_reads_the_same_in_pieces_of_any_size_and_never_when_it_is_cut_short() {
+    fn only_a_complete_list_parses_whatever_the_chunk_size() {
         let items = [json!({"items": [1], "metadata": {"continue": "no"}}), json!({"a": "é]},\"\u{1}", "b": -1.5e30})];
         let sorted = json!({"count": 12345, "items": items, "metadata": {"continue": "next"}});
         let metadata_first = format!(r#"{{"metadata":{{"continue":"next"}},"items":{}}}"#, json!(items));
@@ -120,11 +124,15 @@ mod tests {
     }
 
     #[test]
-    fn no_items_may_be_null_and_what_is_no_list_is_refused() {
+    fn items_may_be_null() {
         assert_eq!(
             read(&mut [&br#"{"items":null,"metadata":{}}"#[..]].into_iter()).unwrap().0,
             [(); 0].map(Value::from)
         );
+    }
+
+    #[test]
+    fn other_text_is_refused() {
         for text in ["", "<html>", "[]", r#"{"items":[{"a":}]}"#] {
             assert!(read(&mut [text.as_bytes()].into_iter()).is_err(), "{text}");
         }

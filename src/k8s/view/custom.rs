@@ -3,13 +3,13 @@ use serde_json::value::RawValue;
 
 use super::Meta;
 
-/// One of our resources. It always decodes, so that a bad one can be told what is wrong with it.
+/// One of Moorline's resources. It decodes even if its spec does not, so that its status can say what is wrong.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Custom<Spec, Status> {
     pub meta: Meta,
     /// The error is a message for the `Ready` condition.
     pub spec: Result<Spec, String>,
-    /// The default if it is absent or unreadable.
+    /// The default if the status is absent or unreadable.
     pub status: Status,
 }
 
@@ -27,10 +27,10 @@ where
         }
         let Parts { metadata, spec, status } = Parts::deserialize(deserializer)?;
         let spec = serde_json::from_str(spec.as_deref().map_or("{}", RawValue::get)).map_err(|error| {
-            format!("The spec cannot be read: {error}. Mend it, or upgrade Moorline if a later release wrote it.")
+            format!("The spec cannot be read: {error}. Fix it, or upgrade Moorline if a later release wrote it.")
         });
         let status = status.and_then(|status| serde_json::from_str(status.get()).ok()).unwrap_or_default();
-        // A copy has none of the spare room that its lists got while they were read.
+        // Cloning drops the spare capacity that the vectors got while they were decoded.
         Ok(Self { meta: metadata, spec, status }.clone())
     }
 }

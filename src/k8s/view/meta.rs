@@ -13,7 +13,7 @@ use crate::k8s::{
     selector::{Annotations, Labels},
 };
 
-/// An object's metadata, less its managed fields and kubectl's copy of its manifest.
+/// An object's metadata, without its managed fields and kubectl's copy of its manifest.
 ///
 /// It holds the resource version, so a view with a `Meta` differs after every write to the object.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -33,7 +33,7 @@ pub struct Meta {
 
 /// An object of which only the metadata is read.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
-pub struct Bare {
+pub struct MetadataOnly {
     pub metadata: Meta,
 }
 
@@ -63,7 +63,7 @@ impl From<Raw> for Meta {
             generation: raw.generation,
             created: raw.creation_timestamp.map(|time| time.0).unwrap_or_default(),
             deleting: raw.deletion_timestamp.is_some(),
-            // Collected from a map of known size, the list has no spare room.
+            // Collected from a map of known size, the list has no spare capacity.
             labels: raw.labels.into_iter().collect(),
             annotations: raw.annotations.into_iter().filter(is_kept).collect(),
             finalizers: raw.finalizers,

@@ -1,13 +1,14 @@
-//! The trimmed forms of objects that more than one third reads.
+//! Views: the trimmed forms in which objects are cached. These are the views that several components share.
 
 mod custom;
 mod meta;
 mod node;
 
 pub use custom::Custom;
-pub use meta::{Bare, Meta};
+pub use meta::{Meta, MetadataOnly};
 pub use node::Node;
 
+use super::cache::ViewOf;
 use crate::api;
 
 pub type DnsBinding = Custom<api::DnsBindingSpec, api::DnsBindingStatus>;
@@ -16,3 +17,12 @@ pub type EdgeSync = Custom<api::EdgeSyncSpec, api::EdgeSyncStatus>;
 pub type MoorlineConfig = Custom<api::MoorlineConfigSpec, api::MoorlineConfigStatus>;
 pub type SubnetLease = Custom<api::SubnetLeaseSpec, api::SubnetLeaseStatus>;
 pub type SubnetPool = Custom<api::SubnetPoolSpec, api::SubnetPoolStatus>;
+
+impl ViewOf<api::DnsBinding> for DnsBinding {}
+impl ViewOf<api::DnsProvider> for DnsProvider {}
+impl ViewOf<api::EdgeSync> for EdgeSync {}
+impl ViewOf<api::MoorlineConfig> for MoorlineConfig {}
+impl ViewOf<api::SubnetLease> for SubnetLease {}
+impl ViewOf<api::SubnetPool> for SubnetPool {}
+impl ViewOf<k8s_openapi::api::core::v1::Node> for Node {}
+impl<K> ViewOf<K> for MetadataOnly {}

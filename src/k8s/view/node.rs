@@ -6,17 +6,19 @@ use serde::Deserialize;
 
 use super::Meta;
 use crate::{
+    api::reasons::agent::NODE_CONDITION_PREFIX,
     k8s::{
         kind,
         owner::Identity,
         selector::{Annotations, Labels},
     },
     util::text::clipped,
-    wellknown::{agent_report, agent_report::AgentReport, flannel},
+    wellknown::{
+        agent_report::{self, AgentReport},
+        flannel,
+    },
 };
 
-/// Starts each reason that the agent gives in `NetworkUnavailable`.
-const AGENT_REASON_PREFIX: &str = "Moorline";
 const MAX_FAULT_BYTES: usize = 1024;
 
 /// A Node, with no field that a heartbeat changes.
@@ -28,7 +30,7 @@ pub struct Node {
     pub created: Timestamp,
     pub deleting: bool,
     pub labels: Labels,
-    /// Only flannel's.
+    /// Only flannel's annotations are kept.
     pub annotations: Annotations,
     pub pod_cidrs: Vec<IpNet>,
     pub internal_ips: Vec<IpAddr>,
@@ -99,7 +101,7 @@ impl From<Raw> for Node {
         let is_read = |(key, _): &(String, String)| key.starts_with(flannel::PREFIX);
         let pod_cidrs = spec.pod_cidrs.unwrap_or_else(|| spec.pod_cidr.into_iter().collect());
         let network = status.conditions.iter().find(|condition| condition.r#type == "NetworkUnavailable");
-        let agent_reason = network.and_then(|condition| condition.reason.strip_prefix(AGENT_REASON_PREFIX));
+        let agent_reason = network.and_then(|condition| condition.reason.strip_prefix(NODE_CONDITION_PREFIX));
         let agent_fault = match (network, agent_reason) {
             (Some(condition), Some(reason)) if condition.status != "False" => {
                 let (reason, message) = (clipped(reason, 64), clipped(&condition.message, MAX_FAULT_BYTES));
@@ -107,7 +109,7 @@ impl From<Raw> for Node {
             }
             _ => None,
         };
-        // flannel leaves the report of the agent that it has replaced.
+        // When flannel replaces the agent, the agent's last report stays on the Node and must be ignored.
         let runs_flannel = network.is_some_and(|condition| condition.reason.starts_with("Flannel"));
         let report = if runs_flannel { None } else { metadata.annotations.get(agent_report::ANNOTATION) };
         let agent_report = report.and_then(|text| AgentReport::parse(text)).map(Arc::new);
@@ -130,7 +132,7 @@ impl From<Raw> for Node {
             external_ips: addresses("ExternalIP"),
             ready: status.conditions.iter().any(|condition| condition.r#type == "Ready" && condition.status == "True"),
         };
-        // A copy has none of the spare room that its lists got as they grew.
+        // Cloning drops the spare capacity that the vectors got as they grew.
         node.clone()
     }
 }

@@ -18,7 +18,7 @@ use crate::{
     api::reasons::subnet::LeaseReason,
     controller::conditions::{self, ConditionUpdate},
     k8s::{
-        cache::RESTORE_GRACE,
+        cache::end_of_restore_grace,
         owner,
         view::{Node, SubnetLease},
     },
@@ -226,7 +226,7 @@ fn delete_leftover_claims(observed: &Observed) -> Decision<'static> {
     let Observed { entry, now, .. } = *observed;
     let mut requeue_after = None;
     for claim in entry.claims.values().filter(|claim| claim.is_ours()) {
-        let grace_end = claim.meta.created.checked_add(RESTORE_GRACE).unwrap_or(Timestamp::MAX);
+        let grace_end = end_of_restore_grace(claim.meta.created);
         let is_spared = entry.is_restored(claim) && now < grace_end && observed.validator().is_assignable(claim.subnet);
         if !is_spared {
             return Decision::Write(Write::DeleteClaim(claim.clone()));

@@ -19,7 +19,7 @@ use super::{
     allocator::{Observed, announced_addresses},
 };
 use crate::{
-    api::reasons::subnet::LeaseReason,
+    api::reasons::{agent::AgentReason, subnet::LeaseReason},
     controller::conditions::{self, CONNECTED},
     k8s::{
         selector::Selector,
@@ -33,18 +33,6 @@ use crate::{
 /// How long a new Node may be not Ready. Its kubelet turns Ready only some time after the agent has configured CNI.
 const JOIN_GRACE: Duration = Duration::from_secs(60);
 const MAX_MESSAGE_BYTES: usize = 2048;
-/// The reasons that an agent may report. A reason becomes a metric label, so a node must not be able to invent others.
-const AGENT_FAULTS: [LeaseReason; 9] = [
-    LeaseReason::NoSubnet,
-    LeaseReason::LeaseNotReady,
-    LeaseReason::NoUplink,
-    LeaseReason::MtuTooSmall,
-    LeaseReason::KernelError,
-    LeaseReason::RulesError,
-    LeaseReason::SysctlError,
-    LeaseReason::FileError,
-    LeaseReason::PluginMissing,
-];
 
 /// The conditions that will be written in the same status as `Connected`.
 pub struct OtherConditions<'a> {
@@ -233,8 +221,20 @@ fn local_problem(observed: &Observed, node: &Node, others: &OtherConditions) -> 
     shared_address(observed, node)
 }
 
+/// A reason becomes a metric label, so a node must not be able to invent one. An unknown reason becomes `AgentFault`.
 fn fault_reason(fault: &ReportedFault) -> LeaseReason {
-    fault.reason.parse().ok().filter(|reason| AGENT_FAULTS.contains(reason)).unwrap_or(LeaseReason::AgentFault)
+    match fault.reason.parse() {
+        Ok(AgentReason::NoSubnet) => LeaseReason::NoSubnet,
+        Ok(AgentReason::LeaseNotReady) => LeaseReason::LeaseNotReady,
+        Ok(AgentReason::NoUplink) => LeaseReason::NoUplink,
+        Ok(AgentReason::MtuTooSmall) => LeaseReason::MtuTooSmall,
+        Ok(AgentReason::KernelError) => LeaseReason::KernelError,
+        Ok(AgentReason::RulesError) => LeaseReason::RulesError,
+        Ok(AgentReason::SysctlError) => LeaseReason::SysctlError,
+        Ok(AgentReason::FileError) => LeaseReason::FileError,
+        Ok(AgentReason::PluginMissing) => LeaseReason::PluginMissing,
+        Ok(AgentReason::IsUp | AgentReason::ProbeError) | Err(_) => LeaseReason::AgentFault,
+    }
 }
 
 fn fault_message(fault: &ReportedFault) -> String {
@@ -259,7 +259,7 @@ fn state_from_report(observed: &Observed, report: &AgentReport) -> State {
     }
     if let Some(fault) = &report.fault {
         // An agent that cannot probe may still have a working network.
-        if fault.reason.parse() == Ok(LeaseReason::ProbeError) {
+        if fault.reason.parse() == Ok(AgentReason::ProbeError) {
             return State::Unknown(LeaseReason::ProbeError, fault_message(fault));
         }
         return State::False(fault_reason(fault), fault_message(fault));

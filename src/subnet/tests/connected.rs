@@ -2,7 +2,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::world::World;
 use crate::{
-    controller::{conditions, conditions::CONNECTED},
+    controller::conditions::{self, CONNECTED},
     subnet::views::Claim,
     wellknown::{
         agent_report::{AgentReport, ReportedFault},

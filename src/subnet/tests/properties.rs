@@ -4,7 +4,7 @@ use proptest::{prelude::*, test_runner::RngSeed};
 use super::world::World;
 use crate::{
     api::reasons::subnet::LeaseReason,
-    controller::{conditions, conditions::READY},
+    controller::conditions::{self, READY},
     k8s::view::Node,
     subnet::{
         allocator::ranges::{RangeIndex, overlap},

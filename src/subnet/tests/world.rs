@@ -11,7 +11,7 @@ use k8s_openapi::jiff::Timestamp;
 
 use crate::{
     api::{SubnetLeaseSpec, SubnetLeaseStatus, SubnetPoolStatus},
-    controller::{conditions, conditions::READY},
+    controller::conditions::{self, READY},
     k8s::{
         key::ObjectKey,
         kind,

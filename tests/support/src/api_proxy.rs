@@ -22,7 +22,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     TOKIO,
-    cluster::{Cluster, client_for},
+    cluster::{Cluster, client_for, plain_uri},
     control_plane::Login,
     ports,
 };
@@ -93,7 +93,7 @@ async fn forward(
     shared: Arc<Shared>,
     request: Request<Incoming>,
 ) -> Result<Response<UnsyncBoxBody<Bytes, Infallible>>, Box<dyn std::error::Error + Send + Sync>> {
-    let line = format!("{} {}", request.method(), request.uri());
+    let line = format!("{} {}", request.method(), plain_uri(&request.uri().to_string()));
     let fault = shared.fault.lock().unwrap()(&line);
     if let Some(code) = fault {
         let status = json!({"kind": "Status", "status": "Failure", "code": code, "message": format!("fault {} of the test's", fastrand::u32(..))});

@@ -246,7 +246,9 @@ impl Cluster {
         let entries = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
         entries
             .filter(|entry| text(&entry["user"]["username"]).ends_with(user))
-            .map(|e| format!("{} {} {}", text(&e["verb"]), text(&e["requestURI"]), e["responseStatus"]["code"]))
+            .map(|e| {
+                format!("{} {} {}", text(&e["verb"]), plain_uri(text(&e["requestURI"])), e["responseStatus"]["code"])
+            })
             .collect()
     }
 
@@ -292,4 +294,9 @@ pub fn text(value: &Value) -> &str {
 /// Empty if the value is not a list.
 pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
+}
+
+/// A request's URI without the empty query parts that kube leaves in it.
+pub fn plain_uri(uri: &str) -> String {
+    uri.replace("?&", "?").trim_end_matches('?').into()
 }

@@ -1,4 +1,4 @@
-//! A real node, set up as docs/edge-setup.md says.
+//! A real node, set up as docs/guides/edge.md says.
 
 use std::{fs, os::unix::fs::symlink, path::PathBuf};
 

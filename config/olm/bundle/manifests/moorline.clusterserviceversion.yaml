@@ -593,7 +593,6 @@ spec:
           - events
           verbs:
           - create
-          - patch
       - serviceAccountName: moorline-operator
         rules:
         - apiGroups:

@@ -1,6 +1,6 @@
 //! Reads and plans this node's flannel annotations, by which it announces how to reach its pods.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::net::IpAddr;
 
 use crate::{
     agent::{
@@ -8,14 +8,11 @@ use crate::{
         desired::is_unicast,
         family::Family,
     },
-    k8s::selector::Annotations,
+    k8s::{patch::AnnotationChanges, selector::Annotations},
     wellknown::flannel::{
         self, BACKEND_DATA, BACKEND_TYPE, BACKEND_V6_DATA, PREFIX, PUBLIC_IP, PUBLIC_IPV6, SUBNET_MANAGER,
     },
 };
-
-/// `None` removes the annotation.
-pub type Changes = BTreeMap<&'static str, Option<String>>;
 
 /// The annotations that the agent writes. flannel's other annotations belong to the user.
 pub const OWNED: [&str; 6] = [SUBNET_MANAGER, BACKEND_TYPE, BACKEND_DATA, BACKEND_V6_DATA, PUBLIC_IP, PUBLIC_IPV6];
@@ -66,11 +63,12 @@ fn overwrite(observed: &Annotations, family: Family) -> Option<IpAddr> {
     address
 }
 
-pub fn changes(observed: &Annotations, host: &HostStatus) -> Changes {
+pub fn changes(observed: &Annotations, host: &HostStatus) -> AnnotationChanges {
     if host.endpoints.is_empty() {
-        return Changes::new();
+        return AnnotationChanges::new();
     }
-    let mut changes = Changes::from([(SUBNET_MANAGER, Some("true".into())), (BACKEND_TYPE, Some(host.backend.into()))]);
+    let mut changes =
+        AnnotationChanges::from([(SUBNET_MANAGER, Some("true".into())), (BACKEND_TYPE, Some(host.backend.into()))]);
     for family in Family::BOTH {
         let (address, data) = match host.endpoints.iter().find(|endpoint| endpoint.family == family) {
             Some(endpoint) => {
@@ -96,7 +94,7 @@ pub fn changes(observed: &Annotations, host: &HostStatus) -> Changes {
 
 /// A dual-stack flannel acts on a peer's change only if both families have changed. So when just one family changes,
 /// the other's backend data gains or loses a leading space, which JSON ignores.
-fn touch_unchanged_family(observed: &Annotations, changes: &mut Changes) {
+fn touch_unchanged_family(observed: &Annotations, changes: &mut AnnotationChanges) {
     let has_changed = |family| changes.contains_key(address_key(family)) || changes.contains_key(data_key(family));
     let unchanged = match Family::BOTH.map(has_changed) {
         [true, false] => Family::V6,
@@ -130,7 +128,7 @@ mod tests {
         let patch = changes(observed, host);
         observed.retain(|key, _| !patch.contains_key(key.as_str()));
         observed.extend(patch.iter().filter_map(|(key, value)| Some((key.to_string(), value.clone()?))));
-        assert_eq!(changes(observed, host), Changes::new());
+        assert_eq!(changes(observed, host), AnnotationChanges::new());
         patch.into_keys().collect()
     }
 

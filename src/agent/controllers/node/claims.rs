@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp};
-use serde_json::json;
+use kube::api::Patch;
+use serde::Serialize;
 
 use crate::{
-    controller::writer::PatchType,
-    k8s::{cluster::Cluster, error::ApiError, kind},
+    k8s::{cluster::Cluster, error::ApiError, kind, request::ApiRequest},
     wellknown::claim,
 };
 
@@ -31,10 +31,21 @@ pub async fn mark_stopped(cluster: &Cluster, subnets: &[IpNet]) -> Result<(), Ap
 }
 
 async fn patch(cluster: &Cluster, subnets: &[IpNet], duration_seconds: Option<u32>) -> Result<(), ApiError> {
+    #[derive(Serialize)]
+    struct Body {
+        spec: Spec,
+    }
+    /// Unlike `LeaseSpec`, it sends `None` as null, which removes the field.
+    #[derive(Serialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Spec {
+        renew_time: MicroTime,
+        lease_duration_seconds: Option<u32>,
+    }
     for subnet in subnets {
-        let spec = json!({"renewTime": MicroTime(Timestamp::now()), "leaseDurationSeconds": duration_seconds});
-        let path = kind::LEASE.object_path(&cluster.own_key(&claim::name(*subnet)));
-        cluster.call(PatchType::Merge.call(&kind::LEASE, path, &json!({"spec": spec}))?).await?;
+        let spec = Spec { renew_time: MicroTime(Timestamp::now()), lease_duration_seconds: duration_seconds };
+        let key = cluster.own_key(&claim::name(*subnet));
+        cluster.call(ApiRequest::patch(&kind::LEASE, &key, &Patch::Merge(Body { spec }))?).await?;
     }
     Ok(())
 }

@@ -8,7 +8,6 @@ use std::{sync::Arc, time::Duration};
 
 use ipnet::IpNet;
 use parking_lot::Mutex;
-use serde::de::IgnoredAny;
 use tokio::time::Instant;
 
 use super::{Task, retained::RetainedPeers, views::PeerLease};
@@ -21,6 +20,7 @@ use crate::{
         error::ApiError,
         key::ObjectKey,
         kind,
+        view::MetadataOnly,
     },
 };
 
@@ -134,7 +134,7 @@ impl Departures {
     async fn release_one_by_one(&self, names: &[Arc<str>]) -> Result<bool, ApiError> {
         for name in names {
             let scope = Scope::one(&kind::NODE, &ObjectKey::global(name.clone())).metadata_only();
-            if !cache::list::<IgnoredAny>(&self.cluster, &scope).await?.is_empty() {
+            if !cache::list::<MetadataOnly, _>(&self.cluster, &scope).await?.is_empty() {
                 return Ok(false);
             }
             self.release(name);

@@ -1,23 +1,23 @@
 //! Plans and sends the patch of this node's annotations, agent report and `NetworkUnavailable` condition.
 
 use ipnet::IpNet;
-use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
-use serde_json::{Value, json};
+use k8s_openapi::{api::core::v1::NodeCondition, apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 
 use super::{
-    annotations::{self, Changes},
+    annotations,
     config::no_subnet_message,
     views::{NETWORK_UNAVAILABLE, NetworkCondition},
 };
 use crate::{
     agent::{controllers::channels::HostStatus, error::HostError, probe::ProbeResults},
     api::reasons::agent::{AgentReason, NODE_CONDITION_PREFIX},
-    controller::writer::PatchType,
     k8s::{
-        cluster::{Call, Cluster},
+        cluster::Cluster,
         error::ApiError,
         key::ObjectKey,
         kind,
+        patch::{AnnotationChanges, NodeConditionChange, PatchMetadata, patch_node_status},
+        request::ApiRequest,
         view::Node,
     },
     wellknown::agent_report::{self, AgentReport},
@@ -26,9 +26,8 @@ use crate::{
 /// Holds only what differs from the Node.
 #[derive(Debug, Default)]
 pub struct NodePatch {
-    pub annotations: Changes,
-    /// An item of `status.conditions` in a strategic merge patch.
-    condition: Option<Value>,
+    pub annotations: AnnotationChanges,
+    condition: Option<NodeConditionChange>,
     report: Option<AgentReport>,
 }
 
@@ -49,17 +48,15 @@ pub fn plan(
         network_condition(host.blocking_error.as_ref())
     };
     if observed != Some(&desired) {
-        let mut condition = json!({
-            "type": NETWORK_UNAVAILABLE,
-            "status": if desired.unavailable { "True" } else { "False" },
-            "reason": desired.reason,
-            "message": desired.message,
-            "lastHeartbeatTime": Time(now),
-        });
-        if observed.is_none_or(|observed| observed.unavailable != desired.unavailable) {
-            condition["lastTransitionTime"] = json!(Time(now));
-        }
-        patch.condition = Some(condition);
+        let is_transition = observed.is_none_or(|observed| observed.unavailable != desired.unavailable);
+        patch.condition = Some(NodeConditionChange::Set(NodeCondition {
+            type_: NETWORK_UNAVAILABLE.into(),
+            status: if desired.unavailable { "True" } else { "False" }.into(),
+            reason: Some(desired.reason),
+            message: Some(desired.message),
+            last_heartbeat_time: Some(Time(now)),
+            last_transition_time: is_transition.then_some(Time(now)),
+        }));
     }
     if let Some(host) = host {
         let report = full_report(node, host, probes);
@@ -105,14 +102,12 @@ impl NodePatch {
 
     /// Returns the patched Node as JSON.
     pub async fn send(&self, cluster: &Cluster, node: &ObjectKey) -> Result<String, ApiError> {
-        let mut body = json!({"metadata": {"annotations": self.annotations}});
+        let mut annotations = self.annotations.clone();
         if let Some(report) = &self.report {
-            body["metadata"]["annotations"][agent_report::ANNOTATION] = report.to_json()?.into();
+            annotations.insert(agent_report::ANNOTATION, Some(report.to_json()?));
         }
-        if let Some(condition) = &self.condition {
-            body["status"] = json!({"conditions": [condition]});
-        }
-        cluster.call(PatchType::Strategic.call(&kind::NODE, kind::NODE.object_path(node) + "/status", &body)?).await
+        let metadata = PatchMetadata { annotations, ..PatchMetadata::default() };
+        cluster.call(patch_node_status(node, metadata, self.condition.as_ref())?).await
     }
 }
 
@@ -120,13 +115,13 @@ impl NodePatch {
 /// the node over. Returns the Node's subnets, or none if the Node does not exist.
 pub async fn retract(cluster: &Cluster, node: &str) -> Result<Vec<IpNet>, ApiError> {
     let key = ObjectKey::global(node);
-    let json = match cluster.call(Call::get(&kind::NODE, kind::NODE.object_path(&key))).await {
+    let json = match cluster.call(ApiRequest::get(&kind::NODE, &key)?).await {
         Err(ApiError::NotFound(_)) => return Ok(Vec::new()),
         response => response?,
     };
     let mut patch = NodePatch { annotations: [(agent_report::ANNOTATION, None)].into(), ..NodePatch::default() };
     if NetworkCondition::decode(&json)?.is_some_and(|condition| condition.reason.starts_with(NODE_CONDITION_PREFIX)) {
-        patch.condition = Some(json!({"type": NETWORK_UNAVAILABLE, "$patch": "delete"}));
+        patch.condition = Some(NodeConditionChange::remove(NETWORK_UNAVAILABLE));
         patch.annotations.extend(annotations::OWNED.map(|key| (key, None)));
     }
     patch.send(cluster, &key).await?;
@@ -135,7 +130,13 @@ pub async fn retract(cluster: &Cluster, node: &str) -> Result<Vec<IpNet>, ApiErr
 
 #[cfg(test)]
 mod tests {
+    use serde_json::{Value, json};
+
     use super::*;
+
+    fn condition(patch: &NodePatch) -> Value {
+        json!(patch.condition.as_ref().unwrap())
+    }
 
     fn node(pod_cidrs: &[&str]) -> Node {
         let annotations = json!({agent_report::ANNOTATION: r#"{"version":1,"peers":{"reachesAny":true}}"#});
@@ -164,7 +165,7 @@ mod tests {
 
     #[test]
     fn a_node_without_a_subnet_is_unavailable() {
-        let condition = plan_for(&node(&[]), None, None).unwrap().condition.unwrap();
+        let condition = condition(&plan_for(&node(&[]), None, None).unwrap());
         assert_eq!([&condition["status"], &condition["reason"]], ["True", "MoorlineNoSubnet"]);
     }
 
@@ -173,7 +174,7 @@ mod tests {
         let observed = network_condition(Some(&HostError::new(AgentReason::NoUplink, "")));
         let moves = |error| {
             let patch = plan_for(&node(&["10.244.1.0/24"]), Some(&observed), Some(&host(error))).unwrap();
-            patch.condition.unwrap().get("lastTransitionTime").is_some()
+            condition(&patch).get("lastTransitionTime").is_some()
         };
         assert_eq!([moves(Some(HostError::new(AgentReason::FileError, ""))), moves(None)], [false, true]);
     }

@@ -5,6 +5,7 @@ mod config;
 use std::sync::Arc;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::api::Patch;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
@@ -12,16 +13,14 @@ use tokio::sync::mpsc;
 use super::{Change, DesiredRecords, Error, Listing, Planned, Provider, Setup, Verb};
 use crate::{
     api::{DnsEndpointProvider, reasons::dns::DnsReason},
-    controller::writer::{PatchType, Writer},
+    controller::writer::Writer,
     dns::{hash::stable_hash, name::Name, records::Value},
     k8s::{
-        cache::{Cache, Scope, Subscription},
+        cache::{Cache, Scope, Subscription, ViewOf},
         error::ApiError,
         key::ObjectKey,
-        kind,
-        kind::Kind,
-        owner,
-        owner::Identity,
+        kind::{self, Kind, Untyped},
+        owner::{self, Identity},
         view::Meta,
     },
     util::multimap::MultiMap,
@@ -39,6 +38,8 @@ struct CachedObject {
     #[serde(default)]
     spec: Spec,
 }
+
+impl ViewOf<Untyped> for CachedObject {}
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -93,7 +94,7 @@ impl DnsEndpoint {
     pub fn new(spec: &DnsEndpointProvider, setup: &Setup) -> Self {
         let label = format!("{:016x}", stable_hash(&*setup.provider.name));
         let scope = Scope::all(&DNS_ENDPOINT).with_labels(&format!("{PROVIDER_LABEL}={label}"));
-        let cache = setup.cache_factory.cache::<CachedObject>(scope);
+        let cache = setup.cache_factory.cache::<CachedObject, _>(scope);
         let by_name = Arc::<Mutex<MultiMap<_, _>>>::default();
         let (sender, edits) = mpsc::unbounded_channel();
         let (index, own_label) = (by_name.clone(), label.clone());
@@ -152,7 +153,7 @@ impl DnsEndpoint {
         metadata.labels.get_or_insert_default().insert(PROVIDER_LABEL.into(), self.label.clone());
         metadata.annotations = Some([(NAME_ANNOTATION.into(), name.to_string())].into());
         let manifest = Manifest { api_version: &DNS_ENDPOINT.api_version, kind: &DNS_ENDPOINT.name, metadata, spec };
-        self.writer()?.patch(&self.cache, key, PatchType::Apply, &manifest).await
+        self.writer()?.patch(&self.cache, key, &Patch::Apply(&manifest)).await
     }
 }
 

@@ -17,8 +17,7 @@ use super::{DesiredRecords, Planned, Setup, Verb, held_by};
 use crate::{
     api::{Adoption, reasons::dns::DnsReason},
     dns::{
-        name,
-        name::Name,
+        name::{self, Name},
         records::{ProviderError, Type},
     },
 };

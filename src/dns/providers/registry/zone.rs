@@ -4,7 +4,7 @@ use std::{collections::HashMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use super::{marker, marker::Marker};
+use super::marker::{self, Marker};
 use crate::dns::{
     providers::Change,
     records::{Type, Value},

@@ -21,8 +21,7 @@ use super::{
 use crate::{
     api::{Rfc2136Provider, reasons::dns::DnsReason},
     dns::{
-        name,
-        name::Name,
+        name::{self, Name},
         records::{ProviderError, Type},
     },
 };

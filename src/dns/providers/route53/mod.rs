@@ -18,7 +18,10 @@ use super::{
 use crate::{
     api::{Route53Provider, reasons::dns::DnsReason},
     controller::queue::backoff,
-    dns::{name, name::Name, records::ProviderError},
+    dns::{
+        name::{self, Name},
+        records::ProviderError,
+    },
     k8s::error::ErrorClass,
     util::jitter::jittered,
 };

@@ -15,7 +15,10 @@ use super::{
 };
 use crate::{
     api::{PublishedRecord, reasons::dns::DnsReason},
-    controller::{Queue, conditions, conditions::READY},
+    controller::{
+        Queue,
+        conditions::{self, READY},
+    },
     dns::{
         leftovers::{Clock, Leftovers},
         model::{Binding, Delta, Model, Provider, RecordKey, status_is_current},

@@ -41,7 +41,7 @@ struct World {
 
 impl World {
     fn change_an_object(&mut self, random: &mut fastrand::Rng) {
-        let kind = [&POD, &SECRET, &SERVICE, &ENDPOINT_SLICE][random.usize(..4)];
+        let kind = [&*POD, &*SECRET, &*SERVICE, &*ENDPOINT_SLICE][random.usize(..4)];
         let [name, first, second] = [(); 3].map(|()| NAMES[random.usize(..3)]);
         let value = json!({
             "metadata": {"namespace": "shop", "name": name, "labels": {"for": first, "kubernetes.io/service-name": first}},
@@ -100,7 +100,7 @@ impl World {
             let service = self.cluster.get(&Id::new(&SERVICE, "shop", service));
             service.is_some_and(|(_, service)| self.syncs.contains(text(&service["metadata"]["labels"]["for"])))
         };
-        let pods = || self.cluster.values().filter(|(kind, pod)| **kind == POD && pod["spec"]["nodeName"] == NODE);
+        let pods = || self.cluster.values().filter(|(kind, pod)| **kind == *POD && pod["spec"]["nodeName"] == NODE);
         let belongs = |id: &Id, value: &Value| match id.resource() {
             "v1/pods" => value["spec"]["nodeName"] == NODE,
             "v1/secrets" => pods().any(|(_, pod)| pod["spec"]["imagePullSecrets"][0]["name"] == id.name()),

@@ -11,7 +11,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{
 
 use super::{
     forward::{self, Timeout},
-    request::ApiRequest,
+    request::LocalRequest,
     response::{self, ApiResult, Reason, StatusError},
 };
 use crate::edge::{
@@ -19,7 +19,7 @@ use crate::edge::{
     resource::{Resource, TRUST_BUNDLE_VERSIONS, TRUST_BUNDLES},
 };
 
-pub async fn serve(node: &Node, caller: Caller, request: &ApiRequest) -> ApiResult {
+pub async fn serve(node: &Node, caller: Caller, request: &LocalRequest) -> ApiResult {
     if caller == Caller::Kubelet
         && let Some(response) = forward::streamed(node, request, Timeout::Short).await
     {

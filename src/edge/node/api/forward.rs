@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::{
     body,
-    request::{ApiRequest, Target},
+    request::{LocalRequest, Target},
     response::{self, ApiResponse, StatusError},
 };
 use crate::{
@@ -30,7 +30,7 @@ pub enum Timeout {
     Default,
 }
 
-async fn send(node: &Node, request: &ApiRequest, timeout: Timeout) -> Option<Response<Body>> {
+async fn send(node: &Node, request: &LocalRequest, timeout: Timeout) -> Option<Response<Body>> {
     // Without a copy there is nothing to fall back on, so the API server is always tried, and given its full time.
     let has_copy = node.store.has_copy();
     if has_copy && node.upstream.is(Connectivity::Down) {
@@ -51,7 +51,7 @@ async fn send(node: &Node, request: &ApiRequest, timeout: Timeout) -> Option<Res
 }
 
 /// Passes the response's body on as it arrives. `None` if the API server cannot be reached.
-pub async fn streamed(node: &Node, request: &ApiRequest, timeout: Timeout) -> Option<ApiResponse> {
+pub async fn streamed(node: &Node, request: &LocalRequest, timeout: Timeout) -> Option<ApiResponse> {
     let response = send(node, request, timeout).await?;
     // A watch would hang on a dead link for minutes, so the body ends the next time that the API server goes down.
     let mut connectivity = node.upstream.connectivity.subscribe();
@@ -61,7 +61,7 @@ pub async fn streamed(node: &Node, request: &ApiRequest, timeout: Timeout) -> Op
 }
 
 /// Reads the whole response as plain JSON, for the daemon to look into. `None` if the API server cannot be reached.
-pub async fn buffered(node: &Node, request: &ApiRequest) -> Option<Response<Bytes>> {
+pub async fn buffered(node: &Node, request: &LocalRequest) -> Option<Response<Bytes>> {
     let mut request = request.clone();
     request.headers.insert(header::ACCEPT, HeaderValue::from_static(JSON));
     request.headers.remove(header::ACCEPT_ENCODING);
@@ -76,9 +76,9 @@ pub async fn buffered(node: &Node, request: &ApiRequest) -> Option<Response<Byte
 /// the API server cannot be reached.
 pub async fn translate_version(
     node: &Node,
-    request: &ApiRequest,
+    request: &LocalRequest,
     target: &Target,
-) -> Result<Option<ApiRequest>, StatusError> {
+) -> Result<Option<LocalRequest>, StatusError> {
     if is_local_version(&request.query.resource_version) {
         return Err(StatusError::expired());
     }
@@ -95,7 +95,7 @@ pub async fn translate_version(
         }
     };
     let uri = kind.object_path(&id.key()).parse().map_err(|_| StatusError::conflict())?;
-    let get = ApiRequest { method: Method::GET, uri, body: Bytes::new(), ..request.clone() };
+    let get = LocalRequest { method: Method::GET, uri, body: Bytes::new(), ..request.clone() };
     let Some(response) = buffered(node, &get).await else { return Ok(None) };
     if response.status() == StatusCode::TOO_MANY_REQUESTS {
         return Err(StatusError::throttled(response.headers()));
@@ -103,7 +103,7 @@ pub async fn translate_version(
     let live: Value = serde_json::from_slice(response.body()).unwrap_or_default();
     let body = body::with_expected_version(&request.body, text(&live["metadata"]["resourceVersion"]));
     match (body, Object::new(&kind, live)) {
-        (Some(body), Some(live)) if live.hash == hash => Ok(Some(ApiRequest { body, ..request.clone() })),
+        (Some(body), Some(live)) if live.hash == hash => Ok(Some(LocalRequest { body, ..request.clone() })),
         _ => Err(StatusError::conflict()),
     }
 }

@@ -25,7 +25,7 @@ mod watch;
 use std::sync::Arc;
 
 use http::{Method, StatusCode};
-use request::{ApiRequest, Target};
+use request::{LocalRequest, Target};
 use response::{ApiResult, Reason, StatusError};
 use select::Filter;
 pub use server::serve;
@@ -39,7 +39,7 @@ use crate::{
     k8s::kind::{ENDPOINT_SLICE, NAMESPACE, NODE, SERVICE, SERVICE_CIDR},
 };
 
-async fn route(node: &Arc<Node>, caller: Caller, request: &ApiRequest) -> ApiResult {
+async fn route(node: &Arc<Node>, caller: Caller, request: &LocalRequest) -> ApiResult {
     let Some(target) = Target::parse(request.uri.path()) else {
         return discovery::serve(node, caller, request).await;
     };
@@ -61,7 +61,7 @@ async fn route(node: &Arc<Node>, caller: Caller, request: &ApiRequest) -> ApiRes
 }
 
 fn is_open_to_readers(node: &Node, target: &Target) -> bool {
-    [&SERVICE, &ENDPOINT_SLICE, &NAMESPACE, &SERVICE_CIDR].iter().any(|kind| target.is(kind))
+    [&*SERVICE, &*ENDPOINT_SLICE, &*NAMESPACE, &SERVICE_CIDR].iter().any(|kind| target.is(kind))
         || (target.is(&NODE) && target.name.as_ref().is_none_or(|name| *name == node.name))
 }
 
@@ -76,7 +76,7 @@ fn prefers_upstream(node: &Node, target: &Target) -> bool {
 async fn read_copy(
     node: &Arc<Node>,
     caller: Caller,
-    request: &ApiRequest,
+    request: &LocalRequest,
     target: &Target,
     resource: Resource,
 ) -> ApiResult {

@@ -19,7 +19,7 @@ use super::{
     body,
     forward::{self, Timeout},
     render::TypedMetadata,
-    request::{ApiRequest, Target},
+    request::{LocalRequest, Target},
     response::{self, ApiResponse, ApiResult, Reason, StatusError},
     status_patch,
 };
@@ -49,7 +49,7 @@ enum KubeletRequest {
 }
 
 impl KubeletRequest {
-    fn classify(node: &Node, request: &ApiRequest, target: &Target) -> Option<Self> {
+    fn classify(node: &Node, request: &LocalRequest, target: &Target) -> Option<Self> {
         if request.query.dry_run || request.query.watch {
             return None;
         }
@@ -70,7 +70,7 @@ impl KubeletRequest {
     }
 }
 
-pub async fn serve(node: &Arc<Node>, request: &ApiRequest, target: &Target) -> ApiResult {
+pub async fn serve(node: &Arc<Node>, request: &LocalRequest, target: &Target) -> ApiResult {
     let kind = KubeletRequest::classify(node, request, target);
     if let Some(translated) = forward::translate_version(node, request, target).await?
         && let Some(response) = serve_online(node, &translated, target, kind).await
@@ -86,7 +86,7 @@ pub async fn serve(node: &Arc<Node>, request: &ApiRequest, target: &Target) -> A
 /// Forwards the request, and saves what a later outage will need. `None` if the API server cannot be reached.
 async fn serve_online(
     node: &Arc<Node>,
-    request: &ApiRequest,
+    request: &LocalRequest,
     target: &Target,
     kind: Option<KubeletRequest>,
 ) -> Option<ApiResponse> {
@@ -121,7 +121,7 @@ async fn wait_until_copied(node: Arc<Node>, resource: String) {
     let _ = node.store.changes().wait_for(|()| node.store.view().resources().contains_key(&resource)).await;
 }
 
-fn serve_offline(node: &Node, request: &ApiRequest, target: &Target, kind: KubeletRequest) -> ApiResult {
+fn serve_offline(node: &Node, request: &LocalRequest, target: &Target, kind: KubeletRequest) -> ApiResult {
     // No object in the cluster has this version, so the first write after the outage gets an ordinary conflict.
     let metadata = ObjectMeta {
         name: target.name.clone(),
@@ -153,11 +153,11 @@ fn serve_offline(node: &Node, request: &ApiRequest, target: &Target, kind: Kubel
     }
 }
 
-fn token_key(request: &ApiRequest, target: &Target) -> Option<TokenKey> {
+fn token_key(request: &LocalRequest, target: &Target) -> Option<TokenKey> {
     TokenKey::new(target.id().key(), body::token_spec(&request.body)?)
 }
 
-fn saved_token(node: &Node, request: &ApiRequest, target: &Target) -> Option<ApiResponse> {
+fn saved_token(node: &Node, request: &LocalRequest, target: &Target) -> Option<ApiResponse> {
     let key = token_key(request, target)?;
     let status = TokenRequestStatus {
         token: node.tokens.get(&key)?,

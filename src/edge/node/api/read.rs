@@ -6,13 +6,13 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
 
 use super::{
     render::Renderer,
-    request::{ApiRequest, Target},
+    request::{LocalRequest, Target},
     response::{self, ApiResult, CHUNK_BYTES, StatusError},
     select::Filter,
 };
 use crate::edge::{node::Node, resource::Resource};
 
-pub fn get(node: &Node, resource: &Resource, target: &Target, name: &str, request: &ApiRequest) -> ApiResult {
+pub fn get(node: &Node, resource: &Resource, target: &Target, name: &str, request: &LocalRequest) -> ApiResult {
     let view = node.store.view();
     if !view.has_copy() {
         return Err(StatusError::unavailable());
@@ -30,7 +30,7 @@ fn parse_continue_token(token: &str) -> Option<(u64, String)> {
     Some((version.parse().ok()?, last_id.into()))
 }
 
-pub fn list(node: &Node, resource: &Resource, filter: &Filter, request: &ApiRequest) -> ApiResult {
+pub fn list(node: &Node, resource: &Resource, filter: &Filter, request: &LocalRequest) -> ApiResult {
     let (renderer, query) = (Renderer::new(resource, request)?, &request.query);
     let view = node.store.view();
     // The copy may have been dropped since the request was routed. An empty list would make the kubelet stop its pods.

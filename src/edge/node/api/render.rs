@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, value::RawValue};
 
 use super::{
-    request::ApiRequest,
+    request::LocalRequest,
     response::{Reason, StatusError},
     table,
 };
@@ -27,7 +27,7 @@ enum Format {
 
 impl Format {
     /// Parses one entry of an `Accept` header. `None` if the local API cannot provide it.
-    fn parse(media_range: &str, request: &ApiRequest) -> Option<Self> {
+    fn parse(media_range: &str, request: &LocalRequest) -> Option<Self> {
         let mut parts = media_range.split(';').map(str::trim);
         if !matches!(parts.next()?, "" | "*/*" | "application/*" | "application/json") {
             return None;
@@ -62,7 +62,7 @@ pub fn write_json(out: &mut Vec<u8>, value: &impl Serialize) {
 }
 
 impl Renderer {
-    pub fn new(resource: &Resource, request: &ApiRequest) -> Result<Self, StatusError> {
+    pub fn new(resource: &Resource, request: &LocalRequest) -> Result<Self, StatusError> {
         let accept = request.header(header::ACCEPT);
         let format = match accept.split(',').find_map(|media_range| Format::parse(media_range, request)) {
             Some(format) => format,

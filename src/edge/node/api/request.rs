@@ -10,7 +10,7 @@ use super::response::StatusError;
 use crate::{edge::object::Id, k8s::kind::Kind};
 
 #[derive(Clone)]
-pub struct ApiRequest {
+pub struct LocalRequest {
     pub method: Method,
     pub uri: Uri,
     pub headers: HeaderMap,
@@ -18,7 +18,7 @@ pub struct ApiRequest {
     pub body: Bytes,
 }
 
-impl ApiRequest {
+impl LocalRequest {
     pub fn new(Parts { method, uri, headers, .. }: Parts, body: Bytes) -> Result<Self, StatusError> {
         Ok(Self { query: Query::parse(uri.query().unwrap_or_default())?, method, uri, headers, body })
     }

@@ -15,15 +15,15 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 
 use super::{
-    request::ApiRequest,
+    request::LocalRequest,
     response::{ApiResult, Reason, StatusError},
 };
 use crate::{
-    daemon::accept::{Limits, Stranger, accept},
+    daemon::accept::{Limits, Unauthenticated, accept},
     edge::node::{Node, auth::Presented},
 };
 
-const LIMITS: Limits = Limits { connections: 1024, strangers: 256, grace: Duration::from_secs(1) };
+const LIMITS: Limits = Limits { connections: 1024, unauthenticated: 256, grace: Duration::from_secs(1) };
 /// The kubelet has a watch for each Secret and ConfigMap, all on one connection.
 const MAX_STREAMS: u32 = 2048;
 const MAX_HEAD_BYTES: u32 = 64 << 10;
@@ -34,18 +34,18 @@ const DEADLINE: Duration = Duration::from_secs(10);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub async fn serve(node: Arc<Node>, listeners: Vec<TcpListener>, acceptor: TlsAcceptor) {
-    let serve = |stream, _, stranger| serve_connection(node.clone(), acceptor.clone(), stream, stranger);
+    let serve = |stream, _, unauthenticated| serve_connection(node.clone(), acceptor.clone(), stream, unauthenticated);
     futures::future::join_all(listeners.into_iter().map(|listener| accept(listener, LIMITS, serve))).await;
 }
 
 struct Peer {
     certificate: Option<CertificateDer<'static>>,
     /// The connection's place among the unauthenticated ones. `None` once a request has authenticated.
-    unauthenticated: Arc<Mutex<Option<Stranger>>>,
+    unauthenticated: Arc<Mutex<Option<Unauthenticated>>>,
 }
 
-async fn serve_connection(node: Arc<Node>, acceptor: TlsAcceptor, stream: TcpStream, stranger: Stranger) {
-    let unauthenticated = Arc::new(Mutex::new(Some(stranger)));
+async fn serve_connection(node: Arc<Node>, acceptor: TlsAcceptor, stream: TcpStream, unauthenticated: Unauthenticated) {
+    let unauthenticated = Arc::new(Mutex::new(Some(unauthenticated)));
     let serve = async {
         let Ok(stream) = acceptor.accept(stream).await else { return };
         let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first).cloned();
@@ -105,5 +105,5 @@ async fn handle(node: &Arc<Node>, peer: &Peer, request: Request<Incoming>) -> Ap
         Ok(Err(_)) => return Err(StatusError::new(Reason::RequestEntityTooLarge, "a body may have at most 3 MiB")),
         Err(_) => return Err(StatusError::bad_request("the request's body did not arrive in time")),
     };
-    super::route(node, caller, &ApiRequest::new(head, body)?).await
+    super::route(node, caller, &LocalRequest::new(head, body)?).await
 }

@@ -4,7 +4,7 @@ use http::{StatusCode, header};
 use serde_json::Value;
 
 use super::{
-    request::{ApiRequest, Target},
+    request::{LocalRequest, Target},
     response::{self, ApiResult, StatusError},
     strategic_merge,
 };
@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// Applies a patch that could not be sent to the API server, and responds with the patched object.
-pub fn apply_offline(node: &Node, request: &ApiRequest, target: &Target) -> ApiResult {
+pub fn apply_offline(node: &Node, request: &LocalRequest, target: &Target) -> ApiResult {
     let (id, mut patched) = (target.id(), patched_object(node, request, target)?);
     if target.is(&POD) {
         let observed = PodOverride::from_pod(&patched);
@@ -34,7 +34,7 @@ pub fn apply_offline(node: &Node, request: &ApiRequest, target: &Target) -> ApiR
 }
 
 /// Records a pod's patch that the API server has accepted, if the endpoints in the copy may lag behind the patch.
-pub fn record_accepted(node: &Node, request: &ApiRequest, target: &Target) {
+pub fn record_accepted(node: &Node, request: &LocalRequest, target: &Target) {
     let Ok(pod) = patched_object(node, request, target) else { return };
     let patch: Value = serde_json::from_slice(&request.body).unwrap_or_default();
     let sets_readiness = elements(&patch["status"]["conditions"]).any(|condition| condition["type"] == "Ready");
@@ -60,11 +60,11 @@ pub fn record_accepted(node: &Node, request: &ApiRequest, target: &Target) {
 }
 
 /// Applies the request's patch to the Pod or Node that the local API serves, and returns the result.
-fn patched_object(node: &Node, request: &ApiRequest, target: &Target) -> Result<Value, StatusError> {
-    let (id, kind) = (target.id(), if target.is(&POD) { &POD } else { &NODE });
+fn patched_object(node: &Node, request: &LocalRequest, target: &Target) -> Result<Value, StatusError> {
+    let (id, kind) = (target.id(), if target.is(&POD) { &*POD } else { &*NODE });
     let served = node.store.view().get(&id).map(|served| served.object.read::<Value>());
     let mut object = match served {
-        Some(object) if *kind == NODE || object["spec"]["nodeName"] == *node.name => object,
+        Some(object) if *kind == *NODE || object["spec"]["nodeName"] == *node.name => object,
         _ => return Err(StatusError::not_found(kind, id.name())),
     };
     let uid = object["metadata"]["uid"].clone();

@@ -11,7 +11,7 @@ use tokio::{sync::watch, time::Instant};
 
 use super::{
     render::{Renderer, TypedMetadata, write_json},
-    request::ApiRequest,
+    request::LocalRequest,
     response::{self, ApiResult, CHUNK_BYTES, StatusError},
     select::Filter,
 };
@@ -47,7 +47,7 @@ struct Watcher {
     deadline: Instant,
 }
 
-pub fn serve(node: Arc<Node>, resource: Resource, filter: Filter, request: &ApiRequest) -> ApiResult {
+pub fn serve(node: Arc<Node>, resource: Resource, filter: Filter, request: &LocalRequest) -> ApiResult {
     let (query, changes, view) = (&request.query, node.store.changes(), node.store.view());
     if !view.resources().contains_key(&resource.name()) {
         return Err(StatusError::unavailable());

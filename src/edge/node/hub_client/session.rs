@@ -1,4 +1,4 @@
-//! An open session with the hub: sends heartbeats, and stores the hub's transactions. See docs/edge-formats.md.
+//! An open session with the hub: sends heartbeats, and stores the hub's transactions. See docs/reference/formats.md.
 
 use std::{convert::Infallible, sync::atomic::Ordering, time::Duration};
 

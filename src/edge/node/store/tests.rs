@@ -59,7 +59,7 @@ fn a_pod_status_costs_the_same_on_any_size_of_site() {
 fn incremental_overrides_match_those_after_a_restart() {
     let served = |store: &Store| -> Vec<(Id, u64)> {
         let view = store.view();
-        let all = [&POD, &ENDPOINT_SLICE].into_iter().flat_map(|kind| view.within(kind, None));
+        let all = [&*POD, &*ENDPOINT_SLICE].into_iter().flat_map(|kind| view.within(kind, None));
         all.map(|(id, served)| (id.clone(), served.object.hash)).collect()
     };
     let (scratch, mut random) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(1));

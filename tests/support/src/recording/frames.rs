@@ -1,4 +1,4 @@
-//! Version 1 of the edge stream, as docs/edge-formats.md describes it, with no code of the product.
+//! Version 1 of the edge stream, as docs/reference/formats.md describes it, with no code of the product.
 //!
 //! A recorded session has a line for each frame: its sender, and its bytes in base64.
 

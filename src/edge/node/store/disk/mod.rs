@@ -1,4 +1,4 @@
-//! The store on disk: a redb database, called the index, and [`object_files`]. docs/edge-formats.md has the format.
+//! The store on disk: a redb database, called the index, and [`object_files`]. docs/reference/formats.md has the format.
 
 mod object_files;
 #[cfg(test)]

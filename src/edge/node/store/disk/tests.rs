@@ -38,7 +38,7 @@ fn a_store_of_version_1_is_read() {
     let (_scratch, folder) = sample("1");
     let (_, objects, notes) = Disk::open(&folder, "shop-1").unwrap();
     assert_eq!(
-        [&SERVICE, &SECRET].map(|kind| objects[&Id::new(kind, "shop", "a")].json()),
+        [&*SERVICE, &*SECRET].map(|kind| objects[&Id::new(kind, "shop", "a")].json()),
         [SERVICE_JSON, SECRET_JSON]
     );
     let overrides: LocalOverrides = serde_json::from_str(&notes["overlay"]).unwrap();

@@ -1,40 +1,20 @@
-//! The bodies of the targets in .fuzz/. Each hands any bytes to a parser, and asserts what must hold of the outcome.
-#![allow(clippy::unwrap_used, reason = "a panic is how a target fails")]
+//! The fuzz target for other tools' annotations: those of flannel, kops and external-dns.
 
-use std::sync::{Arc, LazyLock};
-
-use hickory_proto::op::Message;
 use serde_json::{Value, json};
 
+use super::{decoded, lines};
 use crate::{
-    api::{AddressType, Adoption, AnnotationStyle},
+    api::{AddressType, AnnotationStyle},
     dns::{
-        model::{Inputs, Model},
-        name,
         name::Name,
-        providers::registry::{marker, marker::Marker},
-        server::{
-            Zones, answer,
-            answer::{Outcome, Transport},
-        },
         sources::{
             Rules,
             annotations::{EXTERNAL_DNS_PREFIXES, KOPS_PREFIX},
             parent::ParentKind,
         },
     },
-    edge::{
-        node::api::{
-            body,
-            request::{ApiRequest, Target},
-            select::Filter,
-        },
-        object::{Id, Object},
-        protocol::{Delta, Hello, ToHub, ToNode, frame},
-        resource::Resource,
-    },
-    k8s::{key::ObjectKey, kind::POD, view},
-    subnet::{announcement, announcement::Announcement},
+    k8s::view,
+    subnet::announcement::{self, Announcement},
     wellknown::flannel,
 };
 
@@ -84,7 +64,7 @@ pub fn selectors(input: &[u8]) {
     static PODS: LazyLock<Resource> = LazyLock::new(|| Resource::built_in().find(|r| r.plural == "pods").unwrap());
     let [labels, fields, uri] = lines(input);
     let Ok(request) = http::Request::get(format!("/api/v1/pods{uri}")).body(()) else { return };
-    let Ok(ApiRequest { mut query, uri, .. }) = ApiRequest::new(request.into_parts().0, Default::default()) else {
+    let Ok(LocalRequest { mut query, uri, .. }) = LocalRequest::new(request.into_parts().0, Default::default()) else {
         return;
     };
     let Some(target) = Target::parse(uri.path()) else { return };
@@ -166,81 +146,6 @@ pub fn annotations(input: &[u8]) {
         {
             assert!(!spec.names.is_empty() && spec.names.iter().all(|name| Name::parse(name).is_ok()));
             assert!(i32::try_from(spec.ttl).is_ok());
-        }
-    }
-}
-
-/// The zone `test`, with one node, and a binding for each name and source.
-fn zones(allowed: &[&str], bindings: &[(&str, Value)]) -> Zones {
-    let built_in = json!({"allowTransfer": ["192.0.2.0/24"]});
-    let spec = json!({"zones": ["test"], "namespaceSelector": {}, "allowedNames": allowed, "builtin": built_in});
-    let provider = decoded(&json!({"metadata": {"name": "p"}, "spec": spec}));
-    let binding = |(number, (name, source)): (usize, &(&str, Value))| {
-        let key = ObjectKey::new("a", number.to_string());
-        let metadata = json!({"namespace": "a", "name": number.to_string(), "uid": number.to_string()});
-        (key, decoded(&json!({"metadata": metadata, "spec": {"names": [name], "source": source}})))
-    };
-    let node = view::Node { name: "n".into(), internal_ips: vec![[192, 0, 2, 1].into()], ..Default::default() };
-    let mut model = Model::default();
-    model.apply(Inputs {
-        providers: [(ObjectKey::global("p"), provider)].into(),
-        bindings: bindings.iter().enumerate().map(binding).collect(),
-        nodes: [(ObjectKey::global("n"), Some(node.into()))].into(),
-        ..Inputs::default()
-    });
-    Zones::build(&model)
-}
-
-fn replies(zones: &Zones, packet: &[u8], transport: Transport) -> Vec<Vec<u8>> {
-    let mut out = Vec::new();
-    match answer::answer(Some(zones), packet, [192, 0, 2, 1].into(), transport, &mut out) {
-        Outcome::Ignored => Vec::new(),
-        Outcome::Answered(_) => vec![out],
-        Outcome::Transfer(transfer) => transfer.messages(packet).collect(),
-    }
-}
-
-/// A name has one spelling, and no template, pattern, target or alias makes a zone that cannot be read.
-pub fn names(input: &[u8]) {
-    const TRANSFER: &[u8] = b"\0\0\0\0\0\x01\0\0\0\0\0\0\x04test\0\0\xfc\0\x01";
-    let [template, pattern, target] = lines(input);
-    if let Ok(name) = Name::parse(&name::for_node(&template, "n")) {
-        assert_eq!(Name::parse(&format!("{}.", name.to_uppercase())), Ok(name));
-    }
-    let bindings = [
-        (&*format!("{template}.test"), json!({"nodes": {}})),
-        ("a.test", json!({"targets": [target]})),
-        ("b.test", json!({"alias": format!("node/{target}")})),
-    ];
-    for reply in replies(&zones(&[&pattern, "*.test"], &bindings), TRANSFER, Transport::Tcp) {
-        Message::from_vec(&reply).unwrap();
-    }
-}
-
-/// Every reply can be read by hickory, carries the query's ID and fits its transport.
-pub fn dns_packets(input: &[u8]) {
-    static ZONES: LazyLock<Zones> = LazyLock::new(|| {
-        let many: Vec<_> = (0..100).map(|number| format!("2001:db8::{number}")).collect();
-        let to = |target: &str| json!({"targets": [target]});
-        let bindings = [
-            ("a.test", to("192.0.2.1")),
-            ("*.a.test", to("a.test")),
-            ("b.test", to("c.test")),
-            ("c.test", to("b.test")),
-            ("d.test", json!({"targets": many})),
-        ];
-        zones(&["*.test", "*.a.test"], &bindings)
-    });
-    // The second is a question in the zone whatever the input is.
-    let (label, rest) = input.split_at(input.first().map_or(0, |length| usize::from(*length) + 1).min(input.len()));
-    let in_zone = [b"\0\0\0\0\0\x01\0\0\0\0\0", &[u8::from(rest.len() > 4)][..], label, b"\x04test\0", rest].concat();
-    for packet in [input, &in_zone] {
-        for (transport, limit) in [(Transport::Udp, 1232), (Transport::Tcp, 65_535)] {
-            for reply in replies(&ZONES, packet, transport) {
-                assert!(reply.len() <= limit && reply[..2] == packet[..2]);
-                assert!(Message::from_vec(&reply).unwrap().message_type == hickory_proto::op::MessageType::Response);
-                assert!(replies(&ZONES, &reply, transport).is_empty(), "a reply must get no reply");
-            }
         }
     }
 }

@@ -1,24 +1,24 @@
-//! A waiting line in which groups take turns, so that a large group does not hold up a small one.
+//! A queue in which groups take turns, so that a large group does not hold up a small one.
 
 use std::{
     collections::{HashMap, VecDeque},
     sync::Arc,
 };
 
-pub struct Rotation<T> {
-    /// Each group that has an item, once.
+pub struct RoundRobin<T> {
+    /// The groups that have items, each once, in the order of their next turn.
     turns: VecDeque<Arc<str>>,
     groups: HashMap<Arc<str>, VecDeque<T>>,
     length: usize,
 }
 
-impl<T> Default for Rotation<T> {
+impl<T> Default for RoundRobin<T> {
     fn default() -> Self {
         Self { turns: VecDeque::new(), groups: HashMap::new(), length: 0 }
     }
 }
 
-impl<T> Rotation<T> {
+impl<T> RoundRobin<T> {
     pub fn push(&mut self, group: Arc<str>, item: T) {
         let items = self.groups.entry(group.clone()).or_default();
         if items.is_empty() {
@@ -52,7 +52,7 @@ mod tests {
 
     #[test]
     fn groups_take_turns() {
-        let mut line = Rotation::default();
+        let mut line = RoundRobin::default();
         for item in ["a1", "a2", "a3", "b1", "c1", "b2"] {
             line.push(item[..1].into(), item);
         }
