@@ -12,17 +12,17 @@
 mod annotations;
 mod claims;
 mod config;
-mod departures;
+mod peers;
 mod retained;
 mod status;
 mod views;
 
 use std::{sync::Arc, time::Duration};
 
-use departures::Departures;
 use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
+use peers::PeerWatch;
 pub use status::retract;
 use views::{NetworkCondition, OwnLease, PeerLease};
 
@@ -81,7 +81,7 @@ pub struct NodeReconciler {
     /// Each pool's name and ranges.
     pools: Cache<(String, Vec<IpNet>)>,
     settings: Cache<Settings>,
-    departures: Departures,
+    peer_watch: PeerWatch,
     /// Stands in for settings and pools that have disappeared.
     last_config: Mutex<Option<NodeConfig>>,
     /// The last status that the Node is known to have shown.
@@ -98,7 +98,7 @@ impl Reconciler for NodeReconciler {
     fn watches<'a>(&'a self, queue: &'a Queue<Task>) -> Vec<Watch<'a>> {
         use Task::{CheckDepartures, RenewClaims, SendConfig, UpdateNode};
         // The peers go first, because the host controller takes the first config as the sign that it has all of them.
-        let peers = self.departures.watch_peers().into();
+        let peers = self.peer_watch.subscribe().into();
         queue.add(SendConfig);
         vec![
             peers,
@@ -117,7 +117,7 @@ impl Reconciler for NodeReconciler {
             Task::SendConfig => self.send_config(),
             Task::UpdateNode => self.update_node().await?,
             Task::RenewClaims => self.renew_claims().await?,
-            Task::CheckDepartures => self.departures.check(self.node.get(&self.key).is_some()).await?,
+            Task::CheckDepartures => self.peer_watch.check_departures(self.node.get(&self.key).is_some()).await?,
         })
     }
 }
@@ -165,7 +165,7 @@ impl NodeReconciler {
         });
         let updates = channels.updates.clone();
         Self {
-            departures: Departures::new(cluster.clone(), caches, peer_leases.clone(), saved.peers, updates, &queue),
+            peer_watch: PeerWatch::new(cluster.clone(), caches, peer_leases.clone(), saved.peers, updates, &queue),
             last_config: Mutex::new(saved.config),
             last_published: Mutex::default(),
             awaited: Mutex::new(health.problem()),
@@ -210,7 +210,7 @@ impl NodeReconciler {
                     pools: self.pools.all().iter().map(|pool| (**pool).clone()).collect(),
                     last: last.as_ref(),
                 };
-                config::plan(inputs, |ranges| self.departures.has_peer_in(ranges))
+                config::plan(inputs, |ranges| self.peer_watch.has_peer_in(ranges))
             }
             None => Err(format!("there is no Node {}; wait for its kubelet, or correct --node-name", self.key)),
         };

@@ -35,7 +35,7 @@ use crate::{
     },
 };
 
-pub struct EdgeNodeController {
+pub struct EdgeNodeReconciler {
     hub: Arc<Hub>,
     outages: Arc<Outages>,
     writer: Writer,
@@ -45,7 +45,7 @@ pub struct EdgeNodeController {
     is_upgrade: bool,
 }
 
-impl Reconciler for EdgeNodeController {
+impl Reconciler for EdgeNodeReconciler {
     const NAME: &'static str = "edge-node";
     const CONCURRENCY: usize = 4;
     type Key = ObjectKey;
@@ -103,7 +103,7 @@ impl Reconciler for EdgeNodeController {
     }
 }
 
-impl EdgeNodeController {
+impl EdgeNodeReconciler {
     pub fn new(hub: Arc<Hub>, outages: Arc<Outages>, gauges: OutOfSyncGauges, writer: Writer) -> Self {
         let had_sessions = hub.syncs.all().iter().any(|sync| sync.status.nodes.connected > 0);
         let is_upgrade = had_sessions && hub.nodes().conditions.all().is_empty();
@@ -201,7 +201,7 @@ impl EdgeNodeController {
     }
 }
 
-impl Drop for EdgeNodeController {
+impl Drop for EdgeNodeReconciler {
     fn drop(&mut self) {
         self.outages.clear();
     }

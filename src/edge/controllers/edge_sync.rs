@@ -16,7 +16,7 @@ use tokio::time::Instant;
 
 use super::{
     edge_node::are_conditions_removed,
-    tolerations::{FINALIZER, TolerationsController},
+    tolerations::{FINALIZER, TolerationsReconciler},
 };
 use crate::{
     api::{EdgeSyncStatus, LaggingNode, NodeCounts, reasons::edge::EdgeSyncReason as Reason},
@@ -45,9 +45,9 @@ const CLEANUP_POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// A deletion that takes longer than this is explained in the status.
 const SLOW_DELETION: Duration = Duration::from_secs(5);
 
-pub struct EdgeSyncController {
+pub struct EdgeSyncReconciler {
     hub: Arc<Hub>,
-    tolerations: Arc<TolerationsController>,
+    tolerations: Arc<TolerationsReconciler>,
     outages: Arc<Outages>,
     gauges: NodeCountGauges,
     writer: Writer,
@@ -57,7 +57,7 @@ pub struct EdgeSyncController {
     sync_states: Mutex<Option<Arc<BTreeMap<String, SyncState>>>>,
 }
 
-impl Reconciler for EdgeSyncController {
+impl Reconciler for EdgeSyncReconciler {
     const NAME: &'static str = "edgesync";
     const CONCURRENCY: usize = 2;
     type Key = ObjectKey;
@@ -109,10 +109,10 @@ impl Reconciler for EdgeSyncController {
     }
 }
 
-impl EdgeSyncController {
+impl EdgeSyncReconciler {
     pub fn new(
         hub: Arc<Hub>,
-        tolerations: Arc<TolerationsController>,
+        tolerations: Arc<TolerationsReconciler>,
         outages: Arc<Outages>,
         gauges: NodeCountGauges,
         writer: Writer,
@@ -164,7 +164,7 @@ impl EdgeSyncController {
     }
 }
 
-impl Drop for EdgeSyncController {
+impl Drop for EdgeSyncReconciler {
     fn drop(&mut self) {
         self.gauges.0.clear();
     }

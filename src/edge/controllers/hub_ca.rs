@@ -37,7 +37,7 @@ use crate::{
     wellknown::hub::{CA_SECRET, TRUST_CONFIG_MAP},
 };
 
-pub struct HubCaController {
+pub struct HubCaReconciler {
     hub: Arc<Hub>,
     writer: Writer,
     config_maps: Cache<TrustConfigMap>,
@@ -53,7 +53,7 @@ struct TrustConfigMap {
 
 impl ViewOf<ConfigMap> for TrustConfigMap {}
 
-impl Reconciler for HubCaController {
+impl Reconciler for HubCaReconciler {
     const NAME: &'static str = "hub-trust";
     const CONCURRENCY: usize = 1;
     /// Always the key of the ConfigMap.
@@ -103,7 +103,7 @@ impl Reconciler for HubCaController {
     }
 }
 
-impl HubCaController {
+impl HubCaReconciler {
     /// Starts the controller's caches, and waits until they have synced.
     pub async fn new(hub: Arc<Hub>, writer: Writer) -> Self {
         let (factory, key) = (&hub.operator.cache_factory, hub.operator.cluster.own_key(TRUST_CONFIG_MAP));

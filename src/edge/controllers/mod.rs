@@ -7,10 +7,10 @@ mod tolerations;
 
 use std::sync::Arc;
 
-use edge_node::EdgeNodeController;
-use edge_sync::{EdgeSyncController, NodeCountGauges};
-use hub_ca::HubCaController;
-use tolerations::TolerationsController;
+use edge_node::EdgeNodeReconciler;
+use edge_sync::{EdgeSyncReconciler, NodeCountGauges};
+use hub_ca::HubCaReconciler;
+use tolerations::TolerationsReconciler;
 
 use super::{
     hub::Hub,
@@ -22,7 +22,7 @@ use crate::{controller, k8s::cache::Cache};
 /// Runs even with no EdgeSync, so that a node can trust the hub before the node is selected.
 pub async fn run_hub_ca(hub: &Arc<Hub>) {
     let run_term = |writer| async move {
-        let hub_ca = HubCaController::new(hub.clone(), writer).await;
+        let hub_ca = HubCaReconciler::new(hub.clone(), writer).await;
         controller::run(&hub_ca, &hub.operator.metrics).await;
     };
     hub.operator.while_leader(run_term).await;
@@ -35,7 +35,7 @@ pub async fn run_edge_node(hub: &Arc<Hub>, outages: &Arc<Outages>) {
     hub.wait_until_active().await;
     tokio::join!(hub.nodes().all.synced(), hub.nodes().conditions.synced());
     let run_term = |writer| async move {
-        let edge_node = EdgeNodeController::new(hub.clone(), outages.clone(), gauges.clone(), writer);
+        let edge_node = EdgeNodeReconciler::new(hub.clone(), outages.clone(), gauges.clone(), writer);
         controller::run(&edge_node, &hub.operator.metrics).await;
     };
     hub.operator.while_leader(run_term).await;
@@ -51,9 +51,9 @@ pub async fn run_edge_sync_and_tolerations(
     // The times in an EdgeSync's status come from the Nodes' conditions.
     hub.nodes().conditions.synced().await;
     let run_term = |writer: controller::writer::Writer| async move {
-        let tolerations = Arc::new(TolerationsController::new(hub.clone(), pods.clone(), writer.clone()));
+        let tolerations = Arc::new(TolerationsReconciler::new(hub.clone(), pods.clone(), writer.clone()));
         let edge_sync =
-            EdgeSyncController::new(hub.clone(), tolerations.clone(), outages.clone(), gauges.clone(), writer);
+            EdgeSyncReconciler::new(hub.clone(), tolerations.clone(), outages.clone(), gauges.clone(), writer);
         let metrics = &hub.operator.metrics;
         tokio::join!(controller::run(&*tolerations, metrics), controller::run(&edge_sync, metrics));
     };

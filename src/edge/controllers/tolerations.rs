@@ -33,7 +33,7 @@ const TOLERATIONS_ORIGIN: &str = "moorline.dev/tolerations-origin";
 /// The grace period for a restore ends without any event, so a pod that waits for it is polled.
 const RESTORE_POLL_INTERVAL: Duration = Duration::from_secs(60);
 
-pub struct TolerationsController {
+pub struct TolerationsReconciler {
     hub: Arc<Hub>,
     pods: Cache<Item>,
     writer: Writer,
@@ -41,7 +41,7 @@ pub struct TolerationsController {
     patching: RwLock<()>,
 }
 
-impl Reconciler for TolerationsController {
+impl Reconciler for TolerationsReconciler {
     const NAME: &'static str = "tolerations";
     const CONCURRENCY: usize = 4;
     /// The key of a pod.
@@ -79,7 +79,7 @@ impl Reconciler for TolerationsController {
     }
 }
 
-impl TolerationsController {
+impl TolerationsReconciler {
     pub fn new(hub: Arc<Hub>, pods: Cache<Item>, writer: Writer) -> Self {
         Self { hub, pods, writer, patching: RwLock::default() }
     }

@@ -32,7 +32,7 @@ const MAX_SINGLE_REQUESTS: usize = 16;
 const WATCH_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 const LIST_POLL_INTERVAL: Duration = Duration::from_secs(2);
 
-pub struct Departures {
+pub struct PeerWatch {
     cluster: Cluster,
     caches: CacheFactory,
     leases: Cache<PeerLease>,
@@ -48,7 +48,7 @@ struct NodeWatch {
     _subscription: Subscription,
 }
 
-impl Departures {
+impl PeerWatch {
     pub fn new(
         cluster: Cluster,
         caches: CacheFactory,
@@ -63,7 +63,7 @@ impl Departures {
 
     /// Sends the saved peers and every lease to the host controller, and then each change. Changes bypass the queue, so
     /// that a route follows its lease at once.
-    pub fn watch_peers(&self) -> Subscription {
+    pub fn subscribe(&self) -> Subscription {
         let (retained, updates, queue) = (self.retained.clone(), self.updates.clone(), self.queue.clone());
         for (name, peer) in retained.lock().iter() {
             updates.send_peer(name.clone(), Some(peer.clone()));
@@ -90,7 +90,7 @@ impl Departures {
     }
 
     /// Releases the retained peers whose Node is deleted, or whose subnet another node holds.
-    pub async fn check(&self, own_node_exists: bool) -> Result<Action, ApiError> {
+    pub async fn check_departures(&self, own_node_exists: bool) -> Result<Action, ApiError> {
         if self.retained.lock().is_empty() {
             let mut watch = self.node_watch.lock();
             watch.take_if(|watch| watch.last_used.elapsed() >= WATCH_IDLE_TIMEOUT);
