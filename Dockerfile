@@ -1,5 +1,5 @@
 # One image for the operator and the agent, for amd64 and arm64:
-#   docker build --tag localhost/moorline:0.1.0 .
+#   docker build --tag localhost/moorline:0.2.0 .
 FROM rust:1.95-slim-trixie AS build
 WORKDIR /source
 COPY . .

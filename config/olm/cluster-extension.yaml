@@ -11,7 +11,7 @@ metadata: {name: moorline}
 spec:
   source:
     type: Image
-    image: {ref: "localhost/moorline-catalog:0.1.0"}
+    image: {ref: "localhost/moorline-catalog:0.2.0"}
 ---
 apiVersion: olm.operatorframework.io/v1
 kind: ClusterExtension

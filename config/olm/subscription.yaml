@@ -10,7 +10,7 @@ kind: CatalogSource
 metadata: {name: moorline, namespace: moorline-system}
 spec:
   sourceType: grpc
-  image: localhost/moorline-catalog:0.1.0
+  image: localhost/moorline-catalog:0.2.0
 ---
 # An OperatorGroup with no target namespaces selects all namespaces.
 apiVersion: operators.coreos.com/v1

@@ -29,7 +29,7 @@ mod uplink;
 use std::{path::PathBuf, sync::Arc};
 
 pub use cleanup::{Extent, clean_bridge, clean_machine};
-pub use controllers::node::retract;
+pub use controllers::node::remove_from_node;
 use controllers::{
     channels,
     host::HostReconciler,

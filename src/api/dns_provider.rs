@@ -58,7 +58,7 @@ pub struct DnsProviderSpec {
     /// Computes and reports the changes, but does not apply them.
     #[serde(default)]
     pub dry_run: bool,
-    /// How often all records are read back, to revert outside edits and remove stale records. The default is 5m.
+    /// How often all records are read back, to revert outside edits and remove leftover records. The default is 5m.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resync_interval: Option<Duration>,
     /// Moorline's own authoritative server.

@@ -95,8 +95,9 @@ async fn clean_up(
             println!("This machine is clean. To remove its Node's annotations too, run this again with --node-name.");
         }
         (Extent::Everything, Some(node)) => {
-            let retract = async { Ok::<_, Error>(agent::retract(&cluster.connect().await?, &node).await?) };
-            let subnets = retract
+            let remove_from_node =
+                async { Ok::<_, Error>(agent::remove_from_node(&cluster.connect().await?, &node).await?) };
+            let subnets = remove_from_node
                 .await
                 .map_err(|error| format!("this machine is clean, but its Node is still annotated: {error}"))?;
             agent::clean_bridge(&subnets)?;

@@ -69,7 +69,7 @@ impl Writer {
         request: ApiRequest<'_>,
     ) -> Result<Option<String>, ApiError> {
         // A retained object is gone from the API server, or about to be, so it can only be created again.
-        if cache.is_retained(key) && request.method() != Method::POST {
+        if cache.was_deleted_with_crd(key) && request.method() != Method::POST {
             return Ok(None);
         }
         let response = self.send(request).await;
@@ -176,7 +176,7 @@ impl Writer {
             metadata: ObjectMeta,
             status: &'a S,
         }
-        if status == object.status || cache.is_retained(&object.meta.key) {
+        if status == object.status || cache.was_deleted_with_crd(&object.meta.key) {
             return Ok(());
         }
         let (kind, meta) = (cache.kind(), &object.meta);

@@ -14,7 +14,7 @@ use super::{
     model::{self, Inputs, Model, RecordKey},
     name::Name,
     owner_id,
-    providers::{Any, Error, Provider, Secrets, Session, Setup, Verb, secret_names, with_provider},
+    providers::{AnyProvider, Error, Provider, Secrets, Session, Setup, Verb, secret_names, with_provider},
     records::ProviderError,
 };
 use crate::{
@@ -141,7 +141,7 @@ impl Snapshot {
     }
 
     /// The built-in server serves straight from the model, so it has pending changes only in dry run.
-    fn builtin_changes(&self, provider: &model::Provider) -> Vec<NameChange> {
+    fn builtin_changes(&self, provider: &model::ProviderConfig) -> Vec<NameChange> {
         if !provider.spec.dry_run {
             return Vec::new();
         }
@@ -158,7 +158,7 @@ impl Snapshot {
 
     async fn preview_external(
         &self,
-        provider: &Arc<model::Provider>,
+        provider: &Arc<model::ProviderConfig>,
         cluster: &Cluster,
         cache_factory: &CacheFactory,
         preview: &mut ProviderPreview,
@@ -172,7 +172,7 @@ impl Snapshot {
             }
         }
         let owner = &self.owners.get(&provider.name).cloned().transpose()?.unwrap_or_default();
-        let any = Any::new(Setup { provider, owner, secrets, cache_factory, writer: None }).await?;
+        let any = AnyProvider::new(Setup { provider, owner, secrets, cache_factory, writer: None }).await?;
         with_provider!(any, |any| self.compare(&provider.name, Session::new(any), preview).await)
             .map_err(Error::into_fault)
     }

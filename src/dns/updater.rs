@@ -96,7 +96,7 @@ impl<'a> ModelUpdater<'a> {
     /// Takes each zone's serial from its provider's status, and notifies the secondary servers.
     fn update_serials(&mut self, zones: &mut Zones) {
         for provider in self.context.providers.all() {
-            zones.number(&provider.meta.key.name, &provider.status.zones, &self.context.serials);
+            zones.set_serials(&provider.meta.key.name, &provider.status.zones, &self.context.serials);
         }
         self.notifier.announce(zones, &self.context.serials);
     }

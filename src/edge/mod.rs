@@ -24,10 +24,9 @@ mod tolerations;
 
 use std::sync::Arc;
 
-use controllers::edge_sync::NodeCountGauges;
 pub use controllers::edge_sync::{MAX_LAGGING, explain_lag};
 use hub::{CacheState, GraphBuilder, Hub};
-use status::outages::Outages;
+use status::{node_counts::NodeCountGauges, outages::Outages};
 use tokio::{net::TcpListener, sync::watch};
 
 use crate::{
@@ -45,7 +44,7 @@ pub async fn run(operator: Operator, ready: ReadinessCheck, listener: TcpListene
     let outages = Arc::<Outages>::default();
     tokio::select! {
         () = hub.clone().serve(listener) => {}
-        () = controllers::run_hub_ca(&hub) => {}
+        () = controllers::run_hub_trust(&hub) => {}
         () = hub.report_to_leader() => {}
         () = controllers::run_edge_node(&hub, &outages) => {}
         () = run_while_edge_syncs_exist(&hub, &outages, ready) => {}

@@ -24,7 +24,7 @@ pub fn kube_system() -> Id {
 }
 
 /// Whether an object was created so recently that it may be part of a restore that has not finished.
-pub fn is_young(created: Timestamp) -> bool {
+pub fn is_in_restore_grace(created: Timestamp) -> bool {
     Timestamp::now() < end_of_restore_grace(created)
 }
 

@@ -30,7 +30,7 @@ impl Tolerations {
         self.original.keys().filter_map(seconds).max().unwrap_or(0)
     }
 
-    /// The tolerations for an outage of `seconds`, but never shorter than the original ones. 0 restores those.
+    /// The tolerations for an outage of `seconds`, but never shorter than the original ones. 0 reverts to those.
     pub fn for_outage(&self, seconds: u32) -> Self {
         let mut planned = self.clone();
         for taint in OUTAGE_TAINTS {

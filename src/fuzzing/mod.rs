@@ -19,12 +19,6 @@ fn lines<const N: usize>(input: &[u8]) -> [String; N] {
     [(); N].map(|()| String::from_utf8_lossy(lines.next().unwrap_or_default()).into())
 }
 
-/// The input's first lines, and empty ones if it has too few.
-fn lines<const N: usize>(input: &[u8]) -> [String; N] {
-    let mut lines = input.splitn(N, |byte| *byte == b'\n');
-    [(); N].map(|()| String::from_utf8_lossy(lines.next().unwrap_or_default()).into())
-}
-
 fn decoded<T: serde::de::DeserializeOwned>(object: &Value) -> Option<Arc<T>> {
     serde_json::from_str(&object.to_string()).ok()
 }

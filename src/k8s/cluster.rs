@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use http::{Request, Response, header};
+use http::{Request, Response, StatusCode, header};
 use http_body_util::BodyExt;
 use kube::client::Body;
 use serde::de::DeserializeOwned;
@@ -113,7 +113,14 @@ impl Cluster {
     pub async fn with_deadline<T>(&self, call: impl Future<Output = kube::Result<T>>) -> Result<T, ApiError> {
         match tokio::time::timeout(DEADLINE, call).await {
             Ok(Ok(response)) => Ok(response),
-            Ok(Err(kube::Error::Api(status))) => Err(ApiError::Refused(status.message)),
+            Ok(Err(kube::Error::Api(status))) => {
+                if status.code == StatusCode::TOO_MANY_REQUESTS {
+                    // kube drops the Retry-After header, but the API server repeats its value in the body.
+                    let seconds = status.details.as_ref().map_or(0, |details| details.retry_after_seconds).max(1);
+                    tokio::time::sleep(Duration::from_secs(seconds.into()).min(LONGEST_RETRY_AFTER)).await;
+                }
+                Err(ApiError::Refused(status.message))
+            }
             Ok(Err(error)) => Err(self.unreachable(client::explain(&error))),
             Err(_) => Err(self.timed_out()),
         }

@@ -1,4 +1,4 @@
-//! Small tools that know nothing of Kubernetes or of Moorline's resources.
+//! Small general tools, which know nothing of Moorline's resources.
 
 pub mod dialer;
 pub mod error;

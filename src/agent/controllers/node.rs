@@ -23,7 +23,7 @@ use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
 use peers::PeerWatch;
-pub use status::retract;
+pub use status::remove_from_node;
 use views::{NetworkCondition, OwnLease, PeerLease};
 
 use super::channels::{Announced, HostStatus, NodeChannels};
@@ -203,14 +203,14 @@ impl NodeReconciler {
         let planned = match &node {
             Some(node) => {
                 let (settings, lease) = (self.settings.get(&config_key()), self.own_lease.get(&self.key));
-                let inputs = config::Inputs {
+                let observed = config::Observed {
                     node,
                     network: settings.as_ref().map(|settings| &settings.network),
                     lease: lease.as_deref(),
                     pools: self.pools.all().iter().map(|pool| (**pool).clone()).collect(),
                     last: last.as_ref(),
                 };
-                config::plan(inputs, |ranges| self.peer_watch.has_peer_in(ranges))
+                config::plan(observed, |ranges| self.peer_watch.has_peer_in(ranges))
             }
             None => Err(format!("there is no Node {}; wait for its kubelet, or correct --node-name", self.key)),
         };

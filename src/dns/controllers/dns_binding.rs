@@ -41,8 +41,8 @@ impl Reconciler for DnsBindingReconciler<'_> {
     const CONCURRENCY: usize = 8;
     type Key = ObjectKey;
 
-    /// A status can be planned only after the model has processed a change. So the tracker fills the queue: when the
-    /// model reports that a binding is affected, and when a provider accepts or rejects one of its names.
+    /// A status can be planned only after the model has processed a change. So the tracker fills the queue: in
+    /// [`SyncTracker::apply_delta`] for each binding that a change affects, and when a provider accepts or rejects a name.
     fn watches<'a>(&'a self, _queue: &'a Queue<ObjectKey>) -> Vec<Watch<'a>> {
         Vec::new()
     }
@@ -72,7 +72,7 @@ impl Reconciler for DnsBindingReconciler<'_> {
         if !plan.annotations.is_empty() {
             match plan.annotations.write(writer, &context.bindings, &object.meta).await {
                 Ok(()) => return Ok(Action::AwaitChange),
-                // A tenant can leave no room for the annotation, and must still get a status.
+                // The patch fails if the binding's annotations are at their size limit. Write the status anyway.
                 Err(error) => result = Err(error.into()),
             }
         }
@@ -141,7 +141,8 @@ fn plan(model: &Model, tracker: &SyncTracker, binding: &Binding, now: Timestamp)
         builder.add_removal(key);
     }
 
-    // Until its provider is restored too, the finalizer may be the only sign that a restored binding held its names.
+    // A restored binding has no status. While its provider is missing, keep the finalizer, which may be the only
+    // evidence that the binding held its names.
     let needs_finalizer =
         builder.has_external_records || (builder.lacks_provider() && binding.was_restored_with_finalizer());
     if builder.awaits_provider() || (meta.deleting && !builder.has_problems()) {

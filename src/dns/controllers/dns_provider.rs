@@ -24,8 +24,8 @@ use crate::{
     dns::{
         context::Context,
         leftovers::Clock,
-        model::{FINALIZER, Model, Provider, RecordKey, holders, seniority, type_name},
-        server::{Serials, Zones},
+        model::{FINALIZER, Model, ProviderConfig, RecordKey, holders, seniority, type_name},
+        server::{Serials, Zones, next_serial},
         sync::{provider_state::ProviderState, publisher::Publisher, tracker::SyncTracker},
     },
     k8s::{key::ObjectKey, view},
@@ -40,7 +40,7 @@ pub struct DnsProviderReconciler<'a> {
 }
 
 struct RunningPublisher {
-    provider: Arc<Provider>,
+    provider: Arc<ProviderConfig>,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -143,12 +143,12 @@ fn plan(model: &Model, tracker: &SyncTracker, object: &view::DnsProvider, observ
     let Observed { zones, owner_id, clock } = observed;
     let (meta, name) = (&object.meta, &object.meta.key.name);
     let state = tracker.state(name);
-    let (ready, needs_finalizer) = match Provider::of(object) {
+    let (ready, needs_finalizer) = match ProviderConfig::of(object) {
         Err(message) => {
             (Some(Ready::new_false(DnsReason::Invalid, message)), meta.has_finalizer(FINALIZER) && !meta.deleting)
         }
         Ok(provider) if model.providers.get(name).is_none_or(|known| !known.is_same(&provider)) => return None,
-        Ok(Provider { flaw: Some(message), deleting: false, spec, .. }) => {
+        Ok(ProviderConfig { invalid_entry: Some(message), deleting: false, spec, .. }) => {
             (Some(Ready::new_false(DnsReason::Invalid, message)), spec.builtin.is_none())
         }
         Ok(provider) if provider.is_builtin() => (Some(builtin_ready(model, &provider)), false),
@@ -187,7 +187,7 @@ fn plan(model: &Model, tracker: &SyncTracker, object: &view::DnsProvider, observ
 
 const DRY_RUN_MESSAGE: &str = "Nothing is changed until dryRun is unset. `moorline plan` shows what would be.";
 
-fn builtin_ready(model: &Model, provider: &Provider) -> Ready {
+fn builtin_ready(model: &Model, provider: &ProviderConfig) -> Ready {
     if provider.spec.dry_run {
         return Ready::new_true(DnsReason::DryRun, DRY_RUN_MESSAGE);
     }
@@ -244,18 +244,6 @@ fn zone_statuses(zones: &Zones, provider: &view::DnsProvider, serials: &Serials,
     }
     statuses.sort_by(|a, b| a.name.cmp(&b.name));
     statuses
-}
-
-/// A serial changes only with the records, or to pass a higher serial that a restore of etcd has removed from the
-/// status. It starts from the clock, so that it grows even if the provider is recreated.
-fn next_serial(stored: Option<&ZoneStatus>, highest_seen: Option<u32>, digest: &str, now: Timestamp) -> u32 {
-    let from_clock = now.as_second() as u32;
-    let known = highest_seen.into_iter().chain(stored.map(|status| status.serial));
-    let Some(highest) = known.reduce(Serials::later) else { return from_clock };
-    if stored.is_some_and(|status| status.digest == digest && status.serial == highest) {
-        return highest;
-    }
-    Serials::later(highest.wrapping_add(2), from_clock)
 }
 
 #[cfg(test)]
@@ -322,20 +310,5 @@ mod tests {
         leader.set_provider(newer.clone());
         assert_eq!(summary(&leader, &older), (Some("True/Serving".into()), false));
         assert_eq!(summary(&leader, &newer), (Some("False/Conflict".into()), false));
-    }
-
-    #[test]
-    fn a_serial_grows_only_when_it_must() {
-        let stored = ZoneStatus { name: "test".into(), serial: 100, digest: "same".into() };
-        for (stored, highest_seen, digest, second, expected) in [
-            (None, None, "same", 50, 50),
-            (Some(&stored), Some(100), "same", 500, 100),
-            (Some(&stored), Some(100), "other", 50, 102),
-            (Some(&stored), Some(100), "other", 500, 500),
-            (Some(&stored), Some(200), "same", 50, 202),
-        ] {
-            let now = Timestamp::from_second(second).unwrap();
-            assert_eq!(next_serial(stored, highest_seen, digest, now), expected, "{highest_seen:?} {digest} {second}");
-        }
     }
 }

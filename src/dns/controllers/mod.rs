@@ -4,11 +4,11 @@
 //! |---|---|---|
 //! | [`dns_binding`] | a DnsBinding | its status, finalizer and annotation |
 //! | [`dns_provider`] | a DnsProvider | its status, finalizer and annotations; runs its publisher |
-//! | [`annotated_object`] | a Service, Ingress, Pod or Node | the DnsBindings that it asks for |
+//! | [`dns_annotations`] | a Service, Ingress, Pod or Node | the DnsBindings that it asks for |
 
-mod annotated_object;
 mod annotation_patch;
 mod binding_status;
+mod dns_annotations;
 pub(super) mod dns_binding;
 pub(super) mod dns_provider;
 
@@ -31,7 +31,7 @@ pub async fn run(context: &Arc<Context>, writer: Writer) {
     let bindings = DnsBindingReconciler { context, writer: &writer };
     let providers = DnsProviderReconciler::new(context, &writer);
     tokio::join!(
-        annotated_object::run(context, &writer),
+        dns_annotations::run(context, &writer),
         controller::run_with_queue(&bindings, &binding_queue),
         controller::run_with_queue(&providers, &provider_queue),
     );

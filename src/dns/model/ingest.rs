@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use k8s_openapi::jiff::Timestamp;
 
 use super::{
-    Binding, Changed, Delta, Inputs, Model, RecordKey, RestoredProvider,
+    Binding, Changed, Inputs, Model, ModelChanges, RecordKey, RestoredProvider,
     admission::{recorded_rejection, status_is_current},
     holders::Holders,
     services::service_key,
@@ -22,11 +22,11 @@ use crate::{
 const REMEASURE_DELAY: Duration = Duration::from_secs(2);
 
 impl Model {
-    pub fn ingest(&mut self, inputs: Inputs) -> Delta {
+    pub fn ingest(&mut self, inputs: Inputs) -> ModelChanges {
         let became_leader = inputs.is_leader && !self.is_leader;
         self.is_leader = inputs.is_leader;
         self.now = inputs.now;
-        let mut delta = Delta::default();
+        let mut delta = ModelChanges::default();
         if let Some(zone) = inputs.default_zone {
             delta.providers_changed = self.providers.set_default_zone(&zone);
         }
@@ -96,7 +96,7 @@ impl Model {
         }
     }
 
-    fn set_providers(&mut self, providers: Changed<view::DnsProvider>, delta: &mut Delta) {
+    fn set_providers(&mut self, providers: Changed<view::DnsProvider>, delta: &mut ModelChanges) {
         let restored_before = self.restored_providers.clone();
         for (key, provider) in providers {
             delta.providers_changed |= self.providers.set(&key.name, provider.as_deref());

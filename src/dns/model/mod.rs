@@ -3,7 +3,7 @@
 //! ```text
 //! Inputs ─▶ ingest ─▶ jobs ─▶ step ──┬─▶ admission   does the binding fit the limits?
 //!                                    ├─▶ resolve     its names and its source give a Candidate for each RecordKey
-//!                                    └─▶ candidates  each RecordKey gets a holder and DesiredRecords ─▶ Delta
+//!                                    └─▶ candidates  each RecordKey gets a holder and DesiredRecords ─▶ ModelChanges
 //! ```
 //!
 //! The work is incremental. [`Model::ingest`] uses indexes to queue only the bindings that a change affects, and
@@ -53,7 +53,7 @@ use holders::Holders;
 use jobs::JobQueue;
 use k8s_openapi::jiff::Timestamp;
 use nodes::NodeIndex;
-pub use providers::{Provider, Providers, type_name};
+pub use providers::{ProviderConfig, Providers, type_name};
 use quota::Quota;
 use services::ServiceIndex;
 pub use suspend::status_lists_all_values;
@@ -119,7 +119,7 @@ pub struct Inputs {
 
 /// What has changed in the model as a result.
 #[derive(Default)]
-pub struct Delta {
+pub struct ModelChanges {
     /// The names whose desired records have changed.
     pub changed: Vec<RecordKey>,
     /// Those of `changed` that had no desired records before. Only the leader fills it, and only for external providers.
@@ -167,7 +167,7 @@ struct RestoredProvider {
 
 impl Model {
     /// Ingests the inputs, and does all the work that follows.
-    pub fn apply(&mut self, inputs: Inputs) -> Delta {
+    pub fn apply(&mut self, inputs: Inputs) -> ModelChanges {
         let mut delta = self.ingest(inputs);
         self.finish(&mut delta);
         delta

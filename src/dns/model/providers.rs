@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
 use super::seniority;
-pub use crate::dns::providers::{ProviderConfig as Provider, type_name};
+pub use crate::dns::providers::{ProviderConfig, type_name};
 use crate::{
     api::{BuiltinProvider, DnsProviderSpec, reasons::dns::DnsReason},
     dns::{name::Name, records::ProviderError},
@@ -13,7 +13,7 @@ use crate::{
 /// The provider of the built-in server's default zone, which needs no DnsProvider. No object can have this name.
 pub const DEFAULT_PROVIDER: &str = "(built-in)";
 
-impl Provider {
+impl ProviderConfig {
     /// The error is a message for the `Ready` condition.
     pub fn of(object: &view::DnsProvider) -> Result<Self, String> {
         let mut provider = Self::parse(object.meta.key.name.clone(), object.spec.clone()?)?;
@@ -25,20 +25,20 @@ impl Provider {
 }
 
 #[derive(Default)]
-pub struct Providers(BTreeMap<Arc<str>, Arc<Provider>>);
+pub struct Providers(BTreeMap<Arc<str>, Arc<ProviderConfig>>);
 
 impl Providers {
-    pub fn get(&self, name: &str) -> Option<&Arc<Provider>> {
+    pub fn get(&self, name: &str) -> Option<&Arc<ProviderConfig>> {
         self.0.get(name)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Arc<Provider>> {
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<ProviderConfig>> {
         self.0.values()
     }
 
     /// Returns whether anything changed. A provider whose spec cannot be parsed keeps its last good spec.
     pub fn set(&mut self, name: &Arc<str>, object: Option<&view::DnsProvider>) -> bool {
-        match object.map(Provider::of) {
+        match object.map(ProviderConfig::of) {
             Some(Ok(provider)) => self.insert(provider),
             Some(Err(_)) if object.is_some_and(|object| !object.meta.deleting) => false,
             _ => self.0.remove(name).is_some(),
@@ -49,10 +49,10 @@ impl Providers {
     pub fn set_default_zone(&mut self, zone: &str) -> bool {
         let builtin = Some(BuiltinProvider::default());
         let spec = DnsProviderSpec { zones: vec![zone.into()], builtin, ..DnsProviderSpec::default() };
-        Provider::parse(DEFAULT_PROVIDER.into(), spec).is_ok_and(|provider| self.insert(provider))
+        ProviderConfig::parse(DEFAULT_PROVIDER.into(), spec).is_ok_and(|provider| self.insert(provider))
     }
 
-    fn insert(&mut self, mut provider: Provider) -> bool {
+    fn insert(&mut self, mut provider: ProviderConfig) -> bool {
         if let Some(previous) = self.get(&provider.name) {
             if previous.is_same(&provider) {
                 return false;
@@ -66,7 +66,7 @@ impl Providers {
 
     /// The provider with the longest zone that contains `name`. A tie goes to a provider that is not being deleted,
     /// and then to the oldest. A provider in dry run comes last, so that creating it takes no name from another.
-    fn best(&self, name: &Name, is_eligible: impl Fn(&Provider) -> bool) -> Option<&Arc<Provider>> {
+    fn best(&self, name: &Name, is_eligible: impl Fn(&ProviderConfig) -> bool) -> Option<&Arc<ProviderConfig>> {
         self.iter()
             .filter(|provider| is_eligible(provider))
             .filter_map(|provider| Some((provider, name.zone_among(&provider.zones)?)))
@@ -84,12 +84,12 @@ impl Providers {
     }
 
     /// The provider whose records the built-in server uses to answer for `name`.
-    pub fn serving(&self, name: &Name) -> Option<&Arc<Provider>> {
+    pub fn serving(&self, name: &Name) -> Option<&Arc<ProviderConfig>> {
         self.best(name, is_served)
     }
 
     /// The provider that `name` is published to. `requested` is the binding's `spec.provider`.
-    pub fn route(&self, name: &Name, requested: Option<&str>) -> Result<&Arc<Provider>, ProviderError> {
+    pub fn route(&self, name: &Name, requested: Option<&str>) -> Result<&Arc<ProviderConfig>, ProviderError> {
         let no_provider = |message: String| ProviderError::new(DnsReason::NoProvider, message);
         let requested = requested.unwrap_or_default().trim();
         if requested.is_empty() {
@@ -105,7 +105,7 @@ impl Providers {
             return Err(no_provider(format!("DnsProvider {requested} has no zone for this name. {remedy}")));
         }
         if is_served(provider)
-            && let Some(Provider { name: other, .. }) = self.serving(name).map(Arc::as_ref)
+            && let Some(ProviderConfig { name: other, .. }) = self.serving(name).map(Arc::as_ref)
             && *other != provider.name
         {
             let message = format!("The built-in server answers for this name from {other}. Use that provider.");
@@ -115,6 +115,6 @@ impl Providers {
     }
 }
 
-fn is_served(provider: &Provider) -> bool {
+fn is_served(provider: &ProviderConfig) -> bool {
     provider.is_builtin() && !provider.spec.dry_run
 }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    Binding, Delta, Model,
+    Binding, Model, ModelChanges,
     admission::status_is_current,
     binding::NameGroup,
     candidates::CandidateId,
@@ -30,7 +30,13 @@ struct Turn {
 
 impl Model {
     /// Does about `max_cost` names' worth of a job. Returns the cost of what it did.
-    pub(super) fn refresh(&mut self, key: &ObjectKey, job: &mut Job, max_cost: usize, delta: &mut Delta) -> usize {
+    pub(super) fn refresh(
+        &mut self,
+        key: &ObjectKey,
+        job: &mut Job,
+        max_cost: usize,
+        delta: &mut ModelChanges,
+    ) -> usize {
         let old_size = self.bindings.get(key).map(|binding| binding.size);
         job.all_names |= self.admit(key);
         let Some(binding) = self.bindings.get(key) else {
@@ -124,7 +130,7 @@ impl Model {
     }
 
     /// Replaces one name group of a binding, and marks the names whose holder must be chosen again.
-    fn store_names(&mut self, id: CandidateId, resolved: ResolvedNames, check_holders: bool, delta: &mut Delta) {
+    fn store_names(&mut self, id: CandidateId, resolved: ResolvedNames, check_holders: bool, delta: &mut ModelChanges) {
         let Some(binding) = self.bindings.get_mut(&id.binding) else { return };
         let old = binding.name_groups.remove(&id.node).unwrap_or_default();
         if old.problems != resolved.problems {

@@ -2,7 +2,7 @@
 
 use std::{cell::RefCell, collections::BTreeMap, fmt::Display, sync::Arc};
 
-use super::{Binding, Model, Provider, RecordKey, nodes::NodeGroup, precedence::Candidate, source::Source};
+use super::{Binding, Model, ProviderConfig, RecordKey, nodes::NodeGroup, precedence::Candidate, source::Source};
 use crate::{
     api::{DnsBindingSpec, reasons::dns::DnsReason},
     dns::{
@@ -58,7 +58,12 @@ fn invalid_name(cause: impl Display) -> ProviderError {
 }
 
 /// Checks that the provider's policy lets the namespace use the name.
-pub fn check_allowed(model: &Model, namespace: &str, provider: &Provider, name: &Name) -> Result<(), ProviderError> {
+pub fn check_allowed(
+    model: &Model,
+    namespace: &str,
+    provider: &ProviderConfig,
+    name: &Name,
+) -> Result<(), ProviderError> {
     static NO_LABELS: Labels = Labels::new();
     let labels = model.namespaces.get(namespace).map_or(&NO_LABELS, |namespace| &namespace.metadata.labels);
     provider.admit(name, namespace, labels)
@@ -188,7 +193,7 @@ impl<'a> Resolver<'a> {
     /// The name itself, and for a NodePort Service one SRV name per port.
     fn zone_names(
         &self,
-        provider: &Provider,
+        provider: &ProviderConfig,
         name: &Name,
         records: Records,
         source: &Source,
@@ -221,7 +226,7 @@ impl<'a> Resolver<'a> {
     /// One Consul service per port.
     fn consul_services(
         &self,
-        provider: &Provider,
+        provider: &ProviderConfig,
         name: &Name,
         records: Records,
         source: &Source,

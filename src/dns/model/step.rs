@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Delta, Model, RecordKey};
+use super::{Model, ModelChanges, RecordKey};
 use crate::k8s::key::ObjectKey;
 
 /// About how many names one step works on.
@@ -21,14 +21,14 @@ impl Model {
     }
 
     /// Does all the queued work.
-    pub fn finish(&mut self, delta: &mut Delta) {
+    pub fn finish(&mut self, delta: &mut ModelChanges) {
         while self.is_busy() {
             self.step(delta);
         }
     }
 
     /// Does a bounded amount of the queued work.
-    pub fn step(&mut self, delta: &mut Delta) {
+    pub fn step(&mut self, delta: &mut ModelChanges) {
         let (mut cost, started) = (0, Instant::now());
         while cost < STEP_NAMES
             && started.elapsed() < STEP_TIME
@@ -49,7 +49,7 @@ impl Model {
         }
     }
 
-    fn choose_holder(&mut self, key: RecordKey, delta: &mut Delta) {
+    fn choose_holder(&mut self, key: RecordKey, delta: &mut ModelChanges) {
         let was_desired = self.desired(&key).is_some();
         let had_conflict = self.candidates.has_cross_namespace_conflict(&key);
         let provider = self.providers.get(&key.provider);

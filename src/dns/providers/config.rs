@@ -32,7 +32,7 @@ pub struct ProviderConfig {
     pub secondaries: Vec<ServerAddress>,
     /// Describes a list entry that could not be parsed. The other entries still apply, so that a typo withdraws as
     /// few records as possible.
-    pub flaw: Option<String>,
+    pub invalid_entry: Option<String>,
     policy: Policy,
 }
 
@@ -40,14 +40,14 @@ impl ProviderConfig {
     /// The error is a message for the `Ready` condition. The caller fills in the fields that come from metadata.
     pub fn parse(name: Arc<str>, spec: DnsProviderSpec) -> Result<Self, String> {
         let builtin = spec.builtin.clone().unwrap_or_default();
-        let mut flaw = None;
-        let zones = parse_list("zones", &spec.zones, Name::host, &mut flaw);
-        let nameservers = parse_list("nameservers", &builtin.nameservers, Name::host, &mut flaw);
-        let secondaries = parse_list("notify", &builtin.notify, ServerAddress::parse, &mut flaw);
+        let mut invalid_entry = None;
+        let zones = parse_list("zones", &spec.zones, Name::host, &mut invalid_entry);
+        let nameservers = parse_list("nameservers", &builtin.nameservers, Name::host, &mut invalid_entry);
+        let secondaries = parse_list("notify", &builtin.notify, ServerAddress::parse, &mut invalid_entry);
         let patterns = spec.allowed_names.as_ref();
         let policy = Policy {
             namespaces: Selector::new(Some(&spec.namespace_selector))?,
-            patterns: patterns.map(|texts| parse_list("allowedNames", texts, name::normalized, &mut flaw)),
+            patterns: patterns.map(|texts| parse_list("allowedNames", texts, name::normalized, &mut invalid_entry)),
         };
         Ok(Self {
             name,
@@ -59,7 +59,7 @@ impl ProviderConfig {
             former_zones: Vec::new(),
             nameservers,
             secondaries,
-            flaw,
+            invalid_entry,
             policy,
         })
     }
@@ -67,7 +67,7 @@ impl ProviderConfig {
     /// Fails while the spec has a bad entry. The names in a misspelt zone would look unwanted and be deleted, so
     /// nothing is written to the provider until the spec is fixed.
     pub fn check_usable(&self) -> Result<(), ProviderError> {
-        match &self.flaw {
+        match &self.invalid_entry {
             Some(message) if !self.deleting => Err(invalid(message)),
             _ => Ok(()),
         }

@@ -2,11 +2,19 @@
 //!
 //! # Adding a provider
 //!
-//! 1. Add its settings to `DnsProviderSpec` in `api/dns_provider.rs`, and to the validation rule there.
-//! 2. Create a folder here with two files. `config.rs` implements [`Settings`] for those settings, and parses them
-//!    and their Secrets. `mod.rs` implements [`Provider`].
-//! 3. Register it in `registration.rs`, the only file that lists all providers.
-//! 4. Run the conformance test in `tests/cluster/dns/conformance.rs` against it.
+//! 1. In `api/dns_provider.rs`, add its settings to `DnsProviderSpec`. Name it in the validation rule there, in that
+//!    rule's message, and in the description of `status.type`.
+//! 2. Create a folder here with two files, and declare it below. `config.rs` implements [`Settings`] for those
+//!    settings, and parses them and their Secrets. `mod.rs` implements [`Provider`], and has a constructor
+//!    `new(settings, &Setup)`.
+//! 3. Add it to each item in `registration.rs` that is marked REGISTER.
+//! 4. If it writes Kubernetes objects, add the permissions to `install/rbac/dns.rs`. Then run `make manifests`.
+//! 5. Add a test to `tests/cluster/dns/conformance.rs`. Its server goes into `tests/support/src/servers/`, and
+//!    `scripts/setup/dns.sh` installs that server.
+//! 6. Describe it in `docs/reference/dns-providers.md`, and add a manifest to `examples/`.
+//!
+//! The model assumes that a provider stores ordinary zones. Consul does not, and `dns/model/resolve.rs` and
+//! `dns/model/size.rs` have its exceptions.
 //!
 //! [`http`] is the client for an HTTP API. [`registry`] tracks ownership with TXT records, for any provider that
 //! stores ordinary zones. [`Session`] batches changes and isolates a rejected one, so a provider does neither.
@@ -33,7 +41,7 @@ pub use error::Error;
 use error::{held_by, invalid};
 pub use known::Known;
 pub(super) use registration::with_provider;
-pub use registration::{Any, secret_names, type_name};
+pub use registration::{AnyProvider, needs_keep, secret_names, type_name};
 pub use secrets::{Secret, Secrets};
 use serde::Serialize;
 pub use session::{Round, Session, Task};
@@ -52,6 +60,12 @@ trait Settings {
     /// The most addresses, per name and IP family, that one atomic change can carry.
     fn address_limit(&self) -> u32 {
         u32::MAX
+    }
+
+    /// Whether retaining the records takes a call to [`Provider::keep`]. If not, deleting a DnsProvider that retains
+    /// its records needs neither a connection nor credentials.
+    fn needs_keep(&self) -> bool {
+        false
     }
 }
 
@@ -100,7 +114,8 @@ pub trait Provider {
         std::future::pending().await
     }
 
-    /// Lets the records outlive a deleted DnsProvider that retains them. No other method is called in that case.
+    /// Lets the records outlive a deleted DnsProvider that retains them. It is called only if
+    /// [`Settings::needs_keep`] says so, and no other method is called then.
     async fn keep(&mut self) -> Result<(), Error> {
         Ok(())
     }

@@ -1,32 +1,33 @@
-//! The list of providers. A new provider needs one line in each of the four items that are marked REGISTER.
+//! The list of providers. A new provider needs one line in each of the five items that are marked REGISTER.
 
+// REGISTER
 use super::{Settings, Setup, consul, dns_endpoint, invalid, rfc2136, route53};
 use crate::{api::DnsProviderSpec, dns::records::ProviderError};
 
 /// A provider of any type. `Provider` has an associated type, so it cannot be a trait object.
 // REGISTER
-pub enum Any {
+pub enum AnyProvider {
     Rfc2136(rfc2136::Rfc2136),
     Consul(consul::Consul),
     Route53(route53::Route53),
     DnsEndpoint(dns_endpoint::DnsEndpoint),
 }
 
-/// Evaluates `$work` with `$provider` bound to the provider inside an [`Any`].
+/// Evaluates `$work` with `$provider` bound to the provider inside an [`AnyProvider`].
 // REGISTER
 macro_rules! with_provider {
     ($any:expr, |$provider:ident| $work:expr) => {
         match $any {
-            $crate::dns::providers::Any::Rfc2136($provider) => $work,
-            $crate::dns::providers::Any::Consul($provider) => $work,
-            $crate::dns::providers::Any::Route53($provider) => $work,
-            $crate::dns::providers::Any::DnsEndpoint($provider) => $work,
+            $crate::dns::providers::AnyProvider::Rfc2136($provider) => $work,
+            $crate::dns::providers::AnyProvider::Consul($provider) => $work,
+            $crate::dns::providers::AnyProvider::Route53($provider) => $work,
+            $crate::dns::providers::AnyProvider::DnsEndpoint($provider) => $work,
         }
     };
 }
 pub(in crate::dns) use with_provider;
 
-impl Any {
+impl AnyProvider {
     // REGISTER
     pub async fn new(setup: Setup<'_>) -> Result<Self, ProviderError> {
         use DnsProviderSpec as Spec;
@@ -66,4 +67,8 @@ pub fn secret_names(spec: &DnsProviderSpec) -> Vec<&String> {
 
 pub fn address_limit(spec: &DnsProviderSpec) -> u32 {
     settings(spec).map_or(u32::MAX, Settings::address_limit)
+}
+
+pub fn needs_keep(spec: &DnsProviderSpec) -> bool {
+    settings(spec).is_some_and(Settings::needs_keep)
 }

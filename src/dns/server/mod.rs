@@ -19,7 +19,7 @@ use answer::{Outcome, Transport};
 pub use notify::Notifier;
 use parking_lot::RwLock;
 use prometheus_client::metrics::{counter::Counter, family::Family};
-pub use serials::Serials;
+pub use serials::{Serials, next_serial};
 use tokio::{
     net::{TcpListener, TcpStream},
     time::timeout,

@@ -14,7 +14,7 @@ use crate::{
     api::ZoneStatus,
     dns::{
         hash::stable_hash,
-        model::{Model, Provider, RecordKey},
+        model::{Model, ProviderConfig, RecordKey},
         name::{Name, ancestors},
         records::Records,
     },
@@ -25,7 +25,7 @@ pub struct Zones(HashMap<Name, Zone>);
 
 pub struct Zone {
     pub apex: Name,
-    pub provider: Arc<Provider>,
+    pub provider: Arc<ProviderConfig>,
     pub nameservers: Vec<Name>,
     /// The leader chooses the serial, and writes it to the DnsProvider's status with a digest of the records.
     pub serial: u32,
@@ -89,7 +89,7 @@ impl Zones {
     }
 
     /// Takes the serials from a DnsProvider's status, but never lets a serial decrease.
-    pub fn number(&mut self, provider: &str, statuses: &[ZoneStatus], serials: &Serials) {
+    pub fn set_serials(&mut self, provider: &str, statuses: &[ZoneStatus], serials: &Serials) {
         for status in statuses {
             if let Some(zone) = self.0.get_mut(&*status.name)
                 && *zone.provider.name == *provider
@@ -114,7 +114,7 @@ fn hash(name: &Name, records: &Records) -> u64 {
 }
 
 impl Zone {
-    fn new(apex: &Name, provider: &Arc<Provider>) -> Self {
+    fn new(apex: &Name, provider: &Arc<ProviderConfig>) -> Self {
         let mut nameservers = provider.nameservers.clone();
         if nameservers.is_empty() {
             nameservers.push(Name::parse(&format!("ns.{apex}")).unwrap_or_else(|_| apex.clone()));

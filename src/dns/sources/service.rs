@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     api::{AddressType, DnsBindingSpec, DnsSource, ServiceSource},
-    dns::{model::Provider, records::Value, views::parse_targets},
+    dns::{model::ProviderConfig, records::Value, views::parse_targets},
     k8s::{
         key::ObjectKey,
         selector::{Labels, Selector},
@@ -46,7 +46,7 @@ pub struct ServiceSync {
 
 impl ServiceSync {
     /// `None` if the provider syncs no Services.
-    pub fn of(provider: &Provider) -> Option<Self> {
+    pub fn of(provider: &ProviderConfig) -> Option<Self> {
         if provider.deleting {
             return None;
         }

@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 use super::backlog::{Backlog, Entry, Priority};
 use crate::dns::{
     leftovers::Leftovers,
-    model::{Model, Provider, RecordKey},
+    model::{Model, ProviderConfig, RecordKey},
     name::Name,
     providers::Secret,
     records::ProviderError,
@@ -20,7 +20,7 @@ use crate::dns::{
 pub type Health = Result<String, ProviderError>;
 
 pub struct ProviderState {
-    pub provider: Arc<Provider>,
+    pub provider: Arc<ProviderConfig>,
     /// The names at which the provider is not known to have the desired records, each with the error of its last
     /// attempt if that failed.
     pub unsynced: HashMap<Name, Option<ProviderError>>,
@@ -45,7 +45,7 @@ pub struct ProviderState {
 
 impl ProviderState {
     /// A new or changed spec may point at another server, so every name starts as unsynced.
-    pub(super) fn new(model: &Model, provider: &Arc<Provider>, leftovers: Leftovers) -> Self {
+    pub(super) fn new(model: &Model, provider: &Arc<ProviderConfig>, leftovers: Leftovers) -> Self {
         Self {
             provider: provider.clone(),
             unsynced: model.candidates.at_provider(&provider.name).map(|(name, _)| (name.clone(), None)).collect(),

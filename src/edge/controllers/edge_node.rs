@@ -1,12 +1,15 @@
-//! The controller of the condition `MoorlineEdgeSynced` on edge Nodes. Its planner is [`node_condition::plan`].
+//! The controller of the condition `MoorlineEdgeSynced` on edge Nodes. Its planner is in the module `plan`.
 //!
 //! - Watches: the Nodes' labels and that condition, the EdgeSyncs, the sessions of all replicas and the settings.
 //! - Writes: the condition, and an Event when its reason changes.
+
+mod plan;
 
 use std::sync::Arc;
 
 use k8s_openapi::{api::core::v1::NodeCondition, apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use parking_lot::Mutex;
+use plan::{CurrentCondition, Observed, Plan, plan};
 use tokio::time::Instant;
 
 use crate::{
@@ -23,7 +26,6 @@ use crate::{
         status::{
             connectivity::{Connectivity, ConnectivityTracker},
             history::{NodeHistories, OutOfSyncGauges},
-            node_condition::{self, CurrentCondition, Input, Plan},
             outages::Outages,
         },
     },
@@ -41,7 +43,7 @@ pub struct EdgeNodeReconciler {
     writer: Writer,
     connectivity: ConnectivityTracker,
     histories: Mutex<NodeHistories>,
-    /// See [`Input::is_upgrade`].
+    /// See [`Observed::is_upgrade`].
     is_upgrade: bool,
 }
 
@@ -79,11 +81,11 @@ impl Reconciler for EdgeNodeReconciler {
             return Ok(Action::AwaitChange);
         };
         let stored = self.hub.nodes().conditions.get(&key).as_deref().cloned();
-        let Some(input) = self.gather(&node, stored.is_some()) else { return Ok(Action::AwaitChange) };
+        let Some(observed) = self.observe(&node, stored.is_some()) else { return Ok(Action::AwaitChange) };
         // If another writer has dropped the condition, it is put back as it was.
         let current = stored.clone().or_else(|| self.histories.lock().last_condition(&node.name));
 
-        let (desired, action) = match node_condition::plan(current.as_ref().map(CurrentCondition::parse), input) {
+        let (desired, action) = match plan(current.as_ref().map(CurrentCondition::parse), observed) {
             Plan::Keep => (current.clone(), Action::AwaitChange),
             Plan::Wait(delay) => (current.clone(), Action::Requeue(delay)),
             Plan::Set(update) => (Some(self.with_time(&node.name, update, current.as_ref())), Action::AwaitChange),
@@ -96,7 +98,7 @@ impl Reconciler for EdgeNodeReconciler {
         self.histories.lock().set_condition(&node.name, desired.clone());
         if let Some(desired) = &desired {
             self.record_event(&node, current.as_ref(), desired).await;
-        } else if input.selection != Selection::Selected {
+        } else if observed.selection != Selection::Selected {
             self.outages.forget(&node.name);
         }
         Ok(action)
@@ -112,7 +114,7 @@ impl EdgeNodeReconciler {
     }
 
     /// Updates what is remembered of the node. Returns `None` if the node has nothing to do with the edge.
-    fn gather(&self, node: &view::Node, has_condition: bool) -> Option<Input> {
+    fn observe(&self, node: &view::Node, has_condition: bool) -> Option<Observed> {
         let selection = Selection::of(node, &self.hub.syncs);
         let connectivity = self.connectivity.of(&node.name);
         let is_edge_node = selection == Selection::Selected || has_condition || connectivity != Connectivity::UNKNOWN;
@@ -129,15 +131,15 @@ impl EdgeNodeReconciler {
         if connectivity == Connectivity::IN_SYNC {
             self.outages.end(&node.name);
         } else if selection == Selection::Selected {
-            // This fixes the start of the outage, although the condition may change only later.
-            self.outages.since(&self.hub, &node.name);
+            // Record when the outage began. The condition may change only later.
+            self.outages.get_or_record_start(&self.hub, &node.name);
         }
 
         let is_api_down = self.hub.nodes().all.last_error().borrow().is_some();
         let has_hub_url = self.hub.has_url();
         let mut histories = self.histories.lock();
         let history = histories.observe(node, selection, connectivity, is_api_down, now);
-        Some(Input {
+        Some(Observed {
             selection,
             connectivity,
             unchanged_for: now - history.unchanged_since,
@@ -160,7 +162,7 @@ impl EdgeNodeReconciler {
         let since = match unchanged.and_then(|current| current.since) {
             Some(since) => since,
             None if is_true => conditions::stored(Timestamp::now()).0,
-            None => self.outages.since(&self.hub, node),
+            None => self.outages.get_or_record_start(&self.hub, node),
         };
         SyncedCondition { is_true, reason: <&str>::from(reason).into(), message, since: Some(since) }
     }

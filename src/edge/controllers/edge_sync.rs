@@ -11,7 +11,6 @@ use std::{
 
 use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
-use prometheus_client::metrics::{family::Family, gauge::Gauge};
 use tokio::time::Instant;
 
 use super::{
@@ -25,11 +24,10 @@ use crate::{
         conditions::{self, ConditionUpdate, READY},
         writer::Writer,
     },
-    daemon::metrics::{Labels, Metrics},
     edge::{
         hub::{Hub, Name},
         protocol::SyncState,
-        status::outages::Outages,
+        status::{node_counts::NodeCountGauges, outages::Outages},
     },
     k8s::{key::ObjectKey, view},
 };
@@ -88,14 +86,14 @@ impl Reconciler for EdgeSyncReconciler {
         if sync.meta.deleting {
             return self.finalize(&sync).await;
         }
-        let needs_finalizer = sync.spec.is_ok() && !syncs.is_retained(&key);
+        let needs_finalizer = sync.spec.is_ok() && !syncs.was_deleted_with_crd(&key);
         if needs_finalizer && self.writer.sync_finalizer(syncs, &sync.meta, FINALIZER, true).await? {
             // The patch triggers another reconcile, which writes the status.
             return Ok(Action::AwaitChange);
         }
 
-        let Some(input) = self.gather(&sync) else { return Ok(Action::AwaitChange) };
-        let status = plan(&sync.status, input, Timestamp::now(), |node| self.outages.since(&self.hub, node));
+        let Some(observed) = self.gather(&sync) else { return Ok(Action::AwaitChange) };
+        let status = plan(&sync.status, observed, Timestamp::now());
         self.gauges.set(&key.name, Some(status.nodes));
         if status == sync.status {
             return Ok(Action::AwaitChange);
@@ -125,7 +123,7 @@ impl EdgeSyncReconciler {
     async fn finalize(&self, sync: &view::EdgeSync) -> Result<Action, ReconcileError> {
         let syncs = &self.hub.syncs;
         self.hub.deleted_syncs().record(&self.writer, &sync.meta.uid).await?;
-        if self.tolerations.has_finished_restoring().await && are_conditions_removed(&self.hub) {
+        if self.tolerations.has_finished_reverting().await && are_conditions_removed(&self.hub) {
             self.writer.sync_finalizer(syncs, &sync.meta, FINALIZER, false).await?;
             return Ok(Action::AwaitChange);
         }
@@ -138,7 +136,7 @@ impl EdgeSyncReconciler {
     }
 
     /// `None` until the hub has evaluated this generation of the EdgeSync.
-    fn gather(&self, sync: &view::EdgeSync) -> Option<Input> {
+    fn gather(&self, sync: &view::EdgeSync) -> Option<Observed> {
         let (hub, name) = (&self.hub, &sync.meta.key.name);
         let readiness = hub.readiness.borrow().get(name)?.clone();
         if readiness.generation != sync.meta.generation {
@@ -146,13 +144,16 @@ impl EdgeSyncReconciler {
         }
         let nodes = hub.graph.lock().selected_nodes(name);
         let sync_states = self.sync_states.lock().get_or_insert_with(|| hub.sessions.sync_states().into()).clone();
+        let mut outage_starts = Vec::new();
         for node in &nodes {
             if sync_states.get(&**node) == Some(&SyncState::InSync) {
                 self.outages.end(node);
+            } else if outage_starts.len() < MAX_LAGGING {
+                outage_starts.push(self.outages.get_or_record_start(hub, node));
             }
         }
         let (generation, ready) = (readiness.generation, readiness.condition);
-        Some(Input { generation, ready, nodes, sync_states, has_hub_url: hub.has_url() })
+        Some(Observed { generation, ready, nodes, sync_states, outage_starts, has_hub_url: hub.has_url() })
     }
 
     /// How long the rate limit delays a write. The first status of a new generation is never delayed.
@@ -166,48 +167,23 @@ impl EdgeSyncReconciler {
 
 impl Drop for EdgeSyncReconciler {
     fn drop(&mut self) {
-        self.gauges.0.clear();
+        self.gauges.clear();
     }
 }
 
-/// Mirrors `status.nodes` of each EdgeSync.
-#[derive(Clone)]
-pub struct NodeCountGauges(Family<Labels<2, String>, Gauge>);
-
-impl NodeCountGauges {
-    pub fn register(metrics: &Metrics) -> Self {
-        Self(metrics.register("edge_nodes", "Edge nodes, as the leader counts them", Family::default()))
-    }
-
-    fn set(&self, sync: &str, counts: Option<NodeCounts>) {
-        let NodeCounts { selected, connected, in_sync } = counts.unwrap_or_default();
-        for (state, count) in [("selected", selected), ("connected", connected), ("in_sync", in_sync)] {
-            let labels = [("edgesync", sync.into()), ("state", state.into())];
-            if counts.is_some() {
-                self.0.get_or_create(&labels).set(count.into());
-            } else {
-                self.0.remove(&labels);
-            }
-        }
-    }
-}
-
-struct Input {
+struct Observed {
     generation: i64,
     ready: ConditionUpdate<Reason>,
     /// The selected nodes, sorted by name.
     nodes: Vec<Name>,
     sync_states: Arc<BTreeMap<String, SyncState>>,
+    /// When each of the first [`MAX_LAGGING`] nodes that are out of sync fell out of sync.
+    outage_starts: Vec<Timestamp>,
     has_hub_url: bool,
 }
 
-fn plan(
-    previous: &EdgeSyncStatus,
-    input: Input,
-    now: Timestamp,
-    out_of_sync_since: impl Fn(&Name) -> Timestamp,
-) -> EdgeSyncStatus {
-    let Input { generation, ready, nodes, sync_states, has_hub_url } = input;
+fn plan(previous: &EdgeSyncStatus, observed: Observed, now: Timestamp) -> EdgeSyncStatus {
+    let Observed { generation, ready, nodes, sync_states, outage_starts, has_hub_url } = observed;
     let mut counts = NodeCounts::default();
     let mut lags = Vec::new();
     for node in &nodes {
@@ -223,10 +199,10 @@ fn plan(
             None => lags.push((node, Reason::NoHubURL)),
         }
     }
-    let lagging = lags.iter().take(MAX_LAGGING).map(|&(node, reason)| LaggingNode {
+    let lagging = lags.iter().zip(outage_starts).map(|(&(node, reason), since)| LaggingNode {
         name: node.to_string(),
         reason: <&str>::from(reason).into(),
-        since: conditions::stored(out_of_sync_since(node)),
+        since: conditions::stored(since),
     });
     let in_sync = match lags.first() {
         Some(&(node, reason)) => ConditionUpdate::new_false(
@@ -275,18 +251,19 @@ mod tests {
     const EPOCH: Timestamp = Timestamp::UNIX_EPOCH;
 
     /// A hundred nodes, of which one is in sync, one is behind and the rest are disconnected.
-    fn large_outage() -> Input {
-        Input {
+    fn large_outage() -> Observed {
+        Observed {
             generation: 1,
             ready: ConditionUpdate::new_true(Reason::Serving, ""),
             nodes: (100..200).map(|n| n.to_string().into()).collect(),
             sync_states: Arc::new([("100".into(), SyncState::InSync), ("101".into(), SyncState::Behind)].into()),
+            outage_starts: vec![EPOCH; MAX_LAGGING],
             has_hub_url: true,
         }
     }
 
-    fn first_status(input: Input) -> EdgeSyncStatus {
-        plan(&EdgeSyncStatus::default(), input, EPOCH, |_| EPOCH)
+    fn first_status(observed: Observed) -> EdgeSyncStatus {
+        plan(&EdgeSyncStatus::default(), observed, EPOCH)
     }
 
     #[test]
@@ -299,20 +276,20 @@ mod tests {
     #[test]
     fn time_alone_changes_nothing() {
         let status = first_status(large_outage());
-        assert_eq!(plan(&status, large_outage(), Timestamp::MAX, |_| EPOCH), status);
+        assert_eq!(plan(&status, large_outage(), Timestamp::MAX), status);
     }
 
     #[test]
     fn in_sync_names_its_cause() {
-        let only = |node: &str| Input { nodes: vec![node.into()], ..large_outage() };
-        for (input, expected) in [
+        let only = |node: &str| Observed { nodes: vec![node.into()], ..large_outage() };
+        for (observed, expected) in [
             (only("100"), Reason::InSync),
             (only("102"), Reason::Disconnected),
-            (Input { has_hub_url: false, ..only("102") }, Reason::NoHubURL),
-            (Input { ready: ConditionUpdate::new_false(Reason::Invalid, ""), ..only("100") }, Reason::NotReady),
-            (Input { nodes: Vec::new(), ..large_outage() }, Reason::NoNodes),
+            (Observed { has_hub_url: false, ..only("102") }, Reason::NoHubURL),
+            (Observed { ready: ConditionUpdate::new_false(Reason::Invalid, ""), ..only("100") }, Reason::NotReady),
+            (Observed { nodes: Vec::new(), ..large_outage() }, Reason::NoNodes),
         ] {
-            assert_eq!(conditions::reason_of(&first_status(input).conditions, IN_SYNC), Some(expected));
+            assert_eq!(conditions::reason_of(&first_status(observed).conditions, IN_SYNC), Some(expected));
         }
     }
 }

@@ -2,28 +2,28 @@
 
 mod edge_node;
 pub mod edge_sync;
-mod hub_ca;
+mod hub_trust;
 mod tolerations;
 
 use std::sync::Arc;
 
 use edge_node::EdgeNodeReconciler;
-use edge_sync::{EdgeSyncReconciler, NodeCountGauges};
-use hub_ca::HubCaReconciler;
+use edge_sync::EdgeSyncReconciler;
+use hub_trust::HubTrustReconciler;
 use tolerations::TolerationsReconciler;
 
 use super::{
     hub::Hub,
     item::Item,
-    status::{history::OutOfSyncGauges, outages::Outages},
+    status::{history::OutOfSyncGauges, node_counts::NodeCountGauges, outages::Outages},
 };
 use crate::{controller, k8s::cache::Cache};
 
 /// Runs even with no EdgeSync, so that a node can trust the hub before the node is selected.
-pub async fn run_hub_ca(hub: &Arc<Hub>) {
+pub async fn run_hub_trust(hub: &Arc<Hub>) {
     let run_term = |writer| async move {
-        let hub_ca = HubCaReconciler::new(hub.clone(), writer).await;
-        controller::run(&hub_ca, &hub.operator.metrics).await;
+        let hub_trust = HubTrustReconciler::new(hub.clone(), writer).await;
+        controller::run(&hub_trust, &hub.operator.metrics).await;
     };
     hub.operator.while_leader(run_term).await;
 }
@@ -41,7 +41,7 @@ pub async fn run_edge_node(hub: &Arc<Hub>, outages: &Arc<Outages>) {
     hub.operator.while_leader(run_term).await;
 }
 
-/// These two run together, because an EdgeSync's finalizer waits for the tolerations to be restored.
+/// These two run together, because an EdgeSync's finalizer waits for the tolerations to be reverted.
 pub async fn run_edge_sync_and_tolerations(
     hub: &Arc<Hub>,
     pods: &Cache<Item>,

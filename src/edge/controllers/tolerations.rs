@@ -1,5 +1,5 @@
 //! The controller that extends the tolerations of pods on edge nodes, so that an outage does not evict them. It
-//! restores the original values when no EdgeSync asks for more.
+//! reverts them to their original values when no EdgeSync asks for more.
 //!
 //! - Watches: the pods that the hub caches, the Nodes' labels and the EdgeSyncs.
 //! - Writes: a pod's `spec.tolerations`, and two annotations with the original values and who asked for the change.
@@ -18,7 +18,7 @@ use crate::{
         hub::{Hub, OriginState},
         item::{Item, ORIGINAL_TOLERATIONS},
         object::{is_finished, text},
-        origin::{Origin, is_young},
+        origin::{Origin, is_in_restore_grace},
         references::is_mirror,
         spec::{may_change_selection, node_selector, spec_changed},
         tolerations::Tolerations,
@@ -37,7 +37,7 @@ pub struct TolerationsReconciler {
     hub: Arc<Hub>,
     pods: Cache<Item>,
     writer: Writer,
-    /// Each reconcile holds a read lock, so that [`Self::has_finished_restoring`] cannot miss a patch in flight.
+    /// Each reconcile holds a read lock, so that [`Self::has_finished_reverting`] cannot miss a patch in flight.
     patching: RwLock<()>,
 }
 
@@ -85,7 +85,7 @@ impl TolerationsReconciler {
     }
 
     /// Whether no pod with extended tolerations still needs a patch, or might need one.
-    pub async fn has_finished_restoring(&self) -> bool {
+    pub async fn has_finished_reverting(&self) -> bool {
         let _no_patches = self.patching.write().await;
         let is_uncertain = |pod: &Item| pod.node.as_deref().is_some_and(|node| self.request_for(node).is_uncertain);
         let is_pending = |pod: &Arc<Item>| {
@@ -98,7 +98,8 @@ impl TolerationsReconciler {
         match item.node.as_deref() {
             Some(node) if !item.is_stub() => {
                 let pod = Pod::new(item.object.read());
-                plan(&pod, &self.request_for(node), || self.may_shorten(&pod, node))
+                let is_patched = !pod.tolerations.original.is_empty();
+                plan(&pod, &self.request_for(node), !is_patched || self.may_shorten(&pod, node))
             }
             _ => Plan::Keep,
         }
@@ -115,7 +116,7 @@ impl TolerationsReconciler {
             };
             let Some(node) = node.as_ref().filter(|node| selector.matches(&node.labels)) else { continue };
             // Until it has the finalizer, an EdgeSync could be deleted before its patches were undone.
-            if !sync.meta.has_finalizer(FINALIZER) && !syncs.is_retained(&sync.meta.key) {
+            if !sync.meta.has_finalizer(FINALIZER) && !syncs.was_deleted_with_crd(&sync.meta.key) {
                 request.is_uncertain = true;
                 continue;
             }
@@ -137,8 +138,8 @@ impl TolerationsReconciler {
         if let Some(origin) = &pod.origin {
             return OriginState::of(&self.hub, node, origin) != OriginState::Missing;
         }
-        // The first release recorded no origin. A pod that it patched is young only if it has just been restored.
-        let is_restored = pod.created.is_some_and(is_young);
+        // Release 0.1 recorded no origin. A pod that it patched is new only if it has just been restored from a backup.
+        let is_restored = pod.created.is_some_and(is_in_restore_grace);
         !is_restored || self.hub.syncs.all().iter().any(|sync| sync.meta.deleting)
     }
 }
@@ -183,7 +184,7 @@ impl Pod {
 
 enum Plan {
     Keep,
-    /// Keep the extended tolerations, since the EdgeSync that asked for them may be about to be restored.
+    /// Keep the extended tolerations, since the EdgeSync that asked for them may be about to be restored from a backup.
     AwaitRestore,
     Patch(PodPatch),
 }
@@ -206,7 +207,7 @@ struct PatchSpec {
     tolerations: Vec<Toleration>,
 }
 
-fn plan(pod: &Pod, request: &Request, may_shorten: impl FnOnce() -> bool) -> Plan {
+fn plan(pod: &Pod, request: &Request, may_shorten: bool) -> Plan {
     let is_patched = !pod.tolerations.original.is_empty();
     if pod.is_mirror || (pod.is_ending && !is_patched) {
         return Plan::Keep;
@@ -215,7 +216,7 @@ fn plan(pod: &Pod, request: &Request, may_shorten: impl FnOnce() -> bool) -> Pla
     if is_patched && request.is_uncertain {
         return Plan::Keep;
     }
-    if pod.tolerations.extended_to() > request.seconds.into() && !may_shorten() {
+    if pod.tolerations.extended_to() > request.seconds.into() && !may_shorten {
         return Plan::AwaitRestore;
     }
 
@@ -252,7 +253,7 @@ mod tests {
 
     /// A patch holds all that the controller reads of a pod, so it can stand for the patched pod.
     fn patched(pod: &Pod, request: &Request) -> Pod {
-        let Plan::Patch(patch) = plan(pod, request, || true) else { panic!("no patch") };
+        let Plan::Patch(patch) = plan(pod, request, true) else { panic!("no patch") };
         Pod::new(serde_json::to_value(patch).unwrap())
     }
 
@@ -260,11 +261,11 @@ mod tests {
     fn extends_once() {
         let pod = patched(&new_pod(), &request(900));
         assert_eq!((pod.tolerations.extended_to(), pod.origin.as_ref()), (900, request(900).origins.first()));
-        assert!(matches!(plan(&pod, &request(900), || true), Plan::Keep));
+        assert!(matches!(plan(&pod, &request(900), true), Plan::Keep));
     }
 
     #[test]
-    fn restoring_removes_the_annotations() {
+    fn reverting_removes_the_annotations() {
         let pod = patched(&patched(&new_pod(), &request(900)), &Request::default());
         assert!(pod.tolerations.original.is_empty() && pod.origin.is_none());
     }
@@ -272,19 +273,19 @@ mod tests {
     #[test]
     fn an_absent_edge_sync_shortens_nothing() {
         let pod = patched(&new_pod(), &request(900));
-        assert!(matches!(plan(&pod, &Request::default(), || false), Plan::AwaitRestore));
+        assert!(matches!(plan(&pod, &Request::default(), false), Plan::AwaitRestore));
     }
 
     #[test]
     fn an_invalid_edge_sync_shortens_nothing() {
         let pod = patched(&new_pod(), &request(900));
-        assert!(matches!(plan(&pod, &Request { is_uncertain: true, ..request(60) }, || true), Plan::Keep));
+        assert!(matches!(plan(&pod, &Request { is_uncertain: true, ..request(60) }, true), Plan::Keep));
     }
 
     #[test]
     fn skips_mirror_and_ending_pods() {
         for pod in [Pod { is_mirror: true, ..new_pod() }, Pod { is_ending: true, ..new_pod() }] {
-            assert!(matches!(plan(&pod, &request(900), || true), Plan::Keep));
+            assert!(matches!(plan(&pod, &request(900), true), Plan::Keep));
         }
     }
 }

@@ -90,7 +90,7 @@ fn cause_of(end: &SessionEnd, hello: &Hello) -> Cause {
         SessionEnd::Goodbye => Cause::Stopped,
         SessionEnd::Refused(refusal) => refusal.cause(),
         SessionEnd::Broken(error) => match error.kind() {
-            // The first release sends no goodbye. A dead link closes no connection, so its process must have ended.
+            // Release 0.1 sends no goodbye. A dead link closes no connection, so its process must have ended.
             UnexpectedEof | ConnectionReset | ConnectionAborted | BrokenPipe if hello.revision == 0 => Cause::Stopped,
             UnexpectedEof | ConnectionReset | ConnectionAborted | BrokenPipe | InvalidData => Cause::Closed,
             _ => Cause::Silent,

@@ -72,7 +72,7 @@ struct PendingChanges {
 
 impl GraphBuilder {
     pub async fn start(hub: Arc<Hub>) -> Self {
-        // The caches behind whatever an earlier builder left in the graph are gone.
+        // Clear the previous builder's objects, because their caches have stopped.
         hub.graph.lock().clear(CacheState::Stale);
         hub.readiness.send_replace(BTreeMap::new());
         tokio::join!(hub.nodes().all.synced(), hub.deleted_syncs().synced());

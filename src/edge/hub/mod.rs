@@ -12,6 +12,7 @@ mod batch;
 mod catalog;
 mod connection;
 mod deleted_syncs;
+mod disk_space;
 mod extra;
 mod graph;
 mod graph_builder;

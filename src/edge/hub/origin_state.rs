@@ -5,7 +5,7 @@ use k8s_openapi::jiff::Timestamp;
 use super::Hub;
 use crate::{
     edge::{
-        origin::{Origin, is_young},
+        origin::{Origin, is_in_restore_grace},
         spec::node_selector,
     },
     k8s::key::ObjectKey,
@@ -38,7 +38,7 @@ impl Found {
     fn compare(uid: &str, created: Timestamp, origin_uid: &str) -> Self {
         if uid == origin_uid {
             Self::Same
-        } else if is_young(created) {
+        } else if is_in_restore_grace(created) {
             Self::Young
         } else {
             Self::Other
@@ -67,7 +67,7 @@ impl OriginState {
         }
         // An EdgeSync that was deleted with its CRD stays in the cache. It is no proof that a missing Node was deleted.
         if let Some(sync) = &sync
-            && (node.is_some() || !hub.syncs.is_retained(&sync_key))
+            && (node.is_some() || !hub.syncs.was_deleted_with_crd(&sync_key))
         {
             evidence.sync = Found::compare(&sync.meta.uid, sync.meta.created, &origin.sync_uid);
         }

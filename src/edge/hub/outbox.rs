@@ -3,18 +3,12 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
-    time::Duration,
 };
 
-use tokio::{sync::Notify, time::Instant};
+use tokio::sync::Notify;
 
 use super::batch::{RoundRobin, Update};
 use crate::edge::{item::Item, object::Id, origin::ORIGIN};
-
-const MIN_RETRY_DELAY: Duration = Duration::from_secs(3);
-const MAX_RETRY_DELAY: Duration = Duration::from_secs(120);
-/// A failed transaction waits an extra second for this many bytes. That extra wait doubles with each further failure.
-const RETRY_BYTES_PER_SECOND: usize = 256 << 10;
 
 pub struct Outbox {
     /// Wakes the session.
@@ -86,31 +80,5 @@ impl Outbox {
     fn defer_deletion(&mut self, id: Id, old_hash: Option<u64>) {
         self.unexplained.insert(id.clone());
         self.dirty.insert(id, old_hash);
-    }
-}
-
-/// An estimate of the free space on a node's disk, from the transactions that it failed to store.
-#[derive(Clone, Copy)]
-pub struct DiskSpace {
-    bytes: usize,
-    failures: u32,
-    /// When the estimate expires, and what did not fit is tried again.
-    pub retry_at: Instant,
-}
-
-impl DiskSpace {
-    /// Halving the estimate finds in a few steps which objects do fit.
-    pub fn after_failure(earlier: Option<Self>, bytes: usize) -> Self {
-        let failures = earlier.map_or(0, |earlier| earlier.failures + 1).min(16);
-        let extra = Duration::from_secs((bytes / RETRY_BYTES_PER_SECOND) as u64).saturating_mul(1 << failures);
-        Self { bytes: bytes / 2, failures, retry_at: Instant::now() + (MIN_RETRY_DELAY + extra).min(MAX_RETRY_DELAY) }
-    }
-
-    /// The most bytes that a transaction may add to the disk.
-    pub fn limit(estimate: Option<Self>) -> usize {
-        match estimate {
-            Some(estimate) if Instant::now() < estimate.retry_at => estimate.bytes,
-            _ => usize::MAX,
-        }
     }
 }

@@ -10,7 +10,7 @@ use super::{Hub, catalog::Table, graph::Graph, origin_state::OriginState, outbox
 use crate::{
     edge::{
         object::Id,
-        origin::{ORIGIN, Origin, is_young, kube_system},
+        origin::{ORIGIN, Origin, is_in_restore_grace, kube_system},
         protocol::Inventory,
     },
     k8s::{cache::RESTORE_GRACE, key::ObjectKey},
@@ -38,7 +38,7 @@ impl MissingSince {
 #[derive(Default)]
 pub struct Provenance {
     pub origins: BTreeSet<Id>,
-    /// A copy from a hub of the first release has no origins. The hash of its kube-system identifies the cluster.
+    /// A copy from a hub of release 0.1 has no origins. The hash of its kube-system identifies the cluster.
     kube_system_hash: Option<u64>,
 }
 
@@ -118,7 +118,7 @@ impl Provenance {
             return UnselectedAction::EraseCopy;
         }
         let node_object = hub.nodes().all.get(&ObjectKey::global(node));
-        let is_node_absent_or_new = node_object.is_none_or(|node| is_young(node.created));
+        let is_node_absent_or_new = node_object.is_none_or(|node| is_in_restore_grace(node.created));
         UnselectedAction::KeepCopy { is_restoring: hub.missing_since.is_within_grace(node) || is_node_absent_or_new }
     }
 }

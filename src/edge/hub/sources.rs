@@ -131,7 +131,7 @@ impl Sources {
         let source = Source::start(&self.hub, Table::Main, kind, scope_of(kind), move |key, json| {
             let is_needed = |id| hub.graph.lock().needed.contains(&id);
             let is_cached = if *kind == *POD {
-                // A pod whose tolerations are still to be restored is cached whatever its node.
+                // A pod whose tolerations are still to be reverted is cached whatever its node.
                 is_needed(pods_of(&node_of_pod(json)?)) || json.contains(ORIGINAL_TOLERATIONS)
             } else {
                 fully_cached().contains(&kind) || is_needed(Id::of(kind, key))

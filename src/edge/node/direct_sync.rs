@@ -19,7 +19,7 @@ use crate::{
     edge::{
         item::{self, Item, Items, Reached},
         object::{Id, Object, within},
-        origin::{ORIGIN, Origin, is_young},
+        origin::{ORIGIN, Origin, is_in_restore_grace},
         resource::{self, VOLUME_CLAIM},
     },
     k8s::{
@@ -219,8 +219,8 @@ impl<'a> DirectSync<'a> {
         let has_old_origin = edge_syncs.len() < origins.len();
         let mut known_uids: Vec<String> = origins.iter().map(|origin| origin.node_uid.clone()).collect();
         known_uids.extend(self.copied(&Id::of(&NODE, &live_node.metadata.key)).as_ref().and_then(uid_of));
-        let was_just_recreated =
-            is_young(live_node.metadata.created) && known_uids.iter().any(|uid| *uid != live_node.metadata.uid);
+        let was_just_recreated = is_in_restore_grace(live_node.metadata.created)
+            && known_uids.iter().any(|uid| *uid != live_node.metadata.uid);
         self.node.is_restoring.load(Ordering::Relaxed) || has_old_origin || was_just_recreated
     }
 

@@ -5,7 +5,7 @@ use std::{collections::HashMap, time::Duration};
 use prometheus_client::metrics::{family::Family, gauge::Gauge};
 use tokio::time::Instant;
 
-use super::{connectivity::Connectivity, node_condition::DESELECTION_GRACE};
+use super::connectivity::Connectivity;
 use crate::{
     daemon::metrics::Labels,
     edge::{
@@ -14,6 +14,9 @@ use crate::{
     },
     k8s::view,
 };
+
+/// The time that an administrator has to stop the daemon of a node that is no longer selected.
+pub const DESELECTION_GRACE: Duration = Duration::from_secs(120);
 
 pub type OutOfSyncGauges = Family<Labels<2, String>, Gauge>;
 

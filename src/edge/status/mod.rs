@@ -1,6 +1,6 @@
-//! What the controllers remember about edge nodes, and how they turn that into a Node's condition.
+//! What the controllers remember about edge nodes between reconciles, and the metrics that show it.
 
 pub mod connectivity;
 pub mod history;
-pub mod node_condition;
+pub mod node_counts;
 pub mod outages;

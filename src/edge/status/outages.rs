@@ -17,8 +17,8 @@ use crate::{
 pub struct Outages(Mutex<HashMap<Name, Option<Timestamp>>>);
 
 impl Outages {
-    /// The start of a node's outage. Call this only for a node that is out of sync: the first call fixes the time.
-    pub fn since(&self, hub: &Hub, node: &Name) -> Timestamp {
+    /// The start of a node's outage. Call this only for a node that is out of sync: the first call records the time.
+    pub fn get_or_record_start(&self, hub: &Hub, node: &Name) -> Timestamp {
         let mut outages = self.0.lock();
         let known = outages.get(node).copied();
         if let Some(Some(since)) = known {

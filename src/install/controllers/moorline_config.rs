@@ -19,7 +19,7 @@ use crate::{
     },
     install::{
         EnabledComponents, missing_config,
-        owned::{DesiredObjects, Observed, OwnedObjects, service},
+        owned::{DesiredObjects, EnsureOutcome, OwnedObjects, service},
         repeated_error::RepeatedError,
         settings_check::{self, ClusterFacts, FactSource},
         uninstall::signal,
@@ -76,17 +76,18 @@ impl Reconciler for MoorlineConfigReconciler<'_> {
             self.writer.create(configs, &key, &empty).await?;
             return Ok(Action::AwaitChange);
         };
-        // The MoorlineConfig is then only in the cache. An owner reference to it would get an object garbage-collected.
-        let was_deleted_with_crd = configs.is_retained(&key);
+        // A MoorlineConfig that was deleted with its CRD exists only in the cache. Children that named it as their owner
+        // would be garbage-collected.
+        let was_deleted_with_crd = configs.was_deleted_with_crd(&key);
         let owner = if was_deleted_with_crd { None } else { Some(config.meta.identity(&kind::MOORLINE_CONFIG)) };
 
         let resolved = self.live.resolve(&config);
         let facts = self.gather_facts(&resolved.settings).await;
         let plan = plan(&config, resolved, &self.live.flags, self.components, &facts);
 
-        let observed = match &plan.desired {
+        let outcome = match &plan.desired {
             Some(desired) => self.owned.ensure(&self.writer, owner, desired).await,
-            None => Observed::default(),
+            None => EnsureOutcome::default(),
         };
         if was_deleted_with_crd {
             if configs.crd_installed_at().is_some() {
@@ -95,11 +96,11 @@ impl Reconciler for MoorlineConfigReconciler<'_> {
             return Ok(Action::Requeue(CRD_RECHECK));
         }
         // A write conflict is retried at once, so it is not worth a status. But new settings must reach the agents.
-        let had_conflict = observed.error.as_ref().is_some_and(|error| error.class() == ErrorClass::Conflict);
+        let had_conflict = outcome.error.as_ref().is_some_and(|error| error.class() == ErrorClass::Conflict);
         if !had_conflict || config.status.effective != Some(plan.settings.to_spec()) {
-            self.write_status(&config, &plan, observed.clone()).await?;
+            self.write_status(&config, &plan, outcome.clone()).await?;
         }
-        match observed.error {
+        match outcome.error {
             Some(error) => Err(error.into()),
             None => Ok(Action::AwaitChange),
         }
@@ -139,23 +140,28 @@ impl<'a> MoorlineConfigReconciler<'a> {
         source.gather().await
     }
 
-    async fn write_status(&self, config: &MoorlineConfig, plan: &Plan, mut observed: Observed) -> Result<(), ApiError> {
-        match &mut observed.error {
+    async fn write_status(
+        &self,
+        config: &MoorlineConfig,
+        plan: &Plan,
+        mut outcome: EnsureOutcome,
+    ) -> Result<(), ApiError> {
+        match &mut outcome.error {
             Some(error) => *error = self.errors.owned_objects.first_of_series(&config.meta, error),
             None => self.errors.owned_objects.clear(),
         }
         let (configs, now) = (&self.live.configs, Timestamp::now());
-        let mut status = build_status(config, plan.ready(&observed), &observed, now);
+        let mut status = build_status(config, plan.ready(&outcome), &outcome, now);
         status.effective = Some(plan.settings.to_spec());
         let result = self.writer.update_status(configs, config, status).await;
         match &result {
             Ok(()) => self.errors.status.clear(),
-            // `effective` has the spec's schema, and this is the first time that the flags are validated against it.
+            // The flags first meet the CRD's schema in `status.effective`, so a refusal means that a flag is invalid.
             Err(error @ ApiError::Refused(_)) => {
                 let error = self.errors.status.first_of_series(&config.meta, error);
                 let message = format!("A flag of the operator cannot be used: {error}.");
                 let ready = ConditionUpdate::new_false(ConfigReason::Invalid, message);
-                self.writer.update_status(configs, config, build_status(config, ready, &observed, now)).await?;
+                self.writer.update_status(configs, config, build_status(config, ready, &outcome, now)).await?;
             }
             Err(_) => {}
         }
@@ -171,7 +177,7 @@ struct Plan {
     /// Why the spec is not fully in effect. This outranks any problem with an owned object.
     spec_problem: Option<ConditionUpdate<ConfigReason>>,
     /// `Ready`, if neither the spec nor an owned object has a problem.
-    otherwise: ConditionUpdate<ConfigReason>,
+    default_ready: ConditionUpdate<ConfigReason>,
 }
 
 fn plan(
@@ -195,7 +201,7 @@ fn plan(
         hub_service: components.hub_port.map(|port| service::hub(settings.edge.service_type, port)),
         agents: settings.network.agent.clone(),
     });
-    let otherwise = if is_active && settings.network.agent.enabled && !components.subnets {
+    let default_ready = if is_active && settings.network.agent.enabled && !components.subnets {
         let message =
             "Agents need the subnet controllers. Add subnet to the operator's --controllers, or disable the agent.";
         ConditionUpdate::new_false(ConfigReason::Invalid, message)
@@ -204,23 +210,23 @@ fn plan(
     } else {
         ConditionUpdate::new_true(ConfigReason::Applied, "Every setting is in effect.")
     };
-    Plan { settings, desired, spec_problem: uninstalled.or(problem).or(outage), otherwise }
+    Plan { settings, desired, spec_problem: uninstalled.or(problem).or(outage), default_ready }
 }
 
 impl Plan {
     /// The `Ready` condition, which reports the most important problem.
-    fn ready(&self, observed: &Observed) -> ConditionUpdate<ConfigReason> {
+    fn ready(&self, outcome: &EnsureOutcome) -> ConditionUpdate<ConfigReason> {
         if let Some(problem) = &self.spec_problem {
             return problem.clone();
         }
-        if let Some(error) = &observed.error {
+        if let Some(error) = &outcome.error {
             let message = match error.class() {
                 ErrorClass::Permanent => format!("A request for an owned object is refused: {error}."),
                 _ => format!("An owned object cannot be updated for now: {error}."),
             };
             return ConditionUpdate::new_false(ConfigReason::WriteFailed, message);
         }
-        observed.problem.as_ref().unwrap_or(&self.otherwise).clone()
+        outcome.problem.as_ref().unwrap_or(&self.default_ready).clone()
     }
 }
 
@@ -228,14 +234,14 @@ impl Plan {
 fn build_status(
     config: &MoorlineConfig,
     ready: ConditionUpdate<ConfigReason>,
-    observed: &Observed,
+    outcome: &EnsureOutcome,
     now: Timestamp,
 ) -> MoorlineConfigStatus {
     let generation = config.meta.generation;
     MoorlineConfigStatus {
         observed_generation: Some(generation),
         effective: config.status.effective.clone(),
-        agents: observed.agents,
+        agents: outcome.agents,
         conditions: conditions::build(&config.status.conditions, generation, now, [(READY, ready)]),
     }
 }
@@ -273,7 +279,7 @@ mod tests {
     #[test]
     fn agents_need_the_subnet_component() {
         let plan = plan_for(&config("network: {agent: {enabled: true}}"), DNS_ONLY);
-        assert_eq!(plan.ready(&Observed::default()).reason, ConfigReason::Invalid);
+        assert_eq!(plan.ready(&EnsureOutcome::default()).reason, ConfigReason::Invalid);
     }
 
     #[test]
@@ -282,7 +288,7 @@ mod tests {
         config.status.effective = Some(serde_yaml::from_str("network: {mtu: 1400}").unwrap());
         let plan = plan_for(&config, ALL);
         assert_eq!(plan.settings.network.mtu, Some(1400));
-        assert_eq!(plan.ready(&Observed::default()).reason, ConfigReason::WouldCutNodes);
+        assert_eq!(plan.ready(&EnsureOutcome::default()).reason, ConfigReason::WouldCutNodes);
     }
 
     #[test]
@@ -291,7 +297,7 @@ mod tests {
         config.meta.annotations.insert(signal::ANNOTATION.into(), "true".into());
         let plan = plan_for(&config, ALL);
         assert!(plan.desired.is_none());
-        assert_eq!(plan.ready(&Observed::default()).reason, ConfigReason::Uninstalled);
+        assert_eq!(plan.ready(&EnsureOutcome::default()).reason, ConfigReason::Uninstalled);
     }
 
     #[test]
@@ -303,19 +309,19 @@ mod tests {
 
     #[test]
     fn ready_reports_the_most_important_problem() {
-        let healthy = Observed::default();
+        let healthy = EnsureOutcome::default();
         let problem = Some(ConditionUpdate::new_false(ConfigReason::AgentsUpdating, ""));
-        let updating = Observed { problem, ..Observed::default() };
-        let failing = Observed { error: Some(ApiError::Unauthorized), ..updating.clone() };
+        let updating = EnsureOutcome { problem, ..EnsureOutcome::default() };
+        let failing = EnsureOutcome { error: Some(ApiError::Unauthorized), ..updating.clone() };
         let ineffective = "network: {backend: host-gw, directRouting: true}";
-        for (spec, observed, reason) in [
+        for (spec, outcome, reason) in [
             ("dns: {zone: a..b}", &failing, ConfigReason::Invalid),
             (ineffective, &failing, ConfigReason::WriteFailed),
             (ineffective, &updating, ConfigReason::AgentsUpdating),
             (ineffective, &healthy, ConfigReason::NoEffect),
             ("{}", &healthy, ConfigReason::Applied),
         ] {
-            let ready = plan_for(&config(spec), ALL).ready(observed);
+            let ready = plan_for(&config(spec), ALL).ready(outcome);
             assert_eq!((ready.reason, ready.is_true), (reason, reason == ConfigReason::Applied));
         }
     }

@@ -29,7 +29,7 @@ pub struct DesiredObjects {
 
 /// The state of the owned objects after [`OwnedObjects::ensure`].
 #[derive(Clone, Default)]
-pub struct Observed {
+pub struct EnsureOutcome {
     /// The first request that failed.
     pub error: Option<ApiError>,
     /// The first object that is not as desired, or not healthy.
@@ -68,8 +68,13 @@ impl<'a> OwnedObjects<'a> {
     }
 
     /// Ensures each Service and the agents separately, so that one failure does not hold up the others.
-    pub async fn ensure(&self, writer: &Writer, owner: Option<Identity<'_>>, desired: &DesiredObjects) -> Observed {
-        let mut observed = Observed::default();
+    pub async fn ensure(
+        &self,
+        writer: &Writer,
+        owner: Option<Identity<'_>>,
+        desired: &DesiredObjects,
+    ) -> EnsureOutcome {
+        let mut observed = EnsureOutcome::default();
         let agents = match &self.agents {
             Some(agents) => agents.ensure(writer, owner, &desired.agents, &mut observed.agents).await,
             None => Ok(None),

@@ -18,7 +18,7 @@ use crate::k8s::{
 /// How long a restore is given to bring objects back, before their absence counts as a deletion.
 pub const RESTORE_GRACE: Duration = Duration::from_secs(600);
 
-/// When the grace for a restore ends that began at `start`, which is usually when an object was created.
+/// The end of the grace period that begins at `start`, which is usually an object's creation time.
 pub fn end_of_restore_grace(start: Timestamp) -> Timestamp {
     start.checked_add(RESTORE_GRACE).unwrap_or(Timestamp::MAX)
 }

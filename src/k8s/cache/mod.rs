@@ -161,8 +161,8 @@ impl<T: View> Cache<T> {
     }
 
     /// Whether the object is here only because of [`Scope::retaining`].
-    pub fn is_retained(&self, key: &ObjectKey) -> bool {
-        self.store.is_retained(key)
+    pub fn was_deleted_with_crd(&self, key: &ObjectKey) -> bool {
+        self.store.was_deleted_with_crd(key)
     }
 
     /// When the CRD of a retaining scope was made. `None` while it is absent, being deleted or not known.

@@ -80,7 +80,7 @@ impl<T: View> Store<T> {
         Self { kind, retains, synced: watch::Sender::new(false), decode, objects, retained, progress: progress.into() }
     }
 
-    pub fn is_retained(&self, key: &ObjectKey) -> bool {
+    pub fn was_deleted_with_crd(&self, key: &ObjectKey) -> bool {
         self.retained.read().contains(key)
     }
 
@@ -242,7 +242,7 @@ impl<T: View> EventHandler for Store<T> {
                 // The object was created after the list was read.
                 continue;
             }
-            if crd_was_deleted || self.is_retained(&key) {
+            if crd_was_deleted || self.was_deleted_with_crd(&key) {
                 self.mark_retained(&mut progress, &key, None);
             } else {
                 self.apply(&mut progress, &key, None);
@@ -386,7 +386,7 @@ mod tests {
         let cache = Fixture::new();
         cache.list(20, &[], true);
         cache.list(30, &[], false);
-        assert!(cache.store.is_retained(&ObjectKey::global("a")));
+        assert!(cache.store.was_deleted_with_crd(&ObjectKey::global("a")));
         cache.store.release_retained();
         assert_eq!(cache.take_changes(), ["a:1>1", "a:1>-"]);
     }

@@ -33,8 +33,8 @@ impl Reconciler for SubnetPoolReconciler<'_> {
     const CONCURRENCY: usize = 2;
     type Key = Name;
 
-    /// The shared index fills this queue. The SubnetLease controller's watches feed that index, pools included, because
-    /// no lease may be reconciled before the index has seen every cache.
+    /// `SharedIndex::enqueue` fills this queue. The SubnetLease controller's watches feed that index, pools included,
+    /// because no lease may be reconciled before the index has seen every cache.
     fn watches<'a>(&'a self, _queue: &'a Queue<Name>) -> Vec<Watch<'a>> {
         Vec::new()
     }

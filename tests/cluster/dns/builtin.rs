@@ -61,7 +61,7 @@ fn every_replica_serves_the_examples() {
 }
 
 fn only_ready_nodes_are_served(cluster: &Cluster, operator: &Operator) {
-    for (status, count) in [("False", 2), ("Unknown", 2), ("True", 3)] {
+    for (status, count) in [("False", 2), ("True", 3), ("Unknown", 2)] {
         cluster.report_node("shop-1", status);
         // Node events arrive in order, so once this new node is served, the report has been seen too.
         cluster.add_node(&status.to_lowercase(), "192.0.2.99", &json!({}));
@@ -74,6 +74,8 @@ fn only_ready_nodes_are_served(cluster: &Cluster, operator: &Operator) {
         wait::until_eq(status, counts, [count, count - 2]);
         assert_eq!(dns::values(operator.dns, "flagship.moorline.internal", "A"), ["192.0.2.1"]);
     }
+    cluster.report_node("shop-1", "True");
+    wait::until_eq("the node's return", || dns::values(operator.dns, SHOPS, "A").len(), 3);
 }
 
 fn the_holder_keeps_its_name_until_it_goes(cluster: &Cluster, operator: &Operator) {

@@ -44,9 +44,9 @@ fn changes_during_an_outage_arrive_after_it() {
     site.edge.hub_link.set(State::Up);
     prices.wait_for(&["ADDED prices", "MODIFIED prices"]);
     assert_eq!(prices.events()[1]["object"]["data"]["key"], "new");
-    site.wait_for_value(&format!("{PODS}/till"), "/metadata/uid", &second["metadata"]["uid"]);
+    assert_eq!(site.local.get(&format!("{PODS}/till"))["metadata"]["uid"], second["metadata"]["uid"]);
     assert!(site.edge.has_on_disk(&encoded("of the second till")), "the pod arrived before its Secret");
-    site.local.wait_for_names(SECRETS, &["second"]);
+    assert_eq!(site.local.names(SECRETS), ["second"]);
     assert!(!site.edge.has_on_disk(&encoded("of the first till")));
     add_config_map(&site.cluster, "absent", "at last");
     site.local.wait_for_names(CONFIG_MAPS, &["absent", "prices"]);

@@ -127,8 +127,8 @@ fn volumes_bring_their_node_secrets(site: &Site) {
         );
     }
     site.local.wait_for_names("/api/v1/persistentvolumeclaims", &["mine", "theirs"]);
-    site.local.wait_for_names("/api/v1/persistentvolumes", &["mine"]);
-    site.local.wait_for_names("/api/v1/namespaces/storage/secrets", &["mine-node"]);
+    assert_eq!(site.local.names("/api/v1/persistentvolumes"), ["mine"]);
+    assert_eq!(site.local.names("/api/v1/namespaces/storage/secrets"), ["mine-node"]);
 }
 
 fn one_node_never_reads_anothers_secrets(site: &Site) {

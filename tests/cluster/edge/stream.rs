@@ -73,8 +73,7 @@ fn without_a_hub_the_node_watches_its_own_pods() {
     site.add_pod_with_secret("new", "1");
     remove_pod(&site.cluster, "old");
     site.local.wait_for_names(PODS, &["new"]);
-    assert!(site.local.names(SECRETS).contains(&"new".into()), "the pod arrived before its Secret");
-    site.local.wait_for_names(SECRETS, &["new"]);
+    assert_eq!(site.local.names(SECRETS), ["new"], "a Secret must come and go with its pod");
     site.cluster.patch(&format!("{SECRETS}/new"), &json!({"data": {"key": encoded("2")}}));
     site.wait_for_value(&format!("{SECRETS}/new"), "/data/key", &json!(encoded("2")));
     assert_eq!(site.local.names(SLICES), ["s0", "s1"]);
@@ -106,11 +105,12 @@ fn the_status_counts_both_replicas_with_few_writes() {
         site.edge.restart();
         site.edge.process.wait_for_log("in sync with the hub");
     }
+    let outlasted_grace = started.elapsed().as_secs() >= 10;
     site.wait_for_counts([2, 2, 2]);
     let flapping = site.cluster.operator_writes().split_off(writes);
     let seconds = started.elapsed().as_secs();
     // Restarts that outlast the 10 s of grace may rightly change the Node's condition too.
-    let counted = flapping.iter().filter(|write| seconds < 10 || write.contains("/edgesyncs/")).count();
+    let counted = flapping.iter().filter(|write| !outlasted_grace || write.contains("/edgesyncs/")).count();
     assert!(counted as u64 <= 1 + seconds / 5, "in {seconds} s: {flapping:?}");
 
     standby.process.kill();

@@ -76,9 +76,9 @@ fn settings_outlive_the_deletion_of_every_crd() {
     let before = cluster.wait_for_condition(CONFIG, "Ready", "True");
     dns::wait_for(operator.dns, "shops.moorline.internal", "A", &["192.0.2.1"]);
     let owner_of_service = || {
-        let mut service = cluster.get(DNS_SERVICE);
+        let service = cluster.get(DNS_SERVICE);
         assert!(!service.is_null(), "the Service is gone");
-        service["metadata"]["ownerReferences"][0]["uid"].take()
+        service["metadata"]["ownerReferences"][0]["uid"].clone()
     };
     wait::until_eq("the Service's owner", owner_of_service, before["metadata"]["uid"].clone());
 

@@ -11,7 +11,7 @@ use crate::{
     settings::NetworkSettings,
 };
 
-pub struct Inputs<'a> {
+pub struct Observed<'a> {
     pub node: &'a Node,
     pub network: Option<&'a NetworkSettings>,
     pub lease: Option<&'a OwnLease>,
@@ -21,8 +21,8 @@ pub struct Inputs<'a> {
 }
 
 /// The error says what the agent is waiting for. `has_peer_in` scans the peers, and is called only for deleted pools.
-pub fn plan(inputs: Inputs, has_peer_in: impl Fn(&[IpNet]) -> bool) -> Result<NodeConfig, String> {
-    let Inputs { node, network, lease, pools, last } = inputs;
+pub fn plan(observed: Observed, has_peer_in: impl Fn(&[IpNet]) -> bool) -> Result<NodeConfig, String> {
+    let Observed { node, network, lease, pools, last } = observed;
     let mut config = match (network, last) {
         (Some(network), _) => from_settings(network),
         (None, Some(last)) => last.clone(),

@@ -113,7 +113,7 @@ impl NodePatch {
 
 /// Removes the agent's report from the Node. Also removes the annotations and the condition, unless flannel has taken
 /// the node over. Returns the Node's subnets, or none if the Node does not exist.
-pub async fn retract(cluster: &Cluster, node: &str) -> Result<Vec<IpNet>, ApiError> {
+pub async fn remove_from_node(cluster: &Cluster, node: &str) -> Result<Vec<IpNet>, ApiError> {
     let key = ObjectKey::global(node);
     let json = match cluster.call(ApiRequest::get(&kind::NODE, &key)?).await {
         Err(ApiError::NotFound(_)) => return Ok(Vec::new()),

@@ -212,7 +212,7 @@ fn a_provider_with_a_typo_keeps_its_other_zones() {
     let spec = json!({"names": ["x.example.com"], "source": {"targets": ["192.0.2.1"]}});
     let model = model(Inputs { providers, ..with_bindings([binding("a", spec)]) });
     assert_eq!(records(&model), ["p x.example.com 192.0.2.1"]);
-    assert!(model.providers.get("p").unwrap().flaw.is_some());
+    assert!(model.providers.get("p").unwrap().invalid_entry.is_some());
 }
 
 fn change() -> impl Strategy<Value = (bool, u8, u8, bool)> {

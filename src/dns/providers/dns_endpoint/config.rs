@@ -10,4 +10,9 @@ impl Settings for DnsEndpointProvider {
     fn secret_names(&self) -> Vec<&String> {
         Vec::new()
     }
+
+    /// The garbage collector would delete the DNSEndpoints with their owner.
+    fn needs_keep(&self) -> bool {
+        true
+    }
 }

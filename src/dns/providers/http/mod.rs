@@ -26,7 +26,8 @@ use crate::{
     },
 };
 
-const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
+/// This includes name resolution, which takes over 5 s when the first name server does not answer.
+const CONNECT_DEADLINE: Duration = Duration::from_secs(15);
 /// For a whole request, from connecting to the last byte of the response.
 const REQUEST_DEADLINE: Duration = Duration::from_secs(20);
 const MAX_RESPONSE_BYTES: usize = 128 << 20;

@@ -21,7 +21,9 @@ use crate::{
     dns::{
         context::Context,
         model::{self, Model},
-        providers::{Any, Error, Provider, Secret, Secrets, Session, Setup, secret_names, with_provider},
+        providers::{
+            AnyProvider, Error, Provider, Secret, Secrets, Session, Setup, needs_keep, secret_names, with_provider,
+        },
         records::ProviderError,
     },
     k8s::{
@@ -37,13 +39,12 @@ pub struct Publisher {
     pub context: Arc<Context>,
     pub writer: Writer,
     /// One version of the DnsProvider. The next version gets a new publisher.
-    pub provider: Arc<model::Provider>,
+    pub provider: Arc<model::ProviderConfig>,
 }
 
 impl Publisher {
     pub async fn run(self) {
-        // DNSEndpoints that are to stay must be updated first. Other providers need no call to keep their records.
-        if self.retains_records() && self.provider.spec.dns_endpoint.is_none() {
+        if self.retains_records() && !needs_keep(&self.provider.spec) {
             return self.report_cleaned_up();
         }
         if let Err(error) = self.provider.check_usable() {
@@ -135,7 +136,7 @@ impl Publisher {
             Ok(owner) => {
                 self.with_state(|_, state| state.leftovers.set_owner(owner));
                 let (cache_factory, writer) = (&self.context.operator.cache_factory, Some(self.writer.clone()));
-                Any::new(Setup { provider, owner, secrets, cache_factory, writer }).await
+                AnyProvider::new(Setup { provider, owner, secrets, cache_factory, writer }).await
             }
             Err(error) => Err(error.clone()),
         };

@@ -141,7 +141,7 @@ impl Publisher {
         }
         // The garbage collector would delete a DNSEndpoint whose owner was deleted with its CRD.
         for desired in tasks.iter_mut().filter_map(|task| task.wanted.as_mut()) {
-            if self.context.bindings.is_retained(&desired.holder) {
+            if self.context.bindings.was_deleted_with_crd(&desired.holder) {
                 desired.holder_uid = Default::default();
             }
         }

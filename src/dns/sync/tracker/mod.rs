@@ -21,7 +21,7 @@ use crate::{
     },
     dns::{
         leftovers::{Clock, Leftovers},
-        model::{Binding, Delta, Model, Provider, RecordKey, status_is_current},
+        model::{Binding, Model, ModelChanges, ProviderConfig, RecordKey, status_is_current},
         name::Name,
         providers::Task,
         records::ProviderError,
@@ -120,7 +120,7 @@ impl SyncTracker {
     }
 
     /// Queues the work that follows from a change of the model.
-    pub fn apply_delta(&mut self, model: &Model, delta: Delta) {
+    pub fn apply_delta(&mut self, model: &Model, delta: ModelChanges) {
         if delta.providers_changed {
             self.update_providers(model);
         }
@@ -174,7 +174,7 @@ impl SyncTracker {
         }
     }
 
-    fn reset_state(&mut self, model: &Model, provider: &Arc<Provider>) {
+    fn reset_state(&mut self, model: &Model, provider: &Arc<ProviderConfig>) {
         let object = (self.get_provider)(&ObjectKey::global(provider.name.clone()));
         let leftovers = object.map(|object| Leftovers::from_status(&object)).unwrap_or_default();
         let mut state = ProviderState::new(model, provider, leftovers);
@@ -351,7 +351,7 @@ impl SyncTracker {
 }
 
 /// Whether a binding's status says that the provider already has the records that are desired now.
-fn status_shows_synced(model: &Model, binding: &Binding, provider: &Provider) -> bool {
+fn status_shows_synced(model: &Model, binding: &Binding, provider: &ProviderConfig) -> bool {
     let is_as_desired = |record: &PublishedRecord| {
         let Ok(name) = Name::parse(&record.name) else { return false };
         let Some(desired) = model.desired(&RecordKey { provider: provider.name.clone(), name }) else { return false };

@@ -20,8 +20,9 @@ use tokio::sync::Notify;
 use super::{
     Name,
     catalog::{Catalog, ShareRules, Table},
+    disk_space::DiskSpace,
     needed::{Fetch, NeededObjects},
-    outbox::{DiskSpace, Outbox, Retention},
+    outbox::{Outbox, Retention},
 };
 use crate::{
     edge::{

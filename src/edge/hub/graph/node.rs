@@ -15,8 +15,9 @@ use crate::{
             Name,
             batch::{self, Backlog, Limits, TRANSACTION_BYTES, Update},
             catalog::{Catalog, Table},
+            disk_space::DiskSpace,
             needed::{NeededObjects, pods_of},
-            outbox::{DiskSpace, Outbox, Retention},
+            outbox::{Outbox, Retention},
         },
         item::{self, Item, Items, Reached},
         object::Id,
@@ -40,7 +41,7 @@ pub struct NodeEntry {
     /// The namespaces in which `own` has the stub of a pod or of a claim. A stub's references are unknown.
     unknown_references: BTreeSet<String>,
     pub origins: Vec<(Id, Arc<Item>)>,
-    /// This outlives a session, since a node of the first release abandons a transaction only by reconnecting.
+    /// This outlives a session, since a node of release 0.1 abandons a transaction only by reconnecting.
     pub disk: Option<DiskSpace>,
     /// Present while the node has a session on this replica.
     pub outbox: Option<Outbox>,
@@ -155,7 +156,7 @@ impl NodeEntry {
         let is_unreadable = |id: &Id| self.shared_sets(shared).any(|set| set.rules.may_be_unreadable(id));
         let is_superseded = |id: &Id| self.is_superseded_slice(shared, id);
         let pending = outbox.take_updates(retention, is_unreadable, is_superseded, |id| self.get(shared, id));
-        // Every copy has the description of pods.
+        // Every copy includes the description of the kind Pod, so a node that lacks it has no copy yet.
         let is_first_copy = pending
             .iter()
             .any(|update| update.old_hash.is_none() && update.id.name() == "v1:pods" && update.id.is(&DESCRIPTION));

@@ -67,7 +67,7 @@ impl<'a> Session<'a> {
             if reply.discarded {
                 return Ok(Outcome::Discarded);
             }
-            // A node of the first release retries for ever. Only ending the session lets a smaller transaction through.
+            // A node of release 0.1 retries for ever. Only ending the session lets a smaller transaction through.
             if !is_first_copy && (has_other_work || old_hashes.len() > 1) {
                 let message = "the node cannot store a transaction; its next session starts with what fits";
                 return Err(Refusal::new(message).into());

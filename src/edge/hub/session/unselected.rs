@@ -25,7 +25,7 @@ impl Session<'_> {
             let message = "this replica is still reading the cluster's Nodes";
             return Err(Refusal::because(Cause::HubNotReady, message).into());
         }
-        // Once refused, a node of the first release watches the API server, and drops the pods that have not been
+        // Once refused, a node of release 0.1 watches the API server, and drops the pods that have not been
         // restored yet. So during a restore its connection is held open instead.
         let is_first_release = self.revision == 0;
         loop {

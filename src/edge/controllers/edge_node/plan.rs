@@ -5,7 +5,6 @@
 
 use std::time::Duration;
 
-use super::connectivity::Connectivity::{self, Absent, Connected};
 use crate::{
     api::reasons::edge::EdgeNodeReason as Reason,
     controller::conditions::ConditionUpdate,
@@ -13,6 +12,7 @@ use crate::{
         hub::SyncedCondition,
         protocol::{Cause, SyncState},
         spec::Selection,
+        status::connectivity::Connectivity::{self, Absent, Connected},
     },
 };
 
@@ -21,11 +21,9 @@ const RECONNECT_GRACE: Duration = Duration::from_secs(30);
 const RESTART_GRACE: Duration = Duration::from_secs(10);
 /// Long enough for a daemon that starts together with its Node to connect.
 const SHORT_GRACE: Duration = Duration::from_secs(2);
-/// The time that an administrator has to stop the daemon of a node that is no longer selected.
-pub const DESELECTION_GRACE: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy)]
-pub struct Input {
+pub struct Observed {
     pub selection: Selection,
     pub connectivity: Connectivity,
     /// For how long `connectivity` has been the same.
@@ -110,47 +108,47 @@ pub enum Plan {
     Remove,
 }
 
-pub fn plan(current: Option<CurrentCondition>, input: Input) -> Plan {
-    match input.selection {
-        Selection::Selected => plan_selected(current, input),
-        Selection::NotSelected | Selection::Unknown => plan_unselected(current, input),
+pub fn plan(current: Option<CurrentCondition>, observed: Observed) -> Plan {
+    match observed.selection {
+        Selection::Selected => plan_selected(current, observed),
+        Selection::NotSelected | Selection::Unknown => plan_unselected(current, observed),
     }
 }
 
-fn plan_selected(current: Option<CurrentCondition>, input: Input) -> Plan {
-    let Some((condition, grace)) = diagnose(current, input) else { return Plan::Keep };
+fn plan_selected(current: Option<CurrentCondition>, observed: Observed) -> Plan {
+    let Some((condition, grace)) = diagnose(current, observed) else { return Plan::Keep };
     // A condition that is already False gets another reason only once that reason has lasted.
     let is_false = current.is_some_and(|current| !current.is_true);
-    let elapsed = if is_false { input.unchanged_for } else { input.out_of_sync_for };
+    let elapsed = if is_false { observed.unchanged_for } else { observed.out_of_sync_for };
     if elapsed < grace { Plan::Wait(grace - elapsed) } else { Plan::Set(condition) }
 }
 
-fn plan_unselected(current: Option<CurrentCondition>, input: Input) -> Plan {
+fn plan_unselected(current: Option<CurrentCondition>, observed: Observed) -> Plan {
     let is_refused = current.is_some_and(|current| current.reason == Some(Reason::Refused));
-    let is_deselected = input.selection == Selection::NotSelected && current.is_some() && !is_refused;
-    let awaits_restore = input.selection == Selection::Unknown
+    let is_deselected = observed.selection == Selection::NotSelected && current.is_some() && !is_refused;
+    let awaits_restore = observed.selection == Selection::Unknown
         && current.is_some_and(|current| current.refused_for == Some(RefusedFor::AwaitingRestore));
-    match input.connectivity {
+    match observed.connectivity {
         Absent(Cause::AwaitingRestore) => Plan::Set(RefusedFor::AwaitingRestore.condition()),
         _ if is_deselected => Plan::Remove,
-        Absent(Cause::NotSelected) if !input.deselection_grace.is_zero() => Plan::Wait(input.deselection_grace),
+        Absent(Cause::NotSelected) if !observed.deselection_grace.is_zero() => Plan::Wait(observed.deselection_grace),
         Absent(Cause::NotSelected) => Plan::Set(RefusedFor::NotSelected.condition()),
         _ if current.is_none() => Plan::Keep,
         // The node was an edge node before the restore, and nobody has stopped its daemon.
-        Absent(cause) if awaits_restore && cause != Cause::Stopped => plan_selected(current, input),
-        Absent(_) if is_refused && input.unchanged_for < RECONNECT_GRACE => {
-            Plan::Wait(RECONNECT_GRACE - input.unchanged_for)
+        Absent(cause) if awaits_restore && cause != Cause::Stopped => plan_selected(current, observed),
+        Absent(_) if is_refused && observed.unchanged_for < RECONNECT_GRACE => {
+            Plan::Wait(RECONNECT_GRACE - observed.unchanged_for)
         }
         Absent(_) if is_refused => Plan::Remove,
-        _ => plan_selected(current, input),
+        _ => plan_selected(current, observed),
     }
 }
 
 /// The condition of a selected node, and the grace period before it is set. `None` if nothing new is known.
-fn diagnose(current: Option<CurrentCondition>, input: Input) -> Option<(ConditionUpdate<Reason>, Duration)> {
+fn diagnose(current: Option<CurrentCondition>, observed: Observed) -> Option<(ConditionUpdate<Reason>, Duration)> {
     let link_lost =
         "The node no longer reaches the hub. Check its uplink and its power, then `journalctl -u moorline-edge`.";
-    let (reason, message, grace) = match input.connectivity {
+    let (reason, message, grace) = match observed.connectivity {
         Connected(SyncState::InSync) => {
             (Reason::InSync, "The node has stored all that the hub has for it.", Duration::ZERO)
         }
@@ -189,14 +187,14 @@ fn diagnose(current: Option<CurrentCondition>, input: Input) -> Option<(Conditio
                 (Reason::LinkLost, link_lost, RECONNECT_GRACE)
             }
             _ => {
-                let message = if input.has_hub_url {
+                let message = if observed.has_hub_url {
                     "The hub has no record of a session with this node. Start `moorline edge` on it, and check that it \
                      reaches the hub's address."
                 } else {
                     "The hub has no record of a session with this node. Set spec.edge.hubURLs in the MoorlineConfig or \
                      pass --hub, and start `moorline edge` on the node."
                 };
-                let may_be_reconnecting = cause != Cause::Unknown || (input.is_upgrade && current.is_none());
+                let may_be_reconnecting = cause != Cause::Unknown || (observed.is_upgrade && current.is_none());
                 (Reason::NeverConnected, message, if may_be_reconnecting { RECONNECT_GRACE } else { SHORT_GRACE })
             }
         },
@@ -207,6 +205,7 @@ fn diagnose(current: Option<CurrentCondition>, input: Input) -> Option<(Conditio
 #[cfg(test)]
 mod tests {
     use super::{Selection::*, *};
+    use crate::edge::status::history::DESELECTION_GRACE;
 
     /// The messages with which a running cluster's Nodes may already be marked.
     const BAD_CREDENTIAL: &str = "The hub does not accept the node's credential, which has expired, was revoked or \
@@ -222,7 +221,7 @@ mod tests {
         let is_true = current == "InSync";
         let stored = SyncedCondition { is_true, reason: reason.into(), message: message.into(), since: None };
         let elapsed = Duration::from_secs(seconds);
-        let input = Input {
+        let observed = Observed {
             selection,
             connectivity,
             unchanged_for: elapsed,
@@ -231,7 +230,7 @@ mod tests {
             is_upgrade: false,
             has_hub_url: true,
         };
-        match plan((!current.is_empty()).then(|| CurrentCondition::parse(&stored)), input) {
+        match plan((!current.is_empty()).then(|| CurrentCondition::parse(&stored)), observed) {
             Plan::Keep => "keep",
             Plan::Wait(_) => "wait",
             Plan::Remove => "remove",

@@ -1,4 +1,4 @@
-//! The controller of the hub's CA.
+//! Publishes what nodes and other replicas need to reach and trust the hub: its CA and its addresses.
 //!
 //! - Watches: the ConfigMap `moorline-hub`, the MoorlineConfig, the settings and the hub's TLS identity.
 //! - Owns: that ConfigMap, on behalf of the MoorlineConfig. It gives nodes the CA and the hub's addresses.
@@ -37,7 +37,7 @@ use crate::{
     wellknown::hub::{CA_SECRET, TRUST_CONFIG_MAP},
 };
 
-pub struct HubCaReconciler {
+pub struct HubTrustReconciler {
     hub: Arc<Hub>,
     writer: Writer,
     config_maps: Cache<TrustConfigMap>,
@@ -53,7 +53,7 @@ struct TrustConfigMap {
 
 impl ViewOf<ConfigMap> for TrustConfigMap {}
 
-impl Reconciler for HubCaReconciler {
+impl Reconciler for HubTrustReconciler {
     const NAME: &'static str = "hub-trust";
     const CONCURRENCY: usize = 1;
     /// Always the key of the ConfigMap.
@@ -76,7 +76,7 @@ impl Reconciler for HubCaReconciler {
         let secret = self.get_or_create_secret(&secret_key).await?;
         let config = self.configs.get(&config_key());
         let current = self.config_maps.get(&key);
-        let plan = plan(Input {
+        let plan = plan(Observed {
             key: &key,
             config: config.as_ref().map(|config| &config.meta),
             current: current.as_deref(),
@@ -103,7 +103,7 @@ impl Reconciler for HubCaReconciler {
     }
 }
 
-impl HubCaReconciler {
+impl HubTrustReconciler {
     /// Starts the controller's caches, and waits until they have synced.
     pub async fn new(hub: Arc<Hub>, writer: Writer) -> Self {
         let (factory, key) = (&hub.operator.cache_factory, hub.operator.cluster.own_key(TRUST_CONFIG_MAP));
@@ -138,7 +138,7 @@ impl HubCaReconciler {
     }
 }
 
-struct Input<'a> {
+struct Observed<'a> {
     key: &'a ObjectKey,
     config: Option<&'a Meta>,
     current: Option<&'a TrustConfigMap>,
@@ -159,21 +159,21 @@ struct Plan {
     is_orphan: bool,
 }
 
-fn plan(input: Input) -> Plan {
+fn plan(observed: Observed) -> Plan {
     let mut plan = Plan::default();
     // An inactive hub still replaces an earlier leader's address, since another replica may have a node to report.
-    if input.is_hub_active || input.recorded_address.is_some() {
-        let own_address = input.own_address.map(|address| address.to_string());
-        if own_address.as_deref() != input.recorded_address {
+    if observed.is_hub_active || observed.recorded_address.is_some() {
+        let own_address = observed.own_address.map(|address| address.to_string());
+        if own_address.as_deref() != observed.recorded_address {
             plan.leader_address = own_address;
         }
     }
 
-    let Some(config) = input.config else { return plan };
+    let Some(config) = observed.config else { return plan };
     let owner = config.identity(&MOORLINE_CONFIG);
-    let data = input.trust.to_data();
-    let mut metadata = owner.child(input.key);
-    if let Some(current) = input.current {
+    let data = observed.trust.to_data();
+    let mut metadata = owner.child(observed.key);
+    if let Some(current) = observed.current {
         let is_owned = owner.controls(current.metadata.controller.as_ref());
         if is_owned && current.data == data && owner::has_our_label(&current.metadata.labels) {
             return plan;
@@ -194,8 +194,8 @@ mod tests {
     static KEY: LazyLock<ObjectKey> = LazyLock::new(|| ObjectKey::new("moorline", TRUST_CONFIG_MAP));
     static CONFIG: LazyLock<Meta> = LazyLock::new(|| Meta { key: config_key(), uid: "1".into(), ..Meta::default() });
 
-    fn input(current: Option<&TrustConfigMap>) -> Input<'_> {
-        Input {
+    fn observed(current: Option<&TrustConfigMap>) -> Observed<'_> {
+        Observed {
             key: &KEY,
             config: Some(&CONFIG),
             current,
@@ -208,25 +208,25 @@ mod tests {
 
     /// The ConfigMap that the first plan creates, as the cache would return it.
     fn created() -> TrustConfigMap {
-        let mut config_map = plan(input(None)).config_map.unwrap();
+        let mut config_map = plan(observed(None)).config_map.unwrap();
         config_map.metadata.resource_version = Some("7".into());
         serde_json::from_value(serde_json::to_value(config_map).unwrap()).unwrap()
     }
 
     #[test]
     fn writes_nothing_at_rest() {
-        assert_eq!(plan(input(Some(&created()))), Plan::default());
+        assert_eq!(plan(observed(Some(&created()))), Plan::default());
     }
 
     #[test]
     fn publishes_nothing_without_a_config() {
-        assert_eq!(plan(Input { config: None, ..input(None) }), Plan::default());
+        assert_eq!(plan(Observed { config: None, ..observed(None) }), Plan::default());
     }
 
     #[test]
     fn reverts_an_edit() {
         let edited = TrustConfigMap { data: BTreeMap::new(), ..created() };
-        let plan = plan(input(Some(&edited)));
+        let plan = plan(observed(Some(&edited)));
         let desired = plan.config_map.unwrap();
         assert_eq!(desired.data, Some(created().data));
         assert_eq!((desired.metadata.resource_version.as_deref(), plan.is_orphan), (Some("7"), false));
@@ -236,7 +236,7 @@ mod tests {
     fn adopts_an_orphan() {
         let mut orphan = created();
         orphan.metadata.controller.as_mut().unwrap().uid = "2".into();
-        let plan = plan(input(Some(&orphan)));
+        let plan = plan(observed(Some(&orphan)));
         assert!(plan.is_orphan && plan.config_map.is_some());
     }
 
@@ -246,7 +246,7 @@ mod tests {
         for (is_hub_active, recorded_address, expected) in
             [(false, None, None), (true, None, own), (true, own, None), (false, Some("192.0.2.2:10443"), own)]
         {
-            let plan = plan(Input { is_hub_active, recorded_address, ..input(None) });
+            let plan = plan(Observed { is_hub_active, recorded_address, ..observed(None) });
             assert_eq!(plan.leader_address.as_deref(), expected, "{is_hub_active} {recorded_address:?}");
         }
     }

@@ -6,6 +6,8 @@
 //! - Owns: the generated DnsBindings.
 //! - Writes: those DnsBindings, and Warning Events on a parent whose annotations cannot be used.
 
+mod restart;
+
 use std::{
     collections::BTreeMap,
     sync::{
@@ -19,32 +21,32 @@ use json_patch::{AddOperation, PatchOperation, jsonptr::PointerBuf};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::api::Patch;
 use parking_lot::Mutex;
+pub use restart::run;
 
 use crate::{
-    api::{AddressType, AnnotationStyle, DnsBinding, DnsBindingSpec, reasons::dns::DnsReason},
+    api::{AddressType, DnsBinding, DnsBindingSpec, reasons::dns::DnsReason},
     controller::{
-        self, Action, Queue, ReconcileError, Reconciler, Watch,
+        Action, Queue, ReconcileError, Reconciler, Watch,
         writer::{MetadataPatch, Writer},
     },
     dns::{
         budget::{self, BudgetedCache},
         context::Context,
         sources::{
-            Rules, ServiceSync,
+            Rules,
             children::{self, ROLE_ANNOTATION},
             parent::{Details, Parent, ParentKey, ParentKind},
         },
         views::CachedBinding,
     },
     k8s::{
-        cache::{Cache, Scope},
+        cache::Cache,
         error::ApiError,
         key::ObjectKey,
         kind,
         owner::{self, Identity},
         view,
     },
-    settings::config_key,
     util::multimap::MultiMap,
 };
 
@@ -52,7 +54,7 @@ use crate::{
 const MAX_WARNINGS: usize = 8;
 const MISSING_CRD_RETRY: Duration = Duration::from_secs(2);
 
-struct AnnotatedObjectReconciler<'a> {
+struct DnsAnnotationsReconciler<'a> {
     context: &'a Context,
     writer: &'a Writer,
     rules: &'a Rules,
@@ -65,7 +67,7 @@ struct AnnotatedObjectReconciler<'a> {
     nodes_with_external_ip: Arc<AtomicUsize>,
 }
 
-impl Reconciler for AnnotatedObjectReconciler<'_> {
+impl Reconciler for DnsAnnotationsReconciler<'_> {
     const NAME: &'static str = "dnsannotations";
     const CONCURRENCY: usize = 4;
     type Key = ParentKey;
@@ -119,7 +121,8 @@ impl Reconciler for AnnotatedObjectReconciler<'_> {
         // Old children go only after their successors exist, so that a name that both have is never missing.
         for StaleChild { binding, is_orphan } in plan.prune {
             let mut names = binding.readable_spec().into_iter().flat_map(|spec| &spec.names);
-            if names.any(|name| names_without_child.contains(&name)) || context.bindings.is_retained(&binding.meta.key)
+            if names.any(|name| names_without_child.contains(&name))
+                || context.bindings.was_deleted_with_crd(&binding.meta.key)
             {
                 continue;
             }
@@ -136,7 +139,7 @@ impl Reconciler for AnnotatedObjectReconciler<'_> {
     }
 }
 
-impl AnnotatedObjectReconciler<'_> {
+impl DnsAnnotationsReconciler<'_> {
     /// Queues every Service when the first node gains an ExternalIP, and when the last node loses its own.
     fn watch_external_ips<'a>(&self, queue: &Queue<ParentKey>) -> Option<Watch<'a>> {
         let services = self.parents.get(&ParentKind::Service)?.cache.clone();
@@ -160,7 +163,7 @@ impl AnnotatedObjectReconciler<'_> {
     async fn ensure_child(&self, parent: Identity<'_>, desired: &DesiredChild) -> Result<(), ApiError> {
         let DesiredChild { key, role, spec } = desired;
         let cache = &self.context.bindings;
-        let was_deleted_with_crd = cache.is_retained(key);
+        let was_deleted_with_crd = cache.was_deleted_with_crd(key);
         if was_deleted_with_crd && cache.crd_installed_at().is_none() {
             return Err(ApiError::CrdsMissing);
         }
@@ -256,78 +259,15 @@ fn plan<'a>(rules: &Rules, observed: &Observed<'a>, operator_namespace: &str) ->
     plan
 }
 
-/// Runs the controller. The rules decide which kinds it watches, so it is restarted whenever they change.
-pub async fn run(context: &Context, writer: &Writer) {
-    let operator = &context.operator;
-    let mut settings = operator.settings.clone();
-    let mut providers_changed = context.providers_changed.subscribe();
-    let configs = operator.cache_factory.cache(Scope::one(&kind::MOORLINE_CONFIG, &config_key()));
-    let (sender, mut config_changed) = tokio::sync::watch::channel(());
-    let _subscription = configs.subscribe(move |_| sender.send_replace(()));
-    // The caches outlive a restart, so that a kind that is still needed is not listed again.
-    let mut parents = BTreeMap::new();
-    loop {
-        let rules = current_rules(context, &configs);
-        parents.retain(|kind, _| rules.reads(*kind));
-        for kind in ParentKind::ALL.into_iter().filter(|kind| rules.reads(*kind)) {
-            parents.entry(kind).or_insert_with(|| {
-                let scope = Scope::all(kind.kind());
-                BudgetedCache::new(&operator.cache_factory, scope, &settings, move |json| kind.decode(json))
-            });
-        }
-        let rules_changed = async {
-            while current_rules(context, &configs) == rules {
-                tokio::select! {
-                    Ok(()) = settings.changed() => {}
-                    _ = providers_changed.changed() => {}
-                    _ = config_changed.changed() => {}
-                }
-            }
-        };
-        tokio::select! {
-            () = run_with_rules(context, writer, &rules, &parents) => {}
-            () = rules_changed => {}
-        }
-    }
-}
-
-async fn run_with_rules(
-    context: &Context,
-    writer: &Writer,
-    rules: &Rules,
-    parents: &BTreeMap<ParentKind, BudgetedCache<Parent>>,
-) {
-    let needs_nodes = rules.styles.contains(&AnnotationStyle::ExternalDns);
-    let nodes = needs_nodes.then(|| context.operator.cache_factory.cache(Scope::all(&kind::NODE)));
-    if let Some(nodes) = &nodes {
-        nodes.synced().await;
-    }
-    // A parent that is not in its cache yet would lose its children.
-    for budgeted in parents.values() {
-        budgeted.cache.synced().await;
-    }
-    let (children, nodes_with_external_ip) = Default::default();
-    let reconciler =
-        AnnotatedObjectReconciler { context, writer, rules, parents, nodes, children, nodes_with_external_ip };
-    controller::run(&reconciler, &context.operator.metrics).await;
-}
-
-fn current_rules(context: &Context, configs: &Cache<view::MoorlineConfig>) -> Rules {
-    let styles = context.operator.settings.borrow().dns.annotations.clone();
-    let config = configs.get(&config_key());
-    let configured = config.as_ref().and_then(|config| config.spec.as_ref().ok()?.dns.as_ref()?.annotations.as_ref());
-    // The settings follow the config a moment later, so the config counts only once both say the same.
-    let styles_are_configured = configured == Some(&styles);
-    let syncs = context.state.lock().model.providers.iter().filter_map(|provider| ServiceSync::of(provider)).collect();
-    Rules { styles, syncs, styles_are_configured }
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::dns::{budget::Budgeted, testing::view};
+    use crate::{
+        api::AnnotationStyle,
+        dns::{budget::Budgeted, testing::view},
+    };
 
     fn external_dns() -> Rules {
         Rules { styles: vec![AnnotationStyle::ExternalDns], ..Rules::default() }
