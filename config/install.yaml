@@ -736,7 +736,7 @@ spec:
                 type: object
                 x-kubernetes-map-type: atomic
               resyncInterval:
-                description: How often all records are read back, to revert outside edits and remove stale records. The default is 5m.
+                description: How often all records are read back, to revert outside edits and remove leftover records. The default is 5m.
                 maxLength: 32
                 type: string
                 x-kubernetes-validations:
@@ -3467,7 +3467,7 @@ spec:
           valueFrom:
             fieldRef:
               fieldPath: spec.nodeName
-        image: localhost/moorline:0.1.0
+        image: localhost/moorline:0.2.0
         imagePullPolicy: IfNotPresent
         livenessProbe:
           httpGet:

@@ -279,7 +279,7 @@ spec:
                 type: object
                 x-kubernetes-map-type: atomic
               resyncInterval:
-                description: How often all records are read back, to revert outside edits and remove stale records. The default is 5m.
+                description: How often all records are read back, to revert outside edits and remove leftover records. The default is 5m.
                 maxLength: 32
                 type: string
                 x-kubernetes-validations:

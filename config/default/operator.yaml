@@ -103,7 +103,7 @@ spec:
           valueFrom:
             fieldRef:
               fieldPath: spec.nodeName
-        image: localhost/moorline:0.1.0
+        image: localhost/moorline:0.2.0
         imagePullPolicy: IfNotPresent
         livenessProbe:
           httpGet:

@@ -42,17 +42,22 @@ fn start_kube_proxy(cluster: &Cluster, machine: &Machine) -> Process {
     process
 }
 
-/// Every object of every kind that mentions Moorline in its name, namespace, labels or finalizers.
+/// Every object of every kind that mentions Moorline in its name, namespace, labels or finalizers, and its Events.
 fn traces(cluster: &Cluster) -> Result<Vec<String>, String> {
     let kinds = cluster.try_kubectl("api-resources --verbs=list -o name")?;
     let kinds = kinds.lines().filter(|kind| *kind != "componentstatuses").collect::<Vec<_>>().join(",");
     let objects: Value = serde_json::from_str(&cluster.try_kubectl(&format!("get {kinds} -A -o json"))?).unwrap();
     let is_trace = |object: &&Value| {
+        // Kubernetes' own controllers may record Events about Moorline's Services in the namespace `default`.
+        if object["kind"] == "Event" {
+            return [&object["reportingComponent"], &object["reportingController"]]
+                .iter()
+                .any(|by| by.to_string().contains("moorline"));
+        }
         let metadata = &object["metadata"];
         json!([metadata["name"], metadata["namespace"], metadata["labels"], metadata["finalizers"]])
             .to_string()
             .contains("moorline")
-            || text(&object["reportingComponent"]).contains("moorline")
     };
     let name = |object: &Value| format!("{} {}", text(&object["kind"]), text(&object["metadata"]["name"]));
     Ok(objects["items"].as_array().unwrap().iter().filter(is_trace).map(name).collect())

@@ -110,10 +110,10 @@ metadata:
       ]
     capabilities: Seamless Upgrades
     categories: Networking
-    containerImage: localhost/moorline:0.1.0
+    containerImage: localhost/moorline:0.2.0
     description: Kubernetes operator that gives bare-metal and edge nodes a pod subnet, DNS names and a local copy of what they need
     operatorframework.io/suggested-namespace: moorline-system
-  name: moorline.v0.1.0
+  name: moorline.v0.2.0
 spec:
   displayName: Moorline
   description: |
@@ -124,7 +124,7 @@ spec:
     * a local copy of all it needs to keep running, and to reboot, with its uplink down (EdgeSync).
 
     Each component works alone, and a node's network changes only once you enable the agent. Run `moorline uninstall` before removing the operator, so that it can remove its DNS records and finalizers.
-  version: 0.1.0
+  version: 0.2.0
   maturity: alpha
   minKubeVersion: 1.33.0
   keywords:
@@ -246,7 +246,7 @@ spec:
         description: Selects the namespaces whose bindings may use this provider. {} selects all.
       - path: resyncInterval
         displayName: resyncInterval
-        description: How often all records are read back, to revert outside edits and remove stale records. The default is 5m.
+        description: How often all records are read back, to revert outside edits and remove leftover records. The default is 5m.
       - path: rfc2136
         displayName: rfc2136
         description: A server that takes dynamic updates, such as BIND, Knot or PowerDNS.
@@ -431,7 +431,7 @@ spec:
         description: The generation of the spec that this status describes.
   relatedImages:
   - name: moorline
-    image: localhost/moorline:0.1.0
+    image: localhost/moorline:0.2.0
   install:
     strategy: deployment
     spec:
@@ -494,7 +494,7 @@ spec:
                   valueFrom:
                     fieldRef:
                       fieldPath: spec.nodeName
-                image: localhost/moorline:0.1.0
+                image: localhost/moorline:0.2.0
                 imagePullPolicy: IfNotPresent
                 livenessProbe:
                   httpGet:

@@ -9,13 +9,13 @@ schema: olm.channel
 package: moorline
 name: alpha
 entries:
-- name: moorline.v0.1.0
-  skipRange: <0.1.0
+- name: moorline.v0.2.0
+  skipRange: <0.2.0
 ---
 schema: olm.bundle
 package: moorline
-name: moorline.v0.1.0
-image: localhost/moorline-bundle:0.1.0
+name: moorline.v0.2.0
+image: localhost/moorline-bundle:0.2.0
 properties:
 - type: olm.gvk
   value:
@@ -50,9 +50,9 @@ properties:
 - type: olm.package
   value:
     packageName: moorline
-    version: 0.1.0
+    version: 0.2.0
 relatedImages:
 - name: bundle
-  image: localhost/moorline-bundle:0.1.0
+  image: localhost/moorline-bundle:0.2.0
 - name: moorline
-  image: localhost/moorline:0.1.0
+  image: localhost/moorline:0.2.0

@@ -2,8 +2,6 @@
 
 use std::{collections::HashMap, fmt};
 
-use serde::{Deserialize, Serialize};
-
 use super::marker::{self, Marker};
 use crate::dns::{
     providers::Change,
@@ -22,13 +20,11 @@ pub enum RecordData {
 }
 
 /// The target of a Route 53 alias record. Moorline creates none, but deletes one when it adopts the name.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "PascalCase")]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct AliasTarget {
-    hosted_zone_id: String,
-    #[serde(rename = "DNSName")]
-    dns_name: String,
-    evaluate_target_health: String,
+    pub hosted_zone_id: String,
+    pub dns_name: String,
+    pub evaluate_target_health: bool,
 }
 
 /// The form that `moorline plan` shows.

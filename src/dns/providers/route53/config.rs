@@ -25,14 +25,13 @@ impl Settings for Route53Provider {
     }
 }
 
-#[derive(Clone)]
 pub struct Config {
     pub zone_id: String,
-    /// The URL of the hosted zone, to which each call adds its path.
-    pub zone_url: String,
-    /// The region in which the default credential chain calls STS.
+    /// `None` lets the SDK choose the endpoint of the region's partition.
+    pub endpoint: Option<String>,
     pub region: String,
-    pub signing_region: &'static str,
+    /// The region in which the default credential chain calls STS.
+    pub sts_region: String,
     /// `None` if the default credential chain is used.
     pub credentials: Option<Credentials>,
 }
@@ -44,24 +43,26 @@ impl Config {
         if zone_id.is_empty() || !zone_id.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
             return Err(invalid(format!("{zone_id:?} is not a hosted zone's ID. Write it like Z0123456789ABC.")));
         }
-        let region = spec.region.trim().to_ascii_lowercase();
-        let (default_endpoint, signing_region) = partition(&region);
-        let endpoint = if spec.endpoint.trim().is_empty() { default_endpoint } else { &spec.endpoint };
-        let zone_url = format!("{}/2013-04-01/hostedzone/{zone_id}", base_url(endpoint, "https", None)?);
+        let sts_region = spec.region.trim().to_ascii_lowercase();
+        let endpoint =
+            if spec.endpoint.trim().is_empty() { None } else { Some(base_url(&spec.endpoint, "https", None)?) };
+        let needs_signing_region = endpoint.is_some() || sts_region.is_empty();
+        let region = if needs_signing_region { signing_region(&sts_region).into() } else { sts_region.clone() };
         let secret = spec.credentials_secret_ref.as_ref();
         let credentials = secret.map(|secret| credentials(secrets, &secret.name)).transpose()?;
-        Ok(Self { zone_id, zone_url, region, signing_region, credentials })
+        Ok(Self { zone_id, endpoint, region, sts_region, credentials })
     }
 }
 
-/// Route 53 is global within an AWS partition. Returns the partition's endpoint, and the region to sign for.
-fn partition(region: &str) -> (&'static str, &'static str) {
+/// Route 53 is global within an AWS partition, and takes signatures for one region only. The SDK knows that region only
+/// if it also chooses the endpoint.
+fn signing_region(region: &str) -> &'static str {
     if region.starts_with("cn-") {
-        ("route53.amazonaws.com.cn", "cn-northwest-1")
+        "cn-northwest-1"
     } else if region.starts_with("us-gov-") {
-        ("route53.us-gov.amazonaws.com", "us-gov-west-1")
+        "us-gov-west-1"
     } else {
-        ("route53.amazonaws.com", "us-east-1")
+        "us-east-1"
     }
 }
 
@@ -70,5 +71,15 @@ fn credentials(secrets: &Secrets, name: &str) -> Result<Credentials, ProviderErr
     let id = text(secrets.required(name, "AWS_ACCESS_KEY_ID")?);
     let key = text(secrets.required(name, "AWS_SECRET_ACCESS_KEY")?);
     let token = secrets.optional(name, "AWS_SESSION_TOKEN")?.map(text);
-    Ok(Credentials::new(id, key, token, None, "secret"))
+    let credentials = Credentials::new(id, key, token, None, "secret");
+    if !is_usable(&credentials) {
+        return Err(invalid(format!("The AWS credentials in the Secret {name} contain invalid characters. Fix them.")));
+    }
+    Ok(credentials)
+}
+
+/// The key's ID and the token go into HTTP headers, and the SDK panics if they cannot.
+pub fn is_usable(credentials: &Credentials) -> bool {
+    let texts = [credentials.access_key_id(), credentials.session_token().unwrap_or_default()];
+    texts.iter().all(|text| text.bytes().all(|byte| byte.is_ascii_graphic()))
 }
