@@ -114,6 +114,21 @@ fn an_answer_is_truncated_at_the_size_that_the_client_can_take() {
 }
 
 #[test]
+fn the_largest_answer_fits_into_one_message() {
+    let (name, mut model) = ("ingress.production.example.test", Model::default());
+    let targets: Vec<_> = (0..2000).map(|n| format!("2001:db8::{n}")).collect();
+    model.apply(Inputs {
+        providers: [provider("p", json!({"zones": ["test"], "builtin": {}}))].into(),
+        bindings: [binding("b", json!({"names": [name], "source": {"targets": targets}, "maxAddresses": 2000}))].into(),
+        ..Inputs::default()
+    });
+    let answer = ask(Some(&Zones::build(&model)), &question(name, "AAAA"), [10, 0, 0, 1], Transport::Tcp).remove(0);
+    assert_eq!((answer.answers.len(), answer.truncation), (2000, false));
+    let encoded_by_hickory = Message::from_vec(&answer.to_vec().unwrap()).unwrap();
+    assert!(encoded_by_hickory.truncation, "hickory can now encode this answer, so it could replace `wire`");
+}
+
+#[test]
 fn anything_but_a_plain_query_is_rejected() {
     let code = |edit: fn(&mut Message)| {
         let mut message = question("alias.test", "A");

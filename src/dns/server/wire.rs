@@ -1,4 +1,7 @@
 //! Parses a query and writes its reply in the DNS wire format (RFC 1035), without allocating.
+//!
+//! hickory's codec is not used here. It compresses only the first 120 names of a message, so the largest answers that a
+//! DnsBinding may ask for would not fit into one.
 
 use std::net::IpAddr;
 
