@@ -92,7 +92,11 @@ fn released_commands_and_flags_remain() {
         let mut released = Facts::new();
         for file in files_below(&release.path("surface/help")) {
             let command = file.trim_end_matches(".txt").replace('_', " ");
-            released.extend(facts(&command, &release.text(&format!("surface/help/{file}"))));
+            // Each release's default image is tagged with its own version.
+            let image = |version: &str| format!("localhost/moorline:{version}");
+            let page = release.text(&format!("surface/help/{file}"));
+            let page = page.replace(&image(&release.version), &image(env!("CARGO_PKG_VERSION")));
+            released.extend(facts(&command, &page));
         }
         assert!(released.contains("moorline operator --vni defaults to 1"), "the help was not understood");
         release.assert_unbroken(&compare::missing(&released, &present));
