@@ -25,7 +25,7 @@ use tower::ServiceBuilder;
 use super::{kubeconfig::InlineSecrets, token_file::TokenFile};
 use crate::util::{
     dialer::Dialer,
-    error::{Error, root_cause},
+    error::{Error, causes, root_cause},
     text::clipped,
     tls,
 };
@@ -102,12 +102,7 @@ fn content(field: &str, inline: Option<&str>, file: Option<&str>) -> Result<Vec<
 
 /// Says why a client cannot be built or used, in the terms of a kubeconfig, and without a plugin's output.
 pub fn explain(error: &(dyn std::error::Error + 'static)) -> String {
-    let mut causes = std::iter::successors(Some(error), |&error| match error.downcast_ref::<std::io::Error>() {
-        // `source` would skip the error that an io::Error wraps.
-        Some(io) => io.get_ref().map(|inner| inner as _),
-        None => error.source(),
-    });
-    let known = causes.find_map(|cause| {
+    let known = causes(error).find_map(|cause| {
         cause.downcast_ref().and_then(explain_login).or_else(|| cause.downcast_ref().and_then(explain_tls))
     });
     known.unwrap_or_else(|| root_cause(error))

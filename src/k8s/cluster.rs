@@ -116,8 +116,7 @@ impl Cluster {
             Ok(Err(kube::Error::Api(status))) => {
                 if status.code == StatusCode::TOO_MANY_REQUESTS {
                     // kube drops the Retry-After header, but the API server repeats its value in the body.
-                    let seconds = status.details.as_ref().map_or(0, |details| details.retry_after_seconds).max(1);
-                    tokio::time::sleep(Duration::from_secs(seconds.into()).min(LONGEST_RETRY_AFTER)).await;
+                    tokio::time::sleep(error::retry_after(status.details.as_ref())).await;
                 }
                 Err(ApiError::Refused(status.message))
             }

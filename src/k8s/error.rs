@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use http::StatusCode;
-use kube::core::Status;
+use kube::core::{Status, response::StatusDetails};
 
 use super::kind::{self, Kind};
 use crate::util::error::place_of;
@@ -132,12 +132,15 @@ pub(super) fn from_status(kind: &Kind, code: StatusCode, status: Option<Status>)
         }
         // The server's history is behind ours, as after a restore of etcd.
         504 if message.contains("Too large resource version") => ApiError::Gone,
-        429 => {
-            let seconds = details.map_or(0, |details| details.retry_after_seconds).max(1);
-            ApiError::Throttled { message, retry_after: Duration::from_secs(seconds.into()).min(LONGEST_RETRY_AFTER) }
-        }
+        429 => ApiError::Throttled { message, retry_after: retry_after(details.as_ref()) },
         408 | 500.. => ApiError::Unavailable(message),
         _ if message.contains("custom resource definition is terminating") => ApiError::CrdTerminating(message),
         _ => ApiError::Refused(message),
     }
+}
+
+/// How long the body of a 429 asks its caller to wait.
+pub(super) fn retry_after(details: Option<&StatusDetails>) -> Duration {
+    let seconds = details.map_or(0, |details| details.retry_after_seconds).max(1);
+    Duration::from_secs(seconds.into()).min(LONGEST_RETRY_AFTER)
 }

@@ -8,7 +8,7 @@ use crate::k8s::{cache::ViewOf, key::ObjectKey, view};
 
 pub struct Node {
     pub view: view::Node,
-    conditions: Vec<NodeCondition>,
+    conditions: view::NodeConditions,
 }
 
 impl ViewOf<corev1::Node> for Node {}
@@ -16,7 +16,7 @@ impl ViewOf<corev1::Node> for Node {}
 impl Node {
     /// A placeholder for a node that has a SubnetLease but no Node, such as one that is pinned and has not joined yet.
     pub fn absent(key: ObjectKey) -> Self {
-        Self { view: view::Node { name: key.name, ..view::Node::default() }, conditions: Vec::new() }
+        Self { view: view::Node { name: key.name, ..view::Node::default() }, conditions: Default::default() }
     }
 
     pub fn exists(&self) -> bool {
@@ -24,25 +24,15 @@ impl Node {
     }
 
     pub fn condition(&self, type_: &str) -> Option<&NodeCondition> {
-        self.conditions.iter().find(|condition| condition.type_ == type_)
+        self.conditions.find(type_)
     }
 }
 
 impl<'de> Deserialize<'de> for Node {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(Default, Deserialize)]
-        #[serde(default)]
-        struct Object {
-            status: Status,
-        }
-        #[derive(Default, Deserialize)]
-        #[serde(default)]
-        struct Status {
-            conditions: Vec<NodeCondition>,
-        }
         let json = <Box<RawValue>>::deserialize(deserializer)?;
-        let object: Object = serde_json::from_str(json.get()).map_err(Error::custom)?;
+        let conditions = serde_json::from_str(json.get()).map_err(Error::custom)?;
         let view = serde_json::from_str(json.get()).map_err(Error::custom)?;
-        Ok(Self { view, conditions: object.status.conditions })
+        Ok(Self { view, conditions })
     }
 }

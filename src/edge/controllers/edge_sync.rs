@@ -199,7 +199,7 @@ fn plan(previous: &EdgeSyncStatus, observed: Observed, now: Timestamp) -> EdgeSy
             None => lags.push((node, Reason::NoHubURL)),
         }
     }
-    let lagging = lags.iter().zip(outage_starts).map(|(&(node, reason), since)| LaggingNode {
+    let lagging = lags.iter().take(MAX_LAGGING).zip(outage_starts).map(|(&(node, reason), since)| LaggingNode {
         name: node.to_string(),
         reason: <&str>::from(reason).into(),
         since: conditions::stored(since),
@@ -257,7 +257,7 @@ mod tests {
             ready: ConditionUpdate::new_true(Reason::Serving, ""),
             nodes: (100..200).map(|n| n.to_string().into()).collect(),
             sync_states: Arc::new([("100".into(), SyncState::InSync), ("101".into(), SyncState::Behind)].into()),
-            outage_starts: vec![EPOCH; MAX_LAGGING],
+            outage_starts: vec![EPOCH; 99],
             has_hub_url: true,
         }
     }

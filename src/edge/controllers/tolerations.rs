@@ -98,8 +98,10 @@ impl TolerationsReconciler {
         match item.node.as_deref() {
             Some(node) if !item.is_stub() => {
                 let pod = Pod::new(item.object.read());
-                let is_patched = !pod.tolerations.original.is_empty();
-                plan(&pod, &self.request_for(node), !is_patched || self.may_shorten(&pod, node))
+                let request = self.request_for(node);
+                // Few reconciles would shorten anything, so the others skip the look-up of the pod's origin.
+                let may_shorten = request.shortens(&pod) && self.may_shorten(&pod, node);
+                plan(&pod, &request, may_shorten)
             }
             _ => Plan::Keep,
         }
@@ -153,6 +155,12 @@ struct Request {
     origins: Vec<Origin>,
     /// An EdgeSync was left out, because it is invalid or lacks its finalizer.
     is_uncertain: bool,
+}
+
+impl Request {
+    fn shortens(&self, pod: &Pod) -> bool {
+        pod.tolerations.extended_to() > self.seconds.into()
+    }
 }
 
 /// The parts of a pod that the plan depends on.
@@ -216,7 +224,7 @@ fn plan(pod: &Pod, request: &Request, may_shorten: bool) -> Plan {
     if is_patched && request.is_uncertain {
         return Plan::Keep;
     }
-    if pod.tolerations.extended_to() > request.seconds.into() && !may_shorten {
+    if request.shortens(pod) && !may_shorten {
         return Plan::AwaitRestore;
     }
 

@@ -1,7 +1,6 @@
 //! The caches of the Nodes, and of their condition `MoorlineEdgeSynced`.
 
-use k8s_openapi::{api::core::v1::NodeCondition, jiff::Timestamp};
-use serde::Deserialize;
+use k8s_openapi::jiff::Timestamp;
 
 use crate::{
     controller::conditions::EDGE_SYNCED,
@@ -38,22 +37,12 @@ impl NodeCaches {
 }
 
 fn decode(json: &str) -> serde_json::Result<Option<SyncedCondition>> {
-    #[derive(Deserialize)]
-    struct Node {
-        #[serde(default)]
-        status: Status,
-    }
-    #[derive(Default, Deserialize)]
-    #[serde(default)]
-    struct Status {
-        conditions: Vec<NodeCondition>,
-    }
     // Most Nodes are not edge nodes, and a text search is cheaper than decoding.
     if !json.contains(EDGE_SYNCED) {
         return Ok(None);
     }
-    let conditions = serde_json::from_str::<Node>(json)?.status.conditions;
-    Ok(conditions.into_iter().find(|condition| condition.type_ == EDGE_SYNCED).map(|condition| SyncedCondition {
+    let conditions = serde_json::from_str::<view::NodeConditions>(json)?;
+    Ok(conditions.find(EDGE_SYNCED).cloned().map(|condition| SyncedCondition {
         is_true: condition.status == "True",
         reason: condition.reason.unwrap_or_default(),
         message: condition.message.unwrap_or_default(),

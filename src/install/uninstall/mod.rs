@@ -11,8 +11,7 @@ pub(super) mod signal;
 use std::time::Duration;
 
 use client::Client;
-use k8s_openapi::api::core::{v1 as corev1, v1::NodeCondition};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use tokio::time::Instant;
 
 use super::{AGENT, finalizers, pod};
@@ -20,14 +19,14 @@ use crate::{
     api::{DeletionPolicy, DnsConfig, MoorlineConfigSpec},
     controller::{conditions::EDGE_SYNCED, election, events},
     k8s::{
-        cache::{Scope, ViewOf, list},
+        cache::{Scope, list},
         cluster::Cluster,
         error::ApiError,
         key::ObjectKey,
         kind::{self, Kind},
         owner::MANAGED_BY,
         patch::{AnnotationsPatch, NodeConditionChange, PatchMetadata, patch_node_status},
-        view::Meta,
+        view::{Meta, NodeConditions},
     },
     settings::config_key,
 };
@@ -235,28 +234,14 @@ impl Uninstall<'_> {
 
     /// The operator removes these conditions when the last EdgeSync is deleted, but it may not have been running.
     async fn remove_edge_conditions(&self) -> Result<(), ApiError> {
-        #[derive(Deserialize)]
-        struct Node {
-            metadata: Meta,
-            #[serde(default)]
-            status: Status,
-        }
-        #[derive(Default, Deserialize)]
-        #[serde(default)]
-        struct Status {
-            conditions: Vec<NodeCondition>,
-        }
-        impl ViewOf<corev1::Node> for Node {}
-        let mut nodes = list::<Node, _>(self.cluster, &Scope::all(&kind::NODE)).await?;
-        nodes.retain(|node| node.status.conditions.iter().any(|condition| condition.type_ == EDGE_SYNCED));
+        let mut nodes = list::<NodeConditions, _>(self.cluster, &Scope::all(&kind::NODE)).await?;
+        nodes.retain(|node| node.find(EDGE_SYNCED).is_some());
         if !nodes.is_empty() {
             (self.announce)(&format!("remove the condition {EDGE_SYNCED} from {} of the Nodes", nodes.len()));
         }
         let removal = NodeConditionChange::remove(EDGE_SYNCED);
         for node in nodes {
-            self.client()
-                .write(patch_node_status(&node.metadata.key, PatchMetadata::default(), Some(&removal))?)
-                .await?;
+            self.client().write(patch_node_status(&node.key, PatchMetadata::default(), Some(&removal))?).await?;
         }
         Ok(())
     }

@@ -3,10 +3,12 @@
 mod custom;
 mod meta;
 mod node;
+mod node_conditions;
 
 pub use custom::Custom;
 pub use meta::{Meta, MetadataOnly};
 pub use node::Node;
+pub use node_conditions::NodeConditions;
 
 use super::cache::ViewOf;
 use crate::api;
@@ -25,4 +27,5 @@ impl ViewOf<api::MoorlineConfig> for MoorlineConfig {}
 impl ViewOf<api::SubnetLease> for SubnetLease {}
 impl ViewOf<api::SubnetPool> for SubnetPool {}
 impl ViewOf<k8s_openapi::api::core::v1::Node> for Node {}
+impl ViewOf<k8s_openapi::api::core::v1::Node> for NodeConditions {}
 impl<K> ViewOf<K> for MetadataOnly {}

@@ -3,7 +3,7 @@
 
 mod tls;
 
-use std::{collections::HashMap, fmt, io, sync::Arc, time::Duration};
+use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{Request, Response, Uri};
@@ -20,7 +20,7 @@ use crate::{
     api::reasons::dns::DnsReason,
     dns::records::ProviderError,
     util::{
-        error::{Error as BoxError, root_cause},
+        error::{Error as BoxError, causes, root_cause},
         proxy::ProxyRules,
         text::clipped,
     },
@@ -139,11 +139,7 @@ fn explain(error: reqwest::Error, proxy: Option<&Intercept>) -> String {
 }
 
 fn is_tls_error(error: &(dyn std::error::Error + 'static)) -> bool {
-    // `io::Error::source` skips the error that it wraps.
-    match error.downcast_ref::<io::Error>() {
-        Some(error) => error.get_ref().is_some_and(|inner| is_tls_error(inner)),
-        None => error.is::<rustls::Error>() || error.source().is_some_and(is_tls_error),
-    }
+    causes(error).any(|cause| cause.is::<rustls::Error>())
 }
 
 /// Turns an address as a user wrote it into a URL with a scheme and no final slash.

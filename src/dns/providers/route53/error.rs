@@ -1,6 +1,6 @@
 //! Turns the SDK's errors into reasons and messages for a status.
 
-use std::{error::Error as StdError, iter};
+use std::error::Error as StdError;
 
 use aws_credential_types::provider::error::CredentialsError;
 use aws_sdk_route53::error::{ProvideErrorMetadata, SdkError};
@@ -9,7 +9,7 @@ use super::client::NoResponse;
 use crate::{
     api::reasons::dns::DnsReason,
     dns::providers::{Error, http::excerpt},
-    util::error::root_cause,
+    util::error::{causes, root_cause},
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -54,7 +54,7 @@ pub fn explain<E: ProvideErrorMetadata + StdError + 'static>(error: &SdkError<E>
 }
 
 fn explain_unanswered(error: &(dyn StdError + 'static)) -> Error {
-    for source in iter::successors(Some(error), |error| (*error).source()) {
+    for source in causes(error) {
         if source.is::<CredentialsError>() {
             // The cause may differ on each try, so it goes to the log and not to the status.
             tracing::warn!(cause = %root_cause(error), "the default credential chain gave no AWS credentials");
