@@ -46,11 +46,34 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: DNS names that follow nodes, a Service or fixed targets.
+        description: DNS names that follow nodes, a Service, an Ingress or a Gateway, or have fixed records.
         properties:
           spec:
             description: The names to publish, and what they point at.
             properties:
+              cloudflare:
+                description: Settings that only a Cloudflare provider uses.
+                properties:
+                  proxied:
+                    default: false
+                    description: Whether traffic goes through Cloudflare's proxy. It overrides the DnsProvider's setting.
+                    type: boolean
+                type: object
+              consul:
+                description: Settings that only a Consul provider uses.
+                properties:
+                  meta:
+                    additionalProperties:
+                      maxLength: 512
+                      type: string
+                    description: Metadata for the service instances. A key has letters, digits, dashes and underscores.
+                    maxProperties: 48
+                    type: object
+                  port:
+                    description: 'The only port to register: a number, or the name of one of the Service''s ports. By default each of the Service''s ports is a Consul service of its own.'
+                    maxLength: 63
+                    type: string
+                type: object
               maxAddresses:
                 default: 100
                 description: The maximum number of addresses per name and IP family. If there are more, a stable subset is published.
@@ -59,7 +82,7 @@ spec:
                 minimum: 1.0
                 type: integer
               names:
-                description: The DNS names to publish. Case and a trailing dot are ignored. A name with "{node}" expands to one name per node.
+                description: The DNS names to publish. Case and a trailing dot are ignored. A name with "{node}" expands to one name per node. "{pod}" gives one per ready member of a headless Service, and "{hostname}" one per ready member that has a host name.
                 items:
                   maxLength: 254
                   minLength: 1
@@ -74,9 +97,31 @@ spec:
                 description: The DnsProvider to use. By default each name goes to the provider with the longest matching zone.
                 maxLength: 253
                 type: string
+              route53:
+                description: Settings that only a Route 53 provider uses.
+                properties:
+                  alias:
+                    default: false
+                    description: Whether a host name is published as an alias record instead of a CNAME. The apex of a zone is always an alias.
+                    type: boolean
+                type: object
+              shareGroup:
+                description: Shared bindings that have different groups are not merged. A binding without a group merges with any.
+                maxLength: 300
+                type: string
               shared:
                 description: Merges this binding's addresses with those of other shared bindings in this namespace that publish the same DNS name.
                 type: boolean
+              sharedAcrossClusters:
+                description: Lets the clusters in the DnsProvider's shareWith add their addresses to the names. Each cluster's binding must set this. It needs an RFC 2136 or Route 53 provider.
+                type: boolean
+              skipProviders:
+                description: DnsProviders that are passed over when the provider is chosen by zone.
+                items:
+                  maxLength: 253
+                  type: string
+                maxItems: 64
+                type: array
               source:
                 description: What the names point at. Set exactly one field.
                 properties:
@@ -87,6 +132,28 @@ spec:
                     x-kubernetes-validations:
                     - message: must be node/<name>/internal or node/role=<role>/internal, or the same with external
                       rule: self.matches('(?i)^node/(role=)?[^/= ]+/(internal|external)$')
+                  gateway:
+                    description: The addresses of a Gateway in this namespace.
+                    properties:
+                      name:
+                        description: The object's name.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                    required:
+                    - name
+                    type: object
+                  ingress:
+                    description: The load balancer of an Ingress in this namespace.
+                    properties:
+                      name:
+                        description: The object's name.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                    required:
+                    - name
+                    type: object
                   nodes:
                     description: The addresses of nodes.
                     properties:
@@ -150,6 +217,34 @@ spec:
                         type: object
                         x-kubernetes-map-type: atomic
                     type: object
+                  records:
+                    description: Fixed records of any type in the DnsProvider's allowedTypes.
+                    items:
+                      description: Values of one record type.
+                      properties:
+                        type:
+                          description: The record type.
+                          maxLength: 16
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be one of A, AAAA, CNAME, SRV, TXT, MX, CAA, NS, HTTPS, PTR
+                            rule: self.upperAscii() in ['A', 'AAAA', 'CNAME', 'SRV', 'TXT', 'MX', 'CAA', 'NS', 'HTTPS', 'PTR']
+                        values:
+                          description: The values as in a zone file, such as "10 mail.example.com". A TXT value needs no quotes.
+                          items:
+                            maxLength: 4096
+                            minLength: 1
+                            type: string
+                          maxItems: 100
+                          minItems: 1
+                          type: array
+                      required:
+                      - type
+                      - values
+                      type: object
+                    maxItems: 16
+                    minItems: 1
+                    type: array
                   service:
                     description: The addresses at which a Service in this namespace is reached.
                     properties:
@@ -161,6 +256,16 @@ spec:
                         - External
                         - ExternalThenInternal
                         type: string
+                      addresses:
+                        description: A choice among the addresses that belong to a Service.
+                        enum:
+                        - Endpoints
+                        - EndpointNodes
+                        - ExternalIPs
+                        type: string
+                      excludeCordoned:
+                        description: For a NodePort Service, leaves out the nodes that are cordoned.
+                        type: boolean
                       name:
                         description: The Service's name.
                         maxLength: 63
@@ -213,6 +318,13 @@ spec:
                             type: object
                         type: object
                         x-kubernetes-map-type: atomic
+                      srvNames:
+                        description: The first label of a NodePort Service's SRV records.
+                        enum:
+                        - Port
+                        - Service
+                        - Omit
+                        type: string
                     required:
                     - name
                     type: object
@@ -230,8 +342,8 @@ spec:
                       rule: size(self) == 1 || self.all(target, isIP(target.trim()))
                 type: object
                 x-kubernetes-validations:
-                - message: set exactly one of nodes, service, alias and targets
-                  rule: '[has(self.nodes), has(self.service), has(self.alias), has(self.targets)].exists_one(set, set)'
+                - message: set exactly one of nodes, service, alias, targets, ingress, gateway and records
+                  rule: '[has(self.nodes), has(self.service), has(self.alias), has(self.targets), has(self.ingress), has(self.gateway), has(self.records)].exists_one(set, set)'
               suspend:
                 default: false
                 description: Stops updating the records. Those already published stay as they are.
@@ -350,6 +462,13 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              displacedNames:
+                description: The names that have gone to another provider because theirs was deleted, each as provider/name. They go back if that provider is created again.
+                items:
+                  maxLength: 2048
+                  type: string
+                maxItems: 512
+                type: array
               heldNames:
                 description: The names in the spec for which this binding takes precedence over other bindings, each as provider/name.
                 items:
@@ -401,6 +520,9 @@ spec:
                       format: int64
                       minimum: 0.0
                       type: integer
+                    heldByOther:
+                      description: Another binding holds the name, and has the same records.
+                      type: boolean
                     name:
                       description: The DNS name, in lower case and with no trailing dot.
                       maxLength: 254
@@ -416,13 +538,13 @@ spec:
                       minimum: 0.0
                       type: integer
                     type:
-                      description: A, AAAA, CNAME or SRV.
+                      description: The record type, such as A.
                       maxLength: 16
                       type: string
                     values:
                       description: The first 32 values, or all of them while the binding is suspended.
                       items:
-                        maxLength: 300
+                        maxLength: 16500
                         type: string
                       maxItems: 2000
                       type: array

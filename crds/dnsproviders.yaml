@@ -82,6 +82,17 @@ spec:
                   type: string
                 maxItems: 256
                 type: array
+              allowedTypes:
+                description: The record types that bindings may publish. By default A, AAAA, CNAME and SRV.
+                items:
+                  maxLength: 16
+                  type: string
+                  x-kubernetes-validations:
+                  - message: must be one of A, AAAA, CNAME, SRV, TXT, MX, CAA, NS, HTTPS, PTR
+                    rule: self.upperAscii() in ['A', 'AAAA', 'CNAME', 'SRV', 'TXT', 'MX', 'CAA', 'NS', 'HTTPS', 'PTR']
+                maxItems: 16
+                minItems: 1
+                type: array
               builtin:
                 description: Moorline's own authoritative server.
                 properties:
@@ -112,6 +123,43 @@ spec:
                     maxItems: 32
                     type: array
                 type: object
+              cloudflare:
+                description: A zone at Cloudflare.
+                properties:
+                  endpoint:
+                    description: A URL to use in place of Cloudflare's, which is https://api.cloudflare.com/client/v4.
+                    maxLength: 2048
+                    type: string
+                  proxied:
+                    default: false
+                    description: Sends the traffic of A, AAAA and CNAME records through Cloudflare's proxy.
+                    type: boolean
+                  tokenSecretRef:
+                    description: The Secret that holds an API token with the permissions Zone Read and DNS Edit.
+                    properties:
+                      key:
+                        description: The key within the Secret.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                      name:
+                        description: The Secret's name.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                    required:
+                    - key
+                    - name
+                    type: object
+                  zoneID:
+                    description: The zone's ID.
+                    maxLength: 64
+                    minLength: 1
+                    type: string
+                required:
+                - tokenSecretRef
+                - zoneID
+                type: object
               consul:
                 description: A Consul catalog.
                 properties:
@@ -120,13 +168,38 @@ spec:
                     maxLength: 2048
                     minLength: 1
                     type: string
+                  datacenter:
+                    description: The datacenter. By default, that of the agent at the address.
+                    maxLength: 253
+                    type: string
+                  namespace:
+                    description: The namespace in Consul Enterprise.
+                    maxLength: 253
+                    type: string
                   nodeName:
                     description: The synthetic Consul node that holds the service instances. By default its name is derived from the owner ID. It must not be the name of a Consul agent.
                     maxLength: 253
                     type: string
+                  partition:
+                    description: The admin partition in Consul Enterprise.
+                    maxLength: 253
+                    type: string
                   syncServices:
-                    description: Creates a DnsBinding for each matching NodePort Service.
+                    description: Creates a DnsBinding for each matching Service.
                     properties:
+                      addressType:
+                        description: A choice among a node's addresses, for A and AAAA records alike.
+                        enum:
+                        - Internal
+                        - External
+                        - ExternalThenInternal
+                        type: string
+                      allowOptIn:
+                        description: Lets the annotation consul.hashicorp.com/service-sync add a Service that the selector leaves out.
+                        type: boolean
+                      allowRename:
+                        description: Lets the annotation consul.hashicorp.com/service-name replace the nameTemplate.
+                        type: boolean
                       nameTemplate:
                         default: '{service}'
                         description: The Consul service's name. It may use {service} and {namespace}.
@@ -134,7 +207,7 @@ spec:
                         minLength: 1
                         type: string
                       selector:
-                        description: Selects the Services. By default, all NodePort Services.
+                        description: Selects the Services. By default, all Services of the serviceTypes.
                         properties:
                           matchExpressions:
                             description: Requirements that must all be met.
@@ -180,6 +253,29 @@ spec:
                             type: object
                         type: object
                         x-kubernetes-map-type: atomic
+                      serviceTypes:
+                        description: The types of Service to register. By default only NodePort. A ClusterIP Service is registered at its endpoints.
+                        items:
+                          description: 'The type of a Service: moorline-dns under dns, and moorline-hub under edge.'
+                          enum:
+                          - ClusterIP
+                          - NodePort
+                          - LoadBalancer
+                          type: string
+                        maxItems: 3
+                        minItems: 1
+                        type: array
+                      singlePort:
+                        description: 'Registers a Service with several ports once, as consul-k8s does: with its first port, or with the port in the annotation consul.hashicorp.com/service-port. By default each port is a Consul service of its own.'
+                        type: boolean
+                      tags:
+                        description: Tags for every instance.
+                        items:
+                          maxLength: 255
+                          minLength: 1
+                          type: string
+                        maxItems: 16
+                        type: array
                     type: object
                   tlsSecretRef:
                     description: A Secret with ca.crt to verify the server, and tls.crt and tls.key if the server requires a client certificate.
@@ -192,6 +288,10 @@ spec:
                     required:
                     - name
                     type: object
+                  tlsServerName:
+                    description: The name to expect in the server's certificate, such as server.dc1.consul. By default, the address's host.
+                    maxLength: 253
+                    type: string
                   tokenSecretRef:
                     description: The Secret that holds the ACL token.
                     properties:
@@ -218,13 +318,14 @@ spec:
                 enum:
                 - Delete
                 - Retain
+                - HandBack
                 type: string
               dnsEndpoint:
                 description: DNSEndpoint objects, which external-dns publishes to any of its providers.
                 properties:
                   srvFinalDot:
                     default: true
-                    description: Ends SRV targets with a dot, which external-dns 0.22 requires and 0.14 rejects.
+                    description: Ends SRV targets with a dot, which external-dns 0.22 requires and releases up to 0.20 reject.
                     type: boolean
                 type: object
               dryRun:
@@ -278,6 +379,10 @@ spec:
                     type: object
                 type: object
                 x-kubernetes-map-type: atomic
+              priority:
+                description: Of several providers with the same zone, the one with the highest priority gets the names. The default is 0.
+                format: int32
+                type: integer
               resyncInterval:
                 description: How often all records are read back, to revert outside edits and remove leftover records. The default is 5m.
                 maxLength: 32
@@ -354,6 +459,9 @@ spec:
                     maxLength: 64
                     minLength: 1
                     type: string
+                  preferAlias:
+                    description: Publishes the host name of an AWS service, such as a load balancer, as an alias record, as external-dns does. By default it is a CNAME, unless the name is the zone's apex or has an alias record already.
+                    type: boolean
                   region:
                     default: us-east-1
                     description: The AWS region, which chooses the partition.
@@ -362,6 +470,237 @@ spec:
                     type: string
                 required:
                 - hostedZoneID
+                type: object
+              shareWith:
+                description: The owner IDs of other clusters whose addresses may stand under one name with this cluster's.
+                items:
+                  maxLength: 63
+                  minLength: 1
+                  type: string
+                maxItems: 32
+                type: array
+              sources:
+                description: Which objects feed this provider while the MoorlineConfig's spec.dns.annotations has external-dns. An object goes to every provider whose zones and sources match it.
+                properties:
+                  annotationPrefix:
+                    description: The only prefix of the annotations to read, like --annotation-prefix. By default, both of external-dns's.
+                    maxLength: 254
+                    type: string
+                  annotationSelector:
+                    description: Selects the objects by their annotations, like --annotation-filter.
+                    properties:
+                      matchExpressions:
+                        description: Requirements that must all be met.
+                        items:
+                          properties:
+                            key:
+                              description: The label's key.
+                              maxLength: 317
+                              pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                              type: string
+                            operator:
+                              description: How the label relates to the values.
+                              enum:
+                              - In
+                              - NotIn
+                              - Exists
+                              - DoesNotExist
+                              type: string
+                            values:
+                              description: The values for In and NotIn.
+                              items:
+                                maxLength: 63
+                                pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                                type: string
+                              maxItems: 1024
+                              type: array
+                          required:
+                          - key
+                          - operator
+                          type: object
+                          x-kubernetes-validations:
+                          - message: In and NotIn need values; Exists and DoesNotExist take none
+                            rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)
+                        maxItems: 64
+                        type: array
+                      matchLabels:
+                        additionalProperties:
+                          maxLength: 63
+                          pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                          type: string
+                        description: Labels that must all be present with these values.
+                        maxProperties: 64
+                        type: object
+                    type: object
+                    x-kubernetes-map-type: atomic
+                  gatewayClasses:
+                    description: The classes of Gateway whose routes are read. By default, all.
+                    items:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    maxItems: 64
+                    type: array
+                  gatewayNames:
+                    description: The names of the Gateways whose routes are read, like --gateway-name. By default, all.
+                    items:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    maxItems: 64
+                    type: array
+                  gatewayNamespaces:
+                    description: The namespaces of the Gateways whose routes are read, like --gateway-namespace. By default, all.
+                    items:
+                      maxLength: 63
+                      minLength: 1
+                      type: string
+                    maxItems: 64
+                    type: array
+                  gatewaySelector:
+                    description: Selects the Gateways by their labels, like --gateway-label-filter.
+                    properties:
+                      matchExpressions:
+                        description: Requirements that must all be met.
+                        items:
+                          properties:
+                            key:
+                              description: The label's key.
+                              maxLength: 317
+                              pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                              type: string
+                            operator:
+                              description: How the label relates to the values.
+                              enum:
+                              - In
+                              - NotIn
+                              - Exists
+                              - DoesNotExist
+                              type: string
+                            values:
+                              description: The values for In and NotIn.
+                              items:
+                                maxLength: 63
+                                pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                                type: string
+                              maxItems: 1024
+                              type: array
+                          required:
+                          - key
+                          - operator
+                          type: object
+                          x-kubernetes-validations:
+                          - message: In and NotIn need values; Exists and DoesNotExist take none
+                            rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)
+                        maxItems: 64
+                        type: array
+                      matchLabels:
+                        additionalProperties:
+                          maxLength: 63
+                          pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                          type: string
+                        description: Labels that must all be present with these values.
+                        maxProperties: 64
+                        type: object
+                    type: object
+                    x-kubernetes-map-type: atomic
+                  ingressClasses:
+                    description: The classes of Ingress to read, like --ingress-class. By default, all.
+                    items:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    maxItems: 64
+                    type: array
+                  kinds:
+                    description: The kinds to read, like --source. By default Service and Ingress.
+                    items:
+                      description: A kind of object that can ask for DNS names.
+                      enum:
+                      - Service
+                      - Ingress
+                      - HTTPRoute
+                      - GRPCRoute
+                      - TLSRoute
+                      - DNSEndpoint
+                      type: string
+                    maxItems: 16
+                    type: array
+                  nodePortSRV:
+                    description: Publishes SRV records for NodePort Services, like SRV in --managed-record-types.
+                    type: boolean
+                  publishInternalServices:
+                    description: Publishes the hostname of a ClusterIP Service at its cluster IP, like --publish-internal-services.
+                    type: boolean
+                  selector:
+                    description: Selects the objects by their labels, like --label-filter.
+                    properties:
+                      matchExpressions:
+                        description: Requirements that must all be met.
+                        items:
+                          properties:
+                            key:
+                              description: The label's key.
+                              maxLength: 317
+                              pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                              type: string
+                            operator:
+                              description: How the label relates to the values.
+                              enum:
+                              - In
+                              - NotIn
+                              - Exists
+                              - DoesNotExist
+                              type: string
+                            values:
+                              description: The values for In and NotIn.
+                              items:
+                                maxLength: 63
+                                pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                                type: string
+                              maxItems: 1024
+                              type: array
+                          required:
+                          - key
+                          - operator
+                          type: object
+                          x-kubernetes-validations:
+                          - message: In and NotIn need values; Exists and DoesNotExist take none
+                            rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)
+                        maxItems: 64
+                        type: array
+                      matchLabels:
+                        additionalProperties:
+                          maxLength: 63
+                          pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                          type: string
+                        description: Labels that must all be present with these values.
+                        maxProperties: 64
+                        type: object
+                    type: object
+                    x-kubernetes-map-type: atomic
+                  serviceTypes:
+                    description: The types of Service to read, like --service-type-filter. By default, all.
+                    items:
+                      description: The type of a Service.
+                      enum:
+                      - ClusterIP
+                      - NodePort
+                      - LoadBalancer
+                      - ExternalName
+                      type: string
+                    maxItems: 4
+                    type: array
+                type: object
+              webhook:
+                description: A server that speaks external-dns's webhook protocol.
+                properties:
+                  url:
+                    default: http://localhost:8888
+                    description: The server's URL. The protocol has no authentication, so run the server in the operator's pod.
+                    maxLength: 2048
+                    minLength: 1
+                    type: string
                 type: object
               zones:
                 description: The zones that this provider hosts. For Consul, use service.consul.
@@ -377,8 +716,12 @@ spec:
             - zones
             type: object
             x-kubernetes-validations:
-            - message: set exactly one of builtin, rfc2136, consul, route53 and dnsEndpoint
-              rule: '[has(self.builtin), has(self.rfc2136), has(self.consul), has(self.route53), has(self.dnsEndpoint)].exists_one(set, set)'
+            - message: set exactly one of builtin, rfc2136, consul, route53, dnsEndpoint, cloudflare and webhook
+              rule: '[has(self.builtin), has(self.rfc2136), has(self.consul), has(self.route53), has(self.dnsEndpoint), has(self.cloudflare), has(self.webhook)].exists_one(set, set)'
+            - message: HandBack needs external-dns's owner ID in adopt.owners, and the type rfc2136, route53, cloudflare or webhook
+              rule: self.deletionPolicy != 'HandBack' || (has(self.adopt) && has(self.adopt.owners) && size(self.adopt.owners) > 0 && !has(self.builtin) && !has(self.consul) && !has(self.dnsEndpoint))
+            - message: shareWith needs conditional writes, which only rfc2136 and route53 have
+              rule: '!has(self.shareWith) || size(self.shareWith) == 0 || has(self.rfc2136) || has(self.route53)'
           status:
             default:
               observedGeneration: -1
@@ -468,7 +811,7 @@ spec:
                 minimum: 0.0
                 type: integer
               type:
-                description: 'The provider''s type: builtin, rfc2136, consul, route53 or dnsEndpoint.'
+                description: 'The provider''s type: builtin, rfc2136, consul, route53, dnsEndpoint, cloudflare or webhook.'
                 maxLength: 32
                 type: string
               zones:

@@ -49,11 +49,34 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: DNS names that follow nodes, a Service or fixed targets.
+        description: DNS names that follow nodes, a Service, an Ingress or a Gateway, or have fixed records.
         properties:
           spec:
             description: The names to publish, and what they point at.
             properties:
+              cloudflare:
+                description: Settings that only a Cloudflare provider uses.
+                properties:
+                  proxied:
+                    default: false
+                    description: Whether traffic goes through Cloudflare's proxy. It overrides the DnsProvider's setting.
+                    type: boolean
+                type: object
+              consul:
+                description: Settings that only a Consul provider uses.
+                properties:
+                  meta:
+                    additionalProperties:
+                      maxLength: 512
+                      type: string
+                    description: Metadata for the service instances. A key has letters, digits, dashes and underscores.
+                    maxProperties: 48
+                    type: object
+                  port:
+                    description: 'The only port to register: a number, or the name of one of the Service''s ports. By default each of the Service''s ports is a Consul service of its own.'
+                    maxLength: 63
+                    type: string
+                type: object
               maxAddresses:
                 default: 100
                 description: The maximum number of addresses per name and IP family. If there are more, a stable subset is published.
@@ -62,7 +85,7 @@ spec:
                 minimum: 1.0
                 type: integer
               names:
-                description: The DNS names to publish. Case and a trailing dot are ignored. A name with "{node}" expands to one name per node.
+                description: The DNS names to publish. Case and a trailing dot are ignored. A name with "{node}" expands to one name per node. "{pod}" gives one per ready member of a headless Service, and "{hostname}" one per ready member that has a host name.
                 items:
                   maxLength: 254
                   minLength: 1
@@ -77,9 +100,31 @@ spec:
                 description: The DnsProvider to use. By default each name goes to the provider with the longest matching zone.
                 maxLength: 253
                 type: string
+              route53:
+                description: Settings that only a Route 53 provider uses.
+                properties:
+                  alias:
+                    default: false
+                    description: Whether a host name is published as an alias record instead of a CNAME. The apex of a zone is always an alias.
+                    type: boolean
+                type: object
+              shareGroup:
+                description: Shared bindings that have different groups are not merged. A binding without a group merges with any.
+                maxLength: 300
+                type: string
               shared:
                 description: Merges this binding's addresses with those of other shared bindings in this namespace that publish the same DNS name.
                 type: boolean
+              sharedAcrossClusters:
+                description: Lets the clusters in the DnsProvider's shareWith add their addresses to the names. Each cluster's binding must set this. It needs an RFC 2136 or Route 53 provider.
+                type: boolean
+              skipProviders:
+                description: DnsProviders that are passed over when the provider is chosen by zone.
+                items:
+                  maxLength: 253
+                  type: string
+                maxItems: 64
+                type: array
               source:
                 description: What the names point at. Set exactly one field.
                 properties:
@@ -90,6 +135,28 @@ spec:
                     x-kubernetes-validations:
                     - message: must be node/<name>/internal or node/role=<role>/internal, or the same with external
                       rule: self.matches('(?i)^node/(role=)?[^/= ]+/(internal|external)$')
+                  gateway:
+                    description: The addresses of a Gateway in this namespace.
+                    properties:
+                      name:
+                        description: The object's name.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                    required:
+                    - name
+                    type: object
+                  ingress:
+                    description: The load balancer of an Ingress in this namespace.
+                    properties:
+                      name:
+                        description: The object's name.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                    required:
+                    - name
+                    type: object
                   nodes:
                     description: The addresses of nodes.
                     properties:
@@ -153,6 +220,34 @@ spec:
                         type: object
                         x-kubernetes-map-type: atomic
                     type: object
+                  records:
+                    description: Fixed records of any type in the DnsProvider's allowedTypes.
+                    items:
+                      description: Values of one record type.
+                      properties:
+                        type:
+                          description: The record type.
+                          maxLength: 16
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be one of A, AAAA, CNAME, SRV, TXT, MX, CAA, NS, HTTPS, PTR
+                            rule: self.upperAscii() in ['A', 'AAAA', 'CNAME', 'SRV', 'TXT', 'MX', 'CAA', 'NS', 'HTTPS', 'PTR']
+                        values:
+                          description: The values as in a zone file, such as "10 mail.example.com". A TXT value needs no quotes.
+                          items:
+                            maxLength: 4096
+                            minLength: 1
+                            type: string
+                          maxItems: 100
+                          minItems: 1
+                          type: array
+                      required:
+                      - type
+                      - values
+                      type: object
+                    maxItems: 16
+                    minItems: 1
+                    type: array
                   service:
                     description: The addresses at which a Service in this namespace is reached.
                     properties:
@@ -164,6 +259,16 @@ spec:
                         - External
                         - ExternalThenInternal
                         type: string
+                      addresses:
+                        description: A choice among the addresses that belong to a Service.
+                        enum:
+                        - Endpoints
+                        - EndpointNodes
+                        - ExternalIPs
+                        type: string
+                      excludeCordoned:
+                        description: For a NodePort Service, leaves out the nodes that are cordoned.
+                        type: boolean
                       name:
                         description: The Service's name.
                         maxLength: 63
@@ -216,6 +321,13 @@ spec:
                             type: object
                         type: object
                         x-kubernetes-map-type: atomic
+                      srvNames:
+                        description: The first label of a NodePort Service's SRV records.
+                        enum:
+                        - Port
+                        - Service
+                        - Omit
+                        type: string
                     required:
                     - name
                     type: object
@@ -233,8 +345,8 @@ spec:
                       rule: size(self) == 1 || self.all(target, isIP(target.trim()))
                 type: object
                 x-kubernetes-validations:
-                - message: set exactly one of nodes, service, alias and targets
-                  rule: '[has(self.nodes), has(self.service), has(self.alias), has(self.targets)].exists_one(set, set)'
+                - message: set exactly one of nodes, service, alias, targets, ingress, gateway and records
+                  rule: '[has(self.nodes), has(self.service), has(self.alias), has(self.targets), has(self.ingress), has(self.gateway), has(self.records)].exists_one(set, set)'
               suspend:
                 default: false
                 description: Stops updating the records. Those already published stay as they are.
@@ -353,6 +465,13 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              displacedNames:
+                description: The names that have gone to another provider because theirs was deleted, each as provider/name. They go back if that provider is created again.
+                items:
+                  maxLength: 2048
+                  type: string
+                maxItems: 512
+                type: array
               heldNames:
                 description: The names in the spec for which this binding takes precedence over other bindings, each as provider/name.
                 items:
@@ -404,6 +523,9 @@ spec:
                       format: int64
                       minimum: 0.0
                       type: integer
+                    heldByOther:
+                      description: Another binding holds the name, and has the same records.
+                      type: boolean
                     name:
                       description: The DNS name, in lower case and with no trailing dot.
                       maxLength: 254
@@ -419,13 +541,13 @@ spec:
                       minimum: 0.0
                       type: integer
                     type:
-                      description: A, AAAA, CNAME or SRV.
+                      description: The record type, such as A.
                       maxLength: 16
                       type: string
                     values:
                       description: The first 32 values, or all of them while the binding is suspended.
                       items:
-                        maxLength: 300
+                        maxLength: 16500
                         type: string
                       maxItems: 2000
                       type: array
@@ -539,6 +661,17 @@ spec:
                   type: string
                 maxItems: 256
                 type: array
+              allowedTypes:
+                description: The record types that bindings may publish. By default A, AAAA, CNAME and SRV.
+                items:
+                  maxLength: 16
+                  type: string
+                  x-kubernetes-validations:
+                  - message: must be one of A, AAAA, CNAME, SRV, TXT, MX, CAA, NS, HTTPS, PTR
+                    rule: self.upperAscii() in ['A', 'AAAA', 'CNAME', 'SRV', 'TXT', 'MX', 'CAA', 'NS', 'HTTPS', 'PTR']
+                maxItems: 16
+                minItems: 1
+                type: array
               builtin:
                 description: Moorline's own authoritative server.
                 properties:
@@ -569,6 +702,43 @@ spec:
                     maxItems: 32
                     type: array
                 type: object
+              cloudflare:
+                description: A zone at Cloudflare.
+                properties:
+                  endpoint:
+                    description: A URL to use in place of Cloudflare's, which is https://api.cloudflare.com/client/v4.
+                    maxLength: 2048
+                    type: string
+                  proxied:
+                    default: false
+                    description: Sends the traffic of A, AAAA and CNAME records through Cloudflare's proxy.
+                    type: boolean
+                  tokenSecretRef:
+                    description: The Secret that holds an API token with the permissions Zone Read and DNS Edit.
+                    properties:
+                      key:
+                        description: The key within the Secret.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                      name:
+                        description: The Secret's name.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                    required:
+                    - key
+                    - name
+                    type: object
+                  zoneID:
+                    description: The zone's ID.
+                    maxLength: 64
+                    minLength: 1
+                    type: string
+                required:
+                - tokenSecretRef
+                - zoneID
+                type: object
               consul:
                 description: A Consul catalog.
                 properties:
@@ -577,13 +747,38 @@ spec:
                     maxLength: 2048
                     minLength: 1
                     type: string
+                  datacenter:
+                    description: The datacenter. By default, that of the agent at the address.
+                    maxLength: 253
+                    type: string
+                  namespace:
+                    description: The namespace in Consul Enterprise.
+                    maxLength: 253
+                    type: string
                   nodeName:
                     description: The synthetic Consul node that holds the service instances. By default its name is derived from the owner ID. It must not be the name of a Consul agent.
                     maxLength: 253
                     type: string
+                  partition:
+                    description: The admin partition in Consul Enterprise.
+                    maxLength: 253
+                    type: string
                   syncServices:
-                    description: Creates a DnsBinding for each matching NodePort Service.
+                    description: Creates a DnsBinding for each matching Service.
                     properties:
+                      addressType:
+                        description: A choice among a node's addresses, for A and AAAA records alike.
+                        enum:
+                        - Internal
+                        - External
+                        - ExternalThenInternal
+                        type: string
+                      allowOptIn:
+                        description: Lets the annotation consul.hashicorp.com/service-sync add a Service that the selector leaves out.
+                        type: boolean
+                      allowRename:
+                        description: Lets the annotation consul.hashicorp.com/service-name replace the nameTemplate.
+                        type: boolean
                       nameTemplate:
                         default: '{service}'
                         description: The Consul service's name. It may use {service} and {namespace}.
@@ -591,7 +786,7 @@ spec:
                         minLength: 1
                         type: string
                       selector:
-                        description: Selects the Services. By default, all NodePort Services.
+                        description: Selects the Services. By default, all Services of the serviceTypes.
                         properties:
                           matchExpressions:
                             description: Requirements that must all be met.
@@ -637,6 +832,29 @@ spec:
                             type: object
                         type: object
                         x-kubernetes-map-type: atomic
+                      serviceTypes:
+                        description: The types of Service to register. By default only NodePort. A ClusterIP Service is registered at its endpoints.
+                        items:
+                          description: 'The type of a Service: moorline-dns under dns, and moorline-hub under edge.'
+                          enum:
+                          - ClusterIP
+                          - NodePort
+                          - LoadBalancer
+                          type: string
+                        maxItems: 3
+                        minItems: 1
+                        type: array
+                      singlePort:
+                        description: 'Registers a Service with several ports once, as consul-k8s does: with its first port, or with the port in the annotation consul.hashicorp.com/service-port. By default each port is a Consul service of its own.'
+                        type: boolean
+                      tags:
+                        description: Tags for every instance.
+                        items:
+                          maxLength: 255
+                          minLength: 1
+                          type: string
+                        maxItems: 16
+                        type: array
                     type: object
                   tlsSecretRef:
                     description: A Secret with ca.crt to verify the server, and tls.crt and tls.key if the server requires a client certificate.
@@ -649,6 +867,10 @@ spec:
                     required:
                     - name
                     type: object
+                  tlsServerName:
+                    description: The name to expect in the server's certificate, such as server.dc1.consul. By default, the address's host.
+                    maxLength: 253
+                    type: string
                   tokenSecretRef:
                     description: The Secret that holds the ACL token.
                     properties:
@@ -675,13 +897,14 @@ spec:
                 enum:
                 - Delete
                 - Retain
+                - HandBack
                 type: string
               dnsEndpoint:
                 description: DNSEndpoint objects, which external-dns publishes to any of its providers.
                 properties:
                   srvFinalDot:
                     default: true
-                    description: Ends SRV targets with a dot, which external-dns 0.22 requires and 0.14 rejects.
+                    description: Ends SRV targets with a dot, which external-dns 0.22 requires and releases up to 0.20 reject.
                     type: boolean
                 type: object
               dryRun:
@@ -735,6 +958,10 @@ spec:
                     type: object
                 type: object
                 x-kubernetes-map-type: atomic
+              priority:
+                description: Of several providers with the same zone, the one with the highest priority gets the names. The default is 0.
+                format: int32
+                type: integer
               resyncInterval:
                 description: How often all records are read back, to revert outside edits and remove leftover records. The default is 5m.
                 maxLength: 32
@@ -811,6 +1038,9 @@ spec:
                     maxLength: 64
                     minLength: 1
                     type: string
+                  preferAlias:
+                    description: Publishes the host name of an AWS service, such as a load balancer, as an alias record, as external-dns does. By default it is a CNAME, unless the name is the zone's apex or has an alias record already.
+                    type: boolean
                   region:
                     default: us-east-1
                     description: The AWS region, which chooses the partition.
@@ -819,6 +1049,237 @@ spec:
                     type: string
                 required:
                 - hostedZoneID
+                type: object
+              shareWith:
+                description: The owner IDs of other clusters whose addresses may stand under one name with this cluster's.
+                items:
+                  maxLength: 63
+                  minLength: 1
+                  type: string
+                maxItems: 32
+                type: array
+              sources:
+                description: Which objects feed this provider while the MoorlineConfig's spec.dns.annotations has external-dns. An object goes to every provider whose zones and sources match it.
+                properties:
+                  annotationPrefix:
+                    description: The only prefix of the annotations to read, like --annotation-prefix. By default, both of external-dns's.
+                    maxLength: 254
+                    type: string
+                  annotationSelector:
+                    description: Selects the objects by their annotations, like --annotation-filter.
+                    properties:
+                      matchExpressions:
+                        description: Requirements that must all be met.
+                        items:
+                          properties:
+                            key:
+                              description: The label's key.
+                              maxLength: 317
+                              pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                              type: string
+                            operator:
+                              description: How the label relates to the values.
+                              enum:
+                              - In
+                              - NotIn
+                              - Exists
+                              - DoesNotExist
+                              type: string
+                            values:
+                              description: The values for In and NotIn.
+                              items:
+                                maxLength: 63
+                                pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                                type: string
+                              maxItems: 1024
+                              type: array
+                          required:
+                          - key
+                          - operator
+                          type: object
+                          x-kubernetes-validations:
+                          - message: In and NotIn need values; Exists and DoesNotExist take none
+                            rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)
+                        maxItems: 64
+                        type: array
+                      matchLabels:
+                        additionalProperties:
+                          maxLength: 63
+                          pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                          type: string
+                        description: Labels that must all be present with these values.
+                        maxProperties: 64
+                        type: object
+                    type: object
+                    x-kubernetes-map-type: atomic
+                  gatewayClasses:
+                    description: The classes of Gateway whose routes are read. By default, all.
+                    items:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    maxItems: 64
+                    type: array
+                  gatewayNames:
+                    description: The names of the Gateways whose routes are read, like --gateway-name. By default, all.
+                    items:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    maxItems: 64
+                    type: array
+                  gatewayNamespaces:
+                    description: The namespaces of the Gateways whose routes are read, like --gateway-namespace. By default, all.
+                    items:
+                      maxLength: 63
+                      minLength: 1
+                      type: string
+                    maxItems: 64
+                    type: array
+                  gatewaySelector:
+                    description: Selects the Gateways by their labels, like --gateway-label-filter.
+                    properties:
+                      matchExpressions:
+                        description: Requirements that must all be met.
+                        items:
+                          properties:
+                            key:
+                              description: The label's key.
+                              maxLength: 317
+                              pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                              type: string
+                            operator:
+                              description: How the label relates to the values.
+                              enum:
+                              - In
+                              - NotIn
+                              - Exists
+                              - DoesNotExist
+                              type: string
+                            values:
+                              description: The values for In and NotIn.
+                              items:
+                                maxLength: 63
+                                pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                                type: string
+                              maxItems: 1024
+                              type: array
+                          required:
+                          - key
+                          - operator
+                          type: object
+                          x-kubernetes-validations:
+                          - message: In and NotIn need values; Exists and DoesNotExist take none
+                            rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)
+                        maxItems: 64
+                        type: array
+                      matchLabels:
+                        additionalProperties:
+                          maxLength: 63
+                          pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                          type: string
+                        description: Labels that must all be present with these values.
+                        maxProperties: 64
+                        type: object
+                    type: object
+                    x-kubernetes-map-type: atomic
+                  ingressClasses:
+                    description: The classes of Ingress to read, like --ingress-class. By default, all.
+                    items:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    maxItems: 64
+                    type: array
+                  kinds:
+                    description: The kinds to read, like --source. By default Service and Ingress.
+                    items:
+                      description: A kind of object that can ask for DNS names.
+                      enum:
+                      - Service
+                      - Ingress
+                      - HTTPRoute
+                      - GRPCRoute
+                      - TLSRoute
+                      - DNSEndpoint
+                      type: string
+                    maxItems: 16
+                    type: array
+                  nodePortSRV:
+                    description: Publishes SRV records for NodePort Services, like SRV in --managed-record-types.
+                    type: boolean
+                  publishInternalServices:
+                    description: Publishes the hostname of a ClusterIP Service at its cluster IP, like --publish-internal-services.
+                    type: boolean
+                  selector:
+                    description: Selects the objects by their labels, like --label-filter.
+                    properties:
+                      matchExpressions:
+                        description: Requirements that must all be met.
+                        items:
+                          properties:
+                            key:
+                              description: The label's key.
+                              maxLength: 317
+                              pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                              type: string
+                            operator:
+                              description: How the label relates to the values.
+                              enum:
+                              - In
+                              - NotIn
+                              - Exists
+                              - DoesNotExist
+                              type: string
+                            values:
+                              description: The values for In and NotIn.
+                              items:
+                                maxLength: 63
+                                pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                                type: string
+                              maxItems: 1024
+                              type: array
+                          required:
+                          - key
+                          - operator
+                          type: object
+                          x-kubernetes-validations:
+                          - message: In and NotIn need values; Exists and DoesNotExist take none
+                            rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)
+                        maxItems: 64
+                        type: array
+                      matchLabels:
+                        additionalProperties:
+                          maxLength: 63
+                          pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                          type: string
+                        description: Labels that must all be present with these values.
+                        maxProperties: 64
+                        type: object
+                    type: object
+                    x-kubernetes-map-type: atomic
+                  serviceTypes:
+                    description: The types of Service to read, like --service-type-filter. By default, all.
+                    items:
+                      description: The type of a Service.
+                      enum:
+                      - ClusterIP
+                      - NodePort
+                      - LoadBalancer
+                      - ExternalName
+                      type: string
+                    maxItems: 4
+                    type: array
+                type: object
+              webhook:
+                description: A server that speaks external-dns's webhook protocol.
+                properties:
+                  url:
+                    default: http://localhost:8888
+                    description: The server's URL. The protocol has no authentication, so run the server in the operator's pod.
+                    maxLength: 2048
+                    minLength: 1
+                    type: string
                 type: object
               zones:
                 description: The zones that this provider hosts. For Consul, use service.consul.
@@ -834,8 +1295,12 @@ spec:
             - zones
             type: object
             x-kubernetes-validations:
-            - message: set exactly one of builtin, rfc2136, consul, route53 and dnsEndpoint
-              rule: '[has(self.builtin), has(self.rfc2136), has(self.consul), has(self.route53), has(self.dnsEndpoint)].exists_one(set, set)'
+            - message: set exactly one of builtin, rfc2136, consul, route53, dnsEndpoint, cloudflare and webhook
+              rule: '[has(self.builtin), has(self.rfc2136), has(self.consul), has(self.route53), has(self.dnsEndpoint), has(self.cloudflare), has(self.webhook)].exists_one(set, set)'
+            - message: HandBack needs external-dns's owner ID in adopt.owners, and the type rfc2136, route53, cloudflare or webhook
+              rule: self.deletionPolicy != 'HandBack' || (has(self.adopt) && has(self.adopt.owners) && size(self.adopt.owners) > 0 && !has(self.builtin) && !has(self.consul) && !has(self.dnsEndpoint))
+            - message: shareWith needs conditional writes, which only rfc2136 and route53 have
+              rule: '!has(self.shareWith) || size(self.shareWith) == 0 || has(self.rfc2136) || has(self.route53)'
           status:
             default:
               observedGeneration: -1
@@ -925,7 +1390,7 @@ spec:
                 minimum: 0.0
                 type: integer
               type:
-                description: 'The provider''s type: builtin, rfc2136, consul, route53 or dnsEndpoint.'
+                description: 'The provider''s type: builtin, rfc2136, consul, route53, dnsEndpoint, cloudflare or webhook.'
                 maxLength: 32
                 type: string
               zones:
@@ -1498,6 +1963,14 @@ spec:
                     - NodePort
                     - LoadBalancer
                     type: string
+                  upstreams:
+                    description: Resolvers, each as address or address:port, that the built-in server asks when a client wants recursion and a CNAME leads out of its zones; by default none.
+                    items:
+                      maxLength: 64
+                      minLength: 1
+                      type: string
+                    maxItems: 4
+                    type: array
                   zone:
                     description: The zone that the built-in server answers for without needing a DnsProvider; the flag's default is moorline.internal.
                     maxLength: 254
@@ -1860,6 +2333,14 @@ spec:
                         - NodePort
                         - LoadBalancer
                         type: string
+                      upstreams:
+                        description: Resolvers, each as address or address:port, that the built-in server asks when a client wants recursion and a CNAME leads out of its zones; by default none.
+                        items:
+                          maxLength: 64
+                          minLength: 1
+                          type: string
+                        maxItems: 4
+                        type: array
                       zone:
                         description: The zone that the built-in server answers for without needing a DnsProvider; the flag's default is moorline.internal.
                         maxLength: 254

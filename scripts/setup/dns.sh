@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Gets the servers that the DNS providers are tested against: BIND, Knot, Consul, and moto for Route 53.
+# Gets the servers that the DNS providers are tested against: BIND, Knot, PowerDNS, Consul, and moto for Route 53.
+# CoreDNS and Zonemaster are clients of the built-in server.
 set -euo pipefail
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/../lib.sh"
@@ -15,6 +16,8 @@ get_moto() {
     printf '%s\n' "${moto_packages[*]}" >"$prefix/.packages"
 }
 
-debian_packages named=bind9 knotd=knot
+debian_packages named=bind9 knotd=knot pdns_server=pdns-backend-sqlite3 pdnsutil=pdns-server sqlite3=sqlite3 \
+  zonemaster-cli=zonemaster-cli
+have coredns || conda_env coredns coredns || say "Some checks will be skipped until coredns is on PATH."
 have consul || conda_env consul consul || say "Some checks will be skipped until consul is on PATH."
 get_moto || say "Some checks will be skipped until python3 can make a virtual environment (Debian: python3-venv)."

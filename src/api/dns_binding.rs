@@ -1,11 +1,13 @@
 //! The DnsBinding resource.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::schema;
+use super::{RecordType, schema};
 
 /// The names to publish, and what they point at.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -19,7 +21,7 @@ use super::schema;
     shortname = "dnsb",
     category = "bindings",
     status = "DnsBindingStatus",
-    doc = "DNS names that follow nodes, a Service or fixed targets.",
+    doc = "DNS names that follow nodes, a Service, an Ingress or a Gateway, or have fixed records.",
     printcolumn(name = "Names", type_ = "string", json_path = ".spec.names"),
     printcolumn(name = "Provider", type_ = "string", json_path = ".status.records[0].provider"),
     printcolumn(name = "Records", type_ = "integer", json_path = ".status.recordCount"),
@@ -37,7 +39,8 @@ use super::schema;
 #[serde(rename_all = "camelCase")]
 pub struct DnsBindingSpec {
     /// The DNS names to publish. Case and a trailing dot are ignored. A name with "{node}" expands to
-    /// one name per node.
+    /// one name per node. "{pod}" gives one per ready member of a headless Service, and "{hostname}" one per
+    /// ready member that has a host name.
     #[schemars(length(min = 1, max = 256), inner(length(min = 1, max = 254)))]
     #[schemars(extend("x-kubernetes-validations" = [{
         "rule": "self.all(name, !name.trim().matches('[ /:,]'))",
@@ -48,6 +51,10 @@ pub struct DnsBindingSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 253))]
     pub provider: Option<String>,
+    /// DnsProviders that are passed over when the provider is chosen by zone.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64), inner(length(max = 253)))]
+    pub skip_providers: Vec<String>,
     /// How long resolvers may cache an answer, in seconds.
     #[serde(default = "default_ttl")]
     #[schemars(range(max = 2_147_483_647))]
@@ -73,6 +80,56 @@ pub struct DnsBindingSpec {
     /// DNS name.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub shared: bool,
+    /// Shared bindings that have different groups are not merged. A binding without a group merges with any.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    #[schemars(length(max = 300))]
+    pub share_group: String,
+    /// Lets the clusters in the DnsProvider's shareWith add their addresses to the names. Each cluster's binding
+    /// must set this. It needs an RFC 2136 or Route 53 provider.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub shared_across_clusters: bool,
+    /// Settings that only a Consul provider uses.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub consul: Option<ConsulOptions>,
+    /// Settings that only a Route 53 provider uses.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub route53: Option<Route53Options>,
+    /// Settings that only a Cloudflare provider uses.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cloudflare: Option<CloudflareOptions>,
+}
+
+/// How a binding is registered in Consul.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ConsulOptions {
+    /// The only port to register: a number, or the name of one of the Service's ports. By default each of the
+    /// Service's ports is a Consul service of its own.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    #[schemars(length(max = 63))]
+    pub port: String,
+    /// Metadata for the service instances. A key has letters, digits, dashes and underscores.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(schema_with = "schema::consul_meta")]
+    pub meta: BTreeMap<String, String>,
+}
+
+/// How a binding is published in Route 53.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Route53Options {
+    /// Whether a host name is published as an alias record instead of a CNAME. The apex of a zone is always an alias.
+    #[serde(default)]
+    pub alias: bool,
+}
+
+/// How a binding is published at Cloudflare.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct CloudflareOptions {
+    /// Whether traffic goes through Cloudflare's proxy. It overrides the DnsProvider's setting.
+    #[serde(default)]
+    pub proxied: bool,
 }
 
 fn default_ttl() -> u32 {
@@ -87,8 +144,9 @@ fn default_max_addresses() -> u32 {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [{
-    "rule": "[has(self.nodes), has(self.service), has(self.alias), has(self.targets)].exists_one(set, set)",
-    "message": "set exactly one of nodes, service, alias and targets",
+    "rule": "[has(self.nodes), has(self.service), has(self.alias), has(self.targets), has(self.ingress), \
+             has(self.gateway), has(self.records)].exists_one(set, set)",
+    "message": "set exactly one of nodes, service, alias, targets, ingress, gateway and records",
 }]))]
 pub struct DnsSource {
     /// The addresses of nodes.
@@ -113,6 +171,37 @@ pub struct DnsSource {
         "message": "must be IP addresses, or a single host name",
     }]))]
     pub targets: Option<Vec<String>>,
+    /// The load balancer of an Ingress in this namespace.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ingress: Option<ObjectSource>,
+    /// The addresses of a Gateway in this namespace.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gateway: Option<ObjectSource>,
+    /// Fixed records of any type in the DnsProvider's allowedTypes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 16))]
+    pub records: Option<Vec<FixedRecords>>,
+}
+
+/// An object in the binding's namespace.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ObjectSource {
+    /// The object's name.
+    #[schemars(length(min = 1, max = 253))]
+    pub name: String,
+}
+
+/// Values of one record type.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct FixedRecords {
+    /// The record type.
+    #[serde(rename = "type")]
+    pub type_: RecordType,
+    /// The values as in a zone file, such as "10 mail.example.com". A TXT value needs no quotes.
+    #[schemars(length(min = 1, max = 100), inner(length(min = 1, max = 4096)))]
+    pub values: Vec<String>,
 }
 
 /// Nodes whose addresses are published.
@@ -145,6 +234,38 @@ pub struct ServiceSource {
     /// For a NodePort Service, which of a node's addresses to publish.
     #[serde(default)]
     pub address_type: AddressType,
+    /// For a NodePort Service, leaves out the nodes that are cordoned.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub exclude_cordoned: bool,
+    /// For a NodePort Service, how its SRV records are named. The default is Port.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub srv_names: Option<SrvNames>,
+    /// Other addresses to publish than those that the Service's type implies.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub addresses: Option<ServiceAddresses>,
+}
+
+/// The first label of a NodePort Service's SRV records.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+pub enum SrvNames {
+    /// The port's name, or the Service's name if the port has none.
+    #[default]
+    Port,
+    /// The Service's name, as in external-dns.
+    Service,
+    /// There are no SRV records.
+    Omit,
+}
+
+/// A choice among the addresses that belong to a Service.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+pub enum ServiceAddresses {
+    /// The addresses of its ready endpoints.
+    Endpoints,
+    /// The addresses of the nodes that its ready endpoints are on, chosen by addressType.
+    EndpointNodes,
+    /// Its spec.externalIPs.
+    ExternalIPs,
 }
 
 /// A choice among a node's addresses, for A and AAAA records alike.
@@ -190,6 +311,11 @@ pub struct DnsBindingStatus {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 512), inner(length(max = 2048)))]
     pub held_names: Vec<String>,
+    /// The names that have gone to another provider because theirs was deleted, each as provider/name. They go back
+    /// if that provider is created again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 512), inner(length(max = 2048)))]
+    pub displaced_names: Vec<String>,
     /// The size that counts against the MoorlineConfig's spec.dns.limits.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub admitted: Option<AdmittedSize>,
@@ -236,7 +362,7 @@ pub struct PublishedRecord {
     /// The DNS name, in lower case and with no trailing dot.
     #[schemars(length(max = 254))]
     pub name: String,
-    /// A, AAAA, CNAME or SRV.
+    /// The record type, such as A.
     #[serde(rename = "type")]
     #[schemars(length(max = 16))]
     pub type_: String,
@@ -247,10 +373,13 @@ pub struct PublishedRecord {
     #[serde(default)]
     pub ttl: u32,
     /// The first 32 values, or all of them while the binding is suspended.
-    #[schemars(length(max = 2000), inner(length(max = 300)))]
+    #[schemars(length(max = 2000), inner(length(max = 16_500)))]
     pub values: Vec<String>,
     /// The total number of values.
     pub count: u32,
+    /// Another binding holds the name, and has the same records.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub held_by_other: bool,
 }
 
 /// Why one name is not published.

@@ -5,7 +5,10 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Duration, schema};
+use super::{
+    BuiltinProvider, CloudflareProvider, ConsulProvider, DnsEndpointProvider, Duration, ProviderSources, RecordType,
+    Rfc2136Provider, Route53Provider, WebhookProvider, schema,
+};
 
 /// DNS zones, who may publish in them, and the server that hosts them.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -33,9 +36,16 @@ use super::{Duration, schema};
 )]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [{
-    "rule": "[has(self.builtin), has(self.rfc2136), has(self.consul), has(self.route53), has(self.dnsEndpoint)]\
-             .exists_one(set, set)",
-    "message": "set exactly one of builtin, rfc2136, consul, route53 and dnsEndpoint",
+    "rule": "[has(self.builtin), has(self.rfc2136), has(self.consul), has(self.route53), has(self.dnsEndpoint), \
+             has(self.cloudflare), has(self.webhook)].exists_one(set, set)",
+    "message": "set exactly one of builtin, rfc2136, consul, route53, dnsEndpoint, cloudflare and webhook",
+}, {
+    "rule": "self.deletionPolicy != 'HandBack' || (has(self.adopt) && has(self.adopt.owners) && \
+             size(self.adopt.owners) > 0 && !has(self.builtin) && !has(self.consul) && !has(self.dnsEndpoint))",
+    "message": "HandBack needs external-dns's owner ID in adopt.owners, and the type rfc2136, route53, cloudflare or webhook",
+}, {
+    "rule": "!has(self.shareWith) || size(self.shareWith) == 0 || has(self.rfc2136) || has(self.route53)",
+    "message": "shareWith needs conditional writes, which only rfc2136 and route53 have",
 }]))]
 pub struct DnsProviderSpec {
     /// The zones that this provider hosts. For Consul, use service.consul.
@@ -49,6 +59,21 @@ pub struct DnsProviderSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 256), inner(length(min = 1, max = 254)))]
     pub allowed_names: Option<Vec<String>>,
+    /// The record types that bindings may publish. By default A, AAAA, CNAME and SRV.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 16))]
+    pub allowed_types: Option<Vec<RecordType>>,
+    /// Of several providers with the same zone, the one with the highest priority gets the names. The default is 0.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub priority: Option<i32>,
+    /// Which objects feed this provider while the MoorlineConfig's spec.dns.annotations has external-dns. An object
+    /// goes to every provider whose zones and sources match it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sources: Option<ProviderSources>,
+    /// The owner IDs of other clusters whose addresses may stand under one name with this cluster's.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 32), inner(length(min = 1, max = 63)))]
+    pub share_with: Vec<String>,
     /// Takes over records from external-dns or from an earlier Moorline owner ID.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub adopt: Option<Adoption>,
@@ -76,6 +101,12 @@ pub struct DnsProviderSpec {
     /// DNSEndpoint objects, which external-dns publishes to any of its providers.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dns_endpoint: Option<DnsEndpointProvider>,
+    /// A zone at Cloudflare.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cloudflare: Option<CloudflareProvider>,
+    /// A server that speaks external-dns's webhook protocol.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub webhook: Option<WebhookProvider>,
 }
 
 /// Whose records may be taken over, and how external-dns named its markers.
@@ -112,154 +143,8 @@ pub enum DeletionPolicy {
     Delete,
     /// The records stay at the server.
     Retain,
-}
-
-/// Settings of the built-in server.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct BuiltinProvider {
-    /// The host names for the zones' NS records.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = 16), inner(length(min = 1, max = 254)))]
-    pub nameservers: Vec<String>,
-    /// The addresses or ranges that may transfer the zones.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = 64), inner(length(max = 49)), extend("x-kubernetes-validations" = [{
-        "rule": "self.all(client, isIP(client) || isCIDR(client))",
-        "message": "each entry must be an IP address or a range such as 192.0.2.0/24",
-    }]))]
-    pub allow_transfer: Vec<String>,
-    /// The secondary servers to notify of each change, as host or host:port.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = 32), inner(length(min = 1, max = 260)))]
-    pub notify: Vec<String>,
-}
-
-/// Settings for RFC 2136 dynamic updates.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Rfc2136Provider {
-    /// The primary server, as host or host:port.
-    #[schemars(length(min = 1, max = 260))]
-    pub server: String,
-    /// The key that signs updates. Without a key, updates are unsigned.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub tsig: Option<Tsig>,
-}
-
-/// A TSIG key.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Tsig {
-    /// The key's name at the server.
-    #[schemars(length(min = 1, max = 254))]
-    pub key_name: String,
-    /// The key's algorithm, such as hmac-sha256 or hmac-sha512.
-    #[serde(default = "default_algorithm")]
-    #[schemars(length(min = 1, max = 64))]
-    pub algorithm: String,
-    /// The Secret that holds the key, in base64 as in the server's own configuration.
-    pub secret_ref: SecretKeyRef,
-}
-
-fn default_algorithm() -> String {
-    "hmac-sha256".into()
-}
-
-/// Settings for a Consul catalog.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct ConsulProvider {
-    /// The HTTP API, such as http://consul:8500.
-    #[schemars(length(min = 1, max = 2048))]
-    pub address: String,
-    /// The Secret that holds the ACL token.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub token_secret_ref: Option<SecretKeyRef>,
-    /// A Secret with ca.crt to verify the server, and tls.crt and tls.key if the server requires a client certificate.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub tls_secret_ref: Option<SecretRef>,
-    /// The synthetic Consul node that holds the service instances. By default its name is derived from the owner ID.
-    /// It must not be the name of a Consul agent.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    #[schemars(length(max = 253))]
-    pub node_name: String,
-    /// Creates a DnsBinding for each matching NodePort Service.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub sync_services: Option<SyncServices>,
-}
-
-/// The NodePort Services to register in Consul.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct SyncServices {
-    /// Selects the Services. By default, all NodePort Services.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(schema_with = "schema::selector")]
-    pub selector: Option<LabelSelector>,
-    /// The Consul service's name. It may use {service} and {namespace}.
-    #[serde(default = "default_name_template")]
-    #[schemars(length(min = 1, max = 253))]
-    pub name_template: String,
-}
-
-fn default_name_template() -> String {
-    "{service}".into()
-}
-
-/// Settings for Amazon Route 53.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Route53Provider {
-    /// The hosted zone's ID.
-    #[serde(rename = "hostedZoneID")]
-    #[schemars(length(min = 1, max = 64))]
-    pub hosted_zone_id: String,
-    /// The AWS region, which chooses the partition.
-    #[serde(default = "default_region")]
-    #[schemars(length(min = 1, max = 64))]
-    pub region: String,
-    /// A URL to use in place of Amazon's.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    #[schemars(length(max = 2048))]
-    pub endpoint: String,
-    /// A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. By default the standard credential chain is used.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub credentials_secret_ref: Option<SecretRef>,
-}
-
-fn default_region() -> String {
-    "us-east-1".into()
-}
-
-/// Settings for DNSEndpoint objects.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct DnsEndpointProvider {
-    /// Ends SRV targets with a dot, which external-dns 0.22 requires and 0.14 rejects.
-    #[serde(default = "schema::yes")]
-    pub srv_final_dot: bool,
-}
-
-/// A Secret in the operator's namespace.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct SecretRef {
-    /// The Secret's name.
-    #[schemars(length(min = 1, max = 253))]
-    pub name: String,
-}
-
-/// One value of a Secret in the operator's namespace.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct SecretKeyRef {
-    /// The Secret's name.
-    #[schemars(length(min = 1, max = 253))]
-    pub name: String,
-    /// The key within the Secret.
-    #[schemars(length(min = 1, max = 253))]
-    pub key: String,
+    /// The records stay at the server, and are marked as external-dns marks them, for the first of adopt.owners.
+    HandBack,
 }
 
 /// Whether the provider works.
@@ -269,7 +154,7 @@ pub struct DnsProviderStatus {
     /// The generation of the spec that this status describes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// The provider's type: builtin, rfc2136, consul, route53 or dnsEndpoint.
+    /// The provider's type: builtin, rfc2136, consul, route53, dnsEndpoint, cloudflare or webhook.
     #[serde(default, rename = "type", skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 32))]
     pub type_: Option<String>,

@@ -166,6 +166,11 @@ pub struct DnsConfig {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 8))]
     pub annotations: Option<Vec<AnnotationStyle>>,
+    /// Resolvers, each as address or address:port, that the built-in server asks when a client wants recursion and a
+    /// CNAME leads out of its zones; by default none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 4), inner(length(min = 1, max = 64)))]
+    pub upstreams: Option<Vec<String>>,
     /// Limits on what DnsBindings may publish, per namespace and in total.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub limits: Option<DnsLimitsConfig>,

@@ -142,6 +142,10 @@ pub fn secret_names(_: &mut SchemaGenerator) -> Schema {
     })
 }
 
+pub fn consul_meta(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({"type": "object", "maxProperties": 48, "additionalProperties": {"type": "string", "maxLength": 512}})
+}
+
 /// For `#[serde(default = ...)]`, which takes a function.
 pub fn yes() -> bool {
     true

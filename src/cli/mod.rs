@@ -1,6 +1,7 @@
 //! The command line: one module for each subcommand, with its flags, its start-up and its output.
 
 mod agent;
+mod coredns;
 mod daemon;
 mod edge;
 mod manifests;
@@ -54,6 +55,8 @@ enum Command {
     Status(status::StatusArgs),
     /// Show what would change at each DNS provider
     Plan(plan::PlanArgs),
+    /// Make the cluster's CoreDNS forward the built-in zone, so that pods can resolve its names
+    Coredns(coredns::CorednsArgs),
     /// Generate crds/, docs/api.md and the generated files in config/
     Manifests(manifests::ManifestsArgs),
     /// Remove DNS records, finalizers and everything that the operator has created
@@ -117,6 +120,7 @@ fn run(Cli { command, cluster }: Cli) -> Result<ExitCode, Error> {
             Command::Agent(args) => agent::run(args, &cluster).await,
             Command::Edge(args) => edge::run(args, &cluster).await,
             Command::Plan(args) => plan::run(args, &cluster).await,
+            Command::Coredns(args) => coredns::run(args, &cluster).await,
             Command::Manifests(args) => manifests::run(&args, &cluster),
             Command::Status(args) => status::run(args, &cluster).await,
             Command::Uninstall(args) => uninstall::run(args, &cluster).await,

@@ -11,7 +11,7 @@ use clap::Args;
 use super::{ClusterArgs, Error, Output};
 use crate::{
     daemon::{health::Health, metrics::Metrics},
-    dns::preview::{Preview, Problem, Snapshot},
+    dns::preview::{Preview, Problem, Snapshot, UnwantedRecords},
     k8s::{
         cache::{self, CacheFactory, Scope},
         error::ApiError,
@@ -87,6 +87,13 @@ fn write_diff(out: &mut impl Write, preview: &Preview) -> io::Result<()> {
             change.add.iter().try_for_each(|line| writeln!(out, "    + {line}"))?;
         }
         write_problems(out, &provider.problems)?;
+        for UnwantedRecords { name, owner, records } in &provider.unwanted {
+            writeln!(
+                out,
+                "  unwanted {name}: it belongs to the owner {owner}, and no binding would keep it up to date"
+            )?;
+            records.iter().try_for_each(|line| writeln!(out, "    = {line}"))?;
+        }
     }
     if !preview.problems.is_empty() {
         writeln!(out, "Names that reach no provider:")?;

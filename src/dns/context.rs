@@ -13,7 +13,7 @@ use super::{
     model::Model,
     owner_id,
     records::ProviderError,
-    server::{Serials, Server},
+    server::{Refusals, Serials, Server},
     sync::tracker::SyncTracker,
     views::CachedBinding,
 };
@@ -28,6 +28,7 @@ pub struct Context {
     pub providers: Cache<view::DnsProvider>,
     pub server: Arc<Server>,
     pub serials: Arc<Serials>,
+    pub notify_refusals: Arc<Refusals>,
     pub provider_metrics: ProviderMetrics,
     pub binding_metrics: BindingMetrics,
     /// Signals that this replica has become the leader, or has stopped leading.
@@ -52,6 +53,7 @@ impl Context {
             providers: collector.providers.clone(),
             server,
             serials: Arc::default(),
+            notify_refusals: Arc::default(),
             provider_metrics: ProviderMetrics::new(&operator.metrics),
             binding_metrics: BindingMetrics::new(&operator.metrics),
             leadership_changed: Notify::new(),

@@ -7,7 +7,7 @@
 //!    │                             │
 //!    └─────── controllers ◀────────┘
 //!                  ▲
-//!               sources ◀── annotated Services, Ingresses, Pods and Nodes
+//!               sources ◀── Services, Ingresses, routes, DNSEndpoints, Pods and Nodes
 //! ```
 //!
 //! When a Node changes, [`inputs`] collects the change and the [`model`] recomputes the names that use the node. The
@@ -18,6 +18,8 @@ mod address;
 mod budget;
 mod context;
 mod controllers;
+pub mod corefile;
+mod endpoint;
 mod hash;
 mod inputs;
 mod leftovers;
@@ -27,7 +29,7 @@ pub mod name;
 mod owner_id;
 pub mod preview;
 pub mod providers;
-mod records;
+pub mod records;
 pub mod server;
 pub mod sources;
 mod sync;

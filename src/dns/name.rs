@@ -4,7 +4,6 @@ use std::{borrow::Borrow, fmt, ops::Deref, sync::Arc};
 
 pub const MAX_BYTES: usize = 253;
 const MAX_LABEL_BYTES: usize = 63;
-const NODE_PLACEHOLDER: &str = "{node}";
 
 /// A valid name in canonical form. Labels contain only letters, digits, `-` and `_`, but the first label may be `*`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -81,16 +80,45 @@ pub fn normalized(text: &str) -> Result<String, String> {
     Ok(ascii)
 }
 
-/// Whether the template contains `{node}`, in any case.
-pub fn is_per_node(template: &str) -> bool {
-    template
-        .as_bytes()
-        .windows(NODE_PLACEHOLDER.len())
-        .any(|window| window.eq_ignore_ascii_case(NODE_PLACEHOLDER.as_bytes()))
+/// What a template has in place of a member's name. A member is a node, or an endpoint of a headless Service.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Placeholder {
+    Node,
+    /// An endpoint's host name, or else its pod's name.
+    Pod,
+    /// Only for the endpoints that have a host name.
+    Hostname,
 }
 
-pub fn for_node(template: &str, node: &str) -> String {
-    template.to_ascii_lowercase().replace(NODE_PLACEHOLDER, node)
+impl Placeholder {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Node => "{node}",
+            Self::Pod => "{pod}",
+            Self::Hostname => "{hostname}",
+        }
+    }
+
+    /// Finds a placeholder in any letter case. `None` for a plain name.
+    pub fn of(template: &str) -> Option<Self> {
+        let from_brace = &template.as_bytes()[template.find('{')?..];
+        [Self::Node, Self::Pod, Self::Hostname].into_iter().find(|placeholder| {
+            let text = placeholder.as_str().as_bytes();
+            from_brace.windows(text.len()).any(|window| window.eq_ignore_ascii_case(text))
+        })
+    }
+}
+
+pub fn is_template(spec_name: &str) -> bool {
+    Placeholder::of(spec_name).is_some()
+}
+
+/// Fills a member's name into a template. A plain name stays as it is.
+pub fn for_member(template: &str, member: &str) -> String {
+    match Placeholder::of(template) {
+        Some(placeholder) => template.to_ascii_lowercase().replace(placeholder.as_str(), member),
+        None => template.into(),
+    }
 }
 
 impl Deref for Name {
@@ -159,7 +187,7 @@ mod tests {
         #![proptest_config(seeded())]
         #[test]
         fn a_name_reads_back_as_itself(text in "[a-cA-Cßé。*_.{}-]{0,12}|\\PC{0,12}") {
-            if let Ok(name) = Name::parse(&for_node(&text, "n1")) {
+            if let Ok(name) = Name::parse(&for_member(&text, "n1")) {
                 prop_assert_eq!(Name::parse(&format!("{}.", name.to_uppercase())), Ok(name));
             }
         }

@@ -14,7 +14,11 @@ use super::{
     model::{self, Inputs, Model, RecordKey},
     name::Name,
     owner_id,
-    providers::{AnyProvider, Error, Provider, Secrets, Session, Setup, Verb, secret_names, with_provider},
+    providers::{
+        AnyProvider, Error, Provider, Secrets, Session, Setup, Verb,
+        registry::{AdoptableSet, Wanted},
+        secret_names, with_provider,
+    },
     records::ProviderError,
 };
 use crate::{
@@ -46,6 +50,15 @@ pub struct ProviderPreview {
     pub remark: String,
     pub changes: Vec<NameChange>,
     pub problems: Vec<Problem>,
+    /// The records of the owners in `adopt.owners` that no binding wants. Nothing updates them after a migration.
+    pub unwanted: Vec<UnwantedRecords>,
+}
+
+#[derive(Serialize)]
+pub struct UnwantedRecords {
+    pub name: String,
+    pub owner: String,
+    pub records: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -203,7 +216,21 @@ impl Snapshot {
             }
         }
         preview.remark = listing.remark;
+        preview.unwanted = self.unwanted(provider, listing.adoptable);
         Ok(())
+    }
+
+    fn unwanted(&self, provider: &Arc<str>, mut adoptable: Vec<AdoptableSet>) -> Vec<UnwantedRecords> {
+        adoptable.sort_by(|a, b| (&a.set.name, a.set.type_).cmp(&(&b.set.name, b.set.type_)));
+        let mut by_name = BTreeMap::<_, Vec<_>>::new();
+        for AdoptableSet { owner, set } in adoptable {
+            let Ok(name) = Name::parse(&set.name) else { continue };
+            let desired = self.model.desired(&RecordKey::new(provider, &name));
+            if !desired.is_some_and(|desired| Wanted::new(&name, desired).replaces(set.type_)) {
+                by_name.entry((name.to_string(), owner)).or_default().extend(set.describe());
+            }
+        }
+        by_name.into_iter().map(|((name, owner), records)| UnwantedRecords { name, owner, records }).collect()
     }
 }
 

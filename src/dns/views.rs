@@ -57,6 +57,9 @@ impl CachedBinding {
 pub fn spec_bytes(spec: &DnsBindingSpec) -> usize {
     let source = &spec.source;
     let mut bytes = text_bytes(spec.names.iter().chain(&spec.tags).chain(source.targets.iter().flatten()));
+    bytes += text_bytes(source.records.iter().flatten().flat_map(|records| &records.values));
+    bytes += text_bytes(spec.skip_providers.iter().chain(spec.consul.iter().flat_map(|consul| consul.meta.values())));
+    bytes += text_bytes(spec.consul.iter().flat_map(|consul| consul.meta.keys()));
     let nodes_selector = source.nodes.as_ref().and_then(|nodes| nodes.selector.as_ref());
     let service_selector = source.service.as_ref().and_then(|service| service.node_selector.as_ref());
     if let Some(selector) = nodes_selector.or(service_selector) {
@@ -68,11 +71,19 @@ pub fn spec_bytes(spec: &DnsBindingSpec) -> usize {
     bytes
 }
 
+/// A Service. An Ingress or a Gateway that is a binding's source is cached in the same way, as fixed targets.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(from = "RawService")]
 pub struct Service {
     pub exposure: Exposure,
     pub ports: Vec<Port>,
+    pub external_ips: Box<[Value]>,
+}
+
+impl Service {
+    pub fn at(targets: Vec<Value>) -> Self {
+        Self { exposure: Exposure::Fixed(targets), ports: Vec::new(), external_ips: Box::default() }
+    }
 }
 
 /// Where clients reach a Service.
@@ -112,6 +123,20 @@ struct RawService {
     status: ServiceStatus,
 }
 
+/// Whether a client on another machine could ever connect to an address that Kubernetes reports.
+pub fn is_routable(address: &IpAddr) -> bool {
+    let is_link_local = match address {
+        IpAddr::V4(v4) => v4.is_link_local() || v4.is_broadcast(),
+        IpAddr::V6(v6) => v6.is_unicast_link_local(),
+    };
+    !(is_link_local || address.is_unspecified() || address.is_multicast())
+}
+
+/// Like [`parse_targets`], for what a controller has reported. It leaves out the addresses that no client can use.
+pub fn reported_targets(texts: impl IntoIterator<Item = String>) -> Vec<Value> {
+    parse_targets(texts.into_iter().filter(|text| text.trim().parse().ok().is_none_or(|ip| is_routable(&ip))))
+}
+
 /// Parses addresses and host names, and skips what is neither. A DNS name holds either addresses or one CNAME, so
 /// this returns all the addresses if there are any, and otherwise the first host name in alphabetical order.
 pub fn parse_targets(texts: impl IntoIterator<Item = String>) -> Vec<Value> {
@@ -129,7 +154,7 @@ impl From<RawService> for Service {
         let load_balancers = ingress.filter_map(|entry| entry.ip.or(entry.hostname));
         let exposure = match spec.type_.as_deref() {
             Some("NodePort") => Exposure::NodePort { local: spec.external_traffic_policy.as_deref() == Some("Local") },
-            Some("LoadBalancer") => Exposure::Fixed(parse_targets(load_balancers)),
+            Some("LoadBalancer") => Exposure::Fixed(reported_targets(load_balancers)),
             Some("ExternalName") => Exposure::Fixed(parse_targets(spec.external_name)),
             _ if spec.cluster_ip.as_deref() == Some("None") => Exposure::Headless,
             _ => Exposure::Fixed(parse_targets(spec.cluster_ips.unwrap_or_default())),
@@ -141,18 +166,21 @@ impl From<RawService> for Service {
             node_port: port.node_port.and_then(|number| number.try_into().ok()),
         });
         // `collect` reuses the larger allocation of the original list, and cloning frees that.
-        Self { exposure, ports: ports.collect::<Vec<_>>().clone() }
+        let ports = ports.collect::<Vec<_>>().clone();
+        Self { exposure, ports, external_ips: parse_targets(spec.external_ips.unwrap_or_default()).into() }
     }
 }
 
 impl Budgeted for Service {
     fn bytes(&self) -> usize {
         let values = if let Exposure::Fixed(values) = &self.exposure { size_of_val(&values[..]) } else { 0 };
-        values + text_bytes(self.ports.iter().flat_map(|port| [&port.name, &port.protocol]))
+        values
+            + size_of_val(&*self.external_ips)
+            + text_bytes(self.ports.iter().flat_map(|port| [&port.name, &port.protocol]))
     }
 
     fn make_stub(&mut self) {
-        *self = Self { exposure: Exposure::Stub, ports: Vec::new() };
+        *self = Self { exposure: Exposure::Stub, ..Self::at(Vec::new()) };
     }
 }
 
@@ -163,19 +191,50 @@ pub struct EndpointSlice {
     pub service: Arc<str>,
     pub addresses: Vec<IpAddr>,
     pub nodes: Vec<Box<str>>,
+    /// The endpoints that can have a DNS name of their own.
+    pub members: Box<[SliceMember]>,
     /// The name of each of the Service's ports, with its number on the endpoints.
     pub ports: Vec<(String, u16)>,
     /// The lists are empty because they did not fit the namespace's memory budget.
     pub is_stub: bool,
 }
 
+#[derive(Clone, Debug, PartialEq)]
+pub struct SliceMember {
+    /// The endpoint's host name, or else its pod's name.
+    pub name: Arc<str>,
+    pub has_hostname: bool,
+    pub address: IpAddr,
+    pub node: Option<Box<str>>,
+}
+
+impl SliceMember {
+    /// Only a headless Service's slices keep the names of pods, since all slices of the cluster are cached.
+    fn of(endpoint: &Endpoint, is_headless: bool) -> Option<Self> {
+        let pod = endpoint.target_ref.as_ref().filter(|_| is_headless).and_then(|target| target.name.as_deref());
+        Some(Self {
+            name: endpoint.hostname.as_deref().or(pod)?.into(),
+            has_hostname: endpoint.hostname.is_some(),
+            address: first_address(endpoint)?,
+            node: endpoint.node_name.as_deref().map(Into::into),
+        })
+    }
+}
+
+fn first_address(endpoint: &Endpoint) -> Option<IpAddr> {
+    endpoint.addresses.first()?.parse().ok()
+}
+
 impl Budgeted for EndpointSlice {
     fn bytes(&self) -> usize {
-        size_of_val(&self.addresses[..]) + text_bytes(&self.nodes) + text_bytes(self.ports.iter().map(|(name, _)| name))
+        let members =
+            self.members.iter().flat_map(|member| [&*member.name, member.node.as_deref().unwrap_or_default()]);
+        let texts = text_bytes(&self.nodes) + text_bytes(members) + text_bytes(self.ports.iter().map(|(name, _)| name));
+        size_of_val(&self.addresses[..]) + texts
     }
 
     fn make_stub(&mut self) {
-        (self.addresses, self.nodes, self.ports) = Default::default();
+        (self.addresses, self.nodes, self.members, self.ports) = Default::default();
         self.is_stub = true;
     }
 }
@@ -192,9 +251,11 @@ impl From<RawSlice> for EndpointSlice {
         let mut ready = endpoints.unwrap_or_default();
         ready.retain(|endpoint| endpoint.conditions.as_ref().and_then(|conditions| conditions.ready) != Some(false));
         let name_and_number = |port: EndpointPort| Some((port.name.unwrap_or_default(), port.port?.try_into().ok()?));
+        let is_headless = metadata.labels.contains_key("service.kubernetes.io/headless");
         let slice = Self {
+            members: ready.iter().filter_map(|endpoint| SliceMember::of(endpoint, is_headless)).collect(),
             service: metadata.labels.get("kubernetes.io/service-name").map_or("", String::as_str).into(),
-            addresses: ready.iter().filter_map(|endpoint| endpoint.addresses.first()?.parse().ok()).collect(),
+            addresses: ready.iter().filter_map(first_address).collect(),
             nodes: ready.into_iter().filter_map(|endpoint| endpoint.node_name).map(Into::into).collect(),
             ports: ports.into_iter().flatten().filter_map(name_and_number).collect(),
             is_stub: false,

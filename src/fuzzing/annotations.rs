@@ -4,11 +4,11 @@ use serde_json::{Value, json};
 
 use super::{decoded, lines};
 use crate::{
-    api::{AddressType, AnnotationStyle},
+    api::AnnotationStyle,
     dns::{
         name::Name,
         sources::{
-            Rules,
+            Rules, Surroundings,
             annotations::{EXTERNAL_DNS_PREFIXES, KOPS_PREFIX},
             parent::ParentKind,
         },
@@ -47,10 +47,15 @@ pub fn annotations(input: &[u8]) {
         key("access"): fourth,
     }))
     .to_string();
-    let rules = Rules { styles: vec![AnnotationStyle::Kops, AnnotationStyle::ExternalDns], ..Rules::default() };
-    for parent in ParentKind::ALL.into_iter().filter_map(|kind| kind.decode(&annotated).unwrap()) {
-        for spec in
-            rules.desired_bindings(&parent, AddressType::Internal).bindings.into_iter().filter_map(|(_, spec)| spec)
+    let rules = Rules::new(vec![AnnotationStyle::Kops, AnnotationStyle::ExternalDns], true, [].iter());
+    for parent in
+        ParentKind::ALL.into_iter().filter_map(|kind| kind.decode(&annotated, &rules.kept_metadata()).unwrap())
+    {
+        for spec in rules
+            .desired_bindings(&parent, &Surroundings::default())
+            .bindings
+            .into_iter()
+            .filter_map(|binding| binding.spec)
         {
             assert!(!spec.names.is_empty() && spec.names.iter().all(|name| Name::parse(name).is_ok()));
             assert!(i32::try_from(spec.ttl).is_ok());

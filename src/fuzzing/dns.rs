@@ -11,7 +11,11 @@ use crate::{
     dns::{
         model::{Inputs, Model},
         name::{self, Name},
-        providers::registry::marker::{self, Marker},
+        providers::registry::{
+            external_dns,
+            marker::{self, Marker},
+        },
+        records::{Type, Value as RecordValue},
         server::{
             Zones,
             answer::{self, Outcome, Transport},
@@ -23,17 +27,22 @@ use crate::{
 /// A marker, and the place of one, mean the same when they are written again.
 pub fn markers(input: &[u8]) {
     let [text, place, txt_prefix, txt_suffix, wildcard_replacement] = lines(input);
-    for marker in [&text, &format!("heritage=moorline,v=1,{text}")].into_iter().filter_map(|text| Marker::parse(text)) {
-        assert_eq!(Marker::parse(&marker.to_string()), Some(marker.clone()));
+    for marker in [&text, &format!("heritage=moorline,v=1,{text}"), &format!("heritage=moorline,v=2,{text}")]
+        .into_iter()
+        .filter_map(|text| Marker::parse(text))
+    {
+        assert!(
+            marker.texts().iter().all(|text| Marker::parse(text).is_some_and(|read| read.has_same_writer(&marker)))
+        );
         let adoption = Adoption {
             owners: Vec::new(),
             txt_prefix: txt_prefix.clone(),
             txt_suffix: txt_suffix.clone(),
             wildcard_replacement: wildcard_replacement.clone(),
         };
-        marker.types.iter().for_each(|type_| drop(marker::external_dns_places(&adoption, &place, *type_, true)));
+        marker.types.iter().for_each(|type_| drop(external_dns::places(&adoption, &place, *type_, true)));
     }
-    marker::external_dns_owner(&text);
+    external_dns::owner(&text);
     if let Some(name) = marker::subject(&format!("_moorline{place}")) {
         assert_eq!(marker::subject(&marker::place(&name)), Some(name));
     }
@@ -57,14 +66,14 @@ fn zones(allowed: &[&str], bindings: &[(&str, Value)]) -> Zones {
         nodes: [(ObjectKey::global("n"), Some(node.into()))].into(),
         ..Inputs::default()
     });
-    Zones::build(&model)
+    Zones::build(&model, &[])
 }
 
 fn replies(zones: &Zones, packet: &[u8], transport: Transport) -> Vec<Vec<u8>> {
     let mut out = Vec::new();
     match answer::answer(Some(zones), packet, [192, 0, 2, 1].into(), transport, &mut out) {
         Outcome::Ignored => Vec::new(),
-        Outcome::Answered(_) => vec![out],
+        Outcome::Answered(_) | Outcome::Incomplete(_) => vec![out],
         Outcome::Transfer(transfer) => transfer.messages(packet).collect(),
     }
 }
@@ -73,8 +82,13 @@ fn replies(zones: &Zones, packet: &[u8], transport: Transport) -> Vec<Vec<u8>> {
 pub fn names(input: &[u8]) {
     const TRANSFER: &[u8] = b"\0\0\0\0\0\x01\0\0\0\0\0\0\x04test\0\0\xfc\0\x01";
     let [template, pattern, target] = lines(input);
-    if let Ok(name) = Name::parse(&name::for_node(&template, "n")) {
+    if let Ok(name) = Name::parse(&name::for_member(&template, "n")) {
         assert_eq!(Name::parse(&format!("{}.", name.to_uppercase())), Ok(name));
+    }
+    for type_ in Type::ALL {
+        if let Ok(value) = RecordValue::parse(type_, &target) {
+            assert_eq!(RecordValue::parse(type_, &value.to_string()), Ok(value));
+        }
     }
     let bindings = [
         (&*format!("{template}.test"), json!({"nodes": {}})),

@@ -19,7 +19,6 @@ pub const NAMESPACE: &str = "moorline-system";
 const OPERATOR: &str = "moorline-operator";
 /// The name of the agents' DaemonSet, service account and admission policy.
 const AGENT: &str = "moorline-agent";
-const DNS_SERVICE: &str = "moorline-dns";
 const HUB_SERVICE: &str = "moorline-hub";
 
 /// The components that `--controllers` enables. A port is `None` if its component is disabled.

@@ -20,6 +20,14 @@ impl Selector {
         Ok(Self(selector.into_iter().collect()))
     }
 
+    /// The keys of the labels that the selector looks at.
+    pub fn keys(&self) -> impl Iterator<Item = &String> {
+        self.0.iter().map(|expression| match expression {
+            Expression::Equal(key, _) | Expression::NotEqual(key, _) | Expression::In(key, _) => key,
+            Expression::NotIn(key, _) | Expression::Exists(key) | Expression::DoesNotExist(key) => key,
+        })
+    }
+
     pub fn matches(&self, labels: &Labels) -> bool {
         self.0.iter().all(|expression| match expression {
             Expression::Equal(key, value) => labels.get(key) == Some(value),

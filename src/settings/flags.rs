@@ -106,6 +106,9 @@ pub struct DnsSettings {
     /// Create DnsBindings from these tools' annotations: kops, external-dns
     #[arg(long = "dns-annotations", value_name = "TOOLS", value_delimiter = ',', value_parser = yaml::<AnnotationStyle>)]
     pub annotations: Vec<AnnotationStyle>,
+    /// Resolvers that the built-in server asks for the addresses behind a CNAME that leads out of its zones
+    #[arg(long = "dns-upstreams", value_name = "ADDRESSES", value_delimiter = ',')]
+    pub upstreams: Vec<String>,
     /// The type of the Service moorline-dns
     #[arg(id = "dns-service-type", long, value_name = "TYPE", default_value = "ClusterIP", value_parser = yaml::<ServiceType>)]
     pub service_type: ServiceType,

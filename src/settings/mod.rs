@@ -14,7 +14,7 @@ pub use flags::{AgentSettings, NetworkSettings, Settings};
 pub use hub_url::HubUrl;
 pub use resolve::{Resolved, resolve};
 use tokio::sync::watch;
-pub use validate::is_valid_owner_id;
+pub use validate::{is_valid_owner_id, upstream_address};
 
 use crate::k8s::{
     cache::{Cache, CacheFactory, Scope, Subscription},

@@ -39,7 +39,7 @@ section!(
     network.agent,
     [enabled, node_selector, iface, ifaces, cni_conf_dir, cni_bin_dir, tolerations, resources]
 );
-section!(apply_dns, export_dns, DnsConfig, dns, [zone, owner_id, annotations, service_type]);
+section!(apply_dns, export_dns, DnsConfig, dns, [zone, owner_id, annotations, upstreams, service_type]);
 section!(apply_edge, export_edge, EdgeConfig, edge, [hub_urls, service_type]);
 
 impl Settings {

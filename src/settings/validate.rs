@@ -1,10 +1,20 @@
 //! Validates the settings, whether they come from flags or from the MoorlineConfig.
 
+use std::net::{IpAddr, SocketAddr};
+
 use super::{HubUrl, Settings, iface::IfacePattern};
 use crate::k8s::selector::Selector;
 
 pub fn is_valid_owner_id(owner_id: &str) -> bool {
     owner_id.len() <= 63 && owner_id.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+}
+
+/// Parses an entry of `dns.upstreams`.
+pub fn upstream_address(text: &str) -> Result<SocketAddr, String> {
+    let with_default_port = || text.trim().parse().map(|address: IpAddr| SocketAddr::new(address, 53));
+    let address = text.trim().parse().or_else(|_| with_default_port());
+    address
+        .map_err(|_| format!("the DNS upstream {text:?} is not an address; write it like 10.96.0.10 or 10.96.0.10:53"))
 }
 
 impl Settings {
@@ -15,6 +25,9 @@ impl Settings {
             .map_err(|_| format!("the DNS zone {zone:?} is not a domain name; write it like moorline.internal"))?;
         if !is_valid_owner_id(&self.dns.owner_id) {
             return Err("the DNS owner ID must be at most 63 letters, digits, dots, dashes and underscores".into());
+        }
+        for upstream in &self.dns.upstreams {
+            upstream_address(upstream)?;
         }
         for url in &mut self.edge.hub_urls {
             *url = url.parse::<HubUrl>()?.to_string();

@@ -4,3 +4,6 @@ pub mod agent_report;
 pub mod claim;
 pub mod flannel;
 pub mod hub;
+
+/// The Service in front of the built-in DNS server.
+pub const DNS_SERVICE: &str = "moorline-dns";

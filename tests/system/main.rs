@@ -4,6 +4,7 @@
 
 mod autonomy;
 mod chaos;
+mod delegation;
 mod install;
 mod lab;
 mod network;

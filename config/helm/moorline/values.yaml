@@ -21,6 +21,11 @@ extraArgs: []
 # More environment variables for the operator, as in a pod spec.
 extraEnv: []
 
+# More containers for the operator's pod, as in a pod spec, such as one of external-dns's webhook providers.
+sidecars: []
+# Volumes for the sidecars, as in a pod spec.
+extraVolumes: []
+
 # Merged into the operator pod's defaults.
 resources: {}
 nodeSelector: {}

@@ -16,6 +16,8 @@ pub enum DnsReason {
     NoneReady,
     /// `suspend` is set, so the records stay as they are.
     Suspended,
+    /// The binding was generated from another object, and none of its names is in a provider's zone.
+    OutOfZone,
 
     // A DnsProvider is ready.
     /// The external provider can be reached.
@@ -45,6 +47,12 @@ pub enum DnsReason {
     /// A namespace or the cluster is over one of its limits. Also an Event on an annotated object.
     LimitExceeded,
 
+    // The built-in server answers, but others cannot use it as the DnsProvider intends.
+    /// A name server in one of the provider's own zones has no address.
+    NoNameserverAddress,
+    /// A secondary server refuses NOTIFY.
+    NotifyRefused,
+
     // An external provider fails.
     /// A Secret that the DnsProvider refers to, or a key in it, is missing.
     SecretNotFound,
@@ -64,6 +72,8 @@ pub enum DnsReason {
     // Only in Events.
     /// A DNS annotation on a Service, Ingress, Pod or Node cannot be used.
     BadAnnotation,
+    /// An object has a setting of external-dns or consul-k8s that Moorline does not apply.
+    IgnoredAnnotation,
     /// A DnsProvider was deleted while some of its records could not be removed.
     RecordsLeft,
 }
@@ -88,6 +98,7 @@ mod tests {
             "Capped",
             "NoneReady",
             "Suspended",
+            "OutOfZone",
             "Connected",
             "Serving",
             "DryRun",
@@ -100,6 +111,8 @@ mod tests {
             "Conflict",
             "TooManyNames",
             "LimitExceeded",
+            "NoNameserverAddress",
+            "NotifyRefused",
             "SecretNotFound",
             "Unreachable",
             "Unauthorized",
@@ -108,6 +121,7 @@ mod tests {
             "ZoneRefused",
             "ProviderError",
             "BadAnnotation",
+            "IgnoredAnnotation",
             "RecordsLeft",
         ];
         assert_eq!(DnsReason::VARIANTS, released);

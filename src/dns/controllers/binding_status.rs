@@ -9,7 +9,9 @@ use crate::{
     controller::conditions::{self, ConditionUpdate, READY},
     dns::{
         model::{Binding, FINALIZER, Model, RecordKey, holders::Holders, status_lists_all_values},
+        name,
         records::{ProviderError, Records},
+        sources::children,
         sync::tracker::{SyncStatus, SyncTracker},
     },
     util::text::clipped,
@@ -42,6 +44,9 @@ pub struct StatusBuilder<'a> {
     /// The first [`MAX_PROBLEMS`] of the `problem_count` problems, each with its name.
     problems: Vec<(String, ProviderError)>,
     problem_count: usize,
+    /// The first names of a generated binding that are in no provider's zone. They are listed, but are no problem:
+    /// an Ingress often has hosts whose DNS is somebody else's.
+    out_of_zone: Vec<(String, ProviderError)>,
     has_pending_change: bool,
     uses_dns_endpoints: bool,
     /// The limit on addresses, if it has left any out.
@@ -63,6 +68,7 @@ impl<'a> StatusBuilder<'a> {
             held_names: BTreeSet::new(),
             problems: Vec::new(),
             problem_count: 0,
+            out_of_zone: Vec::new(),
             has_pending_change: false,
             uses_dns_endpoints: false,
             capped_at: None,
@@ -81,7 +87,7 @@ impl<'a> StatusBuilder<'a> {
     }
 
     pub fn lacks_provider(&self) -> bool {
-        self.problems.iter().any(|(_, error)| error.reason == DnsReason::NoProvider)
+        !self.out_of_zone.is_empty() || self.problems.iter().any(|(_, error)| error.reason == DnsReason::NoProvider)
     }
 
     /// The limits do not matter to a binding that is being deleted.
@@ -90,6 +96,15 @@ impl<'a> StatusBuilder<'a> {
     }
 
     pub fn add_problem(&mut self, name: &str, error: &ProviderError) {
+        if error.reason == DnsReason::NoProvider
+            && self.binding.spec().is_some_and(|spec| spec.provider.is_none())
+            && children::parent_of(&self.binding.object).is_some()
+        {
+            if self.out_of_zone.len() < MAX_PROBLEMS {
+                self.out_of_zone.push((name.into(), error.clone()));
+            }
+            return;
+        }
         self.problem_count += 1;
         if self.problems.len() < MAX_PROBLEMS {
             self.problems.push((name.into(), error.clone()));
@@ -102,18 +117,22 @@ impl<'a> StatusBuilder<'a> {
         let Some(provider) = model.providers.get(&key.provider) else { return };
         let Some(candidates) = model.candidates.get(key) else { return };
         let (Some(candidate), Some(desired)) = (candidates.of(binding_key), &candidates.desired) else { return };
-        if let Some(conflict) = model.conflict(binding_key, key) {
+        let held_by_other = candidates.has_lost(binding_key);
+        if held_by_other {
             if self.lost_to.get(candidate.spec_name()).is_none()
                 && let Some(holder) = model.recorded_holder(key)
             {
                 self.lost_to.insert(candidate.spec_name(), holder);
             }
-            return self.add_problem(&key.name, &conflict);
+            if let Some(conflict) = model.conflict(binding_key, key) {
+                return self.add_problem(&key.name, &conflict);
+            }
+        } else {
+            if !self.held_names.contains(&*candidate.held_name) {
+                self.held_names.insert(candidate.held_name.to_string());
+            }
+            self.has_external_records |= !provider.is_builtin() && !provider.spec.dry_run;
         }
-        if !self.held_names.contains(&*candidate.held_name) {
-            self.held_names.insert(candidate.held_name.to_string());
-        }
-        self.has_external_records |= !provider.is_builtin() && !provider.spec.dry_run;
         self.uses_dns_endpoints |= provider.spec.dns_endpoint.is_some();
         if candidate.is_capped {
             self.capped_at.get_or_insert(candidate.address_limit);
@@ -121,9 +140,11 @@ impl<'a> StatusBuilder<'a> {
         if provider.is_builtin() && provider.spec.dry_run {
             let message = format!("DnsProvider {} is in dry run, so this name is not served.", key.provider);
             self.add_problem(&key.name, &ProviderError::new(DnsReason::DryRun, message));
+        } else if let Some(error) = model.delegated_away(key) {
+            self.add_problem(&key.name, &error);
         } else if desired.suspended || self.check_synced(key) {
-            self.list_records(key, &candidate.records);
-        } else {
+            self.list_records(key, &candidate.records, held_by_other);
+        } else if !held_by_other {
             self.list_earlier_records(key);
         }
     }
@@ -160,7 +181,7 @@ impl<'a> StatusBuilder<'a> {
         false
     }
 
-    fn list_records(&mut self, key: &RecordKey, records: &Records) {
+    fn list_records(&mut self, key: &RecordKey, records: &Records, held_by_other: bool) {
         let limit = if self.binding.is_suspended() { SUSPENDED_LIMIT } else { USUAL_LIMIT };
         for (type_, values) in records.sets() {
             self.status.record_count += 1;
@@ -176,6 +197,7 @@ impl<'a> StatusBuilder<'a> {
                     ttl: records.ttl,
                     values: listed,
                     count: values.len() as u32,
+                    held_by_other,
                 });
             }
         }
@@ -220,7 +242,7 @@ impl<'a> StatusBuilder<'a> {
             reason: error.reason.as_str().into(),
             message: clipped(&error.message, 2048),
         };
-        status.problems = self.problems.into_iter().map(problem).collect();
+        status.problems = self.problems.into_iter().chain(self.out_of_zone).take(MAX_PROBLEMS).map(problem).collect();
         status.observed_generation = Some(meta.generation);
         status.conditions = conditions::build(&previous.conditions, meta.generation, now, [(READY, ready)]);
         status
@@ -231,6 +253,7 @@ impl<'a> StatusBuilder<'a> {
         let (providers, object) = (&self.model.providers, &self.binding.object);
         if self.binding.is_suspended() {
             self.status.held_names.clone_from(&object.status.held_names);
+            self.status.displaced_names.clone_from(&object.status.displaced_names);
             // These records are served again if their provider comes back.
             let lacks_provider =
                 |record: &&PublishedRecord| providers.get(&record.provider).is_none_or(|provider| provider.deleting);
@@ -245,7 +268,26 @@ impl<'a> StatusBuilder<'a> {
                 }
             }
         }
+        self.status.displaced_names = self.displaced_names();
         self.status.held_names = std::mem::take(&mut self.held_names).into_iter().take(MAX_HELD_NAMES).collect();
+    }
+
+    /// The names that were held at a provider which is gone, and that are now held at another.
+    fn displaced_names(&self) -> Vec<String> {
+        let (previous, spec) = (&self.binding.object.status, self.binding.spec());
+        if spec.is_none_or(|spec| spec.provider.is_some()) {
+            return Vec::new();
+        }
+        let is_displaced = |entry: &&String| {
+            let Some((provider, spec_name)) = entry.split_once('/') else { return false };
+            let is_in_spec = |written: &String| name::normalized(written).as_deref() == Ok(spec_name);
+            self.model.providers.get(provider).is_none_or(|provider| provider.deleting)
+                && !self.held_names.contains(*entry)
+                && spec.is_some_and(|spec| spec.names.iter().any(is_in_spec))
+        };
+        let entries: BTreeSet<_> =
+            previous.displaced_names.iter().chain(&previous.held_names).filter(is_displaced).collect();
+        entries.into_iter().take(MAX_HELD_NAMES).cloned().collect()
     }
 
     fn ready_condition(&self) -> ConditionUpdate<DnsReason> {
@@ -270,6 +312,8 @@ impl<'a> StatusBuilder<'a> {
             ConditionUpdate::new_false(DnsReason::Invalid, message)
         } else if binding.is_suspended() {
             ConditionUpdate::new_true(DnsReason::Suspended, "The records stay as they are until suspend is unset.")
+        } else if !self.out_of_zone.is_empty() && binding.record_keys().next().is_none() {
+            ConditionUpdate::new_true(DnsReason::OutOfZone, "No name is in a DnsProvider's zone, so none is published.")
         } else if self.status.record_count == 0 {
             let message = "The source has no address to publish. Check its selector and addressType, and that something is Ready.";
             ConditionUpdate::new_false(DnsReason::NoAddresses, message)
@@ -283,6 +327,9 @@ impl<'a> StatusBuilder<'a> {
             ConditionUpdate::new_true(DnsReason::Capped, message)
         } else if self.uses_dns_endpoints {
             ConditionUpdate::new_true(DnsReason::Delegated, "The records are in DNSEndpoints, for external-dns.")
+        } else if !self.out_of_zone.is_empty() {
+            let message = "Every name in a DnsProvider's zone is published. status.problems lists the other names.";
+            ConditionUpdate::new_true(DnsReason::Published, message)
         } else {
             ConditionUpdate::new_true(DnsReason::Published, "Every record is published.")
         }

@@ -1,7 +1,7 @@
 //! The DnsProvider controller.
 //!
 //! - Watches: DnsProviders and their sync state, through the model and the [`SyncTracker`]; the settings, for the
-//!   owner ID; and the serials that secondary servers report.
+//!   owner ID; and the serials and refusals of secondary servers.
 //! - Owns: one [`Publisher`] task for each external provider.
 //! - Writes: a DnsProvider's status, which includes the serials of its built-in zones; its finalizer; and the
 //!   annotations `moorline.dev/owner-id`, `moorline.dev/first-created` and `moorline.dev/held-by`.
@@ -25,11 +25,13 @@ use crate::{
         context::Context,
         leftovers::Clock,
         model::{FINALIZER, Model, ProviderConfig, RecordKey, holders, seniority, type_name},
+        name::Name,
         server::{Serials, Zones, next_serial},
         sync::{provider_state::ProviderState, publisher::Publisher, tracker::SyncTracker},
     },
     k8s::{key::ObjectKey, view},
     settings::OWNER_ID_ANNOTATION,
+    wellknown::DNS_SERVICE,
 };
 
 pub struct DnsProviderReconciler<'a> {
@@ -61,7 +63,10 @@ impl Reconciler for DnsProviderReconciler<'_> {
             Watch::channel(self.context.operator.settings.clone(), queue_all),
             Watch::task(async move {
                 loop {
-                    self.context.serials.raised.notified().await;
+                    tokio::select! {
+                        () = self.context.serials.raised.notified() => {}
+                        () = self.context.notify_refusals.changed.notified() => {}
+                    }
                     queue_all();
                 }
             }),
@@ -77,8 +82,12 @@ impl Reconciler for DnsProviderReconciler<'_> {
         };
         let (owner_id, clock) = (context.owner_id(&key.name).ok(), context.clock());
         let planned = context.with_tracker(|model, tracker| {
-            let zones = zone_statuses(context.server.zones.read().as_ref()?, &object, &context.serials, clock.now);
-            plan(model, tracker, &object, Observed { zones, owner_id, clock })
+            let served = context.server.zones.read();
+            let zones = zone_statuses(served.as_ref()?, &object, &context.serials, clock.now);
+            let provider = model.providers.get(&key.name).filter(|provider| provider.is_served());
+            let server_problem = provider.and_then(|provider| server_problem(served.as_ref()?, provider, context));
+            drop(served);
+            plan(model, tracker, &object, Observed { zones, server_problem, owner_id, clock })
         });
         let Some(plan) = planned.flatten() else { return Ok(Action::AwaitChange) };
         if let Some(status) = &plan.status {
@@ -124,6 +133,8 @@ impl<'a> DnsProviderReconciler<'a> {
 
 struct Observed {
     zones: Vec<ZoneStatus>,
+    /// What keeps others from using a built-in provider's zones.
+    server_problem: Option<Ready>,
     /// `None` if the annotation that should give the ID cannot be used.
     owner_id: Option<String>,
     clock: Clock,
@@ -140,18 +151,18 @@ type Ready = ConditionUpdate<DnsReason>;
 
 /// Returns `None` if the model is behind `object`. The provider is queued again when the model catches up.
 fn plan(model: &Model, tracker: &SyncTracker, object: &view::DnsProvider, observed: Observed) -> Option<Plan> {
-    let Observed { zones, owner_id, clock } = observed;
+    let Observed { zones, server_problem, owner_id, clock } = observed;
     let (meta, name) = (&object.meta, &object.meta.key.name);
     let state = tracker.state(name);
     let (ready, needs_finalizer) = match ProviderConfig::of(object) {
         Err(message) => {
             (Some(Ready::new_false(DnsReason::Invalid, message)), meta.has_finalizer(FINALIZER) && !meta.deleting)
         }
-        Ok(provider) if model.providers.get(name).is_none_or(|known| !known.is_same(&provider)) => return None,
+        Ok(provider) if model.providers.get(name).is_none_or(|known| **known != provider) => return None,
         Ok(ProviderConfig { invalid_entry: Some(message), deleting: false, spec, .. }) => {
             (Some(Ready::new_false(DnsReason::Invalid, message)), spec.builtin.is_none())
         }
-        Ok(provider) if provider.is_builtin() => (Some(builtin_ready(model, &provider)), false),
+        Ok(provider) if provider.is_builtin() => (Some(builtin_ready(model, &provider, server_problem)), false),
         Ok(provider) if provider.deleting => (deletion_blocked(model, tracker, state?), !state?.is_cleaned_up),
         Ok(_) => (external_ready(state?, clock), true),
     };
@@ -187,7 +198,7 @@ fn plan(model: &Model, tracker: &SyncTracker, object: &view::DnsProvider, observ
 
 const DRY_RUN_MESSAGE: &str = "Nothing is changed until dryRun is unset. `moorline plan` shows what would be.";
 
-fn builtin_ready(model: &Model, provider: &ProviderConfig) -> Ready {
+fn builtin_ready(model: &Model, provider: &ProviderConfig, server_problem: Option<Ready>) -> Ready {
     if provider.spec.dry_run {
         return Ready::new_true(DnsReason::DryRun, DRY_RUN_MESSAGE);
     }
@@ -198,7 +209,26 @@ fn builtin_ready(model: &Model, provider: &ProviderConfig) -> Ready {
             return Ready::new_false(DnsReason::Conflict, message);
         }
     }
-    Ready::new_true(DnsReason::Serving, "Every replica of the operator answers for the provider's zones.")
+    let mut message = String::from("Every replica of the operator answers for the provider's zones.");
+    if provider.nameservers.is_empty() {
+        message +=
+            " Before a zone is delegated to them, builtin.nameservers must be set to the names in the delegation.";
+    }
+    server_problem.unwrap_or_else(|| Ready::new_true(DnsReason::Serving, message))
+}
+
+fn server_problem(zones: &Zones, provider: &ProviderConfig, context: &Context) -> Option<Ready> {
+    let is_own = |host: &&Name| zones.containing(host).is_some_and(|zone| zone.provider.name == provider.name);
+    if let Some(host) =
+        provider.nameservers.iter().filter(is_own).find(|host| zones.addresses_of(host).next().is_none())
+    {
+        let message = format!(
+            "The name server {host} has no address, so resolvers that follow a delegation fail. Create a DnsBinding \
+             that points it at the Service {DNS_SERVICE}."
+        );
+        return Some(Ready::new_false(DnsReason::NoNameserverAddress, message));
+    }
+    context.notify_refusals.describe(provider).map(|message| Ready::new_false(DnsReason::NotifyRefused, message))
 }
 
 /// `None` until the provider has been tried.
@@ -257,7 +287,8 @@ mod tests {
     };
 
     fn plan_for(leader: &Leader, (_, object): &Entry<view::DnsProvider>) -> Option<Plan> {
-        let observed = Observed { zones: Vec::new(), owner_id: Some("east".into()), clock: CLOCK };
+        let observed =
+            Observed { zones: Vec::new(), server_problem: None, owner_id: Some("east".into()), clock: CLOCK };
         plan(&leader.model, &leader.tracker, object.as_ref().unwrap(), observed)
     }
 

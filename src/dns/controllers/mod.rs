@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | [`dns_binding`] | a DnsBinding | its status, finalizer and annotation |
 //! | [`dns_provider`] | a DnsProvider | its status, finalizer and annotations; runs its publisher |
-//! | [`dns_annotations`] | a Service, Ingress, Pod or Node | the DnsBindings that it asks for |
+//! | [`dns_annotations`] | a Service, Ingress, route, DNSEndpoint, Pod or Node | the DnsBindings that it asks for |
 
 mod annotation_patch;
 mod binding_status;

@@ -1,6 +1,6 @@
 //! Collects changes from the caches for the model.
 //!
-//! Nodes, Services and Namespaces are watched only once a DnsBinding or a DnsProvider needs them. Changes are handed
+//! Nodes, Services, Ingresses, Gateways and Namespaces are watched only once a DnsBinding or a DnsProvider needs them. Changes are handed
 //! over only when every cache that they need has synced, because a missing object would look like a deleted one.
 
 pub mod binding_cache;
@@ -8,12 +8,12 @@ pub mod binding_cache;
 use std::{any::Any, sync::Arc};
 
 use parking_lot::Mutex;
-use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 
 use super::{
     budget::{Budgeted, BudgetedCache, SettingsReceiver},
     model::{Changed, Inputs, last_admitted_spec},
+    sources::{gateway, ingress},
     views::CachedBinding,
 };
 use crate::{
@@ -39,6 +39,8 @@ struct OptionalKinds {
     nodes: bool,
     /// Services and their EndpointSlices.
     services: bool,
+    ingresses: bool,
+    gateways: bool,
     namespaces: bool,
 }
 
@@ -46,8 +48,11 @@ impl OptionalKinds {
     /// Adds the kinds that the changed bindings and providers need.
     fn add_needs_of(&mut self, inputs: &Inputs) {
         let mut add_source = |spec: &DnsBindingSpec| {
-            self.nodes |= spec.source.targets.is_none();
-            self.services |= spec.source.service.is_some();
+            let source = &spec.source;
+            self.nodes |= source.nodes.is_some() || source.alias.is_some() || source.service.is_some();
+            self.services |= source.service.is_some();
+            self.ingresses |= source.ingress.is_some();
+            self.gateways |= source.gateway.is_some();
         };
         for binding in inputs.bindings.values().flatten() {
             binding.readable_spec().into_iter().chain(&last_admitted_spec(binding)).for_each(&mut add_source);
@@ -121,10 +126,18 @@ impl InputCollector {
             self.subscribe(nodes, |inputs| &mut inputs.nodes).await;
         }
         if needed.services && !watched.services {
-            let services = self.budgeted_cache(Scope::all(&kind::SERVICE));
-            let slices = self.budgeted_cache(Scope::all(&kind::ENDPOINT_SLICE));
+            let services = self.budgeted_cache(Scope::all(&kind::SERVICE), |json| serde_json::from_str(json));
+            let slices = self.budgeted_cache(Scope::all(&kind::ENDPOINT_SLICE), |json| serde_json::from_str(json));
             self.subscribe(services, |inputs| &mut inputs.services).await;
             self.subscribe(slices, |inputs| &mut inputs.slices).await;
+        }
+        if needed.ingresses && !watched.ingresses {
+            let ingresses = self.budgeted_cache(Scope::all(&ingress::KIND), ingress::decode_as_source);
+            self.subscribe(ingresses, |inputs| &mut inputs.ingresses).await;
+        }
+        if needed.gateways && !watched.gateways {
+            let gateways = self.budgeted_cache(Scope::all(&gateway::KIND).optional(), gateway::decode_as_source);
+            self.subscribe(gateways, |inputs| &mut inputs.gateways).await;
         }
         if needed.namespaces && !watched.namespaces {
             let namespaces = self.cache_factory.cache(Scope::all(&kind::NAMESPACE));
@@ -133,8 +146,12 @@ impl InputCollector {
     }
 
     /// For a kind that tenants write, and can therefore make large.
-    fn budgeted_cache<T: Budgeted + DeserializeOwned, K>(&mut self, scope: Scope<K>) -> Cache<T> {
-        let decode = |json: &str| serde_json::from_str(json).map(Some);
+    fn budgeted_cache<T: Budgeted, K>(
+        &mut self,
+        scope: Scope<K>,
+        decode: fn(&str) -> serde_json::Result<T>,
+    ) -> Cache<T> {
+        let decode = move |json: &str| decode(json).map(Some);
         let budgeted = BudgetedCache::new(&self.cache_factory, scope, &self.settings, decode);
         let cache = budgeted.cache.clone();
         self.budgets.push(Box::new(budgeted));

@@ -1,5 +1,5 @@
 //! Checks a binding against the limits. A binding that exceeds one is rejected, and stays at the spec and the size
-//! that were last admitted.
+//! that were last admitted. So is a binding with a bad value in `records`, so that a typo withdraws nothing.
 //!
 //! The leader decides, and writes the decision into the status. Any other replica, and a replica that has just
 //! started, takes the decision from the status. So all replicas agree, and what was admitted is never rejected later.
@@ -7,8 +7,8 @@
 use super::{
     Binding, Model,
     nodes::NodeSelection,
+    parse_records,
     quota::Usage,
-    services::service_key,
     size::measure,
     source::{Source, stub_error},
 };
@@ -36,7 +36,12 @@ pub fn recorded_rejection(object: &CachedBinding) -> Option<ProviderError> {
 /// Whether the status says that the present spec was admitted. Releases before the limits wrote no `admitted`.
 pub fn status_admits_spec(object: &CachedBinding) -> bool {
     let has_size = object.status.admitted.is_some() || object.status.record_count > 0;
-    has_size && status_is_current(object) && recorded_rejection(object).is_none()
+    has_size && status_is_current(object) && recorded_rejection(object).is_none() && bad_record(object).is_none()
+}
+
+fn bad_record(object: &CachedBinding) -> Option<ProviderError> {
+    let message = parse_records(object.readable_spec()?.source.records.as_ref()?).err()?;
+    Some(ProviderError::new(DnsReason::Invalid, message))
 }
 
 /// The spec that stays in force if the present spec is rejected.
@@ -97,8 +102,7 @@ impl Model {
             || binding.rejection.is_some()
             || binding.is_gone;
 
-        let service = binding.spec().and_then(|spec| service_key(key, spec));
-        binding.source_is_stub = service.is_some_and(|service| self.services.has_stub(&service));
+        binding.source_is_stub = binding.spec().is_some_and(|spec| self.services.has_stub(key, spec));
         if binding.source_is_stub {
             binding.rejection = Some(Box::new(stub_error()));
         }
@@ -120,12 +124,15 @@ impl Model {
         }
         // A binding with an unreadable spec keeps its records, and so its size.
         let Some(spec) = object.readable_spec() else { return Ok(binding.size) };
+        if let Some(error) = bad_record(object) {
+            return Err(error.into());
+        }
         if !self.is_leader
             && let Some(error) = recorded_rejection(object)
         {
             return Err(error.into());
         }
-        if service_key(key, spec).is_some_and(|service| self.services.has_stub(&service)) {
+        if self.services.has_stub(key, spec) {
             return Err(stub_error().into());
         }
 
@@ -137,7 +144,7 @@ impl Model {
             group_id = Some(self.nodes.ensure_group(selection));
         }
         let group = group_id.as_ref().and_then(|id| self.nodes.group(id));
-        let mut needed = measure(self, spec, Source::new(&self.services, key, spec, group).ok().as_ref());
+        let mut needed = measure(self, binding, spec, Source::new(&self.services, key, spec, group).ok().as_ref());
         if spec.suspend {
             // The binding keeps the records of its earlier spec, however small the present spec is.
             needed.names = needed.names.max(binding.size.names);

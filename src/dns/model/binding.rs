@@ -2,19 +2,18 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::{FINALIZER, RecordKey, holders::Holders, nodes::GroupId};
+use super::{FINALIZER, RecordKey, holders::Holders, nodes::GroupId, services::SourceKey};
 use crate::{
     api::{AdmittedSize, DnsBindingSpec, DnsBindingStatus, reasons::dns::DnsReason},
     dns::{
         records::{ProviderError, Records},
         views::CachedBinding,
     },
-    k8s::key::ObjectKey,
 };
 
 pub struct Binding {
     pub object: Arc<CachedBinding>,
-    /// The plain names under `None`, and each node's per-node names under that node.
+    /// The plain names under `None`, and each member's names under that member.
     pub(super) name_groups: BTreeMap<Option<Arc<str>>, NameGroup>,
     /// No matching node is Ready, so all of them are published.
     pub publishes_unready_nodes: bool,
@@ -32,11 +31,11 @@ pub struct Binding {
     pub(super) source_is_stub: bool,
     /// The object has been deleted, and its names are still being dropped.
     pub(super) is_gone: bool,
-    /// More nodes match than may get per-node names.
-    pub(super) has_too_many_nodes: bool,
+    /// The source has more members than may get names.
+    pub(super) has_too_many_members: bool,
     pub(super) node_group: Option<GroupId>,
-    /// The Services that the present spec and the spec in force name.
-    pub(super) services: Box<[ObjectKey]>,
+    /// The objects that the present spec and the spec in force name as their source.
+    pub(super) sources: Box<[SourceKey]>,
     /// The object that this one replaced, as after the CRD was deleted. Its status counts until this one has its own.
     pub(super) predecessor: Option<Arc<CachedBinding>>,
     /// For a restored binding in its grace period: who held the names that it had lost when the backup was made.
@@ -45,7 +44,7 @@ pub struct Binding {
     pub(super) may_be_restored: bool,
 }
 
-/// Names that are resolved together: a binding's plain names, or its per-node names for one node.
+/// Names that are resolved together: a binding's plain names, or its names for one member.
 #[derive(Default)]
 pub struct NameGroup {
     pub keys: Vec<RecordKey>,
@@ -66,9 +65,9 @@ impl Binding {
             predates_limits: false,
             source_is_stub: false,
             is_gone: false,
-            has_too_many_nodes: false,
+            has_too_many_members: false,
             node_group: None,
-            services: Box::default(),
+            sources: Box::default(),
             predecessor: None,
             restored_holders: None,
             may_be_restored: false,
@@ -108,6 +107,10 @@ impl Binding {
 
     pub(super) fn is_shared(&self) -> bool {
         self.spec().or(self.object.readable_spec()).is_some_and(|spec| spec.shared)
+    }
+
+    pub(super) fn share_group(&self) -> &str {
+        self.spec().or(self.object.readable_spec()).map_or("", |spec| &spec.share_group)
     }
 
     pub(super) fn is_deleted(&self) -> bool {

@@ -16,8 +16,8 @@ use crate::{dns::name::Name, k8s::key::ObjectKey};
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct CandidateId {
     pub binding: ObjectKey,
-    /// For a per-node name.
-    pub node: Option<Arc<str>>,
+    /// For a per-member name.
+    pub member: Option<Arc<str>>,
 }
 
 /// All candidates for one name, and the result of choosing among them.
@@ -45,6 +45,16 @@ impl Candidates {
 
     pub fn has_lost(&self, binding: &ObjectKey) -> bool {
         self.losers.binary_search(binding).is_ok()
+    }
+
+    /// Whether the name has the very record sets that the binding wants, even if another binding holds it.
+    pub fn is_granted(&self, binding: &ObjectKey) -> bool {
+        let (Some(candidate), Some(desired)) = (self.of(binding), &self.desired) else { return false };
+        let (wanted, given) = (&candidate.records, &desired.records);
+        !wanted.values.is_empty()
+            && !desired.suspended
+            && (wanted.port, &wanted.options) == (given.port, &given.options)
+            && wanted.sets().all(|set| given.sets().any(|other| other == set))
     }
 
     /// Also `None` while every candidate waits for the holder to be restored.
@@ -122,6 +132,7 @@ impl CandidateIndex {
         bindings: &BTreeMap<ObjectKey, Binding>,
         provider_holders: Option<&Holders>,
         provider_stays: bool,
+        barred: &[ObjectKey],
     ) -> bool {
         let Some(names) = self.by_provider.get_mut(&key.provider) else { return false };
         let Some(candidates) = names.get_mut(&key.name) else { return false };
@@ -129,7 +140,7 @@ impl CandidateIndex {
         let contenders =
             entries.filter_map(|(id, candidate)| Some(Contender { binding: bindings.get(&id.binding)?, candidate }));
         let previous = candidates.desired.as_ref();
-        let (desired, losers) = precedence::choose(key, contenders, previous, provider_holders, provider_stays);
+        let (desired, losers) = precedence::choose(key, contenders, previous, provider_holders, provider_stays, barred);
 
         let changed = candidates.desired != desired;
         let count = self.record_set_counts.entry(key.provider.clone()).or_default();

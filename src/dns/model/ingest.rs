@@ -8,11 +8,13 @@ use super::{
     Binding, Changed, Inputs, Model, ModelChanges, RecordKey, RestoredProvider,
     admission::{recorded_rejection, status_is_current},
     holders::Holders,
-    services::service_key,
+    services::{SourceKey, SourceKind, chosen_addresses, source_key},
 };
 use crate::{
+    api::ServiceAddresses,
     dns::{
-        name::is_per_node,
+        name::is_template,
+        sources::children,
         views::{CachedBinding, Exposure, Namespace},
     },
     k8s::{cache::end_of_restore_grace, key::ObjectKey, view},
@@ -57,11 +59,19 @@ impl Model {
         for (key, namespace) in inputs.namespaces {
             self.set_namespace(key.name, namespace);
         }
-        for (key, service) in inputs.services {
-            self.services.set_service(key, service, |binding| self.jobs.queue_all_names(binding));
+        for (kind, changed) in [
+            (SourceKind::Service, inputs.services),
+            (SourceKind::Ingress, inputs.ingresses),
+            (SourceKind::Gateway, inputs.gateways),
+        ] {
+            for (object, service) in changed {
+                self.services.set(SourceKey { kind, object }, service, |binding| self.jobs.queue_all_names(binding));
+            }
         }
         for (key, slice) in inputs.slices {
-            self.services.set_slice(key, slice, |binding| self.jobs.queue_all_names(binding));
+            for service in self.services.set_slice(key, slice) {
+                self.queue_users_of_endpoints(&service);
+            }
         }
         for (key, node) in inputs.nodes {
             self.set_node(&key.name, node);
@@ -74,6 +84,16 @@ impl Model {
         let providers = self.restored_providers.values().map(|restored| restored.grace_ends);
         let first_binding = self.grace_timers.first().map(|(time, _)| *time);
         providers.chain(first_binding).chain(self.remeasure_at).min()
+    }
+
+    fn queue_users_of_endpoints(&mut self, service: &SourceKey) {
+        for key in self.services.users(service) {
+            let Some(binding) = self.bindings.get(key) else { continue };
+            let mut specs = binding.spec().into_iter().chain(binding.object.readable_spec());
+            if specs.any(|spec| self.services.uses_endpoints(service, spec)) {
+                self.jobs.queue_all_names(key);
+            }
+        }
     }
 
     fn fire_timers(&mut self) {
@@ -160,8 +180,14 @@ impl Model {
         // The status says who holds a name, which matters only where several bindings want the name.
         let is_contested = |key: &RecordKey| self.candidates.get(key).is_some_and(|all| all.entries.len() > 1);
         let precedence_fields = |object: &CachedBinding| {
-            (object.meta.deleting, object.readable_spec().map(|spec| (spec.shared, spec.suspend)))
+            let sharing = object.readable_spec().map(|spec| (spec.shared, spec.share_group.clone(), spec.suspend));
+            (object.meta.deleting, sharing)
         };
+        // Among several providers of a zone, the choice depends on where the binding holds its names.
+        let routing_changed = self.providers.have_choices()
+            && (old.status.held_names != new.status.held_names
+                || old.status.displaced_names != new.status.displaced_names
+                || children::is_from_external_dns(&old) != children::is_from_external_dns(&new));
         if is_new {
             self.jobs.queue_all_names(key);
         } else if is_recreated
@@ -171,7 +197,7 @@ impl Model {
             || (status_changed && binding.record_keys().any(is_contested))
         {
             self.jobs.queue_holder_check(key);
-        } else if spec_changed || (binding.is_suspended() && status_changed) {
+        } else if spec_changed || routing_changed || (binding.is_suspended() && status_changed) {
             self.jobs.queue_all_names(key);
         } else {
             return;
@@ -183,14 +209,14 @@ impl Model {
         self.index_services(key);
     }
 
-    /// Makes the binding a user of the Services that its present spec and its spec in force name.
+    /// Makes the binding a user of the objects that its present spec and its spec in force name.
     fn index_services(&mut self, key: &ObjectKey) {
         let Some(binding) = self.bindings.get_mut(key) else { return };
         let present_spec = if binding.is_gone { None } else { binding.object.readable_spec() };
         let specs = binding.spec().into_iter().chain(present_spec);
-        let services: BTreeSet<_> = specs.filter_map(|spec| service_key(key, spec)).collect();
-        let old_services = std::mem::replace(&mut binding.services, services.into_iter().collect());
-        self.services.replace_uses(key, &old_services, &binding.services);
+        let sources: BTreeSet<_> = specs.filter_map(|spec| source_key(key, spec)).collect();
+        let old_sources = std::mem::replace(&mut binding.sources, sources.into_iter().collect());
+        self.services.replace_uses(key, &old_sources, &binding.sources);
     }
 
     /// A namespace's labels decide which providers its bindings may use.
@@ -208,8 +234,11 @@ impl Model {
     fn set_node(&mut self, name: &Arc<str>, node: Option<Arc<view::Node>>) {
         self.nodes.set(name, node, |key, none_ready_changed| {
             let Some(spec) = self.bindings.get(key).and_then(Binding::spec) else { return };
-            // Of all Services, only a NodePort Service is reached at the addresses of nodes.
-            if let Some(service) = service_key(key, spec)
+            if chosen_addresses(spec) == Some(ServiceAddresses::EndpointNodes) {
+                return self.jobs.queue_all_names(key);
+            }
+            // Otherwise only a NodePort Service is reached at the addresses of nodes.
+            if let Some(service) = source_key(key, spec)
                 && !matches!(self.services.exposure(&service), Some(Exposure::NodePort { .. }))
             {
                 return;
@@ -217,8 +246,8 @@ impl Model {
             let job = self.jobs.queue(key);
             job.plain_names = true;
             job.all_names |= none_ready_changed;
-            if !job.all_names && spec.names.iter().any(|spec_name| is_per_node(spec_name)) {
-                job.nodes.insert(name.clone());
+            if !job.all_names && spec.names.iter().any(|spec_name| is_template(spec_name)) {
+                job.members.insert(name.clone());
             }
         });
     }

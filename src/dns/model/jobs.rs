@@ -10,28 +10,28 @@ use crate::{k8s::key::ObjectKey, util::round_robin::RoundRobin};
 /// What is left to do for one binding. A large binding takes several turns.
 #[derive(Default)]
 pub struct Job {
-    /// Any name may have changed. The next turn expands this into `plain_names` and `nodes`.
+    /// Any name may have changed. The next turn expands this into `plain_names` and `members`.
     pub all_names: bool,
     /// The plain names are still to be resolved.
     pub plain_names: bool,
-    /// The nodes whose per-node names are still to be resolved.
-    pub nodes: BTreeSet<Arc<str>>,
+    /// The members whose per-member names are still to be resolved.
+    pub members: BTreeSet<Arc<str>>,
     /// The holder of a name may have changed even where the binding's candidate has not.
     pub check_holders: bool,
     /// The job has begun to suspend the binding, so the binding's candidates are no longer what was published.
     pub is_suspending: bool,
-    /// The last node that was done. Going on from there gives every node its turn, however often the binding changes.
+    /// The last member that was done. Going on from there gives every member its turn, however often the binding changes.
     cursor: Arc<str>,
 }
 
 impl Job {
-    pub fn next_node(&mut self) -> Option<Arc<str>> {
-        self.cursor = self.nodes.range(self.cursor.clone()..).next().or(self.nodes.first())?.clone();
-        self.nodes.take(&self.cursor)
+    pub fn next_member(&mut self) -> Option<Arc<str>> {
+        self.cursor = self.members.range(self.cursor.clone()..).next().or(self.members.first())?.clone();
+        self.members.take(&self.cursor)
     }
 
     pub fn is_done(&self) -> bool {
-        !self.all_names && !self.plain_names && self.nodes.is_empty()
+        !self.all_names && !self.plain_names && self.members.is_empty()
     }
 }
 

@@ -11,8 +11,10 @@
 //!
 //! Some terms:
 //!
-//! - A *plain name* is a name of a spec as it is written. A *per-node name* is made from a template with `{node}`.
-//! - Several bindings may want one name. Its *holder* is the binding that gets it, and the others have a conflict.
+//! - A *plain name* is a name of a spec as it is written. A *per-member name* is made from a template such as
+//!   `{node}.example.com`. A member is a node, or an endpoint of a headless Service.
+//! - Several bindings may want one name. Its *holder* is the binding that gets it, and the others have a conflict
+//!   unless they get their records all the same.
 //! - A binding is *suspended* while its published records must stay as they are: by `spec.suspend`, or because its
 //!   spec or its source cannot be read.
 //! - For the *grace period* of ten minutes after its creation, an object may be part of a restore from a backup, whose
@@ -21,10 +23,13 @@
 mod admission;
 mod binding;
 mod candidates;
+mod delegation;
+mod fixed;
 mod hash_ring;
 pub mod holders;
 mod ingest;
 mod jobs;
+mod members;
 mod nodes;
 mod precedence;
 mod providers;
@@ -32,8 +37,10 @@ mod query;
 mod quota;
 mod refresh;
 mod resolve;
+mod routing;
 pub mod seniority;
 mod services;
+mod shape;
 mod size;
 mod source;
 mod step;
@@ -49,6 +56,7 @@ use std::{
 pub use admission::{last_admitted_spec, status_admits_spec, status_is_current};
 pub use binding::Binding;
 use candidates::CandidateIndex;
+pub use fixed::parse_records;
 use holders::Holders;
 use jobs::JobQueue;
 use k8s_openapi::jiff::Timestamp;
@@ -113,6 +121,8 @@ pub struct Inputs {
     pub bindings: Changed<CachedBinding>,
     pub namespaces: Changed<Namespace>,
     pub services: Changed<Service>,
+    pub ingresses: Changed<Service>,
+    pub gateways: Changed<Service>,
     pub slices: Changed<EndpointSlice>,
     pub nodes: Changed<view::Node>,
 }
@@ -154,6 +164,10 @@ pub struct Model {
     restored_providers: HashMap<Arc<str>, RestoredProvider>,
     /// When each binding that waits for the rest of a restore stops waiting.
     grace_timers: BTreeSet<(Timestamp, ObjectKey)>,
+    /// The names at which bindings have NS records.
+    delegations: BTreeSet<RecordKey>,
+    /// The bindings whose NS records at a name would hide another namespace's names.
+    barred_delegations: BTreeMap<RecordKey, Vec<ObjectKey>>,
     /// When the bindings that exceed a limit are measured again.
     remeasure_at: Option<Timestamp>,
 }

@@ -11,7 +11,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelecto
 use super::hash_ring::HashRing;
 use crate::{
     api::{AddressType, DnsSource},
-    dns::hash::stable_hash,
+    dns::{hash::stable_hash, views::is_routable},
     k8s::{key::ObjectKey, selector::Selector, view::Node},
     util::multimap::MultiMap,
 };
@@ -25,6 +25,7 @@ pub struct NodeSelection {
     id: GroupId,
     filter: NodeFilter,
     address_type: AddressType,
+    excludes_cordoned: bool,
     /// The hash of a label or a name that every matching node must have. With it, a changed node is matched against
     /// only a few groups.
     index_key: Option<u64>,
@@ -54,19 +55,30 @@ fn required_label(selector: &LabelSelector) -> Option<(&String, &String)> {
 }
 
 impl NodeSelection {
-    /// The nodes that a source may need. `None` for fixed targets. The error says why the source is invalid.
+    /// The nodes that a source may need. `None` if it never needs any. The error says why the source is invalid.
     pub fn of(source: &DnsSource) -> Option<Result<Self, String>> {
         if let Some(nodes) = &source.nodes {
             Some(Self::by_labels(nodes.selector.as_ref(), nodes.address_type))
         } else if let Some(service) = &source.service {
-            Some(Self::by_labels(service.node_selector.as_ref(), service.address_type))
+            let selection = Self::by_labels(service.node_selector.as_ref(), service.address_type);
+            Some(if service.exclude_cordoned { selection.map(Self::without_cordoned) } else { selection })
         } else {
             source.alias.as_deref().map(Self::by_alias)
         }
     }
 
     fn new(filter: NodeFilter, address_type: AddressType, index_key: Option<u64>) -> Self {
-        Self { id: format!("{filter:?} {address_type:?}").into(), filter, address_type, index_key }
+        Self {
+            id: format!("{filter:?} {address_type:?}").into(),
+            filter,
+            address_type,
+            excludes_cordoned: false,
+            index_key,
+        }
+    }
+
+    fn without_cordoned(self) -> Self {
+        Self { id: format!("{} uncordoned", self.id).into(), excludes_cordoned: true, ..self }
     }
 
     fn by_labels(selector: Option<&LabelSelector>, address_type: AddressType) -> Result<Self, String> {
@@ -99,22 +111,34 @@ impl NodeSelection {
             NodeFilter::Role(role) => kops_role(node).eq_ignore_ascii_case(role),
             NodeFilter::Name(name) => *node.name == **name,
         };
+        let matches = matches && !(self.excludes_cordoned && node.cordoned);
         let created = node.created.as_second().try_into().unwrap_or(0);
         matches.then(|| Member { ready: node.ready && !node.deleting, created, addresses: self.addresses(node) })
     }
 
     fn addresses(&self, node: &Node) -> Vec<IpAddr> {
-        let (internal, external) = (&node.internal_ips, &node.external_ips);
+        let (internal, external) = (usable(&node.internal_ips), usable(&node.external_ips));
         match self.address_type {
             // kops counts a single node's IPv6 addresses as external too.
             AddressType::External if self.node_name().is_some() => {
                 external.iter().chain(internal.iter().filter(|address| address.is_ipv6())).copied().collect()
             }
-            AddressType::External => external.clone(),
-            AddressType::ExternalThenInternal if !external.is_empty() => external.clone(),
-            AddressType::Internal | AddressType::ExternalThenInternal => internal.clone(),
+            AddressType::External => external,
+            AddressType::ExternalThenInternal if !external.is_empty() => external,
+            AddressType::Internal | AddressType::ExternalThenInternal => internal,
         }
     }
+}
+
+/// Leaves out what no client can connect to. A loopback address counts only on a node that has no other, as in a
+/// cluster on a developer's machine.
+fn usable(addresses: &[IpAddr]) -> Vec<IpAddr> {
+    let mut usable = addresses.to_vec();
+    usable.retain(is_routable);
+    if !usable.iter().all(IpAddr::is_loopback) {
+        usable.retain(|address| !address.is_loopback());
+    }
+    usable
 }
 
 /// A node's one role, as kops works it out.

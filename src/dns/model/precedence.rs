@@ -1,13 +1,15 @@
-//! Chooses the holder of a name that several bindings want, and joins the records of shared bindings.
+//! Chooses the holder of a name that several bindings want, and joins the records that can stand together.
 //!
 //! The binding whose status says that it holds the name keeps it. Among equals, the oldest binding wins. Only the
 //! objects decide this, so all replicas agree, before and after a restart.
 
 use std::sync::Arc;
 
-use super::{Binding, DesiredRecords, RecordKey, hash_ring::HashRing, holders::Holders};
+use super::{
+    Binding, DesiredRecords, ProviderConfig, RecordKey, fixed::MAX_RECORD_BYTES, hash_ring::HashRing, holders::Holders,
+};
 use crate::{
-    api::reasons::dns::DnsReason,
+    api::{PublishedRecord, reasons::dns::DnsReason},
     dns::{
         name::Name,
         records::{Records, Value},
@@ -25,9 +27,31 @@ pub struct Candidate {
     pub address_limit: u32,
     /// The limit has left some addresses out.
     pub is_capped: bool,
+    /// No other record can stand beside these, as with a CNAME or a delegation.
+    pub is_exclusive: bool,
 }
 
 impl Candidate {
+    pub fn new(
+        provider: &ProviderConfig,
+        name: &Name,
+        records: Records,
+        held_name: Arc<str>,
+        address_limit: u32,
+        is_capped: bool,
+    ) -> Self {
+        // At the apex a host name is an alias, which the provider turns into addresses.
+        let is_cname = matches!(records.values[..], [Value::Host(_)]) && !provider.zones.contains(name);
+        let is_exclusive = is_cname || records.is_delegation();
+        Self { records: Arc::new(records), held_name, address_limit, is_capped, is_exclusive }
+    }
+
+    /// Whether it has only records such as TXT and MX, which can be added to those of any other binding.
+    fn is_addition(&self) -> bool {
+        let values = &self.records.values;
+        !self.is_exclusive && values.first().is_some_and(|value| !value.type_().is_whole_set())
+    }
+
     /// The name or template of the spec that the candidate comes from.
     pub fn spec_name(&self) -> &str {
         self.held_name.split_once('/').map_or(&self.held_name, |(_, spec_name)| spec_name)
@@ -66,9 +90,13 @@ impl<'a> Contender<'a> {
     fn evidence(self, RecordKey { provider, name }: &RecordKey) -> Evidence {
         let status = self.binding.effective_status();
         let conflict = DnsReason::Conflict.as_str();
+        // Wanting the same records as the holder gives no right to the name.
+        let lists_name = |record: &PublishedRecord| {
+            *record.name == **name && *record.provider == **provider && !record.held_by_other
+        };
         if status.problems.iter().any(|problem| *problem.name == **name && problem.reason == conflict) {
             Evidence::None
-        } else if status.records.iter().any(|record| *record.name == **name && *record.provider == **provider)
+        } else if status.records.iter().any(lists_name)
             || status.held_names.iter().any(|held_name| held_name.split_once('/') == Some((provider, name)))
         {
             Evidence::ByName
@@ -104,19 +132,23 @@ impl<'a> Contender<'a> {
 }
 
 /// Returns the desired records of a name, and the sorted bindings that do not get the name. `provider_holders` are
-/// those of a restored provider, and `provider_stays` is false if the provider is gone or is being deleted.
+/// those of a restored provider, and `provider_stays` is false if the provider is gone or is being deleted. The
+/// bindings in `barred` have to wait.
 pub fn choose<'a>(
     key: &RecordKey,
     contenders: impl Iterator<Item = Contender<'a>>,
     previous: Option<&DesiredRecords>,
     provider_holders: Option<&'a Holders>,
     provider_stays: bool,
+    barred: &[ObjectKey],
 ) -> (Option<DesiredRecords>, Vec<ObjectKey>) {
     let (mut deleted, mut waiting, mut eligible) = (Vec::new(), Vec::new(), Vec::new());
     for contender in contenders {
         if contender.binding.is_deleted() {
             deleted.push(contender);
-        } else if provider_stays && contender.awaited_holder(key, provider_holders).is_some() {
+        } else if provider_stays
+            && (contender.awaited_holder(key, provider_holders).is_some() || barred.contains(contender.key()))
+        {
             waiting.push(contender);
         } else {
             eligible.push(contender);
@@ -145,31 +177,80 @@ fn choose_among(
 ) -> (Option<DesiredRecords>, Vec<ObjectKey>) {
     contenders.sort_by_cached_key(|contender| (contender.evidence(key), contender.binding.object.meta.created));
     let Some((&holder, others)) = contenders.split_first() else { return (None, Vec::new()) };
-    let (mut joined, mut losers) = (vec![holder], Vec::new());
-    // The first contender that has values decides what the others must match.
-    let mut first_values = &holder.candidate.records.values;
+    let (mut group, mut losers) = (Group::default(), Vec::new());
+    group.push(holder);
     for &other in others.iter().filter(|other| other.key() != holder.key()) {
-        let values = &other.candidate.records.values;
-        let may_share =
-            holder.binding.is_shared() && other.binding.is_shared() && holder.key().namespace == other.key().namespace;
-        if may_share && can_join(first_values, values) {
-            joined.push(other);
-            if first_values.is_empty() {
-                first_values = values;
-            }
+        if holder.key().namespace == other.key().namespace && group.admits(other) {
+            group.push(other);
         } else {
             losers.push(other.key().clone());
         }
     }
+    let joined = group.members;
     // The name is suspended only if every binding that shares it is.
     let is_suspended = |one: &Contender| one.binding.is_suspended() || (may_be_restored && one.awaits_first_value());
     let first_active = joined.iter().find(|contender| !is_suspended(contender));
     let records = if joined.len() == 1 {
         holder.candidate.records.clone()
     } else {
-        Arc::new(join(&key.name, first_active.unwrap_or(&holder).candidate, &joined))
+        // The settings of the addresses matter more than those of a TXT record beside them.
+        let mut ranked = joined.clone();
+        ranked.sort_by_key(|one| {
+            (one.candidate.is_addition(), one.candidate.records.values.is_empty(), is_suspended(one))
+        });
+        Arc::new(join(&key.name, &ranked))
     };
     (Some(holder.desired(records, first_active.is_none())), losers)
+}
+
+/// The bindings of one namespace that get a name together.
+#[derive(Default)]
+struct Group<'a> {
+    members: Vec<Contender<'a>>,
+    /// The member that the others must match. It is no mere addition, and has values if any such member has.
+    main: Option<Contender<'a>>,
+    /// The first share group that a member has.
+    share_group: &'a str,
+    has_additions: bool,
+    /// The size of the values that no limit on addresses applies to.
+    bytes: usize,
+}
+
+fn unlimited_bytes(candidate: &Candidate) -> usize {
+    candidate.records.values.iter().filter(|value| !value.type_().is_whole_set()).map(Value::bytes).sum()
+}
+
+impl<'a> Group<'a> {
+    fn push(&mut self, contender: Contender<'a>) {
+        if contender.candidate.is_addition() {
+            self.has_additions = true;
+        } else if self.main.is_none_or(|main| main.candidate.records.values.is_empty()) {
+            self.main = Some(contender);
+        }
+        if self.share_group.is_empty() {
+            self.share_group = contender.binding.share_group();
+        }
+        self.bytes += unlimited_bytes(contender.candidate);
+        self.members.push(contender);
+    }
+
+    fn admits(&self, other: Contender) -> bool {
+        if self.bytes + unlimited_bytes(other.candidate) > MAX_RECORD_BYTES {
+            return false;
+        }
+        if other.candidate.is_addition() {
+            return self.main.is_none_or(|main| !main.candidate.is_exclusive);
+        }
+        if self.has_additions && other.candidate.is_exclusive {
+            return false;
+        }
+        let Some(main) = self.main else { return true };
+        let groups = [self.share_group, other.binding.share_group()];
+        main.binding.is_shared()
+            && other.binding.is_shared()
+            && (groups[0] == groups[1] || groups.contains(&""))
+            && can_join(&main.candidate.records.values, &other.candidate.records.values)
+    }
 }
 
 /// Addresses can be joined with any addresses, but a host name or an SRV record only with an equal one.
@@ -180,13 +261,18 @@ fn can_join(values: &[Value], others: &[Value]) -> bool {
     }
 }
 
-/// Joins the values of all contenders. The TTL, the limit, the port and the tags come from `base`.
-fn join(name: &Name, base: &Candidate, contenders: &[Contender]) -> Records {
+/// Joins the values of all contenders. The limit, the port and the options come from the first, and the TTL from the
+/// first that has values.
+fn join(name: &Name, contenders: &[Contender]) -> Records {
+    let base = contenders[0].candidate;
+    let with_values = contenders.iter().map(|one| one.candidate).find(|one| !one.records.values.is_empty());
     let values = || contenders.iter().flat_map(|contender| &contender.candidate.records.values);
     let ring: HashRing = values().filter_map(Value::address).collect();
     let (addresses, _) = ring.subset(name, base.address_limit as usize);
     let other_values = values().filter(|value| value.address().is_none()).cloned();
-    let joined =
-        Records::new(base.records.ttl, addresses.into_iter().map(Value::Address).chain(other_values).collect());
-    Records { port: base.records.port, tags: base.records.tags.clone(), ..joined }
+    let joined = Records::new(
+        with_values.unwrap_or(base).records.ttl,
+        addresses.into_iter().map(Value::Address).chain(other_values).collect(),
+    );
+    Records { port: base.records.port, options: base.records.options.clone(), ..joined }
 }

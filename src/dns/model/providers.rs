@@ -1,12 +1,12 @@
-//! The DnsProviders that the model knows, and which of them a name is routed to.
+//! The DnsProviders that the model knows.
 
 use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
 use super::seniority;
 pub use crate::dns::providers::{ProviderConfig, type_name};
 use crate::{
-    api::{BuiltinProvider, DnsProviderSpec, reasons::dns::DnsReason},
-    dns::{name::Name, records::ProviderError},
+    api::{BuiltinProvider, DnsProviderSpec},
+    dns::name::Name,
     k8s::view,
 };
 
@@ -54,7 +54,7 @@ impl Providers {
 
     fn insert(&mut self, mut provider: ProviderConfig) -> bool {
         if let Some(previous) = self.get(&provider.name) {
-            if previous.is_same(&provider) {
+            if **previous == provider {
                 return false;
             }
             let earlier_zones = previous.zones.iter().chain(&previous.former_zones);
@@ -64,16 +64,9 @@ impl Providers {
         true
     }
 
-    /// The provider with the longest zone that contains `name`. A tie goes to a provider that is not being deleted,
-    /// and then to the oldest. A provider in dry run comes last, so that creating it takes no name from another.
-    fn best(&self, name: &Name, is_eligible: impl Fn(&ProviderConfig) -> bool) -> Option<&Arc<ProviderConfig>> {
-        self.iter()
-            .filter(|provider| is_eligible(provider))
-            .filter_map(|provider| Some((provider, name.zone_among(&provider.zones)?)))
-            .min_by_key(|(provider, zone)| {
-                (provider.spec.dry_run, Reverse(zone.len()), provider.deleting, provider.created)
-            })
-            .map(|(provider, _)| provider)
+    /// Whether the provider that a name goes to can depend on more than the name.
+    pub fn have_choices(&self) -> bool {
+        self.iter().any(|provider| provider.sources.is_some() || self.shares_a_zone(&provider.name))
     }
 
     /// Whether another DnsProvider has a zone in common with the named one, in which case their ages matter.
@@ -85,36 +78,12 @@ impl Providers {
 
     /// The provider whose records the built-in server uses to answer for `name`.
     pub fn serving(&self, name: &Name) -> Option<&Arc<ProviderConfig>> {
-        self.best(name, is_served)
+        let served = self.iter().filter(|provider| provider.is_served());
+        let with_zone = served.filter_map(|provider| Some((provider, name.zone_among(&provider.zones)?)));
+        let best = with_zone.min_by_key(|(provider, zone)| {
+            let is_default = *provider.name == *DEFAULT_PROVIDER;
+            (Reverse(zone.len()), provider.deleting, is_default, Reverse(provider.priority()), provider.created)
+        });
+        best.map(|(provider, _)| provider)
     }
-
-    /// The provider that `name` is published to. `requested` is the binding's `spec.provider`.
-    pub fn route(&self, name: &Name, requested: Option<&str>) -> Result<&Arc<ProviderConfig>, ProviderError> {
-        let no_provider = |message: String| ProviderError::new(DnsReason::NoProvider, message);
-        let requested = requested.unwrap_or_default().trim();
-        if requested.is_empty() {
-            let message = "No DnsProvider has a zone for this name. Add one, or fix the name.";
-            return self.best(name, |_| true).ok_or_else(|| no_provider(message.into()));
-        }
-        let Some(provider) = self.get(requested) else {
-            let remedy = "Create it, or fix spec.provider.";
-            return Err(no_provider(format!("DnsProvider {requested} does not exist or is invalid. {remedy}")));
-        };
-        if name.zone_among(&provider.zones).is_none() {
-            let remedy = "Add the zone, or fix the name.";
-            return Err(no_provider(format!("DnsProvider {requested} has no zone for this name. {remedy}")));
-        }
-        if is_served(provider)
-            && let Some(ProviderConfig { name: other, .. }) = self.serving(name).map(Arc::as_ref)
-            && *other != provider.name
-        {
-            let message = format!("The built-in server answers for this name from {other}. Use that provider.");
-            return Err(no_provider(message));
-        }
-        Ok(provider)
-    }
-}
-
-fn is_served(provider: &ProviderConfig) -> bool {
-    provider.is_builtin() && !provider.spec.dry_run
 }

@@ -46,10 +46,12 @@ impl Model {
             })
     }
 
-    /// Why a binding does not get a name that it wants. `None` if it gets the name.
+    /// Why a binding does not get the records that it wants at a name. `None` if it gets them, from whichever binding.
     pub fn conflict(&self, binding: &ObjectKey, key: &RecordKey) -> Option<ProviderError> {
-        let candidates = self.candidates.get(key).filter(|candidates| candidates.has_lost(binding))?;
-        let message = if let Some(holder) = candidates.holder() {
+        let candidates = self.candidates.get(key).filter(|all| all.has_lost(binding) && !all.is_granted(binding))?;
+        let message = if self.barred_delegations.get(key).is_some_and(|barred| barred.contains(binding)) {
+            "These NS records would hide a name that another namespace holds. Delegate another name.".into()
+        } else if let Some(holder) = candidates.holder() {
             format!("DnsBinding {holder} holds this name. Choose another name, or remove it from that binding.")
         } else {
             let holder = self.contender(binding, key)?.awaited_holder(key, self.restored_holders(&key.provider))?;
@@ -92,7 +94,7 @@ impl Model {
         self.restored_providers.get(provider).map(|restored| &restored.holders)
     }
 
-    fn contender(&self, binding: &ObjectKey, key: &RecordKey) -> Option<Contender<'_>> {
+    pub(super) fn contender(&self, binding: &ObjectKey, key: &RecordKey) -> Option<Contender<'_>> {
         Some(Contender { binding: self.bindings.get(binding)?, candidate: self.candidates.get(key)?.of(binding)? })
     }
 }

@@ -105,11 +105,11 @@ impl Quota {
         let of_namespace = |max, unit, setting| Limit { max, unit, scope: "its namespace", setting };
         let of_cluster = |max: u32, unit| Limit { max: max.into(), unit, scope: "the cluster", setting: unit };
         // Selected nodes have no setting of their own. Their limit rises with the limit on values, but never falls.
-        let max_nodes =
+        let max_members =
             u64::from(limits.values_per_namespace.max(DnsLimits::VALUES_PER_NAMESPACE)) / VALUES_PER_SELECTED_NODE;
         let names = of_namespace(limits.names_per_namespace.into(), "names", "namesPerNamespace");
         let values = of_namespace(limits.values_per_namespace.into(), "values", "valuesPerNamespace");
-        let nodes = of_namespace(max_nodes, "nodes under different selectors", "valuesPerNamespace");
+        let nodes = of_namespace(max_members, "nodes under different selectors", "valuesPerNamespace");
         let checks = [
             (namespace.names, growth.names, names),
             (namespace.values, growth.values, values),

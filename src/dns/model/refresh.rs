@@ -11,6 +11,7 @@ use super::{
     binding::NameGroup,
     candidates::CandidateId,
     jobs::Job,
+    members::Members,
     resolve::{self, ResolvedNames, Resolver},
     suspend,
 };
@@ -24,7 +25,7 @@ struct Turn {
     /// The name groups that the turn got to, keyed as in the binding.
     groups: BTreeMap<Option<Arc<str>>, ResolvedNames>,
     publishes_unready_nodes: bool,
-    has_too_many_nodes: bool,
+    has_too_many_members: bool,
     cost: usize,
 }
 
@@ -62,13 +63,13 @@ impl Model {
         let turn = self.resolve_turn(binding, job, max_cost);
         let Some(binding) = self.bindings.get_mut(key) else { return turn.cost };
         binding.publishes_unready_nodes = turn.publishes_unready_nodes;
-        binding.has_too_many_nodes = turn.has_too_many_nodes;
+        binding.has_too_many_members = turn.has_too_many_members;
         let mut candidates = turn.groups.values().flat_map(|resolved| resolved.candidates.values());
         if candidates.any(|candidate| binding.awaits_first_value(&candidate.records)) {
             self.grace_timers.insert((end_of_restore_grace(binding.object.meta.created), key.clone()));
         }
-        for (node, resolved) in turn.groups {
-            self.store_names(CandidateId { binding: key.clone(), node }, resolved, job.check_holders, delta);
+        for (member, resolved) in turn.groups {
+            self.store_names(CandidateId { binding: key.clone(), member }, resolved, job.check_holders, delta);
         }
         turn.cost
     }
@@ -76,63 +77,65 @@ impl Model {
     /// Resolves the next name groups of a job, and takes them off the job.
     fn resolve_turn(&self, binding: &Binding, job: &mut Job, max_cost: usize) -> Turn {
         let resolver = binding.spec().map(|spec| Resolver::new(self, binding, spec));
-        let node_group = resolver.as_ref().and_then(Resolver::group_for_per_node_names);
-        let max_nodes = resolver.as_ref().map_or(0, |resolver| resolver.max_nodes);
-        // With too many nodes the oldest get the names, so that a node that joins takes none away.
-        let oldest_nodes: Option<BTreeSet<_>> = node_group
-            .filter(|group| group.members.len() > max_nodes)
-            .map(|group| group.oldest(max_nodes).into_iter().collect());
-        let has_too_many_nodes = oldest_nodes.is_some();
-        let gets_names = |node: &Arc<str>| match &oldest_nodes {
-            Some(oldest) => oldest.contains(node),
-            None => node_group.is_some_and(|group| group.members.contains_key(node)),
+        let members = resolver.as_ref().and_then(Resolver::members);
+        let max_members = resolver.as_ref().map_or(0, |resolver| resolver.max_members);
+        // With too many members the oldest get the names, so that a member that joins takes none away.
+        let oldest_members: Option<BTreeSet<_>> = members
+            .filter(|members| members.count() > max_members)
+            .map(|members| members.oldest(max_members).into_iter().collect());
+        let has_too_many_members = oldest_members.is_some();
+        let gets_names = |member: &Arc<str>| match &oldest_members {
+            Some(oldest) => oldest.contains(member),
+            None => members.is_some_and(|members| members.contains(member)),
         };
 
-        // With too many nodes, a change to one node can give names to another or take them away.
+        // With too many members, a change to one member can give names to another or take them away.
         let all_names = std::mem::take(&mut job.all_names);
-        if all_names || has_too_many_nodes || binding.has_too_many_nodes {
-            let members = node_group.iter().flat_map(|group| group.members.keys());
-            let lacks_names = |node: &Arc<str>| !binding.name_groups.contains_key(&Some(node.clone()));
-            job.nodes.extend(members.filter(|node| gets_names(node) && (all_names || lacks_names(node))).cloned());
-            let nodes_with_names = binding.name_groups.keys().flatten();
-            job.nodes.extend(nodes_with_names.filter(|node| all_names || !gets_names(node)).cloned());
+        if all_names || has_too_many_members || binding.has_too_many_members {
+            let members = members.into_iter().flat_map(Members::names);
+            let lacks_names = |member: &Arc<str>| !binding.name_groups.contains_key(&Some(member.clone()));
+            job.members
+                .extend(members.filter(|member| gets_names(member) && (all_names || lacks_names(member))).cloned());
+            let members_with_names = binding.name_groups.keys().flatten();
+            job.members.extend(members_with_names.filter(|member| all_names || !gets_names(member)).cloned());
         }
         job.plain_names |= all_names;
 
         job.is_suspending = binding.is_suspended() && !binding.is_gone;
         let (mut groups, mut cost) = (BTreeMap::new(), 1);
         while cost <= max_cost {
-            // While a binding is suspended, its plain group has the records of its per-node names too. So that no
+            // While a binding is suspended, its plain group has the records of its per-member names too. So that no
             // record is ever missing, that group is resolved first when suspending, and last otherwise.
-            let node = if job.is_suspending && job.plain_names { None } else { job.next_node() };
-            if node.is_none() && !std::mem::take(&mut job.plain_names) {
+            let member = if job.is_suspending && job.plain_names { None } else { job.next_member() };
+            if member.is_none() && !std::mem::take(&mut job.plain_names) {
                 break;
             }
-            let mut resolved = match (&resolver, &node) {
-                (Some(resolver), Some(node)) if gets_names(node) => resolver.resolve(Some(node)),
+            let mut resolved = match (&resolver, &member) {
+                (Some(resolver), Some(member)) if gets_names(member) => resolver.resolve(Some(member)),
                 (Some(resolver), None) => resolver.resolve(None),
                 _ => ResolvedNames::default(),
             };
-            if node.is_none() && has_too_many_nodes && binding.rejection.is_none() {
-                resolved.problems.push(("{node}".into(), resolve::too_many_names()));
+            if member.is_none() && has_too_many_members && binding.rejection.is_none() {
+                let placeholder = if matches!(members, Some(Members::Pods(_))) { "{pod}" } else { "{node}" };
+                resolved.problems.push((placeholder.into(), resolve::too_many_names()));
             }
-            let old_names = binding.name_groups.get(&node).map_or(0, |group| group.keys.len());
+            let old_names = binding.name_groups.get(&member).map_or(0, |group| group.keys.len());
             let new_names = resolved.candidates.len() + resolved.problems.len();
             let values: usize = resolved.candidates.values().map(|candidate| candidate.records.values.len()).sum();
             cost += 1 + old_names.max(new_names) + values / VALUES_PER_NAME;
-            groups.insert(node, resolved);
+            groups.insert(member, resolved);
         }
         if job.is_suspending {
             suspend::keep_published_records(self, binding, &mut groups);
         }
         let publishes_unready_nodes = resolver.as_ref().is_some_and(Resolver::publishes_unready_nodes);
-        Turn { groups, publishes_unready_nodes, has_too_many_nodes, cost }
+        Turn { groups, publishes_unready_nodes, has_too_many_members, cost }
     }
 
     /// Replaces one name group of a binding, and marks the names whose holder must be chosen again.
     fn store_names(&mut self, id: CandidateId, resolved: ResolvedNames, check_holders: bool, delta: &mut ModelChanges) {
         let Some(binding) = self.bindings.get_mut(&id.binding) else { return };
-        let old = binding.name_groups.remove(&id.node).unwrap_or_default();
+        let old = binding.name_groups.remove(&id.member).unwrap_or_default();
         if old.problems != resolved.problems {
             delta.bindings.insert(id.binding.clone());
         }
@@ -154,7 +157,7 @@ impl Model {
         }
         let is_empty = new.keys.is_empty() && new.problems.is_empty();
         if !is_empty && let Some(binding) = self.bindings.get_mut(&id.binding) {
-            binding.name_groups.insert(id.node, new);
+            binding.name_groups.insert(id.member, new);
         }
     }
 }

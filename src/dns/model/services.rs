@@ -1,4 +1,4 @@
-//! Services and their EndpointSlices, indexed by the bindings that use them.
+//! Services with their EndpointSlices, Ingresses and Gateways, indexed by the bindings that use them.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -6,59 +6,95 @@ use std::{
 };
 
 use crate::{
-    api::DnsBindingSpec,
+    api::{DnsBindingSpec, DnsSource, ServiceAddresses},
     dns::views::{EndpointSlice, Exposure, Service},
     k8s::key::ObjectKey,
     util::multimap::MultiMap,
 };
 
-/// The Service that is the source of a binding's spec, if any.
-pub fn service_key(binding: &ObjectKey, spec: &DnsBindingSpec) -> Option<ObjectKey> {
-    Some(ObjectKey::new(binding.namespace.clone(), spec.source.service.as_ref()?.name.trim()))
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum SourceKind {
+    Service,
+    Ingress,
+    Gateway,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SourceKey {
+    pub kind: SourceKind,
+    pub object: ObjectKey,
+}
+
+/// The object that is the source of a binding's spec, if any.
+pub fn source_key(binding: &ObjectKey, spec: &DnsBindingSpec) -> Option<SourceKey> {
+    let (kind, name) = match &spec.source {
+        DnsSource { service: Some(service), .. } => (SourceKind::Service, &service.name),
+        DnsSource { ingress: Some(ingress), .. } => (SourceKind::Ingress, &ingress.name),
+        DnsSource { gateway: Some(gateway), .. } => (SourceKind::Gateway, &gateway.name),
+        _ => return None,
+    };
+    Some(SourceKey { kind, object: ObjectKey::new(binding.namespace.clone(), name.trim()) })
+}
+
+/// `None` unless the spec chooses other addresses than its Service's type implies.
+pub fn chosen_addresses(spec: &DnsBindingSpec) -> Option<ServiceAddresses> {
+    spec.source.service.as_ref()?.addresses
 }
 
 #[derive(Default)]
 pub struct ServiceIndex {
-    services: HashMap<ObjectKey, Arc<Service>>,
+    services: HashMap<SourceKey, Arc<Service>>,
     /// By Service, and then by the slice's own name.
     slices: HashMap<ObjectKey, BTreeMap<Arc<str>, Arc<EndpointSlice>>>,
     service_of_slice: HashMap<ObjectKey, ObjectKey>,
-    /// The bindings that use each Service.
-    users: MultiMap<ObjectKey, ObjectKey>,
+    /// The bindings that use each object.
+    users: MultiMap<SourceKey, ObjectKey>,
 }
 
 impl ServiceIndex {
-    pub fn get(&self, service: &ObjectKey) -> Option<&Service> {
-        self.services.get(service).map(Arc::as_ref)
+    pub fn get(&self, source: &SourceKey) -> Option<&Service> {
+        self.services.get(source).map(Arc::as_ref)
     }
 
-    pub fn exposure(&self, service: &ObjectKey) -> Option<&Exposure> {
-        Some(&self.get(service)?.exposure)
+    pub fn exposure(&self, source: &SourceKey) -> Option<&Exposure> {
+        Some(&self.get(source)?.exposure)
     }
 
-    pub fn slices(&self, service: &ObjectKey) -> impl Iterator<Item = &EndpointSlice> + use<'_> {
-        self.slices.get(service).into_iter().flat_map(|slices| slices.values().map(Arc::as_ref))
+    pub fn slices(&self, source: &SourceKey) -> impl Iterator<Item = &EndpointSlice> + use<'_> {
+        let slices = self.slices.get(&source.object).filter(|_| source.kind == SourceKind::Service);
+        slices.into_iter().flat_map(|slices| slices.values().map(Arc::as_ref))
     }
 
-    /// Whether the Service, or an EndpointSlice that its addresses depend on, is cached only as a stub.
-    pub fn has_stub(&self, service: &ObjectKey) -> bool {
-        self.exposure(service).is_some_and(|exposure| {
-            *exposure == Exposure::Stub
-                || (exposure.uses_endpoints() && self.slices(service).any(|slice| slice.is_stub))
-        })
-    }
-
-    pub fn replace_uses(&mut self, binding: &ObjectKey, old_services: &[ObjectKey], new_services: &[ObjectKey]) {
-        for service in old_services {
-            self.users.remove(service, binding);
-        }
-        for service in new_services {
-            self.users.insert(service.clone(), binding.clone());
+    /// Whether the addresses of a spec with this source depend on EndpointSlices.
+    pub fn uses_endpoints(&self, source: &SourceKey, spec: &DnsBindingSpec) -> bool {
+        match chosen_addresses(spec) {
+            Some(addresses) => addresses != ServiceAddresses::ExternalIPs,
+            None => self.exposure(source).is_some_and(Exposure::uses_endpoints),
         }
     }
 
-    /// Calls `affected` for each binding that uses the Service.
-    pub fn set_service(&mut self, key: ObjectKey, service: Option<Arc<Service>>, affected: impl FnMut(&ObjectKey)) {
+    /// Whether the spec's source, or an EndpointSlice that its addresses depend on, is cached only as a stub.
+    pub fn has_stub(&self, binding: &ObjectKey, spec: &DnsBindingSpec) -> bool {
+        let Some(source) = source_key(binding, spec) else { return false };
+        self.exposure(&source) == Some(&Exposure::Stub)
+            || (self.uses_endpoints(&source, spec) && self.slices(&source).any(|slice| slice.is_stub))
+    }
+
+    pub fn replace_uses(&mut self, binding: &ObjectKey, old_sources: &[SourceKey], new_sources: &[SourceKey]) {
+        for source in old_sources {
+            self.users.remove(source, binding);
+        }
+        for source in new_sources {
+            self.users.insert(source.clone(), binding.clone());
+        }
+    }
+
+    pub fn users(&self, source: &SourceKey) -> impl Iterator<Item = &ObjectKey> + use<'_> {
+        self.users.get(source)
+    }
+
+    /// Calls `affected` for each binding that uses the object.
+    pub fn set(&mut self, key: SourceKey, service: Option<Arc<Service>>, affected: impl FnMut(&ObjectKey)) {
         self.users.get(&key).for_each(affected);
         match service {
             Some(service) => self.services.insert(key, service),
@@ -66,32 +102,24 @@ impl ServiceIndex {
         };
     }
 
-    /// Calls `affected` for each binding whose addresses depend on the slice.
-    pub fn set_slice(
-        &mut self,
-        key: ObjectKey,
-        slice: Option<Arc<EndpointSlice>>,
-        mut affected: impl FnMut(&ObjectKey),
-    ) {
+    /// Returns the Services that the slice belonged to and belongs to.
+    pub fn set_slice(&mut self, key: ObjectKey, slice: Option<Arc<EndpointSlice>>) -> Vec<SourceKey> {
+        let mut services = Vec::new();
         if let Some(service) = self.service_of_slice.remove(&key) {
-            self.users_of_endpoints(&service).for_each(&mut affected);
             if let Some(slices) = self.slices.get_mut(&service) {
                 slices.remove(&key.name);
                 if slices.is_empty() {
                     self.slices.remove(&service);
                 }
             }
+            services.push(service);
         }
         if let Some(slice) = slice {
             let service = ObjectKey::new(key.namespace.clone(), slice.service.clone());
-            self.users_of_endpoints(&service).for_each(&mut affected);
             self.slices.entry(service.clone()).or_default().insert(key.name.clone(), slice);
-            self.service_of_slice.insert(key, service);
+            self.service_of_slice.insert(key, service.clone());
+            services.push(service);
         }
-    }
-
-    fn users_of_endpoints(&self, service: &ObjectKey) -> impl Iterator<Item = &ObjectKey> {
-        let uses_endpoints = self.exposure(service).is_some_and(Exposure::uses_endpoints);
-        uses_endpoints.then(|| self.users.get(service)).into_iter().flatten()
+        services.into_iter().map(|object| SourceKey { kind: SourceKind::Service, object }).collect()
     }
 }

@@ -1,17 +1,19 @@
 //! The addresses and ports that a binding's `spec.source` stands for, before any name or provider is considered.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, net::IpAddr};
 
 use super::{
+    fixed,
     hash_ring::HashRing,
+    members::{Members, Pods},
     nodes::{NodeGroup, NodeSelection},
-    services::{ServiceIndex, service_key},
+    services::{ServiceIndex, SourceKey, SourceKind, chosen_addresses, source_key},
 };
 use crate::{
-    api::{AdmittedSize, DnsBindingSpec, WhenNoneReady, reasons::dns::DnsReason},
+    api::{AdmittedSize, DnsBindingSpec, ServiceAddresses, WhenNoneReady, reasons::dns::DnsReason},
     dns::{
         budget,
-        name::Name,
+        name::{self, Name},
         records::{ProviderError, Value},
         views::{EndpointSlice, Exposure, Service},
     },
@@ -20,7 +22,10 @@ use crate::{
 
 /// The error for a source whose Service or EndpointSlice is cached only as a stub.
 pub fn stub_error() -> ProviderError {
-    ProviderError::new(DnsReason::LimitExceeded, budget::exceeded_message("Services or EndpointSlices"))
+    ProviderError::new(
+        DnsReason::LimitExceeded,
+        budget::exceeded_message("Services, EndpointSlices, Ingresses or Gateways"),
+    )
 }
 
 pub struct Source<'a> {
@@ -34,7 +39,13 @@ pub struct Source<'a> {
 
 enum Targets<'a> {
     Addresses(HashRing),
-    Host(Name),
+    /// A host name, or the values of `records`.
+    Values(Vec<Value>),
+    /// `pods` is filled only if the spec has a template.
+    Endpoints {
+        all: HashRing,
+        pods: Pods,
+    },
     Nodes {
         group: &'a NodeGroup,
         ready_only: bool,
@@ -52,29 +63,41 @@ pub struct Port {
 }
 
 impl<'a> Source<'a> {
-    /// `group` has the nodes that the spec selects. It is `None` for fixed targets, and if the selection is invalid.
+    /// `group` has the nodes that the spec selects. It is `None` if the source has none, or the selection is invalid.
     pub fn new(
         services: &'a ServiceIndex,
         binding: &ObjectKey,
         spec: &DnsBindingSpec,
         group: Option<&'a NodeGroup>,
     ) -> Result<Self, ProviderError> {
+        let invalid = |message| ProviderError::new(DnsReason::Invalid, message);
         if let Some(targets) = &spec.source.targets {
-            let values = parse_fixed_targets(targets);
-            return Ok(Self::fixed(&values.map_err(|message| ProviderError::new(DnsReason::Invalid, message))?));
+            return Ok(Self::fixed(&fixed::parse_targets(targets).map_err(invalid)?));
         }
-        let Some(group) = group else {
-            let cause = NodeSelection::of(&spec.source).and_then(Result::err);
-            let message = format!("The source cannot be used: {}.", cause.as_deref().unwrap_or("it is empty; set it"));
-            return Err(ProviderError::new(DnsReason::Invalid, message));
+        if let Some(records) = &spec.source.records {
+            return Ok(Self::with_targets(Targets::Values(fixed::parse_records(records).map_err(invalid)?)));
+        }
+        let selected_nodes = || {
+            group.ok_or_else(|| {
+                let cause = NodeSelection::of(&spec.source).and_then(Result::err);
+                invalid(format!("The source cannot be used: {}.", cause.as_deref().unwrap_or("it is empty; set it")))
+            })
         };
-        if let Some(key) = service_key(binding, spec) {
+        if let Some(key) = source_key(binding, spec) {
+            let SourceKey { kind, object } = &key;
             let Some(service) = services.get(&key) else {
-                let message = format!("The Service {key} does not exist. Create it, or fix spec.source.service.name.");
+                let message =
+                    format!("The {kind:?} {object} does not exist. Create it, or fix the name in spec.source.");
                 return Err(ProviderError::new(DnsReason::SourceNotFound, message));
             };
-            return Self::service(service, &services.slices(&key).collect::<Vec<_>>(), group, spec);
+            return match kind {
+                SourceKind::Service => {
+                    Self::service(service, &services.slices(&key).collect::<Vec<_>>(), selected_nodes()?, spec)
+                }
+                SourceKind::Ingress | SourceKind::Gateway => Self::fixed_exposure(*kind, &service.exposure),
+            };
         }
+        let group = selected_nodes()?;
         if let Some(node) = group.selection.node_name()
             && group.members.is_empty()
         {
@@ -90,9 +113,43 @@ impl<'a> Source<'a> {
 
     fn fixed(values: &[Value]) -> Self {
         Self::with_targets(match values {
-            [Value::Host(host)] => Targets::Host(host.clone()),
+            [Value::Host(_)] => Targets::Values(values.to_vec()),
             _ => Targets::Addresses(values.iter().filter_map(Value::address).collect()),
         })
+    }
+
+    fn fixed_exposure(kind: SourceKind, exposure: &Exposure) -> Result<Self, ProviderError> {
+        let Exposure::Fixed(values) = exposure else { return Err(stub_error()) };
+        if values.is_empty() {
+            let message = format!("The {kind:?} has no address yet. Check that its load balancer is being created.");
+            return Err(ProviderError::new(DnsReason::SourceNotFound, message));
+        }
+        Ok(Self::fixed(values))
+    }
+
+    /// With `nodes`, each endpoint stands for the addresses of its node.
+    fn endpoints(slices: &[&EndpointSlice], nodes: Option<&NodeGroup>, spec: &DnsBindingSpec) -> Self {
+        let of_node = |group: &NodeGroup, node: Option<&str>| -> Vec<IpAddr> {
+            node.and_then(|node| group.members.get(node)).map(|member| member.addresses.clone()).unwrap_or_default()
+        };
+        let all = match nodes {
+            Some(group) => {
+                slices.iter().flat_map(|slice| &slice.nodes).flat_map(|node| of_node(group, Some(node))).collect()
+            }
+            None => slices.iter().flat_map(|slice| &slice.addresses).copied().collect(),
+        };
+        let mut pods = Pods::new();
+        if spec.names.iter().any(|spec_name| name::is_template(spec_name)) {
+            for member in slices.iter().flat_map(|slice| &slice.members) {
+                let pod = pods.entry(member.name.clone()).or_default();
+                pod.has_hostname |= member.has_hostname;
+                match nodes {
+                    Some(group) => pod.addresses.extend(of_node(group, member.node.as_deref())),
+                    None => pod.addresses.push(member.address),
+                }
+            }
+        }
+        Self::with_targets(Targets::Endpoints { all, pods })
     }
 
     fn nodes(group: &'a NodeGroup, ready_only: bool, only: Option<Vec<&'a str>>, spec: &DnsBindingSpec) -> Self {
@@ -110,19 +167,14 @@ impl<'a> Source<'a> {
         group: &'a NodeGroup,
         spec: &DnsBindingSpec,
     ) -> Result<Self, ProviderError> {
-        let source = match &service.exposure {
-            Exposure::Stub => return Err(stub_error()),
-            Exposure::Fixed(values) if values.is_empty() => {
-                let message = "The Service has no address yet. Check that its load balancer is being created.";
-                return Err(ProviderError::new(DnsReason::SourceNotFound, message));
-            }
-            Exposure::Fixed(values) => Self::fixed(values),
-            Exposure::Headless => {
-                let addresses = slices.iter().flat_map(|slice| &slice.addresses).copied();
-                Self::with_targets(Targets::Addresses(addresses.collect()))
-            }
-            Exposure::NodePort { local: false } => Self::nodes(group, true, None, spec),
-            Exposure::NodePort { local: true } => {
+        let source = match (&service.exposure, chosen_addresses(spec)) {
+            (Exposure::Stub, _) => return Err(stub_error()),
+            (_, Some(ServiceAddresses::ExternalIPs)) => Self::fixed(&service.external_ips),
+            (_, Some(ServiceAddresses::EndpointNodes)) => Self::endpoints(slices, Some(group), spec),
+            (_, Some(ServiceAddresses::Endpoints)) | (Exposure::Headless, None) => Self::endpoints(slices, None, spec),
+            (Exposure::Fixed(_), None) => Self::fixed_exposure(SourceKind::Service, &service.exposure)?,
+            (Exposure::NodePort { local: false }, None) => Self::nodes(group, true, None, spec),
+            (Exposure::NodePort { local: true }, None) => {
                 let mut nodes: Vec<_> = slices.iter().flat_map(|slice| &slice.nodes).map(|node| &**node).collect();
                 nodes.sort_unstable();
                 nodes.dedup();
@@ -134,14 +186,15 @@ impl<'a> Source<'a> {
             endpoint_ports.entry(name).or_insert(*number);
         }
         let ports = service.ports.iter().map(|port| {
-            let number = match service.exposure {
-                Exposure::NodePort { .. } => port.node_port,
-                Exposure::Headless => endpoint_ports.get(&port.name).copied(),
-                Exposure::Fixed(_) | Exposure::Stub => None,
+            let number = match source.targets {
+                Targets::Nodes { .. } => port.node_port,
+                Targets::Endpoints { .. } => endpoint_ports.get(&port.name).copied(),
+                Targets::Addresses(_) | Targets::Values(_) => None,
             };
             Port { name: port.name.clone(), protocol: port.protocol.clone(), number: number.unwrap_or(port.number) }
         });
-        Ok(Self { ports: ports.collect(), ..source })
+        let ports = ports.collect();
+        Ok(Self { ports, ..source })
     }
 
     /// `None` unless the values are the addresses of nodes.
@@ -149,11 +202,25 @@ impl<'a> Source<'a> {
         if let Targets::Nodes { group, .. } = self.targets { Some(group) } else { None }
     }
 
+    /// `None` if the source cannot fill in a template.
+    pub fn members(&self) -> Option<Members<'_>> {
+        match &self.targets {
+            Targets::Nodes { group, .. } => Some(Members::Nodes(group)),
+            Targets::Endpoints { pods, .. } => Some(Members::Pods(pods)),
+            Targets::Addresses(_) | Targets::Values(_) => None,
+        }
+    }
+
+    /// The bytes of the values that no limit on addresses applies to.
+    pub fn fixed_bytes(&self) -> usize {
+        if let Targets::Values(values) = &self.targets { values.iter().map(Value::bytes).sum() } else { 0 }
+    }
+
     /// The most IPv4 and IPv6 values that the source can have, whichever nodes are Ready.
     pub fn max_values_by_family(&self) -> [usize; 2] {
         match &self.targets {
-            Targets::Host(_) => [1, 0],
-            Targets::Addresses(ring) => ring.len_by_family(),
+            Targets::Values(values) => [values.len(), 0],
+            Targets::Addresses(ring) | Targets::Endpoints { all: ring, .. } => ring.len_by_family(),
             Targets::Nodes { group, .. } => group.all_addresses.len_by_family(),
         }
     }
@@ -176,15 +243,19 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// The values for `name`, from one node or from all, and whether `limit` has left any out.
+    /// The values for `name`, from one member or from all, and whether `limit` has left any out.
     pub fn values(&self, name: &Name, node: Option<&str>, limit: usize) -> (Vec<Value>, bool) {
         let limit = match (node, self.admitted_addresses) {
             (None, Some(admitted)) => limit.min(admitted),
             _ => limit,
         };
         let (addresses, is_capped) = match &self.targets {
-            Targets::Host(host) => return (vec![Value::Host(host.clone())], false),
+            Targets::Values(values) => return (values.clone(), false),
             Targets::Addresses(ring) => ring.subset(name, limit),
+            Targets::Endpoints { all, pods } => match node.and_then(|member| pods.get(member)) {
+                Some(pod) => pod.addresses.iter().copied().collect::<HashRing>().subset(name, limit),
+                None => all.subset(name, limit),
+            },
             Targets::Nodes { group, ready_only, only } => {
                 let addresses_of = |nodes: &[&str]| {
                     let members = nodes.iter().filter_map(|node| group.members.get(*node));
@@ -203,14 +274,4 @@ impl<'a> Source<'a> {
         };
         (addresses.into_iter().map(Value::Address).collect(), is_capped)
     }
-}
-
-/// The error is a message for the status.
-fn parse_fixed_targets(targets: &[String]) -> Result<Vec<Value>, String> {
-    let parse = |text: &String| match Value::target(text) {
-        Ok(Value::Host(_)) if targets.len() > 1 => Err(format!("The host name {text:?} must be the only target.")),
-        Ok(value) => Ok(value),
-        Err(error) => Err(format!("The target {text:?} is neither an address nor a host name: {error}. Fix it.")),
-    };
-    targets.iter().map(parse).collect()
 }

@@ -41,8 +41,11 @@ impl Model {
                 self.bindings.remove(&key);
             }
         }
-        for key in std::mem::take(&mut self.dirty_names) {
-            self.choose_holder(key, delta);
+        // A change to one name may make the delegations above it dirty.
+        while !self.dirty_names.is_empty() {
+            for key in std::mem::take(&mut self.dirty_names) {
+                self.choose_holder(key, delta);
+            }
         }
         for key in self.quota.take_fitting() {
             self.jobs.queue_admission(&key);
@@ -50,12 +53,13 @@ impl Model {
     }
 
     fn choose_holder(&mut self, key: RecordKey, delta: &mut ModelChanges) {
+        let barred = self.bar_delegations(&key);
         let was_desired = self.desired(&key).is_some();
         let had_conflict = self.candidates.has_cross_namespace_conflict(&key);
         let provider = self.providers.get(&key.provider);
         let provider_stays = provider.is_some_and(|provider| !provider.deleting);
         let restored_holders = self.restored_providers.get(&key.provider).map(|restored| &restored.holders);
-        let changed = self.candidates.choose_holder(&key, &self.bindings, restored_holders, provider_stays);
+        let changed = self.candidates.choose_holder(&key, &self.bindings, restored_holders, provider_stays, &barred);
 
         delta.bindings.extend(self.candidates.bindings_for(&key).cloned());
         if had_conflict || self.candidates.has_cross_namespace_conflict(&key) {
@@ -65,6 +69,7 @@ impl Model {
             if !was_desired && self.is_leader && provider.is_some_and(|provider| !provider.is_builtin()) {
                 delta.added.insert(key.clone());
             }
+            self.track_delegation(&key, delta);
             delta.changed.push(key);
         }
     }

@@ -5,13 +5,14 @@ use std::{collections::BTreeMap, sync::Arc};
 use super::{
     Binding, Model, RecordKey,
     precedence::Candidate,
-    resolve::{ResolvedNames, check_allowed},
+    resolve::{ResolvedNames, options_of},
+    routing::check_allowed,
 };
 use crate::{
     api::DnsBindingStatus,
     dns::{
         name::Name,
-        records::{Records, Value},
+        records::{Options, Records, Type, Value},
     },
 };
 
@@ -35,7 +36,7 @@ pub fn keep_published_records(
         if uses_status {
             for candidate in resolved.candidates.values_mut() {
                 candidate.records = Arc::default();
-                candidate.is_capped = false;
+                (candidate.is_capped, candidate.is_exclusive) = (false, false);
             }
         }
     }
@@ -51,9 +52,13 @@ fn candidates_from_status(model: &Model, binding: &Binding) -> impl Iterator<Ite
         let (Ok(name), Some(provider)) = (Name::parse(&record.name), model.providers.get(&record.provider)) else {
             continue;
         };
-        let values: Vec<_> = record.values.iter().filter_map(|text| Value::parse(text)).collect();
-        // An SRV name is allowed if the name that it belongs to is.
-        let base_name = if let Some(Value::Srv { target, .. }) = values.first() { target } else { &name };
+        let Some(type_) = Type::parse(&record.type_).filter(|type_| provider.allows_type(*type_)) else { continue };
+        let values: Vec<_> = record.values.iter().filter_map(|text| Value::parse(type_, text).ok()).collect();
+        // The SRV name of a NodePort Service is allowed if the name that it belongs to is.
+        let base_name = match values.first() {
+            Some(Value::Srv { target, .. }) if name.is_in(target) => target,
+            _ => &name,
+        };
         let is_allowed = check_allowed(model, &binding.object.meta.key.namespace, provider, base_name).is_ok();
         if is_allowed && !provider.deleting && name.zone_among(&provider.zones).is_some() {
             let key = RecordKey { provider: provider.name.clone(), name };
@@ -61,9 +66,11 @@ fn candidates_from_status(model: &Model, binding: &Binding) -> impl Iterator<Ite
             all_values.extend(values);
         }
     }
-    published.into_iter().map(|(key, (ttl, values))| {
-        let held_name = format!("{}/{}", key.provider, key.name).into();
-        let records = Arc::new(Records::new(ttl, values));
-        (key, Candidate { records, held_name, address_limit: u32::MAX, is_capped: false })
+    let options = binding.spec().map_or_else(Options::none, options_of);
+    published.into_iter().filter_map(move |(key, (ttl, values))| {
+        let (provider, held_name) = (model.providers.get(&key.provider)?, format!("{}/{}", key.provider, key.name));
+        let records = Records { options: options.clone(), ..Records::new(ttl, values) };
+        let candidate = Candidate::new(provider, &key.name, records, held_name.into(), u32::MAX, false);
+        Some((key, candidate))
     })
 }

@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use k8s_openapi::jiff::Timestamp;
 
-use super::{invalid, policy::Policy, registration};
+use super::{Settings, invalid, policy::Policy, registration::settings};
 use crate::{
     api::DnsProviderSpec,
     dns::{
         address::ServerAddress,
         name::{self, Name},
-        records::ProviderError,
+        records::{ProviderError, Type},
+        sources::SourceFilter,
     },
     k8s::selector::{Labels, Selector},
 };
@@ -33,7 +34,16 @@ pub struct ProviderConfig {
     /// Describes a list entry that could not be parsed. The other entries still apply, so that a typo withdraws as
     /// few records as possible.
     pub invalid_entry: Option<String>,
+    /// `spec.sources`.
+    pub sources: Option<SourceFilter>,
     policy: Policy,
+}
+
+/// Equal configurations were parsed from the same version of the same object.
+impl PartialEq for ProviderConfig {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.spec, self.deleting, self.created, &self.uid) == (&other.spec, other.deleting, other.created, &other.uid)
+    }
 }
 
 impl ProviderConfig {
@@ -48,7 +58,9 @@ impl ProviderConfig {
         let policy = Policy {
             namespaces: Selector::new(Some(&spec.namespace_selector))?,
             patterns: patterns.map(|texts| parse_list("allowedNames", texts, name::normalized, &mut invalid_entry)),
+            types: spec.allowed_types.clone().unwrap_or(Type::WHOLE_SET.into()),
         };
+        let sources = spec.sources.as_ref().map(SourceFilter::parse).transpose()?;
         Ok(Self {
             name,
             uid: String::new(),
@@ -60,6 +72,7 @@ impl ProviderConfig {
             nameservers,
             secondaries,
             invalid_entry,
+            sources,
             policy,
         })
     }
@@ -73,18 +86,42 @@ impl ProviderConfig {
         }
     }
 
-    /// Whether both were parsed from the same version of the same object.
-    pub fn is_same(&self, other: &Self) -> bool {
-        (&self.spec, self.deleting, self.created, &self.uid) == (&other.spec, other.deleting, other.created, &other.uid)
-    }
-
     pub fn is_builtin(&self) -> bool {
         self.spec.builtin.is_some()
     }
 
+    /// Whether the built-in server answers from this provider's records.
+    pub fn is_served(&self) -> bool {
+        self.is_builtin() && !self.spec.dry_run
+    }
+
+    pub fn priority(&self) -> i32 {
+        self.spec.priority.unwrap_or(0)
+    }
+
     /// The most addresses, per name and IP family, that one atomic change can carry.
     pub fn address_limit(&self) -> u32 {
-        registration::address_limit(&self.spec)
+        settings(&self.spec).map_or(u32::MAX, Settings::address_limit)
+    }
+
+    pub fn has_conditional_writes(&self) -> bool {
+        settings(&self.spec).is_some_and(Settings::has_conditional_writes)
+    }
+
+    pub fn takes_host_at_apex(&self) -> bool {
+        settings(&self.spec).is_some_and(Settings::takes_host_at_apex)
+    }
+
+    pub fn serves_namespace(&self, labels: &Labels) -> bool {
+        self.policy.namespaces.matches(labels)
+    }
+
+    pub fn allows_type(&self, type_: Type) -> bool {
+        self.policy.types.contains(&type_)
+    }
+
+    pub fn admit_type(&self, type_: Type) -> Result<(), ProviderError> {
+        self.policy.check_type(&self.name, type_)
     }
 
     /// Checks that a binding in `namespace`, which has these labels, may publish `name` here.

@@ -52,6 +52,13 @@ pub fn held_by(other_provider: &str) -> ProviderError {
     ProviderError::new(DnsReason::Conflict, message)
 }
 
+/// Resolvers would never ask this provider for the name.
+pub fn hidden_by_delegation(parent: &str) -> ProviderError {
+    let remedy = "Publish the name at the servers that it is delegated to, or remove the NS records.";
+    let message = format!("{parent} is delegated to other servers, so this name would not resolve. {remedy}");
+    ProviderError::new(DnsReason::ProviderError, message)
+}
+
 pub fn invalid(message: impl Into<String>) -> ProviderError {
     ProviderError::new(DnsReason::Invalid, message)
 }

@@ -13,22 +13,25 @@
 //!    `scripts/setup/dns.sh` installs that server.
 //! 6. Describe it in `docs/reference/dns-providers.md`, and add a manifest to `examples/`.
 //!
-//! The model assumes that a provider stores ordinary zones. Consul does not, and `dns/model/resolve.rs` and
+//! The model assumes that a provider stores ordinary zones. Consul does not, and `dns/model/shape.rs` and
 //! `dns/model/size.rs` have its exceptions.
 //!
 //! [`http`] is the client for an HTTP API. [`registry`] tracks ownership with TXT records, for any provider that
 //! stores ordinary zones. [`Session`] batches changes and isolates a rejected one, so a provider does neither.
 
+mod cloudflare;
 mod consul;
 mod dns_endpoint;
 mod rfc2136;
 mod route53;
+mod webhook;
 
 mod config;
 mod error;
 mod http;
 mod known;
 mod policy;
+mod rate_limit;
 mod registration;
 pub mod registry;
 mod secrets;
@@ -37,7 +40,8 @@ mod session;
 use std::{collections::HashMap, sync::Arc};
 
 pub use config::ProviderConfig;
-pub use error::Error;
+pub use consul::check_meta as check_consul_meta;
+pub use error::{Error, hidden_by_delegation};
 use error::{held_by, invalid};
 pub use known::Known;
 pub(super) use registration::with_provider;
@@ -60,6 +64,16 @@ trait Settings {
     /// The most addresses, per name and IP family, that one atomic change can carry.
     fn address_limit(&self) -> u32 {
         u32::MAX
+    }
+
+    /// Whether a write can be made to fail if someone else has changed the name since it was read.
+    fn has_conditional_writes(&self) -> bool {
+        false
+    }
+
+    /// Whether the apex of a zone may point at a host name, which the provider then resolves itself.
+    fn takes_host_at_apex(&self) -> bool {
+        false
     }
 
     /// Whether retaining the records takes a call to [`Provider::keep`]. If not, deleting a DnsProvider that retains
@@ -85,6 +99,9 @@ pub trait Provider {
     /// What the system holds at one name, in the provider's own terms. It may include other owners' records.
     type Held: Clone;
 
+    /// Whether requests count against an allowance, so that few may be spent on finding the bad change in a batch.
+    const IS_METERED: bool = false;
+
     /// A second client of the same system, so that a slow listing delays no write.
     fn reader(&self) -> Self;
 
@@ -100,14 +117,25 @@ pub trait Provider {
     /// Decides, without I/O, what the name should hold. `wanted` has at least one value, or is `None` to delete.
     fn plan(&self, name: &Name, held: &Self::Held, wanted: Option<&DesiredRecords>) -> Planned<Self::Held>;
 
+    /// Lets the system amend a planned change to what it would store. Returns whether anything is left to change.
+    async fn adjust(&mut self, _change: &mut Change<Self::Held>) -> Result<bool, Error> {
+        Ok(true)
+    }
+
+    /// Whether other clusters write to the name too, so that a rejection may only mean that one of them was quicker.
+    fn is_contended(_change: &Change<Self::Held>) -> bool {
+        false
+    }
+
     /// One line for each value, for `moorline plan`.
     fn describe(name: &Name, held: &Self::Held) -> Vec<String>;
 
     /// The fraction of one request's capacity that a change takes up.
     fn request_share(change: &Change<Self::Held>) -> f64;
 
-    /// Writes a batch of changes whose shares add up to at most 1, or a single larger change.
-    async fn apply(&mut self, changes: &[Change<Self::Held>]) -> Result<(), Error>;
+    /// Writes a batch of changes whose shares add up to at most 1, or a single larger change. On success it may
+    /// add to each `new` what only the system's response tells, such as IDs.
+    async fn apply(&mut self, changes: &mut [Change<Self::Held>]) -> Result<(), Error>;
 
     /// Waits until a name is edited, if the system can be watched. Otherwise the periodic resync finds the edit.
     async fn edited(&mut self) -> Name {
@@ -135,6 +163,19 @@ pub struct Listing<Held> {
     pub held: HashMap<Name, Held>,
     /// Tells the user what could not be listed. Empty if the listing is complete.
     pub remark: String,
+    /// The record sets of the owners in `adopt.owners`. It is filled only for a provider that has no writer.
+    pub adoptable: Vec<registry::AdoptableSet>,
+}
+
+impl<Held> Listing<Held> {
+    fn complete(held: HashMap<Name, Held>) -> Self {
+        Self { held, remark: String::new(), adoptable: Vec::new() }
+    }
+
+    fn map<T>(self, convert: impl Fn(Held) -> T) -> Listing<T> {
+        let held = self.held.into_iter().map(|(name, held)| (name, convert(held))).collect();
+        Listing { held, remark: self.remark, adoptable: self.adoptable }
+    }
 }
 
 /// What a change does to a name.
@@ -147,11 +188,20 @@ pub enum Verb {
     /// Takes the name over from external-dns, another owner ID or another DnsProvider.
     Adopt,
     Delete,
+    /// Removes some of our values from a name that is in conflict. The name must then be planned again.
+    Withdraw,
+    /// Leaves the records, and marks them as external-dns's.
+    HandBack,
 }
 
 impl Verb {
     pub fn as_str(self) -> &'static str {
         self.into()
+    }
+
+    /// Whether the name is no longer Moorline's afterwards.
+    pub fn releases_name(self) -> bool {
+        matches!(self, Self::Delete | Self::HandBack)
     }
 }
 

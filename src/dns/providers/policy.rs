@@ -1,11 +1,11 @@
-//! Enforces a DnsProvider's `namespaceSelector` and `allowedNames`.
+//! Enforces a DnsProvider's `namespaceSelector`, `allowedNames` and `allowedTypes`.
 
 use super::registry::marker::MARKER_LABEL;
 use crate::{
     api::reasons::dns::DnsReason,
     dns::{
         name::{self, Name},
-        records::ProviderError,
+        records::{ProviderError, Type},
     },
     k8s::selector::{Labels, Selector},
 };
@@ -18,6 +18,7 @@ pub struct Policy {
     pub namespaces: Selector,
     /// `None` allows every name that does not start with `_`.
     pub patterns: Option<Vec<String>>,
+    pub types: Vec<Type>,
 }
 
 impl Policy {
@@ -35,6 +36,18 @@ impl Policy {
         } else {
             return Ok(());
         };
+        Err(ProviderError::new(DnsReason::NotAllowed, message))
+    }
+
+    pub fn check_type(&self, provider: &str, type_: Type) -> Result<(), ProviderError> {
+        if self.types.contains(&type_) {
+            return Ok(());
+        }
+        let allowed = self.types.iter().map(|type_| type_.as_str()).collect::<Vec<_>>().join(", ");
+        let message = format!(
+            "DnsProvider {provider} does not allow {} records. It allows {allowed}. Have the type added to allowedTypes.",
+            type_.as_str()
+        );
         Err(ProviderError::new(DnsReason::NotAllowed, message))
     }
 

@@ -1,7 +1,7 @@
 //! The list of providers. A new provider needs one line in each of the five items that are marked REGISTER.
 
 // REGISTER
-use super::{Settings, Setup, consul, dns_endpoint, invalid, rfc2136, route53};
+use super::{Settings, Setup, cloudflare, consul, dns_endpoint, invalid, rfc2136, route53, webhook};
 use crate::{api::DnsProviderSpec, dns::records::ProviderError};
 
 /// A provider of any type. `Provider` has an associated type, so it cannot be a trait object.
@@ -11,6 +11,8 @@ pub enum AnyProvider {
     Consul(consul::Consul),
     Route53(route53::Route53),
     DnsEndpoint(dns_endpoint::DnsEndpoint),
+    Cloudflare(cloudflare::Cloudflare),
+    Webhook(webhook::Webhook),
 }
 
 /// Evaluates `$work` with `$provider` bound to the provider inside an [`AnyProvider`].
@@ -22,6 +24,8 @@ macro_rules! with_provider {
             $crate::dns::providers::AnyProvider::Consul($provider) => $work,
             $crate::dns::providers::AnyProvider::Route53($provider) => $work,
             $crate::dns::providers::AnyProvider::DnsEndpoint($provider) => $work,
+            $crate::dns::providers::AnyProvider::Cloudflare($provider) => $work,
+            $crate::dns::providers::AnyProvider::Webhook($provider) => $work,
         }
     };
 }
@@ -36,6 +40,8 @@ impl AnyProvider {
             Spec { consul: Some(spec), .. } => Self::Consul(consul::Consul::new(spec, &setup)?),
             Spec { route53: Some(spec), .. } => Self::Route53(route53::Route53::new(spec, &setup).await?),
             Spec { dns_endpoint: Some(spec), .. } => Self::DnsEndpoint(dns_endpoint::DnsEndpoint::new(spec, &setup)),
+            Spec { cloudflare: Some(spec), .. } => Self::Cloudflare(cloudflare::Cloudflare::new(spec, &setup)?),
+            Spec { webhook: Some(spec), .. } => Self::Webhook(webhook::Webhook::new(spec, &setup)?),
             _ => {
                 return Err(invalid(
                     "The spec has no provider type that this release knows. Fix it, or upgrade Moorline.",
@@ -47,12 +53,14 @@ impl AnyProvider {
 
 /// The block of the spec that selects the provider. `None` for the built-in server.
 // REGISTER
-fn settings(spec: &DnsProviderSpec) -> Option<&dyn Settings> {
+pub(super) fn settings(spec: &DnsProviderSpec) -> Option<&dyn Settings> {
     match spec {
         DnsProviderSpec { rfc2136: Some(settings), .. } => Some(settings),
         DnsProviderSpec { consul: Some(settings), .. } => Some(settings),
         DnsProviderSpec { route53: Some(settings), .. } => Some(settings),
         DnsProviderSpec { dns_endpoint: Some(settings), .. } => Some(settings),
+        DnsProviderSpec { cloudflare: Some(settings), .. } => Some(settings),
+        DnsProviderSpec { webhook: Some(settings), .. } => Some(settings),
         _ => None,
     }
 }
@@ -63,10 +71,6 @@ pub fn type_name(spec: &DnsProviderSpec) -> &'static str {
 
 pub fn secret_names(spec: &DnsProviderSpec) -> Vec<&String> {
     settings(spec).map(Settings::secret_names).unwrap_or_default()
-}
-
-pub fn address_limit(spec: &DnsProviderSpec) -> u32 {
-    settings(spec).map_or(u32::MAX, Settings::address_limit)
 }
 
 pub fn needs_keep(spec: &DnsProviderSpec) -> bool {

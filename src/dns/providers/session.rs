@@ -1,7 +1,7 @@
 //! Writes names to one provider in batches. Each round is short, so that no name waits long behind the others.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, HashMap},
     sync::Arc,
     time::Duration,
 };
@@ -13,7 +13,12 @@ use crate::dns::{name::Name, records::ProviderError};
 
 /// How long a round may spend on planning, and again on finding the rejected changes in a batch.
 const ROUND_BUDGET: Duration = Duration::from_millis(200);
-const MAX_REJECTED_ONCE: usize = 16_384;
+const MAX_REJECTED_NAMES: usize = 16_384;
+/// How often a change is tried before its rejection is reported, and how often at a name that other clusters write to.
+const ATTEMPTS: u8 = 2;
+const CONTENDED_ATTEMPTS: u8 = 10;
+/// After this many single changes in a row have got the same refusal, it probably hits every name.
+const BLANKET_REFUSALS: u32 = 3;
 
 /// One name to bring up to date.
 pub struct Task {
@@ -35,8 +40,10 @@ pub struct Round {
 pub struct Session<P: Provider> {
     pub provider: P,
     pub known: Arc<Known<P::Held>>,
-    /// Names whose change was rejected once. The cache may have been stale, so each is read and tried once more.
-    rejected_once: HashSet<Name>,
+    /// How often each name's change was rejected. The cache may have been stale, so the name is read and tried again.
+    rejections: HashMap<Name, u8>,
+    /// The latest refusal of a single change, and how many got it in a row with no write accepted in between.
+    refusal_streak: Option<(ProviderError, u32)>,
 }
 
 /// The changes to send in one request.
@@ -58,10 +65,14 @@ impl<Held> Batch<Held> {
         self.namespaces.push(namespace);
     }
 
+    fn has_one_namespace(&self) -> bool {
+        self.namespaces.iter().all(|namespace| *namespace == self.namespaces[0])
+    }
+
     /// A batch is accepted or rejected as a whole, so the bad change is found by splitting: first by namespace,
     /// smallest part first, and then in halves.
     fn split(mut self) -> Vec<Self> {
-        if self.namespaces.iter().all(|namespace| *namespace == self.namespaces[0]) {
+        if self.has_one_namespace() {
             let half = self.changes.len().div_ceil(2);
             let (changes, namespaces) = (self.changes.split_off(half), self.namespaces.split_off(half));
             return vec![Self { is_suspect: true, ..self }, Self { changes, namespaces, is_suspect: true }];
@@ -78,7 +89,7 @@ impl<Held> Batch<Held> {
 
 impl<P: Provider> Session<P> {
     pub fn new(provider: P) -> Self {
-        Self { provider, known: Arc::default(), rejected_once: HashSet::new() }
+        Self { provider, known: Arc::default(), rejections: HashMap::new(), refusal_streak: None }
     }
 
     /// The change that the name needs, if any. Reads the name from the provider unless it is cached.
@@ -95,10 +106,16 @@ impl<P: Provider> Session<P> {
             Some(held) => held,
             None => self.provider.get(name).await?,
         };
-        match self.provider.plan(name, &old, wanted).map_err(Error::Rejected)? {
-            Some((verb, new)) => return Ok(Some(Change { name: name.clone(), verb, old, new })),
-            None if wanted.is_some() => self.known.put_back(name, old),
-            None => {}
+        let mut unchanged = old;
+        if let Some((verb, new)) = self.provider.plan(name, &unchanged, wanted).map_err(Error::Rejected)? {
+            let mut change = Change { name: name.clone(), verb, old: unchanged, new };
+            if self.provider.adjust(&mut change).await? {
+                return Ok(Some(change));
+            }
+            unchanged = change.old;
+        }
+        if wanted.is_some() {
+            self.known.put_back(name, unchanged);
         }
         Ok(None)
     }
@@ -123,7 +140,7 @@ impl<P: Provider> Session<P> {
             };
             match planned {
                 // A second try goes alone, so that it cannot fail the other changes again.
-                Ok(Some(change)) if self.rejected_once.contains(name) => {
+                Ok(Some(change)) if self.rejections.contains_key(name) => {
                     let mut alone = Batch::new(true);
                     alone.push(change, namespace.clone());
                     batches.push(alone);
@@ -156,7 +173,7 @@ impl<P: Provider> Session<P> {
         round: &mut Round,
     ) -> Result<(), ProviderError> {
         let (started, mut found_bad_change) = (Instant::now(), false);
-        while let Some(batch) = batches.pop() {
+        while let Some(mut batch) = batches.pop() {
             if batch.is_suspect && found_bad_change && started.elapsed() > ROUND_BUDGET {
                 // The round has made progress and is out of time. These changes wait for the next round.
                 for change in batch.changes {
@@ -168,19 +185,33 @@ impl<P: Provider> Session<P> {
             if let Some(change) = batch.changes.first() {
                 permit(change).map_err(Error::into_fault)?;
             }
-            match (self.provider.apply(&batch.changes).await, &batch.changes[..]) {
+            match (self.provider.apply(&mut batch.changes).await, &batch.changes[..]) {
                 (Ok(()), _) => {
                     round.wrote = true;
+                    self.refusal_streak = None;
                     for Change { name, verb, new, .. } in batch.changes {
                         tracing::debug!(%name, action = verb.as_str(), "applied a DNS change");
-                        self.known.set(&name, (verb != Verb::Delete).then_some(new));
-                        self.record_outcome(&name, Ok(()), round);
+                        self.known.set(&name, (!verb.releases_name()).then_some(new));
+                        if verb != Verb::Withdraw {
+                            self.record_outcome(&name, Ok(()), round);
+                        }
                     }
                 }
                 (Err(Error::Down(error)), _) => return Err(error),
                 (Err(Error::Rejected(error)), [change]) => {
                     found_bad_change = true;
-                    self.note_rejection(&change.name, error, round);
+                    self.note_rejection(change, error, round);
+                }
+                (Err(Error::Rejected(error)), _) if batch.has_one_namespace() && self.is_blanket(&error) => {
+                    // One change is still tried alone, so that a good name among many bad ones gets through in time.
+                    let mut sample = Batch::new(true);
+                    let index = fastrand::usize(..batch.changes.len());
+                    sample.push(batch.changes.swap_remove(index), batch.namespaces.swap_remove(index));
+                    batches.push(sample);
+                    for change in batch.changes {
+                        self.known.put_back(&change.name, change.old);
+                        self.record_outcome(&change.name, Err(error.clone()), round);
+                    }
                 }
                 (Err(Error::Rejected(_)), _) => batches.extend(batch.split().into_iter().rev()),
             }
@@ -188,21 +219,32 @@ impl<P: Provider> Session<P> {
         Ok(())
     }
 
-    /// The first rejection of a name earns it a second try. The second is reported.
-    fn note_rejection(&mut self, name: &Name, error: ProviderError, round: &mut Round) {
+    /// Whether a refusal seems to hit every name, as with a read-only role. Splitting a batch would then only use up
+    /// the provider's allowance.
+    fn is_blanket(&self, error: &ProviderError) -> bool {
+        P::IS_METERED
+            && self.refusal_streak.as_ref().is_some_and(|(last, count)| last == error && *count >= BLANKET_REFUSALS)
+    }
+
+    /// Reports a rejection once the name has had all its attempts.
+    fn note_rejection(&mut self, change: &Change<P::Held>, error: ProviderError, round: &mut Round) {
+        let name = &change.name;
         self.known.set(name, None);
-        if self.rejected_once.contains(name) {
+        let streak = self.refusal_streak.take().filter(|(last, _)| *last == error).map_or(0, |(_, count)| count);
+        self.refusal_streak = Some((error.clone(), streak.saturating_add(1)));
+        let attempts = self.rejections.get(name).unwrap_or(&0) + 1;
+        if attempts >= if P::is_contended(change) { CONTENDED_ATTEMPTS } else { ATTEMPTS } || self.is_blanket(&error) {
             return self.record_outcome(name, Err(error), round);
         }
-        // A name whose binding goes away before the second try stays in the set, so the set needs a bound.
-        if self.rejected_once.len() >= MAX_REJECTED_ONCE {
-            self.rejected_once.clear();
+        // A name whose binding goes away before the next try stays in the map, so the map needs a bound.
+        if self.rejections.len() >= MAX_REJECTED_NAMES {
+            self.rejections.clear();
         }
-        self.rejected_once.insert(name.clone());
+        self.rejections.insert(name.clone(), attempts);
     }
 
     fn record_outcome(&mut self, name: &Name, outcome: Result<(), ProviderError>, round: &mut Round) {
-        self.rejected_once.remove(name);
+        self.rejections.remove(name);
         round.outcomes.push((name.clone(), outcome));
     }
 }

@@ -1,22 +1,25 @@
-//! The built-in authoritative DNS server. It runs on every replica, and never recurses or forwards.
+//! The built-in authoritative DNS server. It runs on every replica, and answers only for its own zones.
 //!
 //! This file and `udp` receive queries. [`answer`] looks them up in [`Zones`], a copy of the model's records, and
 //! `wire` reads and writes the packets. `notify`, `transfer` and `serials` keep secondaries up to date.
 
 pub mod answer;
 mod notify;
+mod own_addresses;
 mod serials;
 #[cfg(test)]
 mod tests;
 mod transfer;
 mod udp;
+mod upstream;
 mod wire;
 mod zones;
 
 use std::{io, net::IpAddr, sync::Arc, time::Duration};
 
 use answer::{Outcome, Transport};
-pub use notify::Notifier;
+pub use notify::{Notifier, Refusals};
+pub use own_addresses::OwnAddresses;
 use parking_lot::RwLock;
 use prometheus_client::metrics::{counter::Counter, family::Family};
 pub use serials::{Serials, next_serial};
@@ -24,6 +27,7 @@ use tokio::{
     net::{TcpListener, TcpStream},
     time::timeout,
 };
+use upstream::{Question, Upstreams};
 use wire::Rcode;
 pub use zones::Zones;
 
@@ -54,6 +58,7 @@ impl Listeners {
 pub struct Server {
     /// `None` until the caches have synced. Until then queries get SERVFAIL, which resolvers do not take for a denial.
     pub zones: RwLock<Option<Zones>>,
+    pub upstreams: Upstreams,
     /// The series of `dns_queries`, resolved in advance so that counting a query takes no lock.
     counters: [(Rcode, Counter); 7],
 }
@@ -72,7 +77,7 @@ impl Server {
             (Rcode::BadVers, "BADVERS"),
         ];
         let counters = rcodes.map(|(rcode, label)| (rcode, queries.get_or_create(&[("rcode", label)]).clone()));
-        Self { zones: RwLock::new(None), counters }
+        Self { zones: RwLock::new(None), upstreams: Upstreams::new(), counters }
     }
 
     /// Serves queries. Returns only if the server cannot start.
@@ -88,17 +93,37 @@ impl Server {
         .await;
     }
 
+    /// The outcome is [`Outcome::Incomplete`] only if there are upstream resolvers to complete it.
     fn answer(&self, packet: &[u8], client: IpAddr, transport: Transport, out: &mut Vec<u8>) -> Outcome {
-        let outcome = answer::answer(self.zones.read().as_ref(), packet, client, transport, out);
+        let outcome = match answer::answer(self.zones.read().as_ref(), packet, client, transport, out) {
+            Outcome::Incomplete(_) if !self.upstreams.are_set() => Outcome::Answered(Rcode::NoError),
+            outcome => outcome,
+        };
+        self.count(&outcome);
+        outcome
+    }
+
+    async fn complete(
+        &self,
+        question: &Question,
+        packet: &[u8],
+        client: IpAddr,
+        transport: Transport,
+        out: &mut Vec<u8>,
+    ) {
+        let resolved = self.upstreams.resolve(question).await;
+        self.count(&answer::complete(self.zones.read().as_ref(), packet, client, transport, Some(&resolved), out));
+    }
+
+    fn count(&self, outcome: &Outcome) {
         let rcode = match outcome {
-            Outcome::Ignored => return outcome,
-            Outcome::Answered(rcode) => rcode,
+            Outcome::Ignored | Outcome::Incomplete(_) => return,
+            Outcome::Answered(rcode) => *rcode,
             Outcome::Transfer(_) => Rcode::NoError,
         };
         if let Some((_, counter)) = self.counters.iter().find(|(counted, _)| *counted == rcode) {
             counter.inc();
         }
-        outcome
     }
 
     async fn serve_tcp(
@@ -114,6 +139,10 @@ impl Server {
             match self.answer(&packet, client, Transport::Tcp, &mut out) {
                 Outcome::Ignored => return Ok(()),
                 Outcome::Answered(_) => timeout(TCP_DEADLINE, write_message(&mut stream, &out)).await??,
+                Outcome::Incomplete(question) => {
+                    self.complete(&question, &packet, client, Transport::Tcp, &mut out).await;
+                    timeout(TCP_DEADLINE, write_message(&mut stream, &out)).await??;
+                }
                 Outcome::Transfer(transfer) => {
                     // Dropping the token protects this connection from being closed to make room.
                     drop(unauthenticated.take());

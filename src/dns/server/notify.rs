@@ -3,7 +3,7 @@
 //! Every replica sends NOTIFY, because the replica that a secondary then queries may be the last to see the serial.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
     sync::Arc,
@@ -11,54 +11,119 @@ use std::{
 };
 
 use hickory_proto::{
-    op::{Message, MessageType, OpCode, Query},
+    op::{Message, MessageType, OpCode, Query, ResponseCode},
     rr::{self, RData, RecordType},
 };
-use tokio::net::UdpSocket;
+use parking_lot::Mutex;
+use tokio::{net::UdpSocket, sync::Notify};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Serials, Zones};
-use crate::dns::{address::ServerAddress, name::Name};
+use crate::dns::{address::ServerAddress, model::ProviderConfig, name::Name};
 
 const ATTEMPTS: u32 = 5;
 /// How long to wait for each reply.
 const REPLY_DEADLINE: Duration = Duration::from_secs(2);
 
-/// For each zone, the last serial that was announced and the task that announces it.
+/// How long to wait before a secondary that has refused is tried again.
+const REFUSAL_RETRY: Duration = Duration::from_secs(5);
+
+/// The secondaries that refuse this replica's NOTIFY, by zone and address.
 #[derive(Default)]
-pub struct Notifier(HashMap<Name, (u32, AbortOnDropHandle<()>)>);
+pub struct Refusals {
+    codes: Mutex<BTreeMap<(Name, String), ResponseCode>>,
+    pub changed: Notify,
+}
+
+impl Refusals {
+    fn set(&self, zone: &Name, secondary: &ServerAddress, code: ResponseCode) {
+        let (key, mut codes) = ((zone.clone(), secondary.to_string()), self.codes.lock());
+        let previous = if code == ResponseCode::NoError { codes.remove(&key) } else { codes.insert(key, code) };
+        if previous.unwrap_or(ResponseCode::NoError) == code {
+            return;
+        }
+        if code != ResponseCode::NoError {
+            tracing::warn!(%secondary, %zone, %code, "the secondary refuses NOTIFY; allow this replica's address there");
+        }
+        self.changed.notify_one();
+    }
+
+    /// A message about the first of the provider's secondaries that refuses.
+    pub fn describe(&self, provider: &ProviderConfig) -> Option<String> {
+        let codes = self.codes.lock();
+        let ((zone, secondary), code) = codes.iter().find(|((zone, secondary), _)| {
+            provider.zones.contains(zone) && provider.secondaries.iter().any(|listed| listed.to_string() == *secondary)
+        })?;
+        Some(format!(
+            "{secondary} answers \"{code}\" to NOTIFY for {zone}, so changes reach it only with its next refresh. Make it \
+             a secondary of the zone, and add the addresses of the operator's pods to its allow-notify."
+        ))
+    }
+}
+
+struct Announcement {
+    serial: u32,
+    secondaries: Vec<ServerAddress>,
+    _task: AbortOnDropHandle<()>,
+}
+
+/// The last announcement of each zone.
+#[derive(Default)]
+pub struct Notifier(HashMap<Name, Announcement>);
 
 impl Notifier {
-    /// Notifies the secondaries of each zone whose serial has changed since the last call.
-    pub fn announce(&mut self, zones: &Zones, serials: &Arc<Serials>) {
-        self.0.retain(|apex, (serial, _)| zones.containing(apex).is_some_and(|zone| zone.serial == *serial));
+    /// Notifies the secondaries of each zone whose serial or secondaries have changed since the last call.
+    pub fn announce(&mut self, zones: &Zones, serials: &Arc<Serials>, refusals: &Arc<Refusals>) {
+        self.0.retain(|apex, last| {
+            zones
+                .containing(apex)
+                .is_some_and(|zone| zone.serial == last.serial && zone.provider.secondaries == last.secondaries)
+        });
         for zone in zones.iter().filter(|zone| !zone.provider.secondaries.is_empty()) {
             self.0.entry(zone.apex.clone()).or_insert_with(|| {
-                let notify_one =
-                    |secondary: &ServerAddress| notify(secondary.clone(), zone.apex.clone(), serials.clone());
-                let all = futures::future::join_all(zone.provider.secondaries.iter().map(notify_one));
-                (zone.serial, AbortOnDropHandle::new(tokio::spawn(async { drop(all.await) })))
+                let secondaries = zone.provider.secondaries.clone();
+                let notify_one = |secondary: &ServerAddress| {
+                    notify(secondary.clone(), zone.apex.clone(), serials.clone(), refusals.clone())
+                };
+                let all = futures::future::join_all(secondaries.iter().map(notify_one));
+                let task = AbortOnDropHandle::new(tokio::spawn(async { drop(all.await) }));
+                Announcement { serial: zone.serial, secondaries, _task: task }
             });
         }
     }
 }
 
-async fn notify(secondary: ServerAddress, zone: Name, serials: Arc<Serials>) {
+async fn notify(secondary: ServerAddress, zone: Name, serials: Arc<Serials>, refusals: Arc<Refusals>) {
+    loop {
+        let Some(code) = send_notify(&secondary, &zone).await else {
+            refusals.set(&zone, &secondary, ResponseCode::NoError);
+            let remedy = "check builtin.notify, or wait for its next refresh";
+            return tracing::warn!(%secondary, %zone, "the secondary does not answer NOTIFY; {remedy}");
+        };
+        refusals.set(&zone, &secondary, code);
+        // If etcd was restored while no replica ran, only the secondaries know the highest serial.
+        if let Ok(Some(serial)) = tokio::time::timeout(REPLY_DEADLINE, query_serial(&secondary, &zone)).await {
+            serials.raise(&zone, serial);
+        }
+        if code == ResponseCode::NoError {
+            return;
+        }
+        tokio::time::sleep(REFUSAL_RETRY).await;
+    }
+}
+
+/// `None` if no attempt gets a reply.
+async fn send_notify(secondary: &ServerAddress, zone: &Name) -> Option<ResponseCode> {
     for _ in 0..ATTEMPTS {
         let deadline = tokio::time::Instant::now() + REPLY_DEADLINE;
-        if let Ok(Ok(_)) = tokio::time::timeout_at(deadline, exchange(&secondary, &zone, OpCode::Notify)).await {
-            // If etcd was restored while no replica ran, only the secondaries know the highest serial.
-            if let Ok(Some(serial)) = tokio::time::timeout(REPLY_DEADLINE, query_serial(&secondary, &zone)).await {
-                serials.raise(&zone, serial);
-            }
-            return;
+        if let Ok(Ok(reply)) = tokio::time::timeout_at(deadline, exchange(secondary, zone, OpCode::Notify)).await
+            && let Ok(reply) = Message::from_vec(&reply)
+        {
+            return Some(reply.response_code);
         }
         tokio::time::sleep_until(deadline).await;
     }
-    tracing::warn!(
-    %secondary, %zone,
-    "the secondary does not answer NOTIFY; check builtin.notify, or wait for its next refresh"
-    );
+    None
 }
 
 async fn query_serial(secondary: &ServerAddress, zone: &Name) -> Option<u32> {

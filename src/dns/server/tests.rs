@@ -36,7 +36,7 @@ static ZONES: LazyLock<Zones> = LazyLock::new(|| {
         bindings: names.into_iter().map(|(name, targets)| binding(name, spec(name, targets))).collect(),
         ..Inputs::default()
     });
-    Zones::build(&model)
+    Zones::build(&model, &[])
 });
 
 fn question(name: &str, type_: &str) -> Message {
@@ -49,7 +49,7 @@ fn ask(zones: Option<&Zones>, message: &Message, client: [u8; 4], transport: Tra
     let (packet, mut out) = (message.to_vec().unwrap(), Vec::new());
     let packets = match answer::answer(zones, &packet, client.into(), transport, &mut out) {
         Outcome::Ignored => vec![],
-        Outcome::Answered(_) => vec![out],
+        Outcome::Answered(_) | Outcome::Incomplete(_) => vec![out],
         Outcome::Transfer(transfer) => transfer.messages(&packet).collect(),
     };
     packets.iter().map(|packet| Message::from_vec(packet).unwrap()).collect()
@@ -122,7 +122,8 @@ fn the_largest_answer_fits_into_one_message() {
         bindings: [binding("b", json!({"names": [name], "source": {"targets": targets}, "maxAddresses": 2000}))].into(),
         ..Inputs::default()
     });
-    let answer = ask(Some(&Zones::build(&model)), &question(name, "AAAA"), [10, 0, 0, 1], Transport::Tcp).remove(0);
+    let answer =
+        ask(Some(&Zones::build(&model, &[])), &question(name, "AAAA"), [10, 0, 0, 1], Transport::Tcp).remove(0);
     assert_eq!((answer.answers.len(), answer.truncation), (2000, false));
     let encoded_by_hickory = Message::from_vec(&answer.to_vec().unwrap()).unwrap();
     assert!(encoded_by_hickory.truncation, "hickory can now encode this answer, so it could replace `wire`");
@@ -140,6 +141,53 @@ fn anything_but_a_plain_query_is_rejected() {
     assert_eq!(code(|message| message.queries[0].query_class = DNSClass::CH), Some(Rcode::Refused as u16));
     assert_eq!(code(|message| message.queries.clear()), Some(Rcode::FormErr as u16));
     assert_eq!(code(|message| *message = message.clone().into_response()), None);
+}
+
+#[test]
+fn a_malformed_message_gets_the_reply_that_the_standards_ask_for() {
+    let mut bare = Message::query();
+    bare.metadata.op_code = OpCode::Unknown(15);
+    assert_eq!(udp(&bare).response_code, ResponseCode::NotImp);
+    let mut twice = question("alias.test", "A");
+    twice.set_edns(Edns::new()).add_query(Query::new());
+    assert_eq!((udp(&twice).response_code, udp(&twice).edns.is_some()), (ResponseCode::FormErr, true));
+}
+
+/// `test` with the child zone `a.b.test`, and a delegation of `lab.test` to other servers.
+fn nested_zones() -> Zones {
+    let builtin = json!({"allowTransfer": ["192.0.2.0/24"]});
+    let spec = json!({"zones": ["test", "a.b.test"], "allowedTypes": ["NS"], "builtin": builtin});
+    let lab = json!({"names": ["lab.test"], "source": {"records": [{"type": "NS", "values": ["ns.example.net"]}]}});
+    let mut model = Model::default();
+    model.apply(Inputs {
+        providers: [provider("p", spec)].into(),
+        bindings: [binding("lab", lab)].into(),
+        ..Inputs::default()
+    });
+    Zones::build(&model, &[crate::dns::records::Value::Address([192, 0, 2, 53].into())])
+}
+
+#[test]
+fn a_zone_knows_of_the_zones_below_it() {
+    let zones = nested_zones();
+    let ask = |name, type_| ask(Some(&zones), &question(name, type_), [192, 0, 2, 9], Transport::Tcp).remove(0);
+    let lines = |records: &[rr::Record]| {
+        records.iter().map(|record| format!("{} {}", record.name, record.data)).collect::<Vec<_>>()
+    };
+    assert_eq!(ask("b.test", "A").response_code, ResponseCode::NoError);
+    let transfer = lines(&ask("test", "AXFR").answers);
+    assert!(
+        ["a.b.test. ns.a.b.test.", "ns.a.b.test. 192.0.2.53"].iter().all(|line| transfer.contains(&(*line).into())),
+        "{transfer:?}"
+    );
+    assert_eq!(lines(&ask("test", "NS").additionals), ["ns.test. 192.0.2.53"]);
+
+    let referral = ask("x.lab.test", "A");
+    assert_eq!(
+        (referral.authoritative, lines(&referral.authorities)),
+        (false, vec!["lab.test. ns.example.net.".into()])
+    );
+    assert!(ask("lab.test", "DS").authoritative);
 }
 
 #[test]

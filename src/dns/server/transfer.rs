@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{
     wire::{MAX_TCP_BYTES, Query, Rcode, Reply, Section},
-    zones::Zone,
+    zones::{Zone, Zones},
 };
 use crate::dns::{name::Name, records::Records};
 
@@ -20,8 +20,9 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    pub(super) fn of(zone: &Zone) -> Self {
-        let names = zone.names().map(|(name, records)| (name.clone(), records.clone())).collect();
+    pub(super) fn of(zones: &Zones, zone: &Zone) -> Self {
+        let names =
+            zone.names().chain(zones.glue_for(zone)).map(|(name, records)| (name.clone(), records.clone())).collect();
         Self { apex: zone.apex.clone(), nameservers: zone.nameservers.clone(), serial: zone.transfer_serial(), names }
     }
 
@@ -48,7 +49,7 @@ impl Transfer {
                     is_done = true;
                     break;
                 };
-                reply.value(name, ttl, value);
+                reply.value(Section::Answer, name, ttl, value);
             }
             reply.finish(Rcode::NoError, MAX_TCP_BYTES);
             Some(out)

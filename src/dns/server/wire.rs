@@ -5,14 +5,12 @@
 
 use std::net::IpAddr;
 
-use crate::dns::{
-    name::Name,
-    records::{SRV_WEIGHT, Value},
-};
+use crate::dns::{name::Name, records::Value};
 
 pub const NS: u16 = 2;
 pub const SOA: u16 = 6;
 const OPT: u16 = 41;
+pub const DS: u16 = 43;
 pub const IXFR: u16 = 251;
 pub const AXFR: u16 = 252;
 pub const ANY: u16 = 255;
@@ -26,7 +24,7 @@ const PLAIN_UDP_BYTES: usize = 512;
 const EDNS_UDP_BYTES: u16 = 1232;
 /// This is also the TTL of negative answers. It is short so that resolvers soon see a new name.
 const SOA_TTL: u32 = 5;
-const NS_TTL: u32 = 300;
+pub const NS_TTL: u32 = 300;
 /// Refresh, retry and expiry, for secondaries.
 const SOA_TIMERS: [u32; 3] = [60, 15, 604_800];
 
@@ -79,8 +77,55 @@ pub fn is_query(packet: &[u8]) -> bool {
     packet.len() >= HEADER_BYTES && packet[2] & RESPONSE == 0
 }
 
-/// Writes a reply that has only a header. `packet` must have passed [`is_query`].
-pub fn bare_reply(packet: &[u8], rcode: Rcode, out: &mut Vec<u8>) {
+/// Answers a packet that [`Query::parse`] refuses, but that has passed [`is_query`].
+pub fn reject(packet: &[u8], out: &mut Vec<u8>) -> Rcode {
+    // Another opcode may need no question (RFC 8906, section 8.1.4).
+    let rcode = if packet[2] & OPCODE == 0 { Rcode::FormErr } else { Rcode::NotImp };
+    bare_reply(packet, rcode, out);
+    // Without an OPT record, the client would conclude that the server lacks EDNS (RFC 6891, section 7).
+    if has_opt_record(packet) == Some(true) {
+        write_opt(rcode, false, out);
+    }
+    rcode
+}
+
+/// The offset that follows the name at `at`. A name ends with a zero byte or a two-byte pointer.
+fn skip_name(packet: &[u8], mut at: usize) -> Option<usize> {
+    while let length @ 1..=63 = *packet.get(at)? {
+        at += usize::from(length) + 1;
+    }
+    Some(at + if *packet.get(at)? == 0 { 1 } else { 2 })
+}
+
+fn has_opt_record(packet: &[u8]) -> Option<bool> {
+    let mut at = HEADER_BYTES;
+    for _ in 0..u16_at(packet, 4)? {
+        at = skip_name(packet, at)? + 4;
+    }
+    for _ in 0..record_count(packet)? {
+        at = skip_name(packet, at)?;
+        if u16_at(packet, at)? == OPT {
+            return Some(true);
+        }
+        at += 10 + usize::from(u16_at(packet, at + 8)?);
+    }
+    Some(false)
+}
+
+fn record_count(packet: &[u8]) -> Option<usize> {
+    [6, 8, 10].into_iter().map(|at| u16_at(packet, at).map(usize::from)).sum()
+}
+
+/// Appends the OPT record, which also carries the upper bits of the response code.
+fn write_opt(rcode: Rcode, dnssec_ok: bool, out: &mut Vec<u8>) {
+    out.push(0);
+    out.extend([OPT, EDNS_UDP_BYTES].into_iter().flat_map(u16::to_be_bytes));
+    out.extend([rcode as u8 >> 4, 0, u8::from(dnssec_ok) << 7, 0, 0, 0]);
+    let count = u16_at(out, Section::Additional as usize).unwrap_or(0).wrapping_add(1);
+    out[Section::Additional as usize..HEADER_BYTES].copy_from_slice(&count.to_be_bytes());
+}
+
+fn bare_reply(packet: &[u8], rcode: Rcode, out: &mut Vec<u8>) {
     out.clear();
     let flags = RESPONSE | packet[2] & (OPCODE | RECURSION_DESIRED);
     out.extend([packet[0], packet[1], flags, rcode as u8, 0, 0, 0, 0, 0, 0, 0, 0]);
@@ -112,15 +157,11 @@ impl<'a> Query<'a> {
 
     /// Looks for the OPT record among the records that start at `at`. The outer `None` means a malformed packet.
     fn find_edns(packet: &[u8], mut at: usize) -> Option<Option<Edns>> {
-        let count = |at| u16_at(packet, at).map(usize::from);
         let mut edns = None;
-        for _ in 0..count(6)? + count(8)? + count(10)? {
+        for _ in 0..record_count(packet)? {
             let is_root = *packet.get(at)? == 0;
-            while let length @ 1..=63 = *packet.get(at)? {
-                at += usize::from(length) + 1;
-            }
-            // A name ends with a zero byte or a two-byte pointer. Type, class, TTL and data length follow.
-            at += if *packet.get(at)? == 0 { 1 } else { 2 };
+            // Type, class, TTL and data length follow the name.
+            at = skip_name(packet, at)?;
             let fixed = packet.get(at..at + 10)?;
             if u16_at(fixed, 0)? == OPT {
                 let found = Edns { payload: u16_at(fixed, 2)?, version: fixed[5], dnssec_ok: fixed[6] & 0x80 != 0 };
@@ -143,6 +184,10 @@ impl<'a> Query<'a> {
         self.head[2] & OPCODE == 0
     }
 
+    pub fn wants_recursion(&self) -> bool {
+        self.head[2] & RECURSION_DESIRED != 0
+    }
+
     pub fn udp_limit(&self) -> usize {
         self.edns.map_or(0, |edns| usize::from(edns.payload.min(EDNS_UDP_BYTES))).max(PLAIN_UDP_BYTES)
     }
@@ -153,12 +198,15 @@ impl<'a> Query<'a> {
 pub enum Section {
     Answer = 6,
     Authority = 8,
+    Additional = 10,
 }
 
-/// A reply being written. Records of the answer section must be added before those of the authority section.
+/// A reply being written. Records must be added in the order of their sections.
 pub struct Reply<'a> {
     query: &'a Query<'a>,
     out: &'a mut Vec<u8>,
+    /// The reply points to other servers, and so is not authoritative.
+    pub is_referral: bool,
 }
 
 impl<'a> Reply<'a> {
@@ -167,7 +215,7 @@ impl<'a> Reply<'a> {
         // The reply repeats the one question.
         out[5] = 1;
         out.extend_from_slice(&query.head[HEADER_BYTES..]);
-        Self { query, out }
+        Self { query, out, is_referral: false }
     }
 
     pub fn bytes(&self) -> usize {
@@ -209,13 +257,14 @@ impl<'a> Reply<'a> {
         self.out[at..at + 2].copy_from_slice(&number.to_be_bytes());
     }
 
-    pub fn value(&mut self, owner: &str, ttl: u32, value: &Value) {
-        self.record(Section::Answer, owner, value.type_() as u16, ttl, |reply| match value {
+    pub fn value(&mut self, section: Section, owner: &str, ttl: u32, value: &Value) {
+        self.record(section, owner, value.type_() as u16, ttl, |reply| match value {
             Value::Address(IpAddr::V4(address)) => reply.out.extend(address.octets()),
             Value::Address(IpAddr::V6(address)) => reply.out.extend(address.octets()),
             Value::Host(host) => reply.name(host, true),
-            Value::Srv { port, target } => {
-                reply.out.extend([0, SRV_WEIGHT, *port].into_iter().flat_map(u16::to_be_bytes));
+            Value::Data(data) => reply.out.extend_from_slice(&data.wire),
+            Value::Srv { priority, weight, port, target } => {
+                reply.out.extend([*priority, *weight, *port].into_iter().flat_map(u16::to_be_bytes));
                 reply.name(target, false);
             }
         });
@@ -239,22 +288,18 @@ impl<'a> Reply<'a> {
     }
 
     /// Sets the flags and the response code. A reply over `limit` bytes loses its records and is marked as truncated.
-    pub fn finish(mut self, rcode: Rcode, limit: usize) -> Rcode {
+    pub fn finish(self, rcode: Rcode, limit: usize) -> Rcode {
         if self.out.len() + self.query.edns.map_or(0, |_| OPT_BYTES) > limit {
             self.out.truncate(self.query.head.len());
             self.out[6..HEADER_BYTES].fill(0);
             self.out[2] |= TRUNCATED;
         }
-        if matches!(rcode, Rcode::NoError | Rcode::NxDomain) {
+        if matches!(rcode, Rcode::NoError | Rcode::NxDomain) && !self.is_referral {
             self.out[2] |= AUTHORITATIVE;
         }
         self.out[3] = self.query.head[3] & CHECKING_DISABLED | rcode as u8 & 0x0f;
         if let Some(edns) = self.query.edns {
-            // The OPT record, which also carries the upper bits of the response code.
-            self.out.push(0);
-            self.out.extend([OPT, EDNS_UDP_BYTES].into_iter().flat_map(u16::to_be_bytes));
-            self.out.extend([rcode as u8 >> 4, 0, u8::from(edns.dnssec_ok) << 7, 0, 0, 0]);
-            self.set_u16(10, 1);
+            write_opt(rcode, edns.dnssec_ok, self.out);
         }
         rcode
     }

@@ -5,14 +5,21 @@ use std::fmt;
 use serde::{Deserialize, de::IgnoredAny};
 
 use super::{
-    annotations::{KOPS_PREFIX, is_dns_annotation},
+    annotations::KOPS_PREFIX,
+    dns_endpoint,
+    filter::KeptMetadata,
     ingress::{self, Ingress},
     pod::Pod,
+    route::{self, Route},
     service::Service,
 };
 use crate::{
-    dns::budget::{Budgeted, text_bytes},
+    dns::{
+        budget::{Budgeted, text_bytes},
+        endpoint,
+    },
     k8s::{
+        cache::Scope,
         key::ObjectKey,
         kind::{self, Kind},
         owner::Identity,
@@ -27,6 +34,10 @@ pub enum ParentKind {
     Ingress,
     Pod,
     Node,
+    HttpRoute,
+    GrpcRoute,
+    TlsRoute,
+    DnsEndpoint,
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -37,15 +48,17 @@ pub struct ParentKey {
 
 impl fmt::Display for ParentKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?} {}", self.kind, self.object)
+        write!(f, "{} {}", self.kind.kind().name, self.object)
     }
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Parent {
+    pub kind: ParentKind,
     pub key: ObjectKey,
     pub uid: String,
-    /// Only the annotations of kops and external-dns.
+    /// Only the labels and annotations in [`KeptMetadata`].
+    pub labels: Labels,
     pub annotations: Annotations,
     pub details: Details,
 }
@@ -57,13 +70,15 @@ pub enum Details {
     Ingress(Ingress),
     Pod(Pod),
     Node,
+    Route(Route),
+    DnsEndpoint(endpoint::Spec),
     /// Unknown, because the object did not fit the namespace's memory budget.
     Stub,
 }
 
 impl Parent {
-    pub fn identity(&self, kind: ParentKind) -> Identity<'_> {
-        Identity { kind: kind.kind(), namespace: self.key.namespace(), name: &self.key.name, uid: &self.uid }
+    pub fn identity(&self) -> Identity<'_> {
+        Identity { kind: self.kind.kind(), namespace: self.key.namespace(), name: &self.key.name, uid: &self.uid }
     }
 }
 
@@ -71,21 +86,32 @@ impl Budgeted for Parent {
     fn bytes(&self) -> usize {
         let map_bytes = |map: &Labels| text_bytes(map.iter().flat_map(|(key, value)| [key, value]));
         let details = match &self.details {
-            Details::Service(service) => map_bytes(&service.labels),
+            Details::Service(service) => text_bytes(&service.port_names),
+            Details::Route(route) => route.bytes(),
+            Details::DnsEndpoint(spec) => dns_endpoint::bytes(spec),
             Details::Ingress(ingress) => ingress.bytes(),
             Details::Pod(_) | Details::Node | Details::Stub => 0,
         };
-        details + map_bytes(&self.annotations)
+        details + map_bytes(&self.labels) + map_bytes(&self.annotations)
     }
 
     fn make_stub(&mut self) {
-        self.annotations = Annotations::default();
+        (self.labels, self.annotations) = Default::default();
         self.details = Details::Stub;
     }
 }
 
 impl ParentKind {
-    pub const ALL: [Self; 4] = [Self::Service, Self::Ingress, Self::Pod, Self::Node];
+    pub const ALL: [Self; 8] = [
+        Self::Service,
+        Self::Ingress,
+        Self::Pod,
+        Self::Node,
+        Self::HttpRoute,
+        Self::GrpcRoute,
+        Self::TlsRoute,
+        Self::DnsEndpoint,
+    ];
 
     pub fn kind(self) -> &'static Kind {
         match self {
@@ -93,42 +119,75 @@ impl ParentKind {
             Self::Ingress => &ingress::KIND,
             Self::Pod => &kind::POD,
             Self::Node => &kind::NODE,
+            Self::HttpRoute => &route::HTTP_KIND,
+            Self::GrpcRoute => &route::GRPC_KIND,
+            Self::TlsRoute => &route::TLS_KIND,
+            Self::DnsEndpoint => &endpoint::KIND,
         }
     }
 
+    pub fn is_route(self) -> bool {
+        matches!(self, Self::HttpRoute | Self::GrpcRoute | Self::TlsRoute)
+    }
+
+    /// Whether the kind comes from a CRD, which may be installed later or never.
+    pub fn is_custom(self) -> bool {
+        self.is_route() || self == Self::DnsEndpoint
+    }
+
+    pub fn scope(self) -> Scope {
+        let scope = Scope::all(self.kind());
+        if self.is_custom() { scope.optional() } else { scope }
+    }
+
     /// Returns `None` for an object that cannot ask for a binding, so that it is not cached.
-    pub fn decode(self, json: &str) -> serde_json::Result<Option<Parent>> {
+    pub fn decode(self, json: &str, kept: &KeptMetadata) -> serde_json::Result<Option<Parent>> {
         // Most pods and nodes have no such annotation, and searching the text is far cheaper than parsing it.
         if matches!(self, Self::Pod | Self::Node) && !json.contains(KOPS_PREFIX) {
             return Ok(None);
         }
-        let Meta { key, uid, deleting, labels, mut annotations, .. } =
+        let Meta { key, uid, generation, deleting, mut labels, mut annotations, .. } =
             serde_json::from_str::<MetadataOnly>(json)?.metadata;
-        annotations.retain(|key, _| is_dns_annotation(key));
         let details = match self {
             Self::Service => {
                 let (spec, IgnoredAny) = spec_and_status(json)?;
-                Service::new(spec, labels, !annotations.is_empty()).map(Details::Service)
+                let may_ask = kept.all_services || annotations.keys().any(|key| kept.has_annotation(key));
+                may_ask.then(|| Details::Service(Service::new(spec)))
             }
             Self::Ingress => {
                 let (spec, status) = spec_and_status(json)?;
-                Some(Details::Ingress(Ingress::new(spec, status)))
+                Some(Details::Ingress(Ingress::new(spec, status, &annotations)))
             }
             Self::Pod => {
                 let (spec, status) = spec_and_status(json)?;
                 Pod::new(spec, status).map(Details::Pod)
             }
             Self::Node => Some(Details::Node),
+            Self::HttpRoute | Self::GrpcRoute | Self::TlsRoute => {
+                let (spec, status) = spec_and_status(json)?;
+                Some(Details::Route(Route::new(spec, &status, &key.namespace, generation)))
+            }
+            // Reading Moorline's own DNSEndpoints would publish each name again, or keep it alive for ever.
+            Self::DnsEndpoint if labels.contains_key(endpoint::PROVIDER_LABEL) => None,
+            Self::DnsEndpoint => {
+                let (mut spec, IgnoredAny): (endpoint::Spec, _) = spec_and_status(json)?;
+                spec.endpoints.iter_mut().for_each(|endpoint| endpoint.labels.clear());
+                Some(Details::DnsEndpoint(spec))
+            }
         };
+        labels.retain(|key, _| kept.has_label(key));
+        annotations.retain(|key, _| kept.has_annotation(key));
         match details {
             // Cloning frees the spare capacity that the dropped annotations leave behind.
-            Some(details) if !deleting => Ok(Some(Parent { key, uid, annotations, details }.clone())),
+            Some(details) if !deleting => {
+                Ok(Some(Parent { kind: self, key, uid, labels, annotations, details }.clone()))
+            }
             _ => Ok(None),
         }
     }
 }
 
-fn spec_and_status<'a, Spec: Deserialize<'a> + Default, Status: Deserialize<'a> + Default>(
+pub(super) fn spec_and_status<'a, Spec: Deserialize<'a> + Default, Status: Deserialize<'a> + Default>(
     json: &'a str,
 ) -> serde_json::Result<(Spec, Status)> {
     #[derive(Deserialize)]

@@ -11,13 +11,14 @@ use agents::AgentObjects;
 use k8s_openapi::api::core::v1::Service;
 use object::{EnsureResult, OwnedObject};
 
-use super::{DNS_SERVICE, EnabledComponents, HUB_SERVICE};
+use super::{EnabledComponents, HUB_SERVICE};
 use crate::{
     api::{AgentCounts, reasons::config::ConfigReason},
     controller::{Queue, Watch, conditions::ConditionUpdate, writer::Writer},
     k8s::{error::ApiError, key::ObjectKey, kind, owner::Identity},
     operator::Operator,
     settings::AgentSettings,
+    wellknown::DNS_SERVICE,
 };
 
 /// A Service that is `None` must not exist.

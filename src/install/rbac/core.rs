@@ -3,8 +3,9 @@
 use super::{Grant, Grantee, OWN, READ, named_rule, rule};
 use crate::{
     controller::election::LEASE_NAME,
-    install::{DNS_SERVICE, HUB_SERVICE, OPERATOR},
+    install::{HUB_SERVICE, OPERATOR},
     k8s::kind::{GROUP, our_kinds},
+    wellknown::DNS_SERVICE,
 };
 
 pub fn grants() -> Vec<Grant> {

@@ -15,6 +15,7 @@ pub fn grants() -> Vec<Grant> {
             rule("", &["namespaces", "nodes", "pods", "services"], READ),
             rule("discovery.k8s.io", &["endpointslices"], READ),
             rule("networking.k8s.io", &["ingresses"], READ),
+            rule("gateway.networking.k8s.io", &["gateways", "grpcroutes", "httproutes", "tlsroutes"], READ),
             rule("externaldns.k8s.io", &["dnsendpoints"], manage),
         ],
         in_own_namespace: vec![rule("", &["secrets"], READ)],

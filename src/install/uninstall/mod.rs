@@ -26,7 +26,7 @@ use crate::{
         kind::{self, Kind},
         owner::MANAGED_BY,
         patch::{AnnotationsPatch, NodeConditionChange, PatchMetadata, patch_node_status},
-        view::{Meta, NodeConditions},
+        view::{DnsProvider, Meta, NodeConditions},
     },
     settings::config_key,
 };
@@ -144,7 +144,14 @@ impl Uninstall<'_> {
         let patch = SpecPatch { spec: Spec { deletion_policy: DeletionPolicy::Retain } };
         for provider in self.client().list(Scope::all(&kind::DNS_PROVIDER)).await? {
             (self.announce)(&format!("keep the records of {}", describe(&kind::DNS_PROVIDER, &provider)));
-            self.client().patch(&kind::DNS_PROVIDER, &provider.key, &patch).await?;
+            // HandBack keeps the records too, and Retain would undo its purpose.
+            let object = self.cluster.get::<DnsProvider>(&kind::DNS_PROVIDER, &provider.key).await?;
+            if object
+                .and_then(|object| object.spec.ok())
+                .is_none_or(|spec| spec.deletion_policy != DeletionPolicy::HandBack)
+            {
+                self.client().patch(&kind::DNS_PROVIDER, &provider.key, &patch).await?;
+            }
         }
         Ok(())
     }

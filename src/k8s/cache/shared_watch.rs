@@ -48,7 +48,7 @@ use crate::{
 const MAX_SILENCE: Duration = Duration::from_secs(75);
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(200);
 const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(5);
-const OPTIONAL_KIND_RECHECK: Duration = Duration::from_secs(300);
+const OPTIONAL_KIND_RECHECK: Duration = Duration::from_secs(20);
 /// In a retaining scope, deletions that arrive together share one read of the CRD. These bound such a batch.
 const READ_AHEAD_BYTES: usize = 1 << 20;
 const READ_AHEAD_TIME: Duration = Duration::from_millis(50);

@@ -36,6 +36,7 @@ pub struct Node {
     pub internal_ips: Vec<IpAddr>,
     pub external_ips: Vec<IpAddr>,
     pub ready: bool,
+    pub cordoned: bool,
     /// The taints that an administrator has set to keep pods off the node.
     pub taints: Box<[Taint]>,
     /// An agent of any release has set `NetworkUnavailable`.
@@ -67,6 +68,7 @@ struct Spec {
     #[serde(rename = "podCIDRs")]
     pod_cidrs: Option<Vec<String>>,
     taints: Option<Vec<Taint>>,
+    unschedulable: Option<bool>,
 }
 
 #[derive(Default, Deserialize)]
@@ -118,6 +120,7 @@ impl From<Raw> for Node {
             |taint: &Taint| taint.effect != "PreferNoSchedule" && !taint.key.starts_with("node.kubernetes.io/");
         let node = Self {
             taints: spec.taints.into_iter().flatten().filter(is_set_by_hand).collect(),
+            cordoned: spec.unschedulable == Some(true),
             has_agent_condition: agent_reason.is_some(),
             agent_fault,
             agent_report,

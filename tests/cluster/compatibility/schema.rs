@@ -7,7 +7,15 @@ use support::{
 };
 
 /// New or reworded CEL rules on released fields, for which a test shows that they refuse nothing that was valid.
-const LOOSENED_RULES: &[&str] = &[];
+/// `released_resources_apply_under_the_present_crds` applies every released type of source and of provider.
+const LOOSENED_RULES: &[&str] = &[
+    "[has(self.nodes), has(self.service), has(self.alias), has(self.targets), has(self.ingress), \
+     has(self.gateway), has(self.records)].exists_one(set, set)",
+    "[has(self.builtin), has(self.rfc2136), has(self.consul), has(self.route53), has(self.dnsEndpoint), \
+     has(self.cloudflare), has(self.webhook)].exists_one(set, set)",
+    "self.deletionPolicy != 'HandBack' || (has(self.adopt) && has(self.adopt.owners) && \
+     size(self.adopt.owners) > 0 && !has(self.builtin) && !has(self.consul) && !has(self.dnsEndpoint))",
+];
 
 const UPPER_BOUNDS: [&str; 4] = ["maximum", "maxLength", "maxItems", "maxProperties"];
 const LOWER_BOUNDS: [&str; 4] = ["minimum", "minLength", "minItems", "minProperties"];

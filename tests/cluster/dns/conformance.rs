@@ -6,22 +6,114 @@ use support::{
     dns,
     operator::Operator,
     programs,
-    servers::{consul::Consul, moto::Moto, nameserver::Nameserver},
+    servers::{cloudflare::Cloudflare, consul::Consul, moto::Moto, nameserver::Nameserver, webhook::Webhook},
     wait,
 };
 
-use super::{ONLY_DNS, bind, edit, plan, pointing, provide, ready, remove};
+use super::{
+    ONLY_DNS, bind, edit, install_crd, migration::ExternalDns, plan, pointing, provide, ready, ready_saying, remove,
+};
 
+#[derive(Clone)]
 struct Subject<'a> {
     zone: &'a str,
     spec: Value,
     /// The sorted values of a name and type, as the provider's clients would get them.
     read: &'a dyn Fn(&Operator, &str, &str) -> Vec<String>,
-    /// Changes the A records of a name directly at the provider. `None` for the built-in server, which allows no edits.
-    tamper: Option<&'a dyn Fn(&str)>,
+    /// `None` for the built-in server, which allows no edits.
+    tamper: Option<Tamper<'a>>,
+    /// The types of [`FIXED_RECORDS`] that the provider can store.
+    types: &'a [&'a str],
 }
 
-fn conforms(cluster: &Cluster, Subject { zone, mut spec, read, tamper }: Subject) {
+/// Replaces the set of a name and type directly at the provider, with one value.
+type Tamper<'a> = &'a dyn Fn(&str, &str, &str);
+
+const FIXED_RECORDS: [(&str, &str); 6] = [
+    ("TXT", "token=a b;c"),
+    ("MX", "10 Mail.example.net."),
+    ("SRV", "10 5 5060 sip.example.net"),
+    ("CAA", "0 issue ca.example.net"),
+    ("HTTPS", "1 . alpn=h2,h3 port=8443"),
+    ("PTR", "host.example.net"),
+];
+const ALL_TYPES: &[&str] = &["TXT", "MX", "SRV", "CAA", "HTTPS", "PTR"];
+
+/// Servers differ in quotes, dots and commas.
+fn plain(values: &[impl AsRef<str>]) -> Vec<String> {
+    let plain = |value: &str| value.to_lowercase().replace(['"', '.', ','], "");
+    let mut values: Vec<_> = values.iter().map(|value| plain(value.as_ref())).collect();
+    values.sort();
+    values
+}
+
+fn fixed_records_come_and_go(cluster: &Cluster, operator: &Operator, provider: &str, subject: &Subject) {
+    let records: Vec<_> = FIXED_RECORDS.iter().filter(|(type_, _)| subject.types.contains(type_)).collect();
+    let entries: Vec<_> =
+        records.iter().map(|(type_, value)| json!({"type": type_.to_lowercase(), "values": [value]})).collect();
+    let path = bind(cluster, "fixed-records", json!({"names": ["many.example.com"], "source": {"records": entries}}));
+    ready_saying(cluster, &path, "False/NotAllowed", "allowedTypes");
+    edit(cluster, provider, json!({"allowedTypes": ([ALL_TYPES, &["A", "AAAA", "CNAME", "NS"]].concat())}));
+    ready(cluster, &path, "True");
+    for (type_, value) in &records {
+        assert_eq!(plain(&(subject.read)(operator, "many.example.com", type_)), plain(&[value]), "{type_}");
+    }
+    assert_eq!(plan(cluster, "subject"), [""; 0]);
+    remove(cluster, &path);
+    for (type_, _) in &records {
+        wait::until_eq(type_, || (subject.read)(operator, "many.example.com", type_), [""; 0]);
+    }
+}
+
+/// For the providers that keep markers in a zone which others write to as well.
+fn the_records_of_others_are_respected(cluster: &Cluster, operator: &Operator, provider: &str, subject: &Subject) {
+    let (put, read) = (subject.tamper.unwrap(), |name, type_| plain(&(subject.read)(operator, name, type_)));
+    put("example.com", "TXT", "v=spf1 -all");
+    put("lab.example.com", "NS", "ns.example.net.");
+    put("theirs.example.com", "A", "203.0.113.7");
+    // This restarts the provider's publisher, which then knows of those records.
+    edit(cluster, provider, json!({"resyncInterval": "1h"}));
+    ready(cluster, provider, "True");
+
+    let txt =
+        |values: &[&str]| json!({"names": ["example.com"], "source": {"records": [{"type": "TXT", "values": values}]}});
+    let (proof, apex) =
+        (bind(cluster, "proof", txt(&["proof=1"])), bind(cluster, "apex", pointing(&["example.com"], &["192.0.2.5"])));
+    ready(cluster, &proof, "True");
+    ready(cluster, &apex, "True");
+    assert_eq!(
+        (read("example.com", "TXT"), read("example.com", "A")),
+        (plain(&["proof=1", "v=spf1 -all"]), plain(&["192.0.2.5"]))
+    );
+    edit(cluster, &proof, txt(&["proof=2", "v=spf1 -all"]));
+    ready(cluster, &proof, "True");
+    assert_eq!(read("example.com", "TXT"), ["proof=2", "v=spf1 -all"]);
+    remove(cluster, &proof);
+    wait::until_eq("the TXT records", || read("example.com", "TXT"), ["v=spf1 -all"]);
+    remove(cluster, &apex);
+
+    let hidden = bind(cluster, "hidden", pointing(&["x.lab.example.com"], &["192.0.2.5"]));
+    ready_saying(cluster, &hidden, "False/ProviderError", "lab.example.com is delegated");
+    edit(cluster, &hidden, json!({"names": ["theirs.example.com"]}));
+    ready(cluster, &hidden, "False/Conflict");
+    remove(cluster, &hidden);
+    assert_eq!(read("theirs.example.com", "A"), plain(&["203.0.113.7"]));
+
+    // A delegation of our own is found again by a new publisher, and can be replaced.
+    let ns = json!({"records": [{"type": "NS", "values": ["ns.example.net"]}]});
+    let moving = bind(cluster, "moving", json!({"names": ["moving.example.com"], "source": ns}));
+    ready(cluster, &moving, "True");
+    edit(cluster, provider, json!({"resyncInterval": null}));
+    for (target, type_) in [("192.0.2.5", "A"), ("lb.example.net", "CNAME"), ("192.0.2.6", "A")] {
+        edit(cluster, &moving, json!({"source": {"records": null, "targets": [target]}}));
+        ready(cluster, &moving, "True");
+        assert_eq!(read("moving.example.com", type_), plain(&[target]));
+    }
+    remove(cluster, &moving);
+}
+
+fn conforms(cluster: &Cluster, subject: Subject) {
+    let (Subject { zone, read, tamper, .. }, mut spec) = (subject.clone(), subject.spec.clone());
     let mut operator = Operator::start(cluster, &[ONLY_DNS]);
     let [web, renamed, fixed, leftover] =
         ["web", "renamed", "fixed", "leftover"].map(|label| format!("{label}.{zone}"));
@@ -81,11 +173,17 @@ fn conforms(cluster: &Cluster, Subject { zone, mut spec, read, tamper }: Subject
     remove(cluster, &targets);
     is_gone(&operator, &fixed);
 
+    if !subject.types.is_empty() {
+        fixed_records_come_and_go(cluster, &operator, &provider, &subject);
+    }
+    if ["rfc2136", "route53", "cloudflare", "webhook"].iter().any(|type_| spec[type_].is_object()) {
+        the_records_of_others_are_respected(cluster, &operator, &provider, &subject);
+    }
     if let Some(tamper) = tamper {
         // The resync undoes an external edit, and otherwise writes nothing.
         edit(cluster, &provider, json!({"resyncInterval": "1s"}));
         ready(cluster, &provider, "True");
-        tamper(&renamed);
+        tamper(&renamed, "A", "203.0.113.1");
         shows(&operator, &renamed, &["192.0.2.2"]);
         let settled = cluster.settled_writes();
         assert_eq!(cluster.settled_writes(), settled);
@@ -111,14 +209,17 @@ fn conforms(cluster: &Cluster, Subject { zone, mut spec, read, tamper }: Subject
 fn the_builtin_server_conforms() {
     let read = &|operator: &Operator, name: &str, type_: &str| dns::values(operator.dns, name, type_);
     let spec = json!({"zones": ["example.com"], "builtin": {}});
-    conforms(&Cluster::start(), Subject { zone: "example.com", spec, read, tamper: None });
+    conforms(&Cluster::start(), Subject { zone: "example.com", spec, read, tamper: None, types: ALL_TYPES });
 }
 
 fn nameserver_conforms(server: &Nameserver) {
     let cluster = Cluster::start();
     let read = &|_: &Operator, name: &str, type_: &str| server.values(name, type_);
-    let tamper = &|name: &str| server.replace(name, "A", Some("203.0.113.1"));
-    conforms(&cluster, Subject { zone: "example.com", spec: server.spec(&cluster), read, tamper: Some(tamper) });
+    let tamper = &|name: &str, type_: &str, value: &str| server.replace(name, type_, Some(value));
+    conforms(
+        &cluster,
+        Subject { zone: "example.com", spec: server.spec(&cluster), read, tamper: Some(tamper), types: ALL_TYPES },
+    );
     assert_eq!(server.values("_moorline.renamed.example.com", "TXT"), [""; 0]);
 }
 
@@ -137,17 +238,27 @@ fn knot_conforms() {
 }
 
 #[test]
+fn power_dns_conforms() {
+    if programs::needs(&["pdns_server", "pdnsutil", "sqlite3"]) {
+        nameserver_conforms(&Nameserver::power_dns());
+    }
+}
+
+#[test]
 fn consul_conforms() {
     if !programs::needs(&["consul"]) {
         return;
     }
     let (cluster, consul) = (Cluster::start(), Consul::start());
     let read = &|_: &Operator, name: &str, type_: &str| dns::values(consul.dns, name, type_);
-    let tamper = &|_: &str| {
+    let tamper = &|_: &str, _: &str, _: &str| {
         let request = json!({"Node": consul.nodes()[0], "ServiceID": consul.instances()[0]["ID"]});
         consul.call("PUT /v1/catalog/deregister", &request);
     };
-    conforms(&cluster, Subject { zone: "service.consul", spec: consul.spec(&cluster), read, tamper: Some(tamper) });
+    conforms(
+        &cluster,
+        Subject { zone: "service.consul", spec: consul.spec(&cluster), read, tamper: Some(tamper), types: &[] },
+    );
     assert_eq!(consul.nodes().len(), 1);
 }
 
@@ -158,9 +269,54 @@ fn route53_conforms() {
     }
     let (cluster, moto) = (Cluster::start(), Moto::start());
     let read = &|_: &Operator, name: &str, type_: &str| moto.values(name, type_);
-    let tamper = &|name: &str| moto.upsert(name, "A", "203.0.113.1");
-    conforms(&cluster, Subject { zone: "example.com", spec: moto.spec(&cluster), read, tamper: Some(tamper) });
-    assert_eq!(moto.records(), [""; 0]);
+    let tamper = &|name: &str, type_: &str, value: &str| {
+        moto.upsert(name, type_, &if type_ == "TXT" { format!("\"{value}\"") } else { value.into() });
+    };
+    conforms(
+        &cluster,
+        Subject { zone: "example.com", spec: moto.spec(&cluster), read, tamper: Some(tamper), types: ALL_TYPES },
+    );
+    assert_eq!(
+        moto.records(),
+        ["example.com TXT v=spf1 -all", "lab.example.com NS ns.example.net.", "theirs.example.com A 203.0.113.7"]
+    );
+}
+
+#[test]
+fn cloudflare_conforms() {
+    let (cluster, server) = (Cluster::start(), Cloudflare::start());
+    let read = &|_: &Operator, name: &str, type_: &str| server.values(name, type_);
+    let tamper = &|name: &str, type_: &str, value: &str| server.replace(name, type_, value);
+    conforms(
+        &cluster,
+        Subject { zone: "example.com", spec: server.spec(&cluster), read, tamper: Some(tamper), types: ALL_TYPES },
+    );
+    assert_eq!(server.0.state().records.len(), 3, "only the records of others are left");
+}
+
+#[test]
+fn a_webhook_conforms() {
+    let (cluster, server) = (Cluster::start(), Webhook::start());
+    let read = &|_: &Operator, name: &str, type_: &str| server.values(name, type_);
+    let tamper = &|name: &str, type_: &str, value: &str| server.replace(name, type_, value);
+    conforms(
+        &cluster,
+        Subject { zone: "example.com", spec: server.spec(), read, tamper: Some(tamper), types: ALL_TYPES },
+    );
+    let state = server.0.state();
+    assert_eq!((state.endpoints.len(), &*state.violations), (3, &[][..]), "only the records of others are left");
+}
+
+#[test]
+#[ignore = "needs external-dns, which EXTERNAL_DNS must name, and port 8888"]
+fn external_dns_as_a_webhook_conforms() {
+    let (cluster, server) = (Cluster::start(), Nameserver::bind(true, ""));
+    let _webhook = ExternalDns::webhook_server(&cluster, &server);
+    let read = &|_: &Operator, name: &str, type_: &str| server.values(name, type_);
+    let tamper = &|name: &str, type_: &str, value: &str| server.replace(name, type_, Some(value));
+    let spec = json!({"zones": ["example.com"], "webhook": {"url": "127.0.0.1"}});
+    // Its RFC 2136 provider lists no other type.
+    conforms(&cluster, Subject { zone: "example.com", spec, read, tamper: Some(tamper), types: &["TXT", "PTR"] });
 }
 
 const DNS_ENDPOINTS: &str = "/apis/externaldns.k8s.io/v1alpha1/namespaces/default/dnsendpoints";
@@ -175,7 +331,7 @@ fn a_dns_endpoint_is_owned_by_its_binding_until_it_is_retained() {
     let _operator = Operator::start(&cluster, &[ONLY_DNS, "--leader-elect=false"]);
     let provider = provide(&cluster, "early", dns_endpoint_spec());
     assert!(ready(&cluster, &provider, "False/ZoneRefused").contains("CRD"));
-    cluster.apply(DNS_ENDPOINT_CRD);
+    install_crd(&cluster, DNS_ENDPOINT_CRD);
     let binding = bind(&cluster, "early", pointing(&["early.example.com"], &["lb.example.net"]));
     let uid = cluster.wait_for_condition(&binding, "Ready", "True/Delegated")["metadata"]["uid"].take();
     let object = cluster.list(DNS_ENDPOINTS).remove(0);
@@ -194,49 +350,18 @@ fn a_dns_endpoint_is_owned_by_its_binding_until_it_is_retained() {
 #[test]
 fn dns_endpoints_conform() {
     let (cluster, spec) = (Cluster::start(), dns_endpoint_spec());
-    cluster.apply(DNS_ENDPOINT_CRD);
-    wait::until("the DNSEndpoint CRD", || cluster.get(DNS_ENDPOINTS)["items"].is_array());
+    install_crd(&cluster, DNS_ENDPOINT_CRD);
     let read = &|_: &Operator, name: &str, type_: &str| {
         let objects = cluster.list(DNS_ENDPOINTS);
         let endpoints = objects.iter().flat_map(|object| object["spec"]["endpoints"].as_array().unwrap());
         let asked = endpoints.filter(|endpoint| endpoint["dnsName"] == name && endpoint["recordType"] == type_);
         asked.flat_map(|endpoint| endpoint["targets"].as_array().unwrap()).map(|target| text(target).into()).collect()
     };
-    let tamper = &|_: &str| {
+    let tamper = &|_: &str, _: &str, _: &str| {
         let path = format!("{DNS_ENDPOINTS}/{}", text(&cluster.list(DNS_ENDPOINTS)[0]["metadata"]["name"]));
         cluster.patch(&path, &json!({"spec": {"endpoints": []}}));
     };
-    conforms(&cluster, Subject { zone: "example.com", spec, read, tamper: Some(tamper) });
+    conforms(&cluster, Subject { zone: "example.com", spec, read, tamper: Some(tamper), types: ALL_TYPES });
 }
 
-const DNS_ENDPOINT_CRD: &str = "
-apiVersion: apiextensions.k8s.io/v1
-kind: CustomResourceDefinition
-metadata:
-  name: dnsendpoints.externaldns.k8s.io
-  annotations: {api-approved.kubernetes.io: 'unapproved, a stand-in for tests'}
-spec:
-  group: externaldns.k8s.io
-  names: {kind: DNSEndpoint, plural: dnsendpoints}
-  scope: Namespaced
-  versions:
-    - name: v1alpha1
-      served: true
-      storage: true
-      schema:
-        openAPIV3Schema:
-          type: object
-          properties:
-            spec:
-              type: object
-              properties:
-                endpoints:
-                  type: array
-                  items:
-                    type: object
-                    properties:
-                      dnsName: {type: string}
-                      recordType: {type: string}
-                      recordTTL: {type: integer, format: int64}
-                      targets: {type: array, items: {type: string}}
-";
+const DNS_ENDPOINT_CRD: &str = "DNSEndpoint.externaldns.k8s.io/v1alpha1";

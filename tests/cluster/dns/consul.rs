@@ -13,7 +13,10 @@ use support::{
     wait,
 };
 
-use super::{ONLY_DNS, add_service, bind, edit, pointing, problems, provide, ready, remove, throughout};
+use super::{
+    ONLY_DNS, add_service, bind, create_all, edit, pointing, problems, provide, ready, ready_saying, remove,
+    throughout, warned,
+};
 
 #[test]
 fn node_port_services_are_synced_into_consul() {
@@ -147,4 +150,105 @@ fn a_lost_catalog_is_refilled_at_the_next_change(cluster: &Cluster, consul: &Con
     }
     add_node_port(cluster, "default", "newcomer", json!([{"port": 80}]));
     wait::until_eq("the instances", || consul.instances().len(), count + 2);
+}
+
+#[test]
+fn the_annotations_of_consul_k8s_apply_or_get_a_warning() {
+    if !programs::needs(&["consul"]) {
+        return;
+    }
+    let (cluster, consul) = (&Cluster::start(), Consul::start());
+    let _operator = Operator::start(cluster, &[ONLY_DNS]);
+    cluster.add_node("n1", "192.0.2.1", &json!({}));
+    let objects = "
+        - kind: Service
+          metadata:
+            name: cart
+            labels: {consul: 'yes'}
+            annotations: {C-name: checkout, C-tags: 'blue, a\\,b', C-meta-team: shop, C-port: grpc, C-weight: '5'}
+          spec: {type: NodePort, ports: [{name: http, port: 80, nodePort: 30080}, {name: grpc, port: 81, nodePort: 30081}]}
+        - {kind: Service, metadata: {name: out, labels: {consul: 'yes'}, annotations: {C-sync: 'false'}}, spec: {type: NodePort, ports: [{port: 80}]}}
+        - {kind: Service, metadata: {name: in, annotations: {C-sync: 'true', C-port: '8443'}}, spec: {type: NodePort, ports: [{port: 80}]}}
+        - kind: Service
+          metadata: {name: lb, labels: {consul: 'yes'}}
+          spec: {type: LoadBalancer, ports: [{port: 443}]}
+          status: {loadBalancer: {ingress: [{ip: 203.0.113.1}]}}
+        - {kind: Service, metadata: {name: db, labels: {consul: 'yes'}}, spec: {ports: [{port: 5432}]}}
+        - kind: EndpointSlice
+          metadata: {name: db-1, labels: {kubernetes.io/service-name: db}}
+          addressType: IPv4
+          endpoints: [{addresses: [10.2.0.1]}]
+          ports: [{port: 15432}]
+    ";
+    create_all(cluster, &objects.replace("C-", "consul.hashicorp.com/service-"));
+    let provider = provide(cluster, "consul", consul.spec(cluster));
+    edit(cluster, &provider, json!({"consul": {"syncServices": {"selector": {"matchLabels": {"consul": "yes"}}}}}));
+    let seen = || {
+        let line = |found: &Value| format!("{} {} {}", text(&found["Service"]), text(&found["Address"]), found["Port"]);
+        consul.instances().iter().map(line).collect::<Vec<_>>()
+    };
+    wait::until_eq("the instances", seen, ["cart-grpc 192.0.2.1 30081", "cart-http 192.0.2.1 30080"]);
+    let instance = consul.instances().remove(0);
+    assert_eq!((&instance["Tags"], &instance["Meta"]["team"]), (&json!(["blue", "a,b"]), &json!("shop")));
+    for (service, remedy) in [
+        ("cart", "allowRename"),
+        ("cart", "singlePort"),
+        ("cart", "service-weight"),
+        ("in", "allowOptIn"),
+        ("lb", "serviceTypes"),
+    ] {
+        warned(cluster, service, remedy);
+    }
+
+    let types = ["NodePort", "LoadBalancer", "ClusterIP"];
+    let options = json!({"allowRename": true, "allowOptIn": true, "singlePort": true, "serviceTypes": types});
+    edit(cluster, &provider, json!({"consul": {"syncServices": options}}));
+    wait::until_eq(
+        "the instances",
+        seen,
+        ["checkout 192.0.2.1 30081", "db 10.2.0.1 15432", "in 192.0.2.1 8443", "lb 203.0.113.1 443"],
+    );
+}
+
+#[test]
+fn what_a_token_cannot_see_does_not_count_as_gone() {
+    if !programs::needs(&["consul"]) {
+        return;
+    }
+    let (cluster, consul) = (&Cluster::start(), Consul::start());
+    let _operator = Operator::start(cluster, &[ONLY_DNS]);
+    let mut spec = consul.spec(cluster);
+    // The server's certificate does not name this host.
+    let by_other_name = json!({"address": format!("localhost:{}", consul.https.port()), "tlsServerName": "server.dc1.consul", "datacenter": "DC1"});
+    json_patch::merge(&mut spec, &json!({"consul": by_other_name}));
+    let provider = provide(cluster, "consul", spec.clone());
+    let path = bind(cluster, "web", pointing(&["web.service.consul"], &["192.0.2.1"]));
+    ready(cluster, &path, "True");
+
+    // Another provider on the same node, to which the node looks empty, does not take the node with it.
+    let node_only = consul.token("node-only", r#"node_prefix "" { policy = "write" }"#);
+    put_secret(cluster, "narrow", &[("token", &node_only)]);
+    json_patch::merge(&mut spec, &json!({"zones": ["other.consul"], "consul": {"tokenSecretRef": {"name": "narrow"}}}));
+    let narrow = provide(cluster, "narrow", spec);
+    ready(cluster, &narrow, "True");
+    remove(cluster, &narrow);
+    assert_eq!(consul.instances().len(), 1);
+
+    put_secret(cluster, "consul", &[("token", &node_only)]);
+    ready_saying(cluster, &provider, "False/Unauthorized", "none of the services");
+    cluster.delete(&path);
+    ready_saying(cluster, &path, "False", "Deletion waits");
+    put_secret(
+        cluster,
+        "consul",
+        &[("token", &consul.token("services-only", r#"service_prefix "" { policy = "write" }"#))],
+    );
+    ready_saying(cluster, &provider, "False/Unauthorized", "no access to the node");
+    let full = consul.token("full", r#"node_prefix "" { policy = "write" } service_prefix "" { policy = "write" }"#);
+    put_secret(cluster, "consul", &[("token", &full)]);
+    wait::until_eq("the binding", || cluster.get(&path), Value::Null);
+    assert_eq!(consul.instances().len(), 0);
+
+    edit(cluster, &provider, json!({"consul": {"tlsServerName": null}}));
+    ready_saying(cluster, &provider, "False/Unreachable", "certificate");
 }

@@ -1,15 +1,22 @@
 mod annotations;
 mod builtin;
+mod cloudflare;
 mod conformance;
 mod consul;
+mod coredns;
+mod gateway;
 mod limits;
+mod migration;
 mod outages;
 mod pruning;
+mod records;
 mod restore;
 mod rfc2136;
 mod route53;
+mod sharing;
 mod slow_reads;
 mod tenants;
+mod webhook;
 
 use std::{sync::mpsc::RecvTimeoutError, time::Duration};
 
@@ -105,6 +112,76 @@ fn add_service(cluster: &Cluster, namespace: &str, metadata: Value, spec: Value)
 /// Reports the address or host name of a Service's or an Ingress's load balancer.
 fn balance(cluster: &Cluster, path: &str, ingress: Value) {
     cluster.patch(&format!("{path}/status"), &json!({"status": {"loadBalancer": {"ingress": [ingress]}}}));
+}
+
+/// Installs a stand-in for another project's CRD, which takes any fields. `kind` is like `Gateway.example.com/v1`.
+fn install_crd(cluster: &Cluster, kind: &str) {
+    let (kind, (group, version)) =
+        kind.split_once('.').map(|(kind, rest)| (kind, rest.split_once('/').unwrap())).unwrap();
+    let plural = format!("{}s", kind.to_lowercase());
+    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+    let served =
+        json!({"name": version, "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}});
+    let annotations = json!({"api-approved.kubernetes.io": "unapproved, a stand-in for tests"});
+    let crd = json!({
+        "metadata": {"name": format!("{plural}.{group}"), "annotations": annotations},
+        "spec": {"group": group, "names": {"kind": kind, "plural": plural}, "scope": "Namespaced", "versions": [served]},
+    });
+    cluster.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", &crd);
+    wait::until(kind, || cluster.request("GET", &format!("/apis/{group}/{version}/{plural}"), &Value::Null).is_ok());
+}
+
+/// Installs the Gateway API. `GATEWAY_CRDS` may name a folder with its real CRDs, to use in place of stand-ins.
+fn install_gateway_api(cluster: &Cluster) {
+    for kind in ["Gateway", "HTTPRoute", "GRPCRoute", "TLSRoute"] {
+        match std::env::var("GATEWAY_CRDS") {
+            Ok(folder) => {
+                cluster.kubectl(&format!("apply --server-side -f {folder}"));
+                let path = format!("/apis/gateway.networking.k8s.io/v1/{}s", kind.to_lowercase());
+                wait::until(kind, || cluster.request("GET", &path, &Value::Null).is_ok());
+            }
+            Err(_) => install_crd(cluster, &format!("{kind}.gateway.networking.k8s.io/v1")),
+        }
+    }
+}
+
+/// Creates each object of a YAML list in `default`, unless it names a namespace, and then sets its status.
+fn create_all(cluster: &Cluster, yaml: &str) {
+    for mut object in serde_yaml::from_str::<Vec<Value>>(yaml).unwrap() {
+        let kind = text(&object["kind"]).to_lowercase();
+        let api_version = match &*kind {
+            "service" | "pod" | "node" => "v1",
+            "endpointslice" => "discovery.k8s.io/v1",
+            "ingress" => "networking.k8s.io/v1",
+            "dnsendpoint" => "externaldns.k8s.io/v1alpha1",
+            _ => "gateway.networking.k8s.io/v1",
+        };
+        object["apiVersion"] = api_version.into();
+        let root = if api_version == "v1" { "api" } else { "apis" };
+        let namespace = object["metadata"]["namespace"].as_str().unwrap_or("default");
+        let namespace = if kind == "node" { String::new() } else { format!("/namespaces/{namespace}") };
+        let collection =
+            format!("/{root}/{api_version}{namespace}/{kind}{}", if kind == "ingress" { "es" } else { "s" });
+        cluster.create(&collection, &object);
+        if !object["status"].is_null() {
+            let path = format!("{collection}/{}/status", text(&object["metadata"]["name"]));
+            cluster.patch(&path, &json!({"status": object["status"]}));
+        }
+    }
+}
+
+/// The notes of the Warning Events about objects of this name.
+fn warnings(cluster: &Cluster, name: &str) -> String {
+    let events = cluster.list(&format!("/api/v1/events?fieldSelector=involvedObject.name={name},type=Warning"));
+    events.iter().map(|event| format!("{}\n", text(&event["message"]))).collect()
+}
+
+#[track_caller]
+fn warned(cluster: &Cluster, name: &str, part: &str) {
+    wait::until_ok(&format!("a Warning on {name} with {part:?}"), || {
+        let notes = warnings(cluster, name);
+        if notes.contains(part) { Ok(()) } else { Err(notes) }
+    });
 }
 
 /// Whether `moorline plan` succeeded, and all that it printed.

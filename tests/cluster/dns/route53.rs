@@ -10,7 +10,7 @@ use support::{
     wait,
 };
 
-use super::{ONLY_DNS, bind, edit, pointing, problems, provide, ready, remove};
+use super::{ONLY_DNS, bind, edit, pointing, problems, provide, ready, ready_saying, remove};
 
 #[test]
 fn route53_is_used_within_its_documented_limits() {
@@ -70,7 +70,7 @@ fn only_the_alias_of_external_dns_is_adopted(cluster: &Cluster, moto: &Moto, pro
     let path = bind(cluster, "few", pointing(&names, &["lb.example.net"]));
     ready(cluster, &path, "False");
     assert_eq!(problems(cluster, &path), ["theirs.example.com Conflict", "weighted.example.com Conflict"]);
-    assert_eq!(moto.values("old.example.com", "CNAME"), ["lb.example.net"]);
+    assert_eq!(moto.values("old.example.com", "A"), ["lb.example.net."], "an alias stays an alias");
     assert_eq!(moto.values("\\052.apps.example.com", "CNAME"), ["lb.example.net"]);
     // Editing the provider empties its cache, so the wildcard must be recognised when it is read back.
     edit(cluster, provider, json!({"adopt": null}));
@@ -128,4 +128,55 @@ fn refusals_are_waited_out_or_explained(cluster: &Cluster, moto: &Moto, provider
         ready(cluster, binding, "True");
         ready(cluster, provider, "True");
     }
+}
+
+#[test]
+fn a_host_name_becomes_an_alias_at_the_apex_or_on_request() {
+    if !programs::needs(&["moto_server"]) {
+        return;
+    }
+    let (cluster, moto) = (&Cluster::start(), Moto::start());
+    let _operator = Operator::start(cluster, &[ONLY_DNS]);
+    moto.upsert("example.com", "TXT", "\"v=spf1 -all\"");
+    let provider = provide(cluster, "aws", moto.spec(cluster));
+    let balancer = "web-1.eu-west-1.elb.amazonaws.com";
+    let path = bind(cluster, "web", pointing(&["example.com", "www.example.com"], &[balancer]));
+    ready(cluster, &path, "True");
+    let types = |name| {
+        ["A", "AAAA", "CNAME"]
+            .into_iter()
+            .filter(|type_| moto.values(name, type_).concat().contains(balancer))
+            .collect::<Vec<_>>()
+    };
+    assert_eq!((types("example.com"), types("www.example.com")), (vec!["A", "AAAA"], vec!["CNAME"]));
+    edit(cluster, &provider, json!({"route53": {"preferAlias": true}}));
+    wait::until_eq("www", || types("www.example.com"), ["A", "AAAA"]);
+    assert_eq!(super::plan(cluster, "aws"), [""; 0]);
+
+    edit(cluster, &path, json!({"source": {"targets": ["lb.example.net"]}}));
+    ready_saying(cluster, &path, "False/InvalidName", "needs an alias record");
+    assert_eq!(
+        (types("example.com").len(), moto.values("www.example.com", "CNAME")),
+        (2, vec!["lb.example.net".into()])
+    );
+    remove(cluster, &path);
+    assert_eq!(moto.records(), ["example.com TXT v=spf1 -all"]);
+}
+
+#[test]
+fn a_refusal_of_every_name_costs_few_requests() {
+    if !programs::needs(&["moto_server"]) {
+        return;
+    }
+    let (cluster, moto) = (&Cluster::start(), Moto::start());
+    let _operator = Operator::start(cluster, &[ONLY_DNS]);
+    moto.front.lock().unwrap().is_read_only = true;
+    ready(cluster, &provide(cluster, "aws", moto.spec(cluster)), "True");
+    let names: Vec<_> = (0..200).map(|n| format!("name-{n}.example.com")).collect();
+    let path = bind(cluster, "many", json!({"names": names, "source": {"targets": ["192.0.2.1"]}}));
+    ready_saying(cluster, &path, "False/ProviderError", "199 more");
+    let requests = std::mem::take(&mut moto.front.lock().unwrap().requests).len();
+    assert!(requests < names.len(), "{requests} requests");
+    moto.front.lock().unwrap().is_read_only = false;
+    ready(cluster, &path, "True");
 }

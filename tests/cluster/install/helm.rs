@@ -80,6 +80,20 @@ fn the_chart_matches_kustomize() {
 }
 
 #[test]
+fn the_chart_runs_a_webhook_provider_as_a_sidecar() {
+    if !programs::needs(&["helm"]) {
+        return;
+    }
+    let values = "sidecars[0].name=webhook,sidecars[0].image=hook,sidecars[0].securityContext.runAsUser=7,extraVolumes[0].name=keys";
+    let (_, yaml) = helm(None, &format!("{TEMPLATE} --set image.repository=x,{values}"));
+    let pod = &by_name(&yaml)["Deployment/moorline-operator"]["spec"]["template"]["spec"];
+    let (operator, sidecar) = (&pod["containers"][0]["securityContext"], &pod["containers"][1]["securityContext"]);
+    assert_eq!((&pod["containers"][1]["image"], &pod["volumes"]), (&json!("hook"), &json!([{"name": "keys"}])));
+    assert_eq!((&sidecar["capabilities"], &sidecar["runAsUser"]), (&json!({"drop": ["ALL"]}), &json!(7)));
+    assert_ne!(operator["runAsUser"], 7);
+}
+
+#[test]
 fn the_chart_rejects_bad_values() {
     if !programs::needs(&["helm"]) {
         return;

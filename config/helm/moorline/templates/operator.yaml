@@ -23,6 +23,15 @@
 {{- $_ = mergeOverwrite $container.resources .Values.resources }}
 {{- $_ = mergeOverwrite $pod.nodeSelector .Values.nodeSelector }}
 {{- $_ = set $pod "tolerations" (concat $pod.tolerations .Values.tolerations) }}
+{{- $containers := list $container }}
+{{- range .Values.sidecars }}
+{{- /* The namespace's Pod Security level applies to a sidecar too, so it gets the operator's defaults. */}}
+{{- $containers = append $containers (mergeOverwrite (dict "securityContext" (deepCopy $container.securityContext)) .) }}
+{{- end }}
+{{- $_ = set $pod "containers" $containers }}
+{{- with .Values.extraVolumes }}
+{{- $_ = set $pod "volumes" (concat (default list $pod.volumes) .) }}
+{{- end }}
 {{- with .Values.podAnnotations }}
 {{- $_ = set $deployment.spec.template.metadata "annotations" . }}
 {{- end }}

@@ -149,22 +149,42 @@ spec:
       kind: DnsBinding
       version: v1alpha1
       displayName: DnsBinding
-      description: DNS names that follow nodes, a Service or fixed targets.
+      description: DNS names that follow nodes, a Service, an Ingress or a Gateway, or have fixed records.
       specDescriptors:
+      - path: cloudflare
+        displayName: cloudflare
+        description: Settings that only a Cloudflare provider uses.
+      - path: consul
+        displayName: consul
+        description: Settings that only a Consul provider uses.
       - path: maxAddresses
         displayName: maxAddresses
         description: The maximum number of addresses per name and IP family. If there are more, a stable subset is published.
       - path: names
         displayName: names
-        description: The DNS names to publish. Case and a trailing dot are ignored. A name with "{node}" expands to one name per node.
+        description: The DNS names to publish. Case and a trailing dot are ignored. A name with "{node}" expands to one name per node. "{pod}" gives one per ready member of a headless Service, and "{hostname}" one per ready member that has a host name.
       - path: provider
         displayName: provider
         description: The DnsProvider to use. By default each name goes to the provider with the longest matching zone.
+      - path: route53
+        displayName: route53
+        description: Settings that only a Route 53 provider uses.
+      - path: shareGroup
+        displayName: shareGroup
+        description: Shared bindings that have different groups are not merged. A binding without a group merges with any.
       - path: shared
         displayName: shared
         description: Merges this binding's addresses with those of other shared bindings in this namespace that publish the same DNS name.
         x-descriptors:
         - urn:alm:descriptor:com.tectonic.ui:booleanSwitch
+      - path: sharedAcrossClusters
+        displayName: sharedAcrossClusters
+        description: Lets the clusters in the DnsProvider's shareWith add their addresses to the names. Each cluster's binding must set this. It needs an RFC 2136 or Route 53 provider.
+        x-descriptors:
+        - urn:alm:descriptor:com.tectonic.ui:booleanSwitch
+      - path: skipProviders
+        displayName: skipProviders
+        description: DnsProviders that are passed over when the provider is chosen by zone.
       - path: source
         displayName: source
         description: What the names point at. Set exactly one field.
@@ -194,6 +214,9 @@ spec:
         description: Ready is True when the providers have accepted the current records.
         x-descriptors:
         - urn:alm:descriptor:io.kubernetes.conditions
+      - path: displacedNames
+        displayName: displacedNames
+        description: The names that have gone to another provider because theirs was deleted, each as provider/name. They go back if that provider is created again.
       - path: heldNames
         displayName: heldNames
         description: The names in the spec for which this binding takes precedence over other bindings, each as provider/name.
@@ -224,9 +247,15 @@ spec:
       - path: allowedNames
         displayName: allowedNames
         description: Patterns for the names that bindings may publish, such as "*.{namespace}.example.com". By default, any name in the zones that does not start with "_".
+      - path: allowedTypes
+        displayName: allowedTypes
+        description: The record types that bindings may publish. By default A, AAAA, CNAME and SRV.
       - path: builtin
         displayName: builtin
         description: Moorline's own authoritative server.
+      - path: cloudflare
+        displayName: cloudflare
+        description: A zone at Cloudflare.
       - path: consul
         displayName: consul
         description: A Consul catalog.
@@ -244,6 +273,9 @@ spec:
       - path: namespaceSelector
         displayName: namespaceSelector
         description: Selects the namespaces whose bindings may use this provider. {} selects all.
+      - path: priority
+        displayName: priority
+        description: Of several providers with the same zone, the one with the highest priority gets the names. The default is 0.
       - path: resyncInterval
         displayName: resyncInterval
         description: How often all records are read back, to revert outside edits and remove leftover records. The default is 5m.
@@ -253,6 +285,15 @@ spec:
       - path: route53
         displayName: route53
         description: An Amazon Route 53 hosted zone.
+      - path: shareWith
+        displayName: shareWith
+        description: The owner IDs of other clusters whose addresses may stand under one name with this cluster's.
+      - path: sources
+        displayName: sources
+        description: Which objects feed this provider while the MoorlineConfig's spec.dns.annotations has external-dns. An object goes to every provider whose zones and sources match it.
+      - path: webhook
+        displayName: webhook
+        description: A server that speaks external-dns's webhook protocol.
       - path: zones
         displayName: zones
         description: The zones that this provider hosts. For Consul, use service.consul.
@@ -276,7 +317,7 @@ spec:
         description: The number of record sets that bindings ask this provider to publish.
       - path: type
         displayName: type
-        description: 'The provider''s type: builtin, rfc2136, consul, route53 or dnsEndpoint.'
+        description: 'The provider''s type: builtin, rfc2136, consul, route53, dnsEndpoint, cloudflare or webhook.'
       - path: zones
         displayName: zones
         description: The zones that the built-in server answers for.
@@ -746,6 +787,17 @@ spec:
           - networking.k8s.io
           resources:
           - ingresses
+          verbs:
+          - get
+          - list
+          - watch
+        - apiGroups:
+          - gateway.networking.k8s.io
+          resources:
+          - gateways
+          - grpcroutes
+          - httproutes
+          - tlsroutes
           verbs:
           - get
           - list

@@ -103,6 +103,14 @@ spec:
                     - NodePort
                     - LoadBalancer
                     type: string
+                  upstreams:
+                    description: Resolvers, each as address or address:port, that the built-in server asks when a client wants recursion and a CNAME leads out of its zones; by default none.
+                    items:
+                      maxLength: 64
+                      minLength: 1
+                      type: string
+                    maxItems: 4
+                    type: array
                   zone:
                     description: The zone that the built-in server answers for without needing a DnsProvider; the flag's default is moorline.internal.
                     maxLength: 254
@@ -465,6 +473,14 @@ spec:
                         - NodePort
                         - LoadBalancer
                         type: string
+                      upstreams:
+                        description: Resolvers, each as address or address:port, that the built-in server asks when a client wants recursion and a CNAME leads out of its zones; by default none.
+                        items:
+                          maxLength: 64
+                          minLength: 1
+                          type: string
+                        maxItems: 4
+                        type: array
                       zone:
                         description: The zone that the built-in server answers for without needing a DnsProvider; the flag's default is moorline.internal.
                         maxLength: 254

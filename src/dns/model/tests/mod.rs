@@ -1,4 +1,6 @@
 mod limits;
+mod members;
+mod neighbours;
 mod restore;
 
 use proptest::prelude::*;

@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::dns::{hash::stable_hash, records::Records};
+use crate::{
+    dns::{endpoint::or_empty, hash::stable_hash, records::Records},
+    util::text::clipped,
+};
 
 pub const VERSION: (&str, &str) = ("moorline-version", "1");
 pub const OWNER: &str = "moorline-owner";
@@ -24,9 +27,37 @@ pub fn is_marked(meta: &Meta) -> bool {
     meta.get(VERSION.0).is_some_and(|version| version == VERSION.1)
 }
 
-/// Consul writes an empty list or map as `null`.
-fn or_empty<'de, D: serde::Deserializer<'de>, T: Deserialize<'de> + Default>(deserializer: D) -> Result<T, D::Error> {
-    Option::deserialize(deserializer).map(Option::unwrap_or_default)
+/// Checks one pair of a binding's own metadata. The error is a message for the user.
+pub fn check_meta(key: &str, value: &str) -> Result<(), String> {
+    let is_word = matches!(key.len(), 1..=128) && key.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b));
+    let cause = if !is_word {
+        "is not a word of up to 128 letters, digits, dashes and underscores"
+    } else if key.starts_with("consul-") || key.starts_with("moorline-") || key == "external-source" {
+        "is reserved"
+    } else if value.len() > 512 {
+        "has a value of over 512 bytes"
+    } else {
+        return Ok(());
+    };
+    Err(format!("The Consul metadata key {:?} {cause}. Change it.", clipped(key, 130)))
+}
+
+/// Where an object is in Consul Enterprise. Other editions refuse these fields, so empty ones are left out.
+#[derive(Clone, Default, Serialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Tenancy {
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub namespace: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub partition: String,
+}
+
+#[derive(Serialize)]
+pub struct WithTenancy<'a, T> {
+    #[serde(flatten)]
+    pub object: &'a T,
+    #[serde(flatten)]
+    pub tenancy: Tenancy,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -48,8 +79,10 @@ pub fn instances(owner: &str, provider: &str, name: &str, records: &Records) -> 
     let (service, port) = (name.split('.').next().unwrap_or(name), records.port.unwrap_or(0));
     let instance = |address: String| {
         let id = format!("{service}-{:016x}", stable_hash(format!("{owner}/{provider}/{name}/{address}/{port}")));
-        let meta = marked([(OWNER, owner), (PROVIDER, provider), (NAME, name)]);
-        (id.clone(), Instance { id, service: service.into(), address, port, tags: records.tags.to_vec(), meta })
+        let mut meta = records.options.consul_meta.clone();
+        meta.extend(marked([(OWNER, owner), (PROVIDER, provider), (NAME, name)]));
+        let tags = records.options.consul_tags.clone();
+        (id.clone(), Instance { id, service: service.into(), address, port, tags, meta })
     };
     records.values.iter().map(ToString::to_string).map(instance).collect()
 }
@@ -71,14 +104,17 @@ pub struct NodeServices {
     pub node: Node,
     #[serde(deserialize_with = "or_empty")]
     pub services: BTreeMap<String, Instance>,
+    /// Consul says that it has left out instances.
+    #[serde(skip)]
+    pub is_filtered: bool,
 }
 
 /// One operation of a transaction.
 #[derive(Serialize)]
 #[serde(rename_all_fields = "PascalCase")]
 pub enum Operation<'a> {
-    Node { verb: &'static str, node: &'a Node },
-    Service { verb: &'static str, node: &'a str, service: &'a Instance },
+    Node { verb: &'static str, node: WithTenancy<'a, Node> },
+    Service { verb: &'static str, node: &'a str, service: WithTenancy<'a, Instance> },
 }
 
 /// The response to a transaction that Consul rolled back.

@@ -2,6 +2,7 @@
 
 use http::HeaderValue;
 
+use super::catalog::Tenancy;
 use crate::{
     api::ConsulProvider,
     dns::{
@@ -31,14 +32,17 @@ pub struct Config {
     pub http: HttpClient,
     pub token: Option<HeaderValue>,
     pub node_name: String,
+    pub datacenter: String,
+    pub tenancy: Tenancy,
 }
 
 impl Config {
     pub fn parse(spec: &ConsulProvider, Setup { secrets, owner, .. }: &Setup) -> Result<Self, ProviderError> {
-        let (tls, scheme, port) = match &spec.tls_secret_ref {
+        let (mut tls, scheme, port) = match &spec.tls_secret_ref {
             Some(secret) => (tls_files(secrets, &secret.name)?, "https", 8501),
             None => (TlsFiles::default(), "http", 8500),
         };
+        tls.server_name = Some(spec.tls_server_name.trim().trim_end_matches('.')).filter(|name| !name.is_empty());
         let url = base_url(&spec.address, scheme, Some(port))?;
         let http = HttpClient::new(&tls)?;
         let token = match &spec.token_secret_ref {
@@ -49,7 +53,8 @@ impl Config {
             "" => default_node_name(owner),
             name => name.into(),
         };
-        Ok(Self { url, http, token, node_name })
+        let tenancy = Tenancy { namespace: spec.namespace.trim().into(), partition: spec.partition.trim().into() };
+        Ok(Self { url, http, token, node_name, datacenter: spec.datacenter.trim().to_ascii_lowercase(), tenancy })
     }
 }
 
@@ -62,7 +67,7 @@ fn tls_files<'a>(secrets: &'a Secrets, name: &str) -> Result<TlsFiles<'a>, Provi
         Some(certificate) => Some((certificate, secrets.required(name, "tls.key")?)),
         None => None,
     };
-    Ok(TlsFiles { ca: secrets.optional(name, "ca.crt")?, certificate_and_key })
+    Ok(TlsFiles { ca: secrets.optional(name, "ca.crt")?, certificate_and_key, server_name: None })
 }
 
 fn token_header(token: &[u8]) -> Result<HeaderValue, ProviderError> {

@@ -2,15 +2,17 @@
 //!
 //! All instances go on one synthetic node. No agent runs that node, so Consul's anti-entropy never removes them.
 
+mod acl;
 mod catalog;
 mod config;
 
 use std::collections::{BTreeMap, HashMap};
 
 use bytes::Bytes;
-use catalog::{Instance, Node, NodeServices, Operation};
+pub use catalog::check_meta;
+use catalog::{Instance, Node, NodeServices, Operation, Tenancy, WithTenancy};
 use config::Config;
-use http::{Method, Request, StatusCode};
+use http::{Method, Request, Response, StatusCode};
 
 use super::{
     Change, DesiredRecords, Error, Listing, Planned, Provider, Setup, Verb, held_by,
@@ -54,14 +56,36 @@ impl Consul {
         })
     }
 
-    async fn call(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Bytes, Error> {
-        let mut request = Request::builder().method(method).uri(format!("{}/v1/{path}", self.config.url));
+    /// Returns the response whatever its status.
+    async fn send(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Response<Bytes>, Error> {
+        let Config { url, datacenter, tenancy, .. } = &self.config;
+        let mut uri = format!("{url}/v1/{path}");
+        for (key, value) in [("dc", datacenter), ("ns", &tenancy.namespace), ("partition", &tenancy.partition)] {
+            if !value.is_empty() {
+                uri += &format!("{}{key}={}", if uri.contains('?') { '&' } else { '?' }, url_encoded(value));
+            }
+        }
+        let mut request = Request::builder().method(method).uri(uri);
         if let Some(token) = &self.config.token {
             request = request.header("x-consul-token", token);
         }
         let request = request.body(body.into()).map_err(|error| Error::rejected(error.to_string()))?;
-        let (head, body) = self.config.http.send(request).await?.into_parts();
-        if head.status == StatusCode::OK { Ok(body) } else { Err(self.error_for(head.status, &body)) }
+        self.config.http.send(request).await
+    }
+
+    async fn call(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Response<Bytes>, Error> {
+        let response = self.send(method, path, body).await?;
+        if response.status() == StatusCode::OK {
+            Ok(response)
+        } else {
+            Err(self.error_for(response.status(), response.body()))
+        }
+    }
+
+    fn node_operation<'a>(&self, verb: &'static str, object: &'a Node) -> Operation<'a> {
+        // Nodes belong to a partition, but to no namespace.
+        let tenancy = Tenancy { namespace: String::new(), ..self.config.tenancy.clone() };
+        Operation::Node { verb, node: WithTenancy { object, tenancy } }
     }
 
     fn error_for(&self, status: StatusCode, body: &[u8]) -> Error {
@@ -98,12 +122,17 @@ impl Consul {
             // A service's name is a DNS label, so it contains nothing to escape in the filter.
             path += &format!("&filter={}", url_encoded(&format!("Service == \"{service}\"")));
         }
-        let found: Option<NodeServices> = serde_json::from_slice(&self.call(Method::GET, &path, Vec::new()).await?)
+        let response = self.call(Method::GET, &path, Vec::new()).await?;
+        let mut found: Option<NodeServices> = serde_json::from_slice(response.body())
             .map_err(|_| Error::down(DnsReason::Unreachable, "The answer is not Consul's. Check consul.address."))?;
         if found.as_ref().is_some_and(|found| !catalog::is_marked(&found.node.meta)) {
             let remedy = "An agent would remove the instances there, so choose another consul.nodeName.";
             let message = format!("The Consul node {node_name} is not Moorline's. {remedy}");
             return Err(Error::down(DnsReason::Conflict, message));
+        }
+        match &mut found {
+            Some(found) => found.is_filtered = acl::is_filtered(&response),
+            None => self.check_node_is_visible().await?,
         }
         let node_was_lost = self.node_exists && found.is_none();
         self.node_exists = found.is_some();
@@ -141,6 +170,10 @@ impl Consul {
     }
 }
 
+fn service_of(name: &Name) -> &str {
+    name.split('.').next().unwrap_or(name)
+}
+
 /// The verb and the instance of each operation. Additions come first, so that a service is never empty
 /// between the transactions of a large change.
 fn edits(change: &Change<Held>) -> impl Iterator<Item = (&'static str, &Instance)> {
@@ -163,14 +196,33 @@ impl Provider for Consul {
 
     async fn list(&mut self, wanted: &[Name]) -> Result<Listing<Held>, Error> {
         let mut held = self.read_instances(None).await?;
+        let mut has_unreadable_name = false;
         for name in wanted {
-            held.entry(name.clone()).or_default();
+            if held.contains_key(name) {
+                continue;
+            }
+            // A name that the token may not read is left out, so that `get` reports it.
+            if self.may_read(service_of(name)).await? {
+                held.insert(name.clone(), Held::new());
+            } else {
+                has_unreadable_name = true;
+            }
         }
-        Ok(Listing { held, remark: String::new() })
+        if has_unreadable_name && held.is_empty() {
+            let message = "The ACL token may read none of the services. It needs write access to each.";
+            return Err(Error::down(DnsReason::Unauthorized, message));
+        }
+        Ok(Listing::complete(held))
     }
 
     async fn get(&mut self, name: &Name) -> Result<Held, Error> {
-        Ok(self.read_instances(name.split('.').next()).await?.remove(name).unwrap_or_default())
+        let service = service_of(name);
+        let held = self.read_instances(Some(service)).await?.remove(name).unwrap_or_default();
+        if held.is_empty() && !self.may_read(service).await? {
+            let message = format!("The ACL token may not read the service {service}. It needs write access to it.");
+            return Err(Error::rejected(message));
+        }
+        Ok(held)
     }
 
     fn plan(&self, name: &Name, held: &Held, wanted: Option<&DesiredRecords>) -> Planned<Held> {
@@ -207,15 +259,19 @@ impl Provider for Consul {
         edits(change).count() as f64 / MAX_OPERATIONS as f64
     }
 
-    async fn apply(&mut self, changes: &[Change<Held>]) -> Result<(), Error> {
+    async fn apply(&mut self, changes: &mut [Change<Held>]) -> Result<(), Error> {
         let all_edits: Vec<_> = changes.iter().flat_map(edits).collect();
         for edits in all_edits.chunks(MAX_OPERATIONS) {
             let mut operations = Vec::new();
             if !self.node_exists {
-                operations.push(Operation::Node { verb: "cas", node: &self.node });
+                operations.push(self.node_operation("cas", &self.node));
             }
             let node = &self.node.node;
-            operations.extend(edits.iter().map(|(verb, service)| Operation::Service { verb, node, service }));
+            operations.extend(edits.iter().map(|&(verb, object)| Operation::Service {
+                verb,
+                node,
+                service: WithTenancy { object, tenancy: self.config.tenancy.clone() },
+            }));
             self.transact(&operations).await?;
             self.node_exists = true;
         }
@@ -224,11 +280,11 @@ impl Provider for Consul {
 
     async fn retire(&mut self) -> Result<(), Error> {
         // Deleting a node deletes its instances. A node with a custom name may be shared with others whose instances
-        // the token cannot see, so only the default node is deleted.
+        // the token cannot see, so only the default node is deleted. This cluster's other providers use that one too.
         let is_default = self.node.node == config::default_node_name(&self.owner);
         match self.read_node(None).await? {
-            Some(found) if is_default && found.services.is_empty() => {
-                self.transact(&[Operation::Node { verb: "delete-cas", node: &found.node }]).await
+            Some(found) if is_default && found.services.is_empty() && self.sees_all_services(&found).await? => {
+                self.transact(&[self.node_operation("delete-cas", &found.node)]).await
             }
             _ => Ok(()),
         }

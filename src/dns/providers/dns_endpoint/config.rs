@@ -11,6 +11,11 @@ impl Settings for DnsEndpointProvider {
         Vec::new()
     }
 
+    /// external-dns and its provider decide what becomes of it.
+    fn takes_host_at_apex(&self) -> bool {
+        true
+    }
+
     /// The garbage collector would delete the DNSEndpoints with their owner.
     fn needs_keep(&self) -> bool {
         true

@@ -14,21 +14,22 @@ use super::{Change, DesiredRecords, Error, Listing, Planned, Provider, Setup, Ve
 use crate::{
     api::{DnsEndpointProvider, reasons::dns::DnsReason},
     controller::writer::Writer,
-    dns::{hash::stable_hash, name::Name, records::Value},
+    dns::{
+        endpoint::{self, Endpoint, KIND as DNS_ENDPOINT, PROVIDER_LABEL, Spec},
+        hash::stable_hash,
+        name::Name,
+    },
     k8s::{
         cache::{Cache, Scope, Subscription, ViewOf},
         error::ApiError,
         key::ObjectKey,
-        kind::{self, Kind, Untyped},
+        kind::{self, Untyped},
         owner::{self, Identity},
         view::Meta,
     },
     util::multimap::MultiMap,
 };
 
-static DNS_ENDPOINT: Kind = Kind::new("externaldns.k8s.io/v1alpha1", "DNSEndpoint", "dnsendpoints");
-/// The value is a hash of the DnsProvider's name, because the name itself may be too long for a label.
-const PROVIDER_LABEL: &str = "moorline.dev/dns-provider";
 const NAME_ANNOTATION: &str = "moorline.dev/dns-name";
 
 /// A DNSEndpoint in the cache.
@@ -40,22 +41,6 @@ struct CachedObject {
 }
 
 impl ViewOf<Untyped> for CachedObject {}
-
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-struct Spec {
-    endpoints: Vec<Endpoint>,
-}
-
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Endpoint {
-    dns_name: String,
-    record_type: String,
-    #[serde(rename = "recordTTL")]
-    record_ttl: i64,
-    targets: Vec<String>,
-}
 
 /// The parts of a DNSEndpoint that Moorline sets.
 #[derive(Clone, PartialEq)]
@@ -185,7 +170,7 @@ impl Provider for DnsEndpoint {
     async fn list(&mut self, wanted: &[Name]) -> Result<Listing<Held>, Error> {
         let names = self.names().into_iter().chain(wanted.iter().cloned());
         let held = names.map(|name| (name.clone(), self.held(&name))).collect();
-        Ok(Listing { held, remark: String::new() })
+        Ok(Listing::complete(held))
     }
 
     async fn get(&mut self, name: &Name) -> Result<Held, Error> {
@@ -196,15 +181,9 @@ impl Provider for DnsEndpoint {
         let Some(DesiredRecords { records, holder, holder_uid, .. }) = wanted else {
             return Ok((!held.is_empty()).then_some((Verb::Delete, Vec::new())));
         };
-        let target = |value: &Value| match value {
-            Value::Srv { .. } if self.srv_final_dot => format!("{value}."),
-            _ => value.to_string(),
-        };
-        let endpoints = records.sets().map(|(type_, values)| Endpoint {
-            dns_name: name.to_string(),
-            record_type: type_.as_str().into(),
-            record_ttl: records.ttl.into(),
-            targets: values.iter().map(target).collect(),
+        let endpoints = records.sets().map(|(type_, values)| {
+            let targets = values.iter().map(|value| endpoint::target(value, self.srv_final_dot));
+            Endpoint::new(name, type_, records.ttl, targets.collect())
         });
         let new = vec![Object {
             key: ObjectKey::new(holder.namespace.clone(), object_name(&self.label, name)),
@@ -216,7 +195,7 @@ impl Provider for DnsEndpoint {
 
     fn describe(_: &Name, held: &Held) -> Vec<String> {
         let mut lines = Vec::new();
-        for Endpoint { dns_name, record_type, record_ttl, targets } in held.iter().flat_map(|o| &o.spec.endpoints) {
+        for Endpoint { dns_name, record_type, record_ttl, targets, .. } in held.iter().flat_map(|o| &o.spec.endpoints) {
             lines.extend(targets.iter().map(|target| format!("{dns_name} {record_ttl} {record_type} {target}")));
         }
         lines
@@ -226,8 +205,8 @@ impl Provider for DnsEndpoint {
         1.0
     }
 
-    async fn apply(&mut self, changes: &[Change<Held>]) -> Result<(), Error> {
-        for Change { name, old, new, .. } in changes {
+    async fn apply(&mut self, changes: &mut [Change<Held>]) -> Result<(), Error> {
+        for Change { name, old, new, .. } in &*changes {
             for object in new {
                 self.write(name, object).await?;
             }

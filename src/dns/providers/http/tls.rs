@@ -26,6 +26,8 @@ pub struct TlsFiles<'a> {
     /// `None` trusts the system's CAs.
     pub ca: Option<&'a [u8]>,
     pub certificate_and_key: Option<(&'a [u8], &'a [u8])>,
+    /// The name to expect in the server's certificate, if that is not the host of its address.
+    pub server_name: Option<&'a str>,
 }
 
 #[derive(Clone, Default)]
@@ -33,6 +35,7 @@ pub struct Tls {
     /// Replaces the system's CAs.
     private_ca: Option<Arc<RootCertStore>>,
     identity: Option<Arc<dyn ResolvesClientCert>>,
+    server_name: Option<ServerName<'static>>,
 }
 
 impl Tls {
@@ -46,6 +49,10 @@ impl Tls {
             let chain = certificates(certificate, "tls.crt")?;
             tls.identity = Some(client_identity(chain, key).map_err(|_| unusable("The pair of tls.crt and tls.key"))?);
         }
+        if let Some(name) = files.server_name {
+            let unusable = |_| invalid(format!("The TLS server name {name:?} is not a host name. Fix it."));
+            tls.server_name = Some(name.to_owned().try_into().map_err(unusable)?);
+        }
         Ok(tls)
     }
 
@@ -56,13 +63,14 @@ impl Tls {
         let tls = if only_proxy_has_tls { &Self::default() } else { self };
 
         let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
-        let builder = match (&tls.private_ca, proxy_host) {
-            (None, _) => builder.with_root_certificates(system_roots()),
-            (Some(ca), Some(proxy_host)) if !destination.host().is_some_and(|h| h.eq_ignore_ascii_case(proxy_host)) => {
-                let verifier = VerifierByHost::new(ca.clone(), proxy_host, system_roots())?;
-                builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier))
-            }
-            (Some(ca), _) => builder.with_root_certificates(ca.clone()),
+        let roots = tls.private_ca.clone().unwrap_or_else(system_roots);
+        let proxy_host = proxy_host.filter(|proxy| !destination.host().is_some_and(|h| h.eq_ignore_ascii_case(proxy)));
+        let builder = if tls.server_name.is_some() || (tls.private_ca.is_some() && proxy_host.is_some()) {
+            let verifier =
+                VerifierByHost::new(roots, tls.server_name.clone(), proxy_host.map(|h| (h, system_roots())))?;
+            builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier))
+        } else {
+            builder.with_root_certificates(roots)
         };
         Ok(match &tls.identity {
             Some(identity) => builder.with_client_cert_resolver(identity.clone()),
@@ -96,15 +104,23 @@ fn system_roots() -> Arc<RootCertStore> {
 #[derive(Debug)]
 struct VerifierByHost {
     destination: Arc<WebPkiServerVerifier>,
-    proxy_name: ServerName<'static>,
-    proxy: Arc<WebPkiServerVerifier>,
+    /// Replaces the host of the destination's address.
+    destination_name: Option<ServerName<'static>>,
+    proxy: Option<(ServerName<'static>, Arc<WebPkiServerVerifier>)>,
 }
 
 impl VerifierByHost {
-    fn new(roots: Arc<RootCertStore>, proxy_host: &str, proxy_roots: Arc<RootCertStore>) -> Result<Self, Error> {
+    fn new(
+        roots: Arc<RootCertStore>,
+        destination_name: Option<ServerName<'static>>,
+        proxy: Option<(&str, Arc<RootCertStore>)>,
+    ) -> Result<Self, Error> {
         let verifier = |roots| WebPkiServerVerifier::builder_with_provider(roots, provider()).build();
-        let proxy_name = proxy_host.trim_matches(['[', ']']).to_owned().try_into()?;
-        Ok(Self { destination: verifier(roots)?, proxy_name, proxy: verifier(proxy_roots)? })
+        let proxy = match proxy {
+            Some((host, roots)) => Some((host.trim_matches(['[', ']']).to_owned().try_into()?, verifier(roots)?)),
+            None => None,
+        };
+        Ok(Self { destination: verifier(roots)?, destination_name, proxy })
     }
 }
 
@@ -117,7 +133,10 @@ impl ServerCertVerifier for VerifierByHost {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        let verifier = if *name == self.proxy_name { &self.proxy } else { &self.destination };
+        let (verifier, name) = match &self.proxy {
+            Some((proxy_name, proxy)) if name == proxy_name => (proxy, name),
+            _ => (&self.destination, self.destination_name.as_ref().unwrap_or(name)),
+        };
         verifier.verify_server_cert(leaf, intermediates, name, ocsp, now)
     }
 
@@ -155,7 +174,7 @@ mod tests {
         let self_signed = || rcgen::generate_simple_self_signed(hosts.map(String::from)).unwrap().cert.der().clone();
         let (private, public) = (self_signed(), self_signed());
         let [roots, proxy_roots] = [&private, &public].map(|ca| root_store(vec![ca.clone()]));
-        let verifier = VerifierByHost::new(roots, "Proxy.test", proxy_roots).unwrap();
+        let verifier = VerifierByHost::new(roots, None, Some(("Proxy.test", proxy_roots))).unwrap();
         let accepted_for = |leaf| {
             hosts.map(|host| {
                 verifier.verify_server_cert(leaf, &[], &host.try_into().unwrap(), &[], UnixTime::now()).is_ok()

@@ -1,201 +1,159 @@
 //! Tracks which records Moorline owns in a zone that others write to as well, like external-dns's TXT registry.
 //!
-//! Each published name has a TXT record, its marker, with the owner ID, the DnsProvider and the record types.
-//! Moorline changes only the records that one of its markers lists, or that `spec.adopt` lets it take over.
+//! Each published name has a TXT record, its marker, with the owner ID, the DnsProvider and what they own there.
+//! Moorline changes only the records that one of its markers lists, or that `spec.adopt` lets it take over. This file
+//! gathers a name's records and markers from what a provider has read, and `plan.rs` decides on them.
 
+mod change;
+mod conflict;
+pub mod external_dns;
 pub mod marker;
+mod plan;
 #[cfg(test)]
 mod tests;
 mod zone;
 
 use std::collections::HashMap;
 
+pub use change::stages;
 use marker::Marker;
+pub use plan::Wanted;
 pub use zone::{AliasTarget, NameRecords, RecordData, RecordSet, ZoneData};
 
-use super::{DesiredRecords, Planned, Setup, Verb, held_by};
+use super::{Listing, Setup};
 use crate::{
-    api::{Adoption, reasons::dns::DnsReason},
+    api::{Adoption, DeletionPolicy},
     dns::{
         name::{self, Name},
-        records::{ProviderError, Type},
+        records::Type,
     },
 };
 
 const MARKER_TTL: u32 = 300;
 
 /// Plans the changes of one DnsProvider under one owner ID.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Registry {
-    /// The marker that this provider writes, without its types.
+    /// The marker that this provider writes, with nothing listed.
     own: Marker,
     adoption: Adoption,
+    share_with: Vec<String>,
+    /// The provider's zones, present and former.
+    zones: Vec<Name>,
+    /// The name of the server's own zone, if the provider has read it. `zones` may be only parts of it.
+    pub apex: Option<Name>,
+    allows_delegations: bool,
+    /// external-dns's owner ID, while the provider is being deleted with `deletionPolicy: HandBack`.
+    hand_back_to: Option<String>,
+    /// Only `moorline plan` shows those sets, and finding them takes a pass over the whole zone.
+    lists_adoptable: bool,
 }
 
-fn conflict(message: String) -> ProviderError {
-    ProviderError::new(DnsReason::Conflict, message)
+/// A record set that belongs to one of `adopt.owners`.
+pub struct AdoptableSet {
+    pub owner: String,
+    pub set: RecordSet,
 }
 
 impl Registry {
     pub fn new(setup: &Setup) -> Self {
-        let adoption = setup.provider.spec.adopt.clone().unwrap_or_default();
-        Self { own: Marker::new(setup.owner, &setup.provider.name), adoption }
-    }
-
-    fn is_own(&self, marker: &Marker) -> bool {
-        (&marker.owner, &marker.provider) == (&self.own.owner, &self.own.provider)
-    }
-
-    fn external_dns_places_for(&self, set: &RecordSet) -> Vec<String> {
-        let is_alias = matches!(set.data[..], [RecordData::Alias(_)]);
-        marker::external_dns_places(&self.adoption, &set.name, set.type_, is_alias)
-    }
-
-    /// The other names to read in order to find external-dns's markers for `name`. Empty if Moorline has marked it.
-    pub fn external_dns_marker_names(&self, name: &Name, held: &NameRecords) -> Vec<String> {
-        if held.marker(name).is_some() {
-            return Vec::new();
+        let (provider, spec) = (setup.provider, &setup.provider.spec);
+        let trimmed = |owners: &[String]| owners.iter().map(|owner| owner.trim().to_owned()).collect::<Vec<_>>();
+        let mut adoption = spec.adopt.clone().unwrap_or_default();
+        adoption.owners = trimmed(&adoption.owners);
+        let hands_back = provider.deleting && spec.deletion_policy == DeletionPolicy::HandBack;
+        Self {
+            own: Marker::new(setup.owner, &provider.name),
+            share_with: trimmed(&spec.share_with),
+            zones: [&provider.zones[..], &provider.former_zones].concat(),
+            apex: None,
+            allows_delegations: provider.allows_type(Type::Ns),
+            hand_back_to: adoption.owners.first().filter(|_| hands_back).cloned(),
+            lists_adoptable: setup.writer.is_none(),
+            adoption,
         }
-        let is_valid =
-            |place: &str| place.len() <= name::MAX_BYTES && place.split('.').all(|label| matches!(label.len(), 1..=63));
-        let mut places: Vec<_> = held.published(name).flat_map(|set| self.external_dns_places_for(set)).collect();
-        places.retain(|place| **place != **name && is_valid(place));
+    }
+
+    fn may_adopt(&self, owner: &str) -> bool {
+        self.adoption.owners.iter().any(|listed| listed == owner)
+    }
+
+    fn can_store(&self, place: &str) -> bool {
+        self.zones.iter().chain(&self.apex).any(|zone| name::is_in(place, zone))
+    }
+
+    /// The other names to read in order to find external-dns's markers for `name`.
+    pub fn external_dns_marker_names(&self, name: &Name, held: &NameRecords) -> Vec<String> {
+        let markers = if self.hand_back_to.is_some() { Vec::new() } else { held.markers(name).unwrap_or_default() };
+        let is_moorlines = |set: &RecordSet| markers.iter().any(|marker| marker.owns(set.type_, &set.data[0]));
+        let sets = held.at(name).filter(|set| !is_moorlines(set));
+        let mut places: Vec<_> = sets.flat_map(|set| external_dns::places_of(&self.adoption, set)).collect();
+        places.retain(|place| **place != **name && self.can_store(place));
         places.sort();
         places.dedup();
         places
     }
 
+    /// For a provider that reads all types of one DNS name at a time: the names that must be read next in order to
+    /// plan `name`, given that `zone_data` has an entry for each name that was read.
+    pub fn names_to_read(&self, name: &Name, zone_data: &ZoneData) -> Vec<String> {
+        let [place, delegation_place] = marker::places(name);
+        let held = self.held(name, zone_data);
+        let mut names = vec![name.to_string(), place];
+        names.extend(zone_data.possible_cuts(name).into_iter().map(String::from));
+        names.extend(self.external_dns_marker_names(name, &held));
+        if (self.allows_delegations || held.set(name, Type::Ns).is_some()) && self.can_store(&delegation_place) {
+            names.push(delegation_place);
+        }
+        names.retain(|name| name.len() <= name::MAX_BYTES && zone_data.get(name).is_none());
+        names
+    }
+
     /// Gathers the records at `name` and its markers.
     pub fn held(&self, name: &Name, zone_data: &ZoneData) -> NameRecords {
-        let txt_set = |place: &str| zone_data.get(place).and_then(|held| held.set(place, Type::Txt)).cloned();
+        let txt_set = |place: &String| zone_data.get(place).and_then(|held| held.set(place, Type::Txt)).cloned();
         let mut held = zone_data.get(name).cloned().unwrap_or_default();
-        held.sets.extend(txt_set(&marker::place(name)));
+        held.hidden = zone_data.hidden(name).map(Box::new);
+        held.sets.extend(marker::places(name).iter().filter_map(txt_set));
         let others = self.external_dns_marker_names(name, &held);
-        held.sets.extend(others.iter().filter_map(|place| txt_set(place)));
+        held.sets.extend(others.iter().filter_map(txt_set));
         held.sets.shrink_to_fit();
         held
     }
 
     /// Gathers the records of each wanted name, and of each other name that has our marker.
-    pub fn select<'a>(
-        &self,
-        wanted: impl Iterator<Item = &'a Name>,
-        zone_data: &ZoneData,
-    ) -> HashMap<Name, NameRecords> {
+    pub fn select<'a>(&self, wanted: impl Iterator<Item = &'a Name>, zone_data: &ZoneData) -> Listing<NameRecords> {
         let mut selected: HashMap<_, _> = wanted.map(|name| (name.clone(), self.held(name, zone_data))).collect();
         for name in zone_data.names().filter_map(|place| marker::subject(place)) {
             if selected.contains_key(&name) {
                 continue;
             }
             let held = self.held(&name, zone_data);
-            if held.marker(&name).is_some_and(|marker| self.is_own(&marker)) {
+            if held.markers(&name).unwrap_or_default().iter().any(|marker| marker.has_same_writer(&self.own)) {
                 selected.insert(name, held);
             }
         }
-        selected
+        let adoptable = if self.lists_adoptable { self.adoptable(zone_data) } else { Vec::new() };
+        Listing { adoptable, ..Listing::complete(selected) }
     }
 
-    /// See [`super::Provider::plan`].
-    pub fn plan(&self, name: &Name, held: &NameRecords, wanted: Option<&DesiredRecords>) -> Planned<NameRecords> {
-        let (place, marker) = (marker::place(name), held.marker(name));
-        let is_own = marker.as_ref().is_some_and(|marker| self.is_own(marker));
-        if wanted.is_none() && !is_own {
-            return Ok(None);
-        }
-        let mut new = held.clone();
-        let (verb, owned_types) = match marker {
-            Some(marker) if is_own => (Verb::Change, marker.types),
-            // Another DnsProvider of this cluster wrote the name. It is free unless a binding still uses it there.
-            Some(marker) if marker.owner == self.own.owner => {
-                let mut others = wanted.iter().flat_map(|wanted| &wanted.other_providers);
-                match others.find(|other| Marker::new("", other).provider == marker.provider) {
-                    Some(other) => return Err(held_by(other)),
-                    None => (Verb::Adopt, marker.types),
-                }
-            }
-            Some(marker) => {
-                self.check_adoptable("Moorline", &marker.owner)?;
-                (Verb::Adopt, marker.types)
-            }
-            None if held.set(&place, Type::Txt).is_some() => {
-                return Err(conflict(format!("{place} holds a marker that this release cannot read. Remove it.")));
-            }
-            None => self.adopt_from_external_dns(name, held, &mut new)?,
-        };
-        // Remove what is ours, which leaves only the records of others. Then add the desired records and marker.
-        new.sets.retain(|set| set.name != place && !(*set.name == **name && owned_types.contains(&set.type_)));
-        let Some(DesiredRecords { records, .. }) = wanted else { return Ok(Some((Verb::Delete, new))) };
-
-        let types: Vec<_> = records.sets().map(|(type_, _)| type_).collect();
-        check_no_conflict(name, &new, &types, is_own)?;
-        new.sets.extend(records.sets().map(|(type_, values)| {
-            let data = values.iter().cloned().map(RecordData::Value).collect();
-            RecordSet { name: name.to_string(), type_, ttl: records.ttl, data }
-        }));
-        let text = Marker { types, ..self.own.clone() }.to_string();
-        let data = vec![RecordData::Txt([text.as_bytes().into()].into())];
-        let ttl = held.set(&place, Type::Txt).map_or(MARKER_TTL, |set| set.ttl);
-        new.sets.push(RecordSet { name: place, type_: Type::Txt, ttl, data });
-        new.sets.shrink_to_fit();
-        let is_same = new.sets.len() == held.sets.len() && new.sets.iter().all(|set| held.sets.contains(set));
-        Ok((!is_same).then_some((verb, new)))
-    }
-
-    fn check_adoptable(&self, tool: &str, owner: &str) -> Result<(), ProviderError> {
-        if self.adoption.owners.iter().any(|listed| listed.trim() == owner) {
-            return Ok(());
-        }
-        Err(conflict(format!(
-            "The name belongs to {tool} with the owner ID {owner:?}. To take it over, add that ID to adopt.owners."
-        )))
-    }
-
-    /// Removes external-dns's markers from `new`, and returns the record types that they covered.
-    fn adopt_from_external_dns(
-        &self,
-        name: &Name,
-        held: &NameRecords,
-        new: &mut NameRecords,
-    ) -> Result<(Verb, Vec<Type>), ProviderError> {
-        let mut types = Vec::new();
-        for set in held.published(name) {
-            for txt_set in self.external_dns_places_for(set).iter().filter_map(|place| held.set(place, Type::Txt)) {
-                for value in &txt_set.data {
-                    let text = value.text();
-                    let Some(owner) = marker::external_dns_owner(&text) else { continue };
-                    self.check_adoptable("external-dns", owner)?;
-                    types.push(set.type_);
-                    for marker_set in new.sets.iter_mut().filter(|set| set.name == txt_set.name) {
-                        marker_set.data.retain(|other| other != value);
-                    }
+    fn adoptable(&self, zone_data: &ZoneData) -> Vec<AdoptableSet> {
+        let mut found = Vec::new();
+        let names = zone_data.names().filter_map(|name| Name::parse(name).ok());
+        for name in names.filter(|name| name.zone_among(&self.zones).is_some()) {
+            let held = self.held(&name, zone_data);
+            let markers = held.markers(&name).unwrap_or_default();
+            for set in held.at(&name) {
+                let by_moorline =
+                    markers.iter().filter(|marker| set.data.iter().any(|data| marker.owns(set.type_, data)));
+                let by_external_dns = external_dns::markers_of(&self.adoption, set, &held);
+                let mut owners =
+                    by_moorline.map(|marker| &marker.owner).chain(by_external_dns.iter().map(|found| &found.2));
+                if let Some(owner) = owners.find(|owner| self.may_adopt(owner) && **owner != self.own.owner) {
+                    found.push(AdoptableSet { owner: owner.clone(), set: set.clone() });
                 }
             }
         }
-        new.sets.retain(|set| !set.data.is_empty());
-        Ok((if types.is_empty() { Verb::Create } else { Verb::Adopt }, types))
+        found
     }
-}
-
-/// Checks that records of these `types` can be added beside `foreign`, the records that are not ours.
-fn check_no_conflict(name: &Name, foreign: &NameRecords, types: &[Type], is_own: bool) -> Result<(), ProviderError> {
-    if marker::place(name).len() > name::MAX_BYTES {
-        let message = "The name leaves no room for its marker. Shorten it to 243 bytes.";
-        return Err(ProviderError::new(DnsReason::InvalidName, message));
-    }
-    let wants_cname = types.contains(&Type::Cname);
-    // A CNAME allows nothing beside it. A name that is not ours yet must have no foreign address, CNAME or SRV.
-    let is_in_the_way = |set: &&RecordSet| match set.type_ {
-        Type::Txt => wants_cname,
-        type_ => !is_own || wants_cname || type_ == Type::Cname || types.contains(&type_),
-    };
-    let obstacle =
-        foreign.sets.iter().filter(|set| *set.name == **name).filter(is_in_the_way).map(|set| set.type_).min();
-    let what = match obstacle {
-        Some(type_) => format!("a record of type {}", type_.as_str()),
-        None if foreign.has_routing_policy => "a record with a routing policy".into(),
-        None if wants_cname && foreign.has_other_types => "a record, beside which no CNAME can stand,".into(),
-        None => return Ok(()),
-    };
-    let remedy = "Remove that record, or choose another name.";
-    Err(conflict(format!("The server has {what} at this name that is not Moorline's. {remedy}")))
 }

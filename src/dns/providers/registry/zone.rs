@@ -3,23 +3,25 @@
 use std::{collections::HashMap, fmt};
 
 use super::marker::{self, Marker};
-use crate::dns::{
-    providers::Change,
-    records::{Type, Value},
+use crate::{
+    api::reasons::dns::DnsReason,
+    dns::{
+        name::{self, Name},
+        providers::hidden_by_delegation,
+        records::{Data, ProviderError, Type, Value},
+    },
 };
 
 /// The data of one record.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum RecordData {
     Value(Value),
-    /// The strings of a TXT record.
-    Txt(Box<[Box<[u8]>]>),
     /// A value that Moorline cannot represent or would spell differently, exactly as the server gave it.
     Raw(Box<str>),
     Alias(Box<AliasTarget>),
 }
 
-/// The target of a Route 53 alias record. Moorline creates none, but deletes one when it adopts the name.
+/// The target of a Route 53 alias record.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct AliasTarget {
     pub hosted_zone_id: String,
@@ -30,20 +32,40 @@ pub struct AliasTarget {
 /// The form that `moorline plan` shows.
 impl fmt::Display for AliasTarget {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { hosted_zone_id, dns_name, evaluate_target_health } = self;
-        write!(f, "<HostedZoneId>{hosted_zone_id}</HostedZoneId><DNSName>{dns_name}</DNSName>")?;
-        write!(f, "<EvaluateTargetHealth>{evaluate_target_health}</EvaluateTargetHealth>")
+        write!(f, "alias {} in the hosted zone {}", self.dns_name, self.hosted_zone_id)
     }
 }
 
 impl RecordData {
+    pub fn txt(text: &str) -> Self {
+        Self::Value(Data::txt(&[text]).into())
+    }
+
+    pub fn parse(type_: Type, text: &str) -> Self {
+        Value::parse(type_, text).map_or_else(|_| Self::Raw(text.into()), Self::Value)
+    }
+
     pub fn text(&self) -> String {
         match self {
             Self::Value(value) => value.to_string(),
-            Self::Txt(strings) => format!("\"{}\"", String::from_utf8_lossy(&strings.concat())),
             Self::Raw(text) => text.to_string(),
             Self::Alias(target) => target.to_string(),
         }
+    }
+
+    /// The value, however the server spells it.
+    pub fn meaning(&self, type_: Type) -> Option<Value> {
+        match self {
+            Self::Value(value) => Some(value.clone()),
+            Self::Raw(text) => Value::parse(type_, text).ok(),
+            Self::Alias(_) => None,
+        }
+    }
+
+    /// The joined strings of a TXT value.
+    pub fn txt_content(&self) -> Option<String> {
+        let Value::Data(data) = self.meaning(Type::Txt)? else { return None };
+        (data.type_ == Type::Txt).then(|| String::from_utf8_lossy(&data.strings().collect::<Vec<_>>().concat()).into())
     }
 }
 
@@ -53,18 +75,36 @@ pub struct RecordSet {
     pub name: String,
     pub type_: Type,
     pub ttl: u32,
+    /// The traffic goes through Cloudflare's proxy.
+    pub proxied: bool,
     /// Sorted.
     pub data: Vec<RecordData>,
 }
 
+impl RecordSet {
+    pub fn alias(&self) -> Option<&AliasTarget> {
+        if let [RecordData::Alias(target)] = &self.data[..] { Some(target) } else { None }
+    }
+
+    pub fn describe(&self) -> impl Iterator<Item = String> {
+        let Self { name, type_, ttl, proxied, data } = self;
+        let note = if *proxied { " (proxied)" } else { "" };
+        data.iter().map(move |value| format!("{name} {ttl} {} {}{note}", type_.as_str(), value.text()))
+    }
+}
+
 /// The record sets at one name, plus the TXT sets at other names that may be its markers.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default)]
 pub struct NameRecords {
     pub sets: Vec<RecordSet>,
     /// The name also has records of a type that Moorline does not read.
     pub has_other_types: bool,
-    /// The name has records with a Route 53 routing policy, which Moorline neither creates nor changes.
+    /// The name has a DNAME record, which redirects every name below it.
+    pub has_dname: bool,
+    /// The name has records with a routing policy, which Moorline neither creates nor changes.
     pub has_routing_policy: bool,
+    /// A record above the name keeps resolvers from seeing it.
+    pub hidden: Option<Box<ProviderError>>,
 }
 
 impl NameRecords {
@@ -72,76 +112,106 @@ impl NameRecords {
         self.sets.iter().find(|set| set.name == name && set.type_ == type_)
     }
 
-    /// The sets at `name` whose types a binding can publish.
-    pub fn published<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a RecordSet> {
-        self.sets.iter().filter(move |set| set.name == name && set.type_ != Type::Txt)
+    pub fn at<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a RecordSet> {
+        self.sets.iter().filter(move |set| set.name == name)
     }
 
-    /// Moorline's marker for `name`, under any owner ID.
-    pub fn marker(&self, name: &str) -> Option<Marker> {
-        match &self.set(&marker::place(name), Type::Txt)?.data[..] {
-            [only] => Marker::parse(&only.text()),
-            _ => None,
+    pub fn has_same_sets(&self, other: &Self) -> bool {
+        self.sets.len() == other.sets.len() && self.sets.iter().all(|set| other.sets.contains(set))
+    }
+
+    /// Adds a value to its set, and returns the set. `ttl` applies only if the set is new.
+    pub fn add(&mut self, name: &str, type_: Type, ttl: u32, value: RecordData) -> &mut RecordSet {
+        let index = self.sets.iter().position(|set| set.type_ == type_ && set.name == name).unwrap_or_else(|| {
+            // Most names have one set with one value, and a zone may have very many names.
+            self.sets.reserve_exact(1);
+            self.sets.push(RecordSet { name: name.into(), type_, ttl, proxied: false, data: Vec::with_capacity(1) });
+            self.sets.len() - 1
+        });
+        let set = &mut self.sets[index];
+        if let Err(position) = set.data.binary_search(&value) {
+            set.data.insert(position, value);
         }
+        set
     }
 
-    /// Whether `set` is the name's marker, or has a type that the marker lists.
-    pub fn is_marked(&self, name: &str, set: &RecordSet) -> bool {
-        self.marker(name).is_some_and(|marker| set.name == marker::place(name) || marker.types.contains(&set.type_))
+    /// Removes the values at a DNS name that `is_removed` picks, and the sets that this leaves empty.
+    pub fn remove(&mut self, name: &str, is_removed: impl Fn(Type, &RecordData) -> bool) {
+        for set in self.sets.iter_mut().filter(|set| set.name == name) {
+            set.data.retain(|data| !is_removed(set.type_, data));
+        }
+        self.sets.retain(|set| !set.data.is_empty());
+    }
+
+    /// Moorline's markers for `name`, one for each writer. The error is the DNS name of a marker that cannot be read.
+    pub fn markers(&self, name: &str) -> Result<Vec<Marker>, String> {
+        let mut markers = Vec::<Marker>::new();
+        for place in marker::places(name) {
+            for data in self.set(&place, Type::Txt).into_iter().flat_map(|set| &set.data) {
+                let Some(marker) = data.txt_content().and_then(|text| Marker::parse(&text)) else { return Err(place) };
+                match markers.iter_mut().find(|known| known.has_same_writer(&marker)) {
+                    Some(known) => known.merge(marker),
+                    None => markers.push(marker),
+                }
+            }
+        }
+        Ok(markers)
     }
 
     pub fn describe(&self) -> Vec<String> {
-        let mut lines = Vec::new();
-        for RecordSet { name, type_, ttl, data } in &self.sets {
-            lines.extend(data.iter().map(|value| format!("{name} {ttl} {} {}", type_.as_str(), value.text())));
-        }
-        lines
+        self.sets.iter().flat_map(RecordSet::describe).collect()
     }
 }
 
 /// Records that were read from a server, by name. A name's markers are still under their own names here.
-#[derive(Default)]
-pub struct ZoneData(HashMap<String, NameRecords>);
+pub struct ZoneData {
+    names: HashMap<String, NameRecords>,
+    /// NS records at or above these names are a zone's own, and no delegation.
+    apexes: Vec<Name>,
+}
 
 impl ZoneData {
+    pub fn new(apexes: &[Name]) -> Self {
+        Self { names: HashMap::new(), apexes: apexes.into() }
+    }
+
     pub fn get(&self, name: &str) -> Option<&NameRecords> {
-        self.0.get(name)
+        self.names.get(name)
     }
 
     pub fn names(&self) -> impl Iterator<Item = &String> {
-        self.0.keys()
+        self.names.keys()
     }
 
     pub fn at(&mut self, name: &str) -> &mut NameRecords {
-        self.0.entry(name.into()).or_default()
+        self.names.entry(name.into()).or_default()
     }
 
     pub fn add(&mut self, name: &str, type_: Type, ttl: u32, value: RecordData) {
-        let sets = &mut self.at(name).sets;
-        match sets.iter_mut().find(|set| set.type_ == type_) {
-            Some(set) => {
-                if let Err(index) = set.data.binary_search(&value) {
-                    set.data.insert(index, value);
-                }
-            }
-            None => {
-                // Most names have one set, and a zone may have very many names.
-                sets.reserve_exact(1);
-                sets.push(RecordSet { name: name.into(), type_, ttl, data: vec![value] });
-            }
+        if type_ == Type::Ns && self.apexes.iter().any(|apex| apex.is_in(name)) {
+            self.at(name).has_other_types = true;
+        } else {
+            self.at(name).add(name, type_, ttl, value);
         }
     }
-}
 
-impl Change<NameRecords> {
-    /// The sets to delete. An unchanged marker is deleted and added again, so that the server rejects the change if
-    /// someone else has taken the name meanwhile.
-    pub fn removed(&self) -> impl Iterator<Item = &RecordSet> {
-        self.old.sets.iter().filter(|set| !self.new.sets.contains(set) || set.name == marker::place(&self.name))
+    /// The names between `name` and its apex, at which a delegation would hide it.
+    pub fn possible_cuts<'a>(&self, name: &'a str) -> Vec<&'a str> {
+        let is_below_apex = |parent: &&str| !self.apexes.iter().any(|apex| apex.is_in(parent));
+        name::ancestors(name).take_while(is_below_apex).skip(1).collect()
     }
 
-    /// The sets to create, including an unchanged marker.
-    pub fn added(&self) -> impl Iterator<Item = &RecordSet> {
-        self.new.sets.iter().filter(|set| !self.old.sets.contains(set) || set.name == marker::place(&self.name))
+    /// Why a record at `name` would not resolve, if a record above it hides it.
+    pub fn hidden(&self, name: &str) -> Option<ProviderError> {
+        let is_cut = |parent: &&str| self.get(parent).is_some_and(|held| held.set(parent, Type::Ns).is_some());
+        if let Some(cut) = self.possible_cuts(name).into_iter().rfind(is_cut) {
+            return Some(hidden_by_delegation(cut));
+        }
+        let parent =
+            name::ancestors(name).skip(1).find(|parent| self.get(parent).is_some_and(|held| held.has_dname))?;
+        let remedy = "Publish the name below the DNAME's target, or remove the DNAME.";
+        let message =
+            format!("A DNAME record redirects all names below {parent}, so this name would not resolve. {remedy}");
+        Some(ProviderError::new(DnsReason::ProviderError, message))
     }
 }

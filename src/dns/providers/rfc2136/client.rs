@@ -4,12 +4,15 @@ use std::{io, time::Duration};
 
 use hickory_proto::{
     op::{Message, ResponseCode},
-    rr::{TSigVerifier, rdata::tsig::TsigError},
+    rr::rdata::tsig::TsigError,
 };
 use k8s_openapi::jiff::Timestamp;
 use tokio::{net::TcpStream, time::timeout};
 
-use super::config::Config;
+use super::{
+    config::Config,
+    response::{Response, Verifier},
+};
 use crate::{
     api::reasons::dns::DnsReason,
     dns::{
@@ -25,7 +28,7 @@ pub struct Client {
     pub config: Config,
     stream: Option<TcpStream>,
     /// Checks the signatures of the responses to the last request.
-    verifier: Option<TSigVerifier>,
+    verifier: Option<Verifier>,
 }
 
 impl Client {
@@ -34,10 +37,12 @@ impl Client {
     }
 
     /// Sends a request, and returns the first message of the response.
-    pub async fn exchange(&mut self, mut message: Message) -> Result<Message, Error> {
+    pub async fn exchange(&mut self, mut message: Message) -> Result<Response, Error> {
         let unsendable = |error| Error::rejected(format!("The request cannot be encoded ({error})."));
         if let Some(signer) = &self.config.signer {
-            self.verifier = message.finalize(signer, Timestamp::now().as_second() as u64).map_err(unsendable)?;
+            message.finalize(signer, now()).map_err(unsendable)?;
+            let mac = message.signature().map(|signature| signature.data.mac.clone());
+            self.verifier = Some(Verifier::new(signer.clone(), mac.unwrap_or_default()));
         }
         let request = message.to_vec().map_err(unsendable)?;
         let was_open = self.stream.is_some();
@@ -50,8 +55,19 @@ impl Client {
         self.verify(answer).inspect_err(|_| self.disconnect())
     }
 
+    /// Fails unless the last message of a transfer was signed, which vouches for the unsigned ones before it.
+    pub fn end_transfer(&self) -> Result<(), Error> {
+        if self.verifier.as_ref().is_none_or(Verifier::has_verified_all) { Ok(()) } else { Err(self.unsigned()) }
+    }
+
+    fn unsigned(&self) -> Error {
+        let server = &self.config.server;
+        let message = format!("The answer of {server} is not signed with the TSIG key. Check that it has the key.");
+        Error::down(DnsReason::Unauthorized, message)
+    }
+
     /// The next message of a zone transfer.
-    pub async fn next_message(&mut self) -> Result<Message, Error> {
+    pub async fn next_message(&mut self) -> Result<Response, Error> {
         let answer = self.transmit(None).await;
         self.verify(answer).inspect_err(|_| self.disconnect())
     }
@@ -81,26 +97,32 @@ impl Client {
     }
 
     /// Decodes a response and checks its signature.
-    fn verify(&mut self, answer: io::Result<Vec<u8>>) -> Result<Message, Error> {
+    fn verify(&mut self, answer: io::Result<Vec<u8>>) -> Result<Response, Error> {
         let server = &self.config.server;
         let bytes = answer.map_err(|error| {
             let remedy = "Check rfc2136.server, and that it listens on TCP.";
             Error::down(DnsReason::Unreachable, format!("{server} cannot be reached ({}). {remedy}", error.kind()))
         })?;
-        let message = Message::from_vec(&bytes)
-            .map_err(|_| Error::rejected(format!("The answer of {server} cannot be read. Check rfc2136.server.")))?;
-        if let Some(error) = message.signature().and_then(|signature| signature.data.error) {
+        let message = Response::decode(&bytes)
+            .ok_or_else(|| Error::rejected(format!("The answer of {server} cannot be read. Check rfc2136.server.")))?;
+        if let Some(error) = message.signature.as_ref().and_then(|signature| signature.tsig.error) {
             return Err(tsig_error(server, error));
         }
         // Servers leave some refusals unsigned. Trusting a forged refusal is harmless, since it changes no record.
-        let is_refusal =
-            matches!(message.response_code, ResponseCode::Refused | ResponseCode::NotAuth | ResponseCode::NotImp);
-        if !is_refusal && self.verifier.as_mut().is_some_and(|verifier| verifier.verify(&bytes).is_err()) {
-            let message = format!("The answer of {server} is not signed with the TSIG key. Check that it has the key.");
-            return Err(Error::down(DnsReason::Unauthorized, message));
+        let is_refusal = matches!(message.code, ResponseCode::Refused | ResponseCode::NotAuth | ResponseCode::NotImp);
+        if is_refusal {
+            return Ok(Response { answers: Vec::new(), authorities: Vec::new(), ..message });
+        }
+        let signature = message.signature.as_ref();
+        if self.verifier.as_mut().is_some_and(|verifier| !verifier.accept(&bytes, signature, now())) {
+            return Err(self.unsigned());
         }
         Ok(message)
     }
+}
+
+fn now() -> u64 {
+    Timestamp::now().as_second().cast_unsigned()
 }
 
 fn tsig_error(server: &ServerAddress, error: TsigError) -> Error {
@@ -135,10 +157,10 @@ mod tests {
             TSigner::new(vec![1], TsigAlgorithm::HmacSha256, wire_name("key").unwrap(), MAX_CLOCK_SKEW).unwrap();
         let mut client =
             Client::new(Config { server: ServerAddress::parse("127.0.0.1").unwrap(), signer: Some(signer.clone()) });
-        client.verifier = Message::query().finalize(&signer, 1000).unwrap();
+        client.verifier = Some(Verifier::new(signer.clone(), Vec::new()));
         let mut answer = Message::response(1, OpCode::Update);
         let mut reason =
-            |answer: &Message| client.verify(Ok(answer.to_vec().unwrap())).unwrap_err().into_fault().reason;
+            |answer: &Message| client.verify(Ok(answer.to_vec().unwrap())).err().unwrap().into_fault().reason;
         assert_eq!(reason(&answer), DnsReason::Unauthorized);
 
         answer.metadata.response_code = ResponseCode::NotAuth;

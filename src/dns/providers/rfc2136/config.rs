@@ -25,6 +25,10 @@ impl Settings for Rfc2136Provider {
     fn secret_names(&self) -> Vec<&String> {
         self.tsig.iter().map(|tsig| &tsig.secret_ref.name).collect()
     }
+
+    fn has_conditional_writes(&self) -> bool {
+        true
+    }
 }
 
 #[derive(Clone)]

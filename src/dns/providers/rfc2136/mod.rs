@@ -2,26 +2,29 @@
 
 mod client;
 mod config;
+mod lookup;
 mod records;
+mod response;
 
-use std::collections::HashMap;
+use std::{collections::HashMap, slice};
 
 use client::Client;
 use config::Config;
 use hickory_proto::{
     op::{Message, MessageType, OpCode, Query, ResponseCode},
-    rr::{DNSClass, Record, RecordType},
+    rr::{DNSClass, RecordType},
 };
-use records::{text_name, whole_set, wire_name, wire_type};
+use records::{whole_set, wire_name};
+use response::Response;
 
 use super::{
     Change, DesiredRecords, Error, Listing, Planned, Provider, Setup,
-    registry::{NameRecords, Registry, ZoneData, marker},
+    registry::{NameRecords, Registry, Wanted, ZoneData},
 };
 use crate::{
     api::{Rfc2136Provider, reasons::dns::DnsReason},
     dns::{
-        name::{self, Name},
+        name::Name,
         records::{ProviderError, Type},
     },
 };
@@ -32,6 +35,8 @@ const MAX_TRANSFER_RECORDS: usize = 500_000;
 
 pub struct Rfc2136 {
     client: Client,
+    /// The DnsProvider's `allowedTypes`.
+    allowed_types: Vec<Type>,
     zones: Vec<Name>,
     /// Zones that were removed from the spec. Our records in them must still be deleted.
     former_zones: Vec<Name>,
@@ -42,7 +47,8 @@ impl Rfc2136 {
     pub fn new(spec: &Rfc2136Provider, setup: &Setup) -> Result<Self, ProviderError> {
         let client = Client::new(Config::parse(spec, &setup.secrets)?);
         let (zones, former_zones) = (setup.provider.zones.clone(), setup.provider.former_zones.clone());
-        Ok(Self { client, zones, former_zones, registry: Registry::new(setup) })
+        let allowed_types = Type::ALL.into_iter().filter(|type_| setup.provider.allows_type(*type_)).collect();
+        Ok(Self { client, allowed_types, zones, former_zones, registry: Registry::new(setup) })
     }
 
     fn zone_of(&self, name: &Name) -> Option<Name> {
@@ -77,7 +83,7 @@ impl Rfc2136 {
         let mut update = Message::new(fastrand::u16(..), MessageType::Query, OpCode::Update);
         update.add_query(Query::query(wire_name(zone)?, RecordType::SOA));
         fill(&mut update)?;
-        match self.client.exchange(update).await?.response_code {
+        match self.client.exchange(update).await?.code {
             ResponseCode::NoError => Ok(true),
             ResponseCode::NXDomain | ResponseCode::YXDomain | ResponseCode::NXRRSet | ResponseCode::YXRRSet => {
                 Ok(false)
@@ -97,36 +103,19 @@ impl Rfc2136 {
         .await
     }
 
-    async fn query(&mut self, name: &str, type_: RecordType) -> Result<Message, Error> {
+    async fn query(&mut self, name: &str, type_: RecordType) -> Result<Response, Error> {
         let mut query = Message::new(fastrand::u16(..), MessageType::Query, OpCode::Query);
         query.add_query(Query::query(wire_name(name)?, type_));
         self.client.exchange(query).await
     }
 
-    async fn look_up(&mut self, zone: &Name, name: &str, type_: Type, zone_data: &mut ZoneData) -> Result<(), Error> {
-        let answer = self.query(name, wire_type(type_)).await?;
-        let is_asked = |record: &&Record| record.record_type() == wire_type(type_) && text_name(&record.name) == name;
-        answer.answers.iter().filter(is_asked).for_each(|record| records::read(record, zone_data));
-        match answer.response_code {
-            // If a CNAME was followed, the response code describes its target and not this name.
-            _ if !answer.answers.is_empty() => Ok(()),
-            ResponseCode::NoError | ResponseCode::NXDomain if answer.authoritative => Ok(()),
-            ResponseCode::NoError | ResponseCode::NXDomain | ResponseCode::Refused => Err(Error::rejected(format!(
-                "{} does not answer for this name. Check that it holds the zone {zone}, has not delegated the name, \
-                 and lets the key query it.",
-                self.client.config.server
-            ))),
-            code => Err(self.error_for(zone, code)),
-        }
-    }
-
     /// Reads a whole zone with AXFR.
     async fn transfer(&mut self, zone: &Name) -> Result<ZoneData, Error> {
-        let (mut zone_data, mut soa_count, mut count) = (ZoneData::default(), 0, 0);
+        let (mut zone_data, mut soa_count, mut count) = (ZoneData::new(slice::from_ref(zone)), 0, 0);
         let mut message = self.query(zone, RecordType::AXFR).await?;
         loop {
             count += message.answers.len();
-            if message.response_code != ResponseCode::NoError || message.answers.is_empty() {
+            if message.code != ResponseCode::NoError || message.answers.is_empty() {
                 return Err(Error::rejected(format!(
                     "The server refuses to transfer {zone}. Allow transfers for the key."
                 )));
@@ -138,6 +127,7 @@ impl Rfc2136 {
             message.answers.iter().for_each(|record| records::read(record, &mut zone_data));
             // A transfer begins and ends with the SOA record.
             if soa_count > 1 {
+                self.client.end_transfer()?;
                 return Ok(zone_data);
             }
             // Changes are sent from the same task, and a fast server would never let this loop yield to them.
@@ -152,12 +142,28 @@ impl Rfc2136 {
     }
 }
 
+/// BIND gives the same answer to a missing grant and to a name that fails its `check-names`.
+fn explain_refusal(error: Error, changes: &[&Change<NameRecords>]) -> Error {
+    let (Error::Rejected(ProviderError { reason: DnsReason::ZoneRefused, .. }), [change]) = (&error, changes) else {
+        return error;
+    };
+    let is_host_label = |label: &str| !(label.contains('_') || label.starts_with('-') || label.ends_with('-'));
+    let must_be_host_name = change.added().any(|set| set.type_.is_address() || set.type_ == Type::Mx);
+    if !must_be_host_name || change.name.split('.').all(is_host_label) {
+        return error;
+    }
+    let message = "The server refuses the name, probably because a host name may have no underscore, and no dash at \
+                   the start or end of a label. Choose another name, or set check-names ignore for the zone in BIND.";
+    Error::rejected(message)
+}
+
 impl Provider for Rfc2136 {
     type Held = NameRecords;
 
     fn reader(&self) -> Self {
         let (zones, former_zones) = (self.zones.clone(), self.former_zones.clone());
-        Self { client: Client::new(self.client.config.clone()), zones, former_zones, registry: self.registry.clone() }
+        let (client, allowed_types) = (Client::new(self.client.config.clone()), self.allowed_types.clone());
+        Self { client, allowed_types, zones, former_zones, registry: self.registry.clone() }
     }
 
     /// One working zone is enough. `list` reports the zones that fail.
@@ -173,7 +179,7 @@ impl Provider for Rfc2136 {
     }
 
     async fn list(&mut self, wanted: &[Name]) -> Result<Listing<NameRecords>, Error> {
-        let (mut held, mut remarks) = (HashMap::new(), Vec::new());
+        let (mut held, mut adoptable, mut remarks) = (HashMap::new(), Vec::new(), Vec::new());
         for zone in self.zones.clone() {
             if let Err(Error::Rejected(error)) = self.check_zone(&zone).await {
                 remarks.push(error.message);
@@ -182,7 +188,9 @@ impl Provider for Rfc2136 {
             match self.transfer(&zone).await {
                 Ok(zone_data) => {
                     let in_zone = wanted.iter().filter(|name| name.zone_among(&self.zones) == Some(&zone));
-                    held.extend(self.registry.select(in_zone, &zone_data));
+                    let listing = self.registry.select(in_zone, &zone_data);
+                    held.extend(listing.held);
+                    adoptable.extend(listing.adoptable);
                 }
                 // A firewall may block only transfers, so the provider is down only if updates fail too.
                 Err(error) => {
@@ -194,36 +202,19 @@ impl Provider for Rfc2136 {
                 }
             }
         }
-        Ok(Listing { held, remark: remarks.join(" ") })
+        Ok(Listing { held, remark: remarks.join(" "), adoptable })
     }
 
     async fn get(&mut self, name: &Name) -> Result<NameRecords, Error> {
-        let (mut zone_data, place) = (ZoneData::default(), marker::place(name));
-        let Some(zone) = self.zone_of(name).filter(|_| place.len() <= name::MAX_BYTES) else {
-            return Ok(NameRecords::default());
-        };
-        self.look_up(&zone, &place, Type::Txt, &mut zone_data).await?;
-        for type_ in Type::PUBLISHED.into_iter().chain([Type::Txt]) {
-            self.look_up(&zone, name, type_, &mut zone_data).await?;
-        }
-        for place in self.registry.external_dns_marker_names(name, &self.registry.held(name, &zone_data)) {
-            if name::is_in(&place, &zone) {
-                self.look_up(&zone, &place, Type::Txt, &mut zone_data).await?;
-            }
-        }
-        // Some of the answers may have come from a wildcard. Keep the sets that really exist at their names.
-        let seen = self.registry.held(name, &zone_data);
-        let mut held = NameRecords::default();
-        for set in &seen.sets {
-            if seen.is_marked(name, set) || self.exists(&zone, &set.name, wire_type(set.type_)).await? {
-                held.sets.push(set.clone());
-            }
-        }
-        Ok(held)
+        self.read_name(name).await
     }
 
     fn plan(&self, name: &Name, held: &NameRecords, wanted: Option<&DesiredRecords>) -> Planned<NameRecords> {
-        self.registry.plan(name, held, wanted)
+        self.registry.plan(name, held, wanted.map(|desired| Wanted::new(name, desired)))
+    }
+
+    fn is_contended(change: &Change<NameRecords>) -> bool {
+        change.is_shared()
     }
 
     fn describe(_: &Name, held: &NameRecords) -> Vec<String> {
@@ -234,19 +225,19 @@ impl Provider for Rfc2136 {
         records::size(change) as f64 / MAX_UPDATE_BYTES as f64
     }
 
-    async fn apply(&mut self, changes: &[Change<NameRecords>]) -> Result<(), Error> {
+    async fn apply(&mut self, changes: &mut [Change<NameRecords>]) -> Result<(), Error> {
         if changes.iter().any(|change| records::size(change) > MAX_UPDATE_BYTES) {
             return Err(Error::rejected("The name's records do not fit into one DNS message. Lower maxAddresses."));
         }
         let mut by_zone = HashMap::<_, Vec<_>>::new();
-        for change in changes {
+        for change in &*changes {
             by_zone.entry(self.zone_of(&change.name)).or_default().push(change);
         }
         for (zone, changes) in by_zone {
             let zone =
                 zone.ok_or_else(|| Error::rejected("The name is in none of the provider's zones. Add its zone."))?;
             let fill = |update: &mut Message| changes.iter().try_for_each(|change| records::write(change, update));
-            let prerequisites_met = self.update(&zone, fill).await?;
+            let prerequisites_met = self.update(&zone, fill).await.map_err(|error| explain_refusal(error, &changes))?;
             if !prerequisites_met {
                 let message =
                     "The server has records at this name that are not Moorline's. Remove them, or choose another name.";

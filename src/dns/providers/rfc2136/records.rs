@@ -6,22 +6,28 @@ use hickory_proto::{
     op::Message,
     rr::{
         self, DNSClass, RData, Record, RecordType,
-        rdata::{CNAME, SRV, TXT},
+        rdata::{CNAME, NULL, SRV},
     },
 };
 
 use crate::dns::{
-    name::Name,
     providers::{
         Change, Error, Verb,
         registry::{NameRecords, RecordData, RecordSet, ZoneData},
     },
-    records::{SRV_WEIGHT, Type, Value},
+    records::{
+        Data, Type, Value,
+        text::{Escapes, quoted},
+    },
 };
 
 /// The types that must be absent before a CNAME is added:
 /// A, NS, PTR, HINFO, MX, TXT, AAAA, LOC, SRV, NAPTR, DNAME, SSHFP, TLSA, SVCB, HTTPS, SPF, URI and CAA.
 const NOT_BESIDE_CNAME: [u16; 18] = [1, 2, 12, 13, 15, 16, 28, 29, 33, 35, 39, 44, 52, 64, 65, 99, 256, 257];
+
+pub const DNAME: u16 = 39;
+/// RRSIG, NSEC and NSEC3 are allowed beside a CNAME, so they are no conflict.
+const DNSSEC: [u16; 3] = [46, 47, 50];
 
 pub fn wire_name(name: &str) -> Result<rr::Name, Error> {
     rr::Name::from_labels(name.split('.').map(str::as_bytes))
@@ -40,52 +46,70 @@ pub fn text_name(name: &rr::Name) -> String {
 
 /// Adds a record from a server's response to `zone_data`.
 pub fn read(record: &Record, zone_data: &mut ZoneData) {
-    let host = |name| Name::host(&text_name(name)).ok();
-    let (type_, value) = match &record.data {
-        RData::A(address) => (Type::A, Some(Value::Address(address.0.into()))),
-        RData::AAAA(address) => (Type::Aaaa, Some(Value::Address(address.0.into()))),
-        RData::CNAME(target) => (Type::Cname, host(&target.0).map(Value::Host)),
-        RData::SRV(srv) if srv.priority == 0 && srv.weight == SRV_WEIGHT => {
-            (Type::Srv, host(&srv.target).map(|target| Value::Srv { port: srv.port, target }))
+    let (name, number) = (text_name(&record.name), u16::from(record.record_type()));
+    let Some(type_) = Type::ALL.into_iter().find(|known| *known as u16 == number) else {
+        if !DNSSEC.contains(&number) {
+            zone_data.at(&name).has_other_types = true;
+            zone_data.at(&name).has_dname |= number == DNAME;
         }
-        RData::SRV(_) => (Type::Srv, None),
-        RData::TXT(txt) => {
-            return zone_data.add(
-                &text_name(&record.name),
-                Type::Txt,
-                record.ttl,
-                RecordData::Txt(txt.txt_data.clone()),
-            );
-        }
-        // DNSSEC records are allowed beside a CNAME, so they are no conflict.
-        RData::DNSSEC(_) => return,
-        _ => return zone_data.at(&text_name(&record.name)).has_other_types = true,
+        return;
     };
-    let record_data = value.map_or_else(|| RecordData::Raw(record.data.to_string().into()), RecordData::Value);
-    zone_data.add(&text_name(&record.name), type_, record.ttl, record_data);
+    let data = match value(type_, &record.data) {
+        Some(value) => RecordData::Value(value),
+        None => RecordData::Raw(format!("(unusual: {})", record.data).into()),
+    };
+    zone_data.add(&name, type_, record.ttl, data);
 }
 
-fn records(set: &RecordSet, ttl: u32) -> Result<Vec<Record>, Error> {
-    let name = wire_name(&set.name)?;
-    let record = |record_data: &RecordData| {
-        let data = match record_data {
-            RecordData::Value(Value::Address(IpAddr::V4(address))) => RData::A((*address).into()),
-            RecordData::Value(Value::Address(IpAddr::V6(address))) => RData::AAAA((*address).into()),
-            RecordData::Value(Value::Host(host)) => RData::CNAME(CNAME(wire_name(host)?)),
-            RecordData::Value(Value::Srv { port, target }) => {
-                RData::SRV(SRV::new(0, SRV_WEIGHT, *port, wire_name(target)?))
-            }
-            RecordData::Txt(strings) => RData::TXT(
-                TXT::try_new(strings.iter().cloned())
-                    .map_err(|_| Error::rejected("The name's marker is too long. Shorten the owner ID."))?,
-            ),
-            RecordData::Raw(_) | RecordData::Alias(_) => {
-                return Err(Error::rejected(format!("{} cannot be written.", record_data.text())));
-            }
-        };
-        Ok(Record::from_rdata(name.clone(), ttl, data))
+/// `None` for a value that Moorline would not publish.
+fn value(type_: Type, data: &RData) -> Option<Value> {
+    let host = |name: &rr::Name| if name.is_root() { ".".into() } else { text_name(name) };
+    let text = match data {
+        RData::A(address) => return Some(Value::Address(address.0.into())),
+        RData::AAAA(address) => return Some(Value::Address(address.0.into())),
+        RData::TXT(txt) => return Some(Data::txt(&txt.txt_data).into()),
+        RData::CNAME(target) => host(target),
+        RData::NS(target) => host(target),
+        RData::PTR(target) => host(target),
+        RData::SRV(srv) => format!("{} {} {} {}", srv.priority, srv.weight, srv.port, host(&srv.target)),
+        RData::MX(mx) => format!("{} {}", mx.preference, host(&mx.exchange)),
+        RData::CAA(caa) => format!("{} {} {}", caa.flags(), caa.tag, quoted([&*caa.value], Escapes::Decimal)),
+        // hickory ends each list with a comma.
+        RData::HTTPS(https) => {
+            https.to_string().split(' ').map(|word| word.trim_end_matches(',')).collect::<Vec<_>>().join(" ")
+        }
+        _ => return None,
     };
-    set.data.iter().map(record).collect()
+    Value::parse(type_, &text).ok()
+}
+
+fn record(set: &RecordSet, data: &RecordData, ttl: u32) -> Result<Record, Error> {
+    let RecordData::Value(value) = data else {
+        return Err(Error::rejected(format!("{} cannot be written.", data.text())));
+    };
+    let data = match value {
+        Value::Address(IpAddr::V4(address)) => RData::A((*address).into()),
+        Value::Address(IpAddr::V6(address)) => RData::AAAA((*address).into()),
+        Value::Host(host) => RData::CNAME(CNAME(wire_name(host)?)),
+        Value::Srv { priority, weight, port, target } => {
+            RData::SRV(SRV::new(*priority, *weight, *port, wire_name(target)?))
+        }
+        Value::Data(data) => RData::Unknown { code: wire_type(data.type_), rdata: NULL::with(data.wire.to_vec()) },
+    };
+    Ok(Record::from_rdata(wire_name(&set.name)?, ttl, data))
+}
+
+/// The values of `set` that the same set in `other` lacks, or has with another TTL.
+fn missing_from<'a>(set: &'a RecordSet, other: &'a NameRecords) -> impl Iterator<Item = &'a RecordData> {
+    let same = other.set(&set.name, set.type_).filter(|same| same.ttl == set.ttl);
+    set.data.iter().filter(move |data| same.is_none_or(|same| same.data.binary_search(data).is_err()))
+}
+
+/// Whether a set is changed one value at a time, which spares any value that someone has added since it was read.
+fn is_changed_by_value(change: &Change<NameRecords>, set: &RecordSet) -> bool {
+    let old = change.old.set(&set.name, set.type_);
+    let mut removed = old.into_iter().flat_map(|old| missing_from(old, &change.new));
+    (!set.type_.is_whole_set() || change.is_shared()) && removed.all(|data| matches!(data, RecordData::Value(_)))
 }
 
 /// A record that refers to a whole record set. As a prerequisite, the class ANY requires the set to exist, and NONE
@@ -105,14 +129,29 @@ pub fn write(change: &Change<NameRecords>, update: &mut Message) -> Result<(), E
     let mut absent = Vec::new();
     for set in change.removed() {
         if set.type_ == Type::Txt {
-            prerequisites.extend(records(set, 0)?);
+            for data in &set.data {
+                prerequisites.push(record(set, data, 0)?);
+            }
         }
-        if !change.new.sets.contains(set) {
+        if is_changed_by_value(change, set) {
+            for data in missing_from(set, &change.new) {
+                let mut deletion = record(set, data, 0)?;
+                deletion.dns_class = DNSClass::NONE;
+                updates.push(deletion);
+            }
+        } else {
             updates.push(whole_set(&set.name, wire_type(set.type_), DNSClass::ANY)?);
         }
     }
     for set in change.added().filter(|set| !change.old.sets.contains(set)) {
-        updates.extend(records(set, set.ttl)?);
+        let added: Vec<_> = if is_changed_by_value(change, set) {
+            missing_from(set, &change.old).collect()
+        } else {
+            set.data.iter().collect()
+        };
+        for data in added {
+            updates.push(record(set, data, set.ttl)?);
+        }
         if set.name != name {
             // The set is a marker.
             if change.old.set(&set.name, set.type_).is_none() {
@@ -128,7 +167,7 @@ pub fn write(change: &Change<NameRecords>, update: &mut Message) -> Result<(), E
         }
     }
     if matches!(change.verb, Verb::Create | Verb::Adopt) {
-        absent.extend(Type::PUBLISHED.map(|type_| type_ as u16));
+        absent.extend(Type::WHOLE_SET.map(|type_| type_ as u16));
     }
     absent.sort_unstable();
     absent.dedup();
@@ -142,18 +181,16 @@ pub fn write(change: &Change<NameRecords>, update: &mut Message) -> Result<(), E
 /// An upper bound on the bytes that [`write`] adds to a message.
 pub fn size(change: &Change<NameRecords>) -> usize {
     let header_size = |name: &str| name.len() + 12;
-    let data_size = |record_data: &RecordData| match record_data {
-        RecordData::Value(Value::Address(_)) => 16,
-        _ => 2 * record_data.text().len(),
-    };
-    let set_size = |set: &RecordSet| {
-        set.data.iter().map(|record_data| header_size(&set.name) + data_size(record_data)).sum::<usize>()
-    };
+    let data_size = |data: &RecordData| if let RecordData::Value(value) = data { value.bytes() } else { 0 };
+    let set_size =
+        |set: &RecordSet| set.data.iter().map(|data| header_size(&set.name) + data_size(data)).sum::<usize>();
     // A TXT set that is removed is also repeated in full, as a prerequisite.
-    let removal_size =
-        |set: &RecordSet| header_size(&set.name) + if set.type_ == Type::Txt { set_size(set) } else { 0 };
+    let removal_size = |set: &RecordSet| {
+        let copies = usize::from(set.type_ == Type::Txt) + usize::from(is_changed_by_value(change, set));
+        header_size(&set.name) + copies * set_size(set)
+    };
     let adds_cname = change.added().any(|set| set.type_ == Type::Cname);
-    let prerequisites = if adds_cname { NOT_BESIDE_CNAME.len() + 3 } else { 6 };
+    let prerequisites = if adds_cname { NOT_BESIDE_CNAME.len() + 3 } else { Type::ALL.len() + 2 };
     change.removed().map(removal_size).sum::<usize>()
         + change.added().map(set_size).sum::<usize>()
         + prerequisites * header_size(&change.name)

@@ -23,6 +23,14 @@ impl Settings for Route53Provider {
     fn address_limit(&self) -> u32 {
         240
     }
+
+    fn has_conditional_writes(&self) -> bool {
+        true
+    }
+
+    fn takes_host_at_apex(&self) -> bool {
+        true
+    }
 }
 
 pub struct Config {
@@ -56,14 +64,17 @@ impl Config {
 
 /// Route 53 is global within an AWS partition, and takes signatures for one region only. The SDK knows that region only
 /// if it also chooses the endpoint.
-fn signing_region(region: &str) -> &'static str {
-    if region.starts_with("cn-") {
-        "cn-northwest-1"
-    } else if region.starts_with("us-gov-") {
-        "us-gov-west-1"
-    } else {
-        "us-east-1"
-    }
+pub fn signing_region(region: &str) -> &'static str {
+    let by_prefix = [
+        ("cn-", "cn-northwest-1"),
+        ("us-gov-", "us-gov-west-1"),
+        ("eusc-", "eusc-de-east-1"),
+        ("us-iso-", "us-iso-east-1"),
+        ("us-isob-", "us-isob-east-1"),
+        ("us-isof-", "us-isof-south-1"),
+        ("eu-isoe-", "eu-isoe-west-1"),
+    ];
+    by_prefix.into_iter().find(|(prefix, _)| region.starts_with(prefix)).map_or("us-east-1", |(_, region)| region)
 }
 
 fn credentials(secrets: &Secrets, name: &str) -> Result<Credentials, ProviderError> {

@@ -10,11 +10,16 @@ use crate::dns::{
         Change,
         registry::{AliasTarget, NameRecords, RecordData, RecordSet, ZoneData},
     },
-    records::{Type, Value},
+    records::{
+        Data, Type, Value,
+        text::{self, Escapes},
+    },
 };
 
 const MAX_VALUES_PER_REQUEST: f64 = 1000.0;
 const MAX_CHARACTERS_PER_REQUEST: f64 = 32_000.0;
+/// Route 53 takes 1,000. But an account may make only 100 a second, and the next request must wait for as long.
+const MAX_CHANGES_PER_REQUEST: f64 = 200.0;
 
 /// Route 53 writes special characters in octal. Of those, only `*` can occur in a name that Moorline publishes.
 pub fn plain_name(name: &str) -> String {
@@ -25,16 +30,22 @@ pub fn escaped_name(name: &str) -> String {
     name.replace('*', "\\052")
 }
 
+/// Route 53 writes the escapes in quoted text in octal.
+fn spelling(data: &RecordData) -> String {
+    match data {
+        RecordData::Value(Value::Data(data)) if data.type_ == Type::Txt => text::quoted(data.strings(), Escapes::Octal),
+        _ => data.text(),
+    }
+}
+
 /// A deletion must repeat each value exactly, so a value that Moorline would spell differently is kept as raw text.
-fn parse_value(type_: Type, text: &str) -> RecordData {
-    let inner = text.strip_prefix('"').and_then(|text| text.strip_suffix('"'));
+fn parse_value(type_: Type, written: &str) -> RecordData {
     let parsed = match type_ {
-        Type::Txt => {
-            inner.filter(|inner| !inner.contains('"')).map(|inner| RecordData::Txt([inner.as_bytes().into()].into()))
-        }
-        _ => Value::parse(text).filter(|value| value.to_string() == text).map(RecordData::Value),
+        Type::Txt => text::unquoted(written, Escapes::Octal).map(|strings| Data::txt(&strings).into()),
+        _ => Value::parse(type_, written).ok(),
     };
-    parsed.unwrap_or_else(|| RecordData::Raw(text.into()))
+    let data = parsed.map(RecordData::Value).filter(|data| spelling(data) == written);
+    data.unwrap_or_else(|| RecordData::Raw(written.into()))
 }
 
 pub fn add_set(zone_data: &mut ZoneData, set: &ResourceRecordSet) {
@@ -61,7 +72,7 @@ pub fn add_set(zone_data: &mut ZoneData, set: &ResourceRecordSet) {
 
 fn to_aws(set: &RecordSet) -> Result<ResourceRecordSet, BuildError> {
     let mut builder = ResourceRecordSet::builder().name(escaped_name(&set.name)).r#type(set.type_.as_str().into());
-    if let [RecordData::Alias(target)] = &set.data[..] {
+    if let Some(target) = set.alias() {
         let target = aws::AliasTarget::builder()
             .hosted_zone_id(&target.hosted_zone_id)
             .dns_name(&target.dns_name)
@@ -69,7 +80,7 @@ fn to_aws(set: &RecordSet) -> Result<ResourceRecordSet, BuildError> {
         return builder.alias_target(target.build()?).build();
     }
     for data in &set.data {
-        builder = builder.resource_records(ResourceRecord::builder().value(data.text()).build()?);
+        builder = builder.resource_records(ResourceRecord::builder().value(spelling(data)).build()?);
     }
     builder.ttl(set.ttl.into()).build()
 }
@@ -90,7 +101,8 @@ pub fn change_batch(changes: &[Change<NameRecords>]) -> Result<ChangeBatch, Buil
 pub fn request_share(change: &Change<NameRecords>) -> f64 {
     let data = || change.removed().chain(change.added()).flat_map(|set| &set.data);
     let characters: usize = data().map(|value| value.text().len()).sum();
-    (data().count() as f64 / MAX_VALUES_PER_REQUEST).max(characters as f64 / MAX_CHARACTERS_PER_REQUEST)
+    let changes = change.removed().chain(change.added()).count() as f64 / MAX_CHANGES_PER_REQUEST;
+    (data().count() as f64 / MAX_VALUES_PER_REQUEST).max(characters as f64 / MAX_CHARACTERS_PER_REQUEST).max(changes)
 }
 
 #[cfg(test)]
@@ -103,10 +115,10 @@ mod tests {
         let set = |type_: &str| ResourceRecordSet::builder().name("\\052.test").r#type(type_.into());
         let target = aws::AliasTarget::builder().hosted_zone_id("Z1").dns_name("lb.test.").evaluate_target_health(true);
         let alias = set("A").alias_target(target.build().unwrap()).build().unwrap();
-        let values = ["\"a & <b\"", "\"c\""].map(|value| ResourceRecord::builder().value(value).build().unwrap());
+        let values = ["\"c\"", "\"a & <b\""].map(|value| ResourceRecord::builder().value(value).build().unwrap());
         let text = set("TXT").ttl(60).set_resource_records(Some(values.into())).build().unwrap();
         let read = |set| {
-            let mut zone_data = ZoneData::default();
+            let mut zone_data = ZoneData::new(&[]);
             add_set(&mut zone_data, set);
             zone_data.get("*.test").unwrap().clone()
         };
@@ -125,8 +137,9 @@ mod tests {
             (Type::Srv, "10 5 80 web.example.com"),
             (Type::Txt, "\"one\" \"two\""),
             (Type::Txt, "\"a\\052b\""),
+            (Type::Txt, "\"caf\\303\\251\""),
         ] {
-            assert_eq!(parse_value(type_, text).text(), text);
+            assert_eq!(spelling(&parse_value(type_, text)), text);
         }
     }
 }

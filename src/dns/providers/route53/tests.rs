@@ -59,3 +59,16 @@ fn credentials_must_fit_into_a_header() {
         assert_eq!(is_usable(&Credentials::new(id, "key", Some(token.into()), None, "test")), expected, "{id:?}");
     }
 }
+
+#[test]
+fn each_partition_has_its_signing_region() {
+    for (region, expected) in [
+        ("eu-west-1", "us-east-1"),
+        ("cn-north-1", "cn-northwest-1"),
+        ("eusc-de-east-1", "eusc-de-east-1"),
+        ("us-iso-west-1", "us-iso-east-1"),
+        ("us-isob-east-1", "us-isob-east-1"),
+    ] {
+        assert_eq!(config::signing_region(region), expected);
+    }
+}

@@ -11,7 +11,7 @@ use crate::{
     controller::queue::backoff,
     dns::{
         name::Name,
-        providers::{Change, Error, Provider, Round, Session, Verb},
+        providers::{Change, Error, Provider, Round, Session},
         records::ProviderError,
     },
     k8s::error::ErrorClass,
@@ -152,7 +152,7 @@ impl Publisher {
                 return Err(Error::Rejected(ProviderError::new(DnsReason::DryRun, message)));
             }
             if let Some(error) = missing_secret
-                && change.verb != Verb::Delete
+                && !change.verb.releases_name()
             {
                 return Err(Error::Rejected(ProviderError::new(DnsReason::ProviderError, &error.message)));
             }

@@ -115,8 +115,14 @@ impl SyncTracker {
 
     /// Whether a name has moved to another provider that does not have it yet. Until then the old records stay.
     pub fn awaits_handover(&self, model: &Model, key: &RecordKey) -> bool {
-        !model.candidates.contains(key)
-            && model.keys_at_other_providers(key).any(|other| self.sync_status(&other) != SyncStatus::Synced)
+        // Another binding that names its provider is another view of the zone, which must not hold this one up.
+        let is_other_view = |other: &RecordKey| {
+            let Some(holder) = model.desired(other).map(|desired| &desired.holder) else { return false };
+            model.bindings.get(holder).and_then(Binding::spec).is_some_and(|spec| spec.provider.is_some())
+                && !self.removal_waiters.get(key).any(|binding| binding == holder)
+        };
+        let mut successors = model.keys_at_other_providers(key).filter(|other| !is_other_view(other));
+        !model.candidates.contains(key) && successors.any(|other| self.sync_status(&other) != SyncStatus::Synced)
     }
 
     /// Queues the work that follows from a change of the model.

@@ -15,7 +15,7 @@ pub const AGENT: &str = "shop-1";
 pub struct Consul {
     pub dns: SocketAddr,
     pub http: SocketAddr,
-    https: SocketAddr,
+    pub https: SocketAddr,
     authority: Authority,
     pub process: Process,
     command: Command,
@@ -37,7 +37,7 @@ impl Consul {
             fs::write(folder.path().join(name), text).unwrap();
             folder.path().join(name)
         };
-        let identity = authority.server(&["127.0.0.1"]);
+        let identity = authority.server(&["127.0.0.1", "server.dc1.consul"]);
         let config = json!({
             "node_name": AGENT,
             "bind_addr": "127.0.0.1",
@@ -79,7 +79,7 @@ impl Consul {
         wait::until_ok(line, || try_call(self.http, line, body))
     }
 
-    fn token(&self, policy: &str, rules: &str) -> String {
+    pub fn token(&self, policy: &str, rules: &str) -> String {
         self.call("PUT /v1/acl/policy", &json!({"Name": policy, "Rules": rules}));
         self.call("PUT /v1/acl/token", &json!({"Policies": [{"Name": policy}]}))["SecretID"].as_str().unwrap().into()
     }

@@ -1,8 +1,11 @@
-//! Real servers on loopback for the providers to write to.
+//! Servers on loopback for the providers to write to. They are real, except for the two built on `mock`.
 
+pub mod cloudflare;
 pub mod consul;
+mod mock;
 pub mod moto;
 pub mod nameserver;
+pub mod webhook;
 
 use std::{
     io::{Read, Write},

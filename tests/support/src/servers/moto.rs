@@ -4,6 +4,7 @@ use std::{
     collections::{HashSet, VecDeque},
     net::SocketAddr,
     sync::{Arc, Mutex},
+    time::{Duration, Instant},
 };
 
 use bytes::Bytes;
@@ -33,7 +34,11 @@ pub struct Front {
     pub requests: Vec<String>,
     /// Requests that AWS would not have taken.
     pub violations: Vec<String>,
+    /// Refuses every change, as AWS does for a role that may only read.
+    pub is_read_only: bool,
     changes: HashSet<String>,
+    /// When the account's allowance of changes will be whole again.
+    allowance_full_at: Option<Instant>,
 }
 
 pub struct Moto {
@@ -87,7 +92,7 @@ impl Moto {
         json!({"zones": ["example.com"], "route53": route53})
     }
 
-    /// Each value but those of NS and SOA, as `name type value`, sorted.
+    /// Each value but the apex's NS and SOA, as `name type value`, sorted.
     pub fn records(&self) -> Vec<String> {
         let line = format!("GET /2013-04-01{}/rrset?maxitems=100000", self.zone);
         let (listing, mut lines) =
@@ -98,7 +103,7 @@ impl Moto {
             lines.extend(
                 values
                     .iter()
-                    .filter(|_| !["NS", "SOA"].contains(&type_))
+                    .filter(|_| name != "example.com" || !["NS", "SOA"].contains(&type_))
                     .map(|value| format!("{name} {type_} {value}")),
             );
         }
@@ -149,7 +154,16 @@ async fn forward(
         let mut front = front.lock().unwrap();
         front.violations.extend(rules.iter().filter(|(holds, _)| !holds).map(|(_, rule)| format!("{line}: {rule}")));
         front.requests.push(line.clone());
-        front.refusals.pop_front()
+        // An account has 1,500 changes at once, and 100 a second.
+        let (now, changes) = (Instant::now(), elements(&body, "Change").len() as u32);
+        let full_at =
+            front.allowance_full_at.map_or(now, |full_at| full_at.max(now)) + Duration::from_millis(10) * changes;
+        if full_at - now > Duration::from_secs(15) {
+            front.violations.push(format!("{line}: over 100 changes a second"));
+        }
+        front.allowance_full_at = Some(full_at);
+        let denial = (front.is_read_only && changes > 0).then_some((403, "AccessDenied", "Not authorized."));
+        front.refusals.pop_front().or(denial)
     };
     // Unlike AWS, moto refuses to create a set that it once had, even after its deletion.
     let body =

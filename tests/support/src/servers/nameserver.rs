@@ -1,4 +1,4 @@
-//! BIND or Knot, as the primary of example.com.
+//! BIND, Knot or PowerDNS, as the primary of example.com.
 
 use std::{fs, net::SocketAddr, path::Path, process::Command};
 
@@ -7,7 +7,7 @@ use hickory_proto::{
     op::{OpCode, ResponseCode},
     rr::{
         DNSClass, Name, RData, Record, TSigner,
-        rdata::{CNAME, TXT, tsig::TsigAlgorithm},
+        rdata::{CNAME, NS, TXT, tsig::TsigAlgorithm},
     },
 };
 use serde_json::{Value, json};
@@ -34,9 +34,10 @@ impl Nameserver {
         let zone = format!(
             r#"zone "example.com" {{ type primary; file "zone"; update-policy {{ {policy} }}; allow-transfer {{ {transfer}; }}; }};"#
         );
-        Self::named(ports::reserve(), &zone, records)
+        Self::named(ports::reserve(), &zone, records).loaded()
     }
 
+    /// Returns once it answers at all, since its first transfer may never succeed.
     pub fn bind_secondary(address: SocketAddr, primary: SocketAddr) -> Self {
         let primaries = format!("primaries {{ {} port {}; }}; min-refresh-time 3600;", primary.ip(), primary.port());
         Self::named(address, &format!(r#"zone "example.com" {{ type secondary; {primaries} }};"#), "")
@@ -54,7 +55,7 @@ impl Nameserver {
                 key("admin"),
             )
         };
-        Self::start("named", &["-g", "-n1"], address, config, records)
+        Self::start("named", &["-g", "-n1", "-c", "config"], address, config, records)
     }
 
     pub fn knot() -> Self {
@@ -71,7 +72,43 @@ impl Nameserver {
                 key("admin"),
             )
         };
-        Self::start("knotd", &[], address, config, "")
+        Self::start("knotd", &["-c", "config"], address, config, "").loaded()
+    }
+
+    /// With its SQLite back end. It listens on IPv4 only, and does not ask its makers for security notices.
+    pub fn power_dns() -> Self {
+        let address = ports::reserve();
+        let config = |folder: &Path| {
+            let config = format!(
+                "launch=gsqlite3\ngsqlite3-database={0}/db\ngsqlite3-dnssec=yes\ngsqlite3-pragma-synchronous=0\n\
+                 socket-dir={0}\nlocal-address={address}\nsecurity-poll-suffix=\ndnsupdate=yes\n\
+                 allow-dnsupdate-from=127.0.0.1\nallow-axfr-ips=127.0.0.1\ndistributor-threads=1\n",
+                folder.display()
+            );
+            fs::write(folder.join("pdns.conf"), &config).unwrap();
+            let run = |command: &mut Command| {
+                let output = command.current_dir(folder).output().unwrap();
+                assert!(output.status.success(), "{command:?}: {output:?}");
+            };
+            run(programs::command("sqlite3")
+                .args(["db", ".read /usr/share/pdns-backend-sqlite3/schema/schema.sqlite3.sql"]));
+            for line in [
+                "load-zone example.com zone".into(),
+                format!("import-tsig-key moorline hmac-sha256 {SECRET}"),
+                format!("import-tsig-key admin hmac-sha256 {SECRET}"),
+                "set-meta example.com TSIG-ALLOW-DNSUPDATE moorline admin".into(),
+                "set-meta example.com TSIG-ALLOW-AXFR moorline".to_owned(),
+            ] {
+                run(programs::command("pdnsutil").arg("--config-dir=.").args(line.split(' ')));
+            }
+            config
+        };
+        Self::start("pdns_server", &["--config-dir=."], address, config, "").loaded()
+    }
+
+    fn loaded(self) -> Self {
+        self.serial();
+        self
     }
 
     fn start(
@@ -86,9 +123,11 @@ impl Nameserver {
         fs::write(folder.path().join("zone"), zone).unwrap();
         fs::write(folder.path().join("config"), config(folder.path())).unwrap();
         let mut command = programs::command(program);
-        command.args(flags).arg("-c").arg(folder.path().join("config"));
+        let config_path = folder.path().join("config");
+        command.current_dir(folder.path());
+        command.args(flags.iter().map(|flag| if *flag == "config" { config_path.as_path() } else { Path::new(flag) }));
         let server = Self { address, process: Process::start(program, folder.path(), &mut command), command, folder };
-        server.serial();
+        dns::query(address, "example.com", "SOA");
         server
     }
 
@@ -132,6 +171,7 @@ impl Nameserver {
         let data = value.map(|value| match type_ {
             "A" => RData::A(value.parse().unwrap()),
             "CNAME" => RData::CNAME(CNAME(Name::from_ascii(value).unwrap())),
+            "NS" => RData::NS(NS(Name::from_ascii(value).unwrap())),
             _ => RData::TXT(TXT::try_new([value.as_bytes()].into_iter()).unwrap()),
         });
         update.authorities.extend([delete].into_iter().chain(data.map(|data| Record::from_rdata(name, 300, data))));
