@@ -12,7 +12,7 @@ use crate::{
     dns::providers::{Error, http::url_encoded},
 };
 
-/// Only Consul 1.11 and later send this header, and only to a client that has a token.
+/// Only newer releases of Consul send this header, and only to a client that has a token.
 pub fn is_filtered(response: &Response<Bytes>) -> bool {
     response.headers().get("x-consul-results-filtered-by-acls").is_some_and(|value| value == "true")
 }
