@@ -73,7 +73,10 @@ impl Snapshot {
     /// The set as the server has it.
     fn stored(&self, set: &RecordSet) -> Endpoint {
         let mut endpoint = self.to_endpoint(set);
+        // An earlier stage of the change may have written the set since it was listed.
+        let as_listed = self.zone_data.get(&set.name).and_then(|held| held.set(&set.name, set.type_));
         if let Some(listed) = self.endpoints.get(&(set.name.clone(), set.type_))
+            && as_listed.is_some_and(|as_listed| as_listed.data == set.data)
             && (set.type_ != Type::Txt || self.strips_quotes == Some(false))
         {
             endpoint.clone_from(listed);
