@@ -44,6 +44,11 @@ fn lasting_part(object: &Value) -> Value {
             for problem in part["status"].get_mut("problems").and_then(Value::as_array_mut).into_iter().flatten() {
                 problem["message"].take();
             }
+            // The spec of a generated binding may gain fields, which gives it a new generation.
+            if object["kind"] == "DnsBinding" && metadata["ownerReferences"].is_array() {
+                let is_current = object["status"]["observedGeneration"] == metadata["generation"];
+                part["status"]["observedGeneration"] = is_current.into();
+            }
         }
         "MoorlineConfig" => part["effective"] = object["status"]["effective"].clone(),
         "EdgeSync" => part["ready"] = condition(object, "Ready")["status"].clone(),
