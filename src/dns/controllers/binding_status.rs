@@ -274,16 +274,14 @@ impl<'a> StatusBuilder<'a> {
 
     /// The names that were held at a provider which is gone, and that are now held at another.
     fn displaced_names(&self) -> Vec<String> {
-        let (previous, spec) = (&self.binding.object.status, self.binding.spec());
-        if spec.is_none_or(|spec| spec.provider.is_some()) {
-            return Vec::new();
-        }
+        let previous = &self.binding.object.status;
+        let Some(spec) = self.binding.spec().filter(|spec| spec.provider.is_none()) else { return Vec::new() };
         let is_displaced = |entry: &&String| {
             let Some((provider, spec_name)) = entry.split_once('/') else { return false };
             let is_in_spec = |written: &String| name::normalized(written).as_deref() == Ok(spec_name);
             self.model.providers.get(provider).is_none_or(|provider| provider.deleting)
                 && !self.held_names.contains(*entry)
-                && spec.is_some_and(|spec| spec.names.iter().any(is_in_spec))
+                && spec.names.iter().any(is_in_spec)
         };
         let entries: BTreeSet<_> =
             previous.displaced_names.iter().chain(&previous.held_names).filter(is_displaced).collect();

@@ -18,7 +18,7 @@ use std::collections::HashMap;
 pub use change::stages;
 use marker::Marker;
 pub use plan::Wanted;
-pub use zone::{AliasTarget, NameRecords, RecordData, RecordSet, ZoneData};
+pub use zone::{AliasTarget, NameRecords, RecordData, RecordSet, ZoneData, plain_name};
 
 use super::{Listing, Setup};
 use crate::{
@@ -111,7 +111,7 @@ impl Registry {
 
     /// Gathers the records at `name` and its markers.
     pub fn held(&self, name: &Name, zone_data: &ZoneData) -> NameRecords {
-        let txt_set = |place: &String| zone_data.get(place).and_then(|held| held.set(place, Type::Txt)).cloned();
+        let txt_set = |place: &String| zone_data.set(place, Type::Txt).cloned();
         let mut held = zone_data.get(name).cloned().unwrap_or_default();
         held.hidden = zone_data.hidden(name).map(Box::new);
         held.sets.extend(marker::places(name).iter().filter_map(txt_set));

@@ -12,6 +12,12 @@ use crate::{
     },
 };
 
+/// A name from a provider's API, in the form that [`RecordSet::name`] has. Route 53 writes special
+/// characters in octal. Of those, only `*` can occur in a name that Moorline publishes.
+pub fn plain_name(name: &str) -> String {
+    name.trim_end_matches('.').replace("\\052", "*").to_ascii_lowercase()
+}
+
 /// The data of one record.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum RecordData {
@@ -177,6 +183,10 @@ impl ZoneData {
 
     pub fn get(&self, name: &str) -> Option<&NameRecords> {
         self.names.get(name)
+    }
+
+    pub fn set(&self, name: &str, type_: Type) -> Option<&RecordSet> {
+        self.get(name)?.set(name, type_)
     }
 
     pub fn names(&self) -> impl Iterator<Item = &String> {

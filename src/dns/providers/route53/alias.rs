@@ -1,11 +1,11 @@
 //! Decides whether a host name is published as a CNAME or as alias records.
 
-use super::{Route53, hosted_zones, records::plain_name};
+use super::{Route53, hosted_zones};
 use crate::{
     api::reasons::dns::DnsReason,
     dns::{
         name::Name,
-        providers::registry::{AliasTarget, NameRecords, RecordData, RecordSet, Wanted},
+        providers::registry::{AliasTarget, NameRecords, RecordData, RecordSet, Wanted, plain_name},
         records::{ProviderError, Type, Value},
     },
 };

@@ -22,7 +22,7 @@ use super::{
     Change, DesiredRecords, Error, Listing, Planned, Provider, Setup,
     http::{HttpClient, TlsFiles},
     rate_limit::RateLimit,
-    registry::{NameRecords, Registry, Wanted, ZoneData},
+    registry::{NameRecords, Registry, Wanted, ZoneData, plain_name},
 };
 use crate::{
     api::{Route53Provider, reasons::dns::DnsReason},
@@ -78,7 +78,7 @@ impl Route53 {
 
     /// Reads the record sets at the name `only`, or all of them, page by page.
     async fn read_sets(&mut self, only: Option<&str>, zone_data: &mut ZoneData) -> Result<(), Error> {
-        let is_wanted = |name: &str| only.is_none_or(|only| records::plain_name(name) == only);
+        let is_wanted = |name: &str| only.is_none_or(|only| plain_name(name) == only);
         let mut start = (only.map(records::escaped_name), None, None);
         loop {
             let (name, type_, identifier) = start.clone();
@@ -120,7 +120,7 @@ impl Provider for Route53 {
         let request = self.client.get_hosted_zone().id(&self.zone_id);
         self.requests.take(1).await;
         let response = request.send().await.map_err(|error| self.handle_error(&error, Call::Read))?;
-        let apex = records::plain_name(response.hosted_zone().map_or("", |zone| zone.name()));
+        let apex = plain_name(response.hosted_zone().map_or("", |zone| zone.name()));
         self.registry.apex = Name::parse(&apex).ok();
         let Some(zone) = self.zones.iter().find(|zone| !zone.is_in(&apex)) else { return Ok(()) };
         let (id, remedy) = (&self.zone_id, "Fix zones or hostedZoneID.");

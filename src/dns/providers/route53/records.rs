@@ -8,7 +8,7 @@ use aws_sdk_route53::{
 use crate::dns::{
     providers::{
         Change,
-        registry::{AliasTarget, NameRecords, RecordData, RecordSet, ZoneData},
+        registry::{AliasTarget, NameRecords, RecordData, RecordSet, ZoneData, plain_name},
     },
     records::{
         Data, Type, Value,
@@ -20,11 +20,6 @@ const MAX_VALUES_PER_REQUEST: f64 = 1000.0;
 const MAX_CHARACTERS_PER_REQUEST: f64 = 32_000.0;
 /// Route 53 takes 1,000. But an account may make only 100 a second, and the next request must wait for as long.
 const MAX_CHANGES_PER_REQUEST: f64 = 200.0;
-
-/// Route 53 writes special characters in octal. Of those, only `*` can occur in a name that Moorline publishes.
-pub fn plain_name(name: &str) -> String {
-    name.trim_end_matches('.').replace("\\052", "*").to_ascii_lowercase()
-}
 
 pub fn escaped_name(name: &str) -> String {
     name.replace('*', "\\052")

@@ -10,7 +10,7 @@ mod records;
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use client::{Changes, Client};
-use records::{Snapshot, name_of, parse_target};
+use records::{Snapshot, endpoint_for, parse_target};
 use tokio::time::Instant;
 
 use super::{
@@ -99,7 +99,7 @@ impl Webhook {
 /// Whether the server has the sets of `expected`, whatever their TTLs, and none of the others that the change touches.
 fn has_values(snapshot: &Snapshot, change: &Change<Held>, expected: &NameRecords) -> bool {
     change.old.records.sets.iter().chain(&change.new.records.sets).all(|RecordSet { name, type_, .. }| {
-        let listed = snapshot.zone_data.get(name).and_then(|held| held.set(name, *type_));
+        let listed = snapshot.zone_data.set(name, *type_);
         listed.map(|set| &set.data) == expected.set(name, *type_).map(|set| &set.data)
     })
 }
@@ -146,14 +146,12 @@ impl Provider for Webhook {
         let asked = new.records.sets.iter().filter(|set| is_changed(set)).map(|set| snapshot.to_endpoint(set));
         new.adjusted = self.client.adjust(&asked.collect()).await?;
         for set in new.records.sets.iter_mut().filter(|set| is_changed(set)) {
-            let is_same_set =
-                |endpoint: &&Endpoint| name_of(endpoint) == set.name && endpoint.record_type == set.type_.as_str();
             let has_same_values = |endpoint: &&Endpoint| {
                 let mut data: Vec<_> = endpoint.targets.iter().map(|target| parse_target(set.type_, target)).collect();
                 data.sort();
                 data == set.data
             };
-            let Some(adjusted) = new.adjusted.iter().find(is_same_set).filter(has_same_values) else {
+            let Some(adjusted) = endpoint_for(set, &new.adjusted).filter(has_same_values) else {
                 let type_ = set.type_.as_str();
                 let message =
                     format!("The webhook would drop or alter the {type_} records. Check that it supports them.");
@@ -201,7 +199,7 @@ impl Provider for Webhook {
         for Change { name, new, .. } in changes {
             new.adjusted = Vec::new();
             for set in new.records.at(name) {
-                let listed = after.zone_data.get(name).and_then(|held| held.set(name, set.type_));
+                let listed = after.zone_data.set(name, set.type_);
                 self.stored_ttls
                     .extend(listed.filter(|listed| listed.ttl != set.ttl).map(|listed| (set.ttl, listed.ttl)));
             }

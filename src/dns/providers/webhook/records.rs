@@ -6,7 +6,7 @@ use super::client::Changes;
 use crate::dns::{
     endpoint::{self, Endpoint},
     name::Name,
-    providers::registry::{NameRecords, RecordData, RecordSet, ZoneData},
+    providers::registry::{NameRecords, RecordData, RecordSet, ZoneData, plain_name},
     records::{
         Data, Type,
         text::{self, Escapes},
@@ -23,8 +23,9 @@ pub struct Snapshot {
     pub strips_quotes: Option<bool>,
 }
 
-pub fn name_of(endpoint: &Endpoint) -> String {
-    endpoint.dns_name.trim_end_matches('.').replace("\\052", "*").to_ascii_lowercase()
+/// The endpoint that has the set's name and type.
+pub fn endpoint_for<'a>(set: &RecordSet, endpoints: &'a [Endpoint]) -> Option<&'a Endpoint> {
+    endpoints.iter().find(|found| plain_name(&found.dns_name) == set.name && found.record_type == set.type_.as_str())
 }
 
 /// Some servers give a TXT value without the quotes, but with its escapes.
@@ -42,7 +43,7 @@ impl Snapshot {
     pub fn new(zones: &[Name], listed: Vec<Endpoint>) -> Self {
         let (mut zone_data, mut endpoints) = (ZoneData::new(zones), HashMap::<_, Endpoint>::new());
         for endpoint in listed {
-            let name = name_of(&endpoint);
+            let name = plain_name(&endpoint.dns_name);
             match Type::parse(&endpoint.record_type) {
                 _ if !endpoint.set_identifier.is_empty() => zone_data.at(&name).has_routing_policy = true,
                 None => {
@@ -74,7 +75,7 @@ impl Snapshot {
     fn stored(&self, set: &RecordSet) -> Endpoint {
         let mut endpoint = self.to_endpoint(set);
         // An earlier stage of the change may have written the set since it was listed.
-        let as_listed = self.zone_data.get(&set.name).and_then(|held| held.set(&set.name, set.type_));
+        let as_listed = self.zone_data.set(&set.name, set.type_);
         if let Some(listed) = self.endpoints.get(&(set.name.clone(), set.type_))
             && as_listed.is_some_and(|as_listed| as_listed.data == set.data)
             && (set.type_ != Type::Txt || self.strips_quotes == Some(false))
@@ -108,9 +109,7 @@ impl Snapshot {
     /// Adds what leads from `old` to `new`. `adjusted` has the server's own form of some of the new sets.
     pub fn add_changes(&self, old: &NameRecords, new: &NameRecords, adjusted: &[Endpoint], changes: &mut Changes) {
         for set in new.sets.iter().filter(|set| !old.sets.contains(set)) {
-            let is_same_set =
-                |endpoint: &&Endpoint| name_of(endpoint) == set.name && endpoint.record_type == set.type_.as_str();
-            let endpoint = adjusted.iter().find(is_same_set).cloned().unwrap_or_else(|| self.to_endpoint(set));
+            let endpoint = endpoint_for(set, adjusted).cloned().unwrap_or_else(|| self.to_endpoint(set));
             match old.set(&set.name, set.type_) {
                 Some(old) => {
                     changes.update_old.push(self.stored(old));
