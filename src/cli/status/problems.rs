@@ -7,7 +7,13 @@ use serde::Serialize;
 
 use super::{node::Node, report::Snapshot};
 use crate::{
-    api::{LaggingNode, reasons::subnet::LeaseReason},
+    api::{
+        LaggingNode,
+        reasons::{
+            edge::{EdgeNodeReason, EdgeSyncReason},
+            subnet::LeaseReason,
+        },
+    },
     controller::{
         conditions::{self, CONNECTED, EDGE_SYNCED, EXHAUSTED, EXPIRED, FOREIGN_ALLOCATOR, READY, Status},
         election,
@@ -112,6 +118,13 @@ pub fn of_node_networks(snapshot: &Snapshot) -> Vec<Problem> {
 pub fn of_edge_nodes(snapshot: &Snapshot) -> Vec<Problem> {
     let mut problems: Vec<_> =
         snapshot.nodes.iter().filter_map(|node| of_node_condition(node, EDGE_SYNCED, "True")).collect();
+    // Scripts know such a node as `NoHubURL`, so that reason must not change when the Node gets its condition.
+    let mut lagging = snapshot.edge_syncs.iter().flat_map(|sync| &sync.status.lagging);
+    if lagging.any(|node| node.reason.parse() == Ok(EdgeSyncReason::NoHubURL)) {
+        for problem in problems.iter_mut().filter(|each| each.reason.parse() == Ok(EdgeNodeReason::NeverConnected)) {
+            problem.reason = <&str>::from(EdgeSyncReason::NoHubURL).into();
+        }
+    }
     let named: HashSet<_> = problems.iter().map(|problem| problem.name.clone()).collect();
     for sync in &snapshot.edge_syncs {
         for LaggingNode { name, reason, since } in &sync.status.lagging {

@@ -48,6 +48,7 @@ fn status_lists_problems_first() {
         "1 selected, 0 connected",
     ];
     wait_for_output(&cluster, "status", 3, &problems);
+    cluster.wait_for_condition("/api/v1/nodes/kiosk", "MoorlineEdgeSynced", "False/NeverConnected");
     let report = wait::until_ok("the same problems in JSON", || {
         let report: Value = serde_json::from_str(&moorline(&cluster, "status -o json").1).unwrap();
         let reasons = items(&report["problems"]).map(|problem| text(&problem["reason"]));
