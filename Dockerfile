@@ -14,7 +14,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=plugins /usr/lib/cni/bridge /usr/lib/cni/host-local /usr/lib/cni/loopback /usr/lib/cni/portmap /usr/lib/moorline/cni/
 COPY --from=build /built/bin/moorline /usr/local/bin/moorline
-LABEL org.opencontainers.image.title=Moorline org.opencontainers.image.licenses=Apache-2.0
+LABEL org.opencontainers.image.title=Moorline org.opencontainers.image.licenses="Apache-2.0 AND MPL-2.0"
 # The agent's pods ask for root themselves.
 USER 65532:65532
 ENTRYPOINT ["moorline"]

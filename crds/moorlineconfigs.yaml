@@ -118,10 +118,10 @@ spec:
                     type: string
                 type: object
               edge:
-                description: Settings of the hub that edge nodes connect to.
+                description: Settings of the hub, which serves edge nodes and the relay of the backend wireguard.
                 properties:
                   hubURLs:
-                    description: The URLs at which edge nodes reach the hub, such as https://hub.example.com:10443.
+                    description: The URLs at which edge nodes and agents reach the hub, such as https://hub.example.com:10443.
                     items:
                       maxLength: 300
                       minLength: 1
@@ -286,6 +286,7 @@ spec:
                     enum:
                     - vxlan
                     - host-gw
+                    - wireguard
                     type: string
                   clusterCIDRs:
                     description: Pod CIDRs in addition to those of the SubnetPools. When this is set, a subnet that is in none of these CIDRs and in no pool is OutOfRange.
@@ -338,6 +339,22 @@ spec:
                     maximum: 16777215.0
                     minimum: 1.0
                     type: integer
+                  wireguard:
+                    description: Settings of the backend wireguard.
+                    properties:
+                      directRouting:
+                        description: Uses plain, unencrypted routes to nodes on the same link; the flag's default is false.
+                        type: boolean
+                      port:
+                        description: The UDP port on which each node listens; the flag's default is 51820.
+                        format: int64
+                        maximum: 65535.0
+                        minimum: 1.0
+                        type: integer
+                      relay:
+                        description: Lets nodes that have no direct path send their encrypted packets through another node, or through the hub at edge.hubURLs; the flag's default is true.
+                        type: boolean
+                    type: object
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .leaseDuration
@@ -488,10 +505,10 @@ spec:
                         type: string
                     type: object
                   edge:
-                    description: Settings of the hub that edge nodes connect to.
+                    description: Settings of the hub, which serves edge nodes and the relay of the backend wireguard.
                     properties:
                       hubURLs:
-                        description: The URLs at which edge nodes reach the hub, such as https://hub.example.com:10443.
+                        description: The URLs at which edge nodes and agents reach the hub, such as https://hub.example.com:10443.
                         items:
                           maxLength: 300
                           minLength: 1
@@ -656,6 +673,7 @@ spec:
                         enum:
                         - vxlan
                         - host-gw
+                        - wireguard
                         type: string
                       clusterCIDRs:
                         description: Pod CIDRs in addition to those of the SubnetPools. When this is set, a subnet that is in none of these CIDRs and in no pool is OutOfRange.
@@ -708,6 +726,22 @@ spec:
                         maximum: 16777215.0
                         minimum: 1.0
                         type: integer
+                      wireguard:
+                        description: Settings of the backend wireguard.
+                        properties:
+                          directRouting:
+                            description: Uses plain, unencrypted routes to nodes on the same link; the flag's default is false.
+                            type: boolean
+                          port:
+                            description: The UDP port on which each node listens; the flag's default is 51820.
+                            format: int64
+                            maximum: 65535.0
+                            minimum: 1.0
+                            type: integer
+                          relay:
+                            description: Lets nodes that have no direct path send their encrypted packets through another node, or through the hub at edge.hubURLs; the flag's default is true.
+                            type: boolean
+                        type: object
                     type: object
                     x-kubernetes-validations:
                     - fieldPath: .leaseDuration

@@ -98,7 +98,7 @@ spec:
                 description: The network backend that the node's agent, or flannel, has announced in the Node's annotations.
                 properties:
                   data:
-                    description: The backend's JSON for IPv4. For vxlan it holds the tunnel's MAC address.
+                    description: The backend's JSON for IPv4. For vxlan it holds the tunnel's MAC address, and for wireguard the public key, the port and the addresses at which the node may be reached.
                     maxLength: 1024
                     type: string
                   dataV6:
@@ -106,7 +106,7 @@ spec:
                     maxLength: 1024
                     type: string
                   type:
-                    description: The kind of backend, such as vxlan or host-gw.
+                    description: The kind of backend, such as vxlan, host-gw or wireguard.
                     maxLength: 63
                     type: string
                 required:
@@ -174,6 +174,16 @@ spec:
               pool:
                 description: The SubnetPool that the subnets lie in; absent when there is none.
                 maxLength: 253
+                type: string
+              privateIP:
+                description: The node's own IPv4 address, if publicIP is that of a router in front of it. Nodes behind that router use this.
+                format: ipv4
+                maxLength: 15
+                type: string
+              privateIPv6:
+                description: The node's own IPv6 address, if publicIPv6 is that of a router in front of it.
+                format: ipv6
+                maxLength: 45
                 type: string
               publicIP:
                 description: 'Where peers send IPv4 pod traffic: the address that the agent announces, else the Node''s InternalIP.'

@@ -14,9 +14,11 @@ mod edge;
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub mod fuzzing;
+mod hub;
 mod install;
 mod k8s;
 mod operator;
+mod relay;
 mod settings;
 mod subnet;
 mod util;

@@ -60,6 +60,16 @@ rules:
   - leases
   verbs:
   - patch
+- apiGroups:
+  - ''
+  resourceNames:
+  - moorline-hub
+  resources:
+  - configmaps
+  verbs:
+  - get
+  - list
+  - watch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

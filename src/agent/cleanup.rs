@@ -10,6 +10,7 @@ use super::{
     netlink::{self, Netlink, entries, entry::Step, link, snapshot::Snapshot},
     state::StateFile,
     uplink::interfaces::{self, POD_BRIDGE},
+    wireguard,
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -24,6 +25,8 @@ pub fn clean_machine(paths: &Paths, extent: Extent) -> Result<(), HostError> {
     netlink::check_privileges()?;
     let state_file = StateFile::open(&paths.state_dir)?;
     files::remove(&paths.cni_conf_dir.join(cni::CONFLIST))?;
+    files::remove(&cni::volatile_conflist(paths))?;
+    wireguard::state_files(&paths.state_dir).iter().try_for_each(|path| files::remove(path))?;
     Nftables::find()?.remove()?;
     iptables::remove()?;
 
@@ -31,8 +34,9 @@ pub fn clean_machine(paths: &Paths, extent: Extent) -> Result<(), HostError> {
     let snapshot = Snapshot::read(&mut netlink)?;
     for tunnel in snapshot.links.iter().filter(|link| backend::is_own_tunnel(link)) {
         match extent {
-            Extent::Everything => link::remove(&mut netlink, tunnel)?,
-            Extent::ForFlannel => link::clear_alias(&mut netlink, tunnel)?,
+            // flannel has no use for a TUN device, whose routes would hide its own.
+            Extent::ForFlannel if !tunnel.is_tun => link::clear_alias(&mut netlink, tunnel)?,
+            _ => link::remove(&mut netlink, tunnel)?,
         }
     }
     let saved = state_file.load().map(|(state, _)| state).unwrap_or_default();

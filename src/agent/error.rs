@@ -92,6 +92,10 @@ impl LastErrors {
         *last_error = Some(awaited);
     }
 
+    pub fn has(&self, subsystem: Subsystem) -> bool {
+        self.first(|other| other == subsystem).is_some()
+    }
+
     /// The first error that would leave a new pod without a working network.
     pub fn first_blocking(&self) -> Option<&HostError> {
         self.first(Subsystem::blocks_pods)

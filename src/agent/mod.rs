@@ -8,7 +8,8 @@
 //! ```
 //!
 //! The two controllers are in [`controllers`]. The host controller has its own thread and never waits for the API
-//! server, so the pod network is repaired during an outage too.
+//! server, so the pod network is repaired during an outage too. With the backend wireguard, it also runs the thread
+//! in [`wireguard`], which carries the packets.
 #![cfg(target_os = "linux")]
 
 mod backend;
@@ -25,6 +26,7 @@ mod probe;
 mod routing;
 mod state;
 mod uplink;
+pub mod wireguard;
 
 use std::{path::PathBuf, sync::Arc};
 
@@ -37,6 +39,7 @@ use controllers::{
 };
 use metrics::AgentMetrics;
 use tokio::sync::{oneshot, watch};
+use wireguard::Wireguard;
 
 use crate::{
     daemon::{
@@ -81,7 +84,9 @@ pub async fn run(
     let (probe_result_sender, probe_results) = watch::channel(None);
     let (host_side, node_side) = channels::new(probe_plan_sender, probe_results);
     let node_name = options.node.clone();
-    let host = HostReconciler::new(options, host_side, health.clone(), ready, agent_metrics.clone())?;
+    let (state_dir, dialer) = (&options.paths.state_dir, cluster.dialer.clone());
+    let wireguard = Wireguard::new(node_name.clone(), state_dir, dialer, &metrics, node_side.engine.clone());
+    let host = HostReconciler::new(options, host_side, wireguard, health.clone(), ready, agent_metrics.clone())?;
     let saved = SavedState { config: host.config().cloned(), peers: host.peers().clone() };
     let node = NodeReconciler::new(cluster, node_name, saved, node_side, health, metrics, agent_metrics);
 

@@ -11,14 +11,15 @@ use std::{
     sync::Arc,
 };
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::{
     desired::{NodeConfig, Peer, PeerChanges, Peers, TunnelMacs},
     error::HostError,
-    family::Family,
     host::files,
-    uplink::LastUplink,
+    uplink::LastUplinks,
+    wireguard::Findings,
 };
 use crate::api::reasons::agent::AgentReason;
 
@@ -37,11 +38,17 @@ pub struct NodeState {
     pub config: Option<NodeConfig>,
     pub macs: TunnelMacs,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub uplinks: BTreeMap<Family, LastUplink>,
+    pub uplinks: LastUplinks,
     /// Lets the agent write the CNI configuration while the uplink is missing.
     pub pod_mtu: Option<u32>,
     /// The CNI plugins that the agent has copied to this machine. Cleanup removes only these.
     pub installed_plugins: Vec<String>,
+    #[serde(default, rename = "wireguard", skip_serializing_if = "Option::is_none")]
+    pub findings: Option<Findings>,
+    /// With wireguard, the subnets of peers that have left, if they lie in no pod range. Their machines may still run
+    /// pods, to which nothing may be sent in clear.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub departed_subnets: Vec<IpNet>,
 }
 
 impl NodeState {
@@ -54,6 +61,20 @@ impl NodeState {
 struct PeerLine {
     name: Arc<str>,
     peer: Option<Arc<Peer>>,
+    /// The subnets of a [`Peer::Unrouted`]. Release 0.1 ignores this field, but would stop reading at a new variant.
+    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+    unrouted: Box<[IpNet]>,
+}
+
+impl PeerLine {
+    fn new(name: &Arc<str>, peer: Option<&Arc<Peer>>) -> Self {
+        match peer.map(Arc::as_ref) {
+            Some(Peer::Unrouted { subnets, cause }) => {
+                Self { name: name.clone(), peer: Some(cause.clone()), unrouted: subnets.clone() }
+            }
+            _ => Self { name: name.clone(), peer: peer.cloned(), unrouted: [].into() },
+        }
+    }
 }
 
 pub struct StateFile {
@@ -102,7 +123,7 @@ impl StateFile {
             let mut file = BufWriter::new(file);
             write_line(&mut file, header)?;
             for (name, peer) in peers {
-                write_line(&mut file, &PeerLine { name: name.clone(), peer: Some(peer.clone()) })?;
+                write_line(&mut file, &PeerLine::new(name, Some(peer)))?;
             }
             file.flush()
         })?;
@@ -117,7 +138,7 @@ impl StateFile {
         }
         let mut lines = Vec::new();
         for (name, peer) in changes {
-            write_line(&mut lines, &PeerLine { name: name.clone(), peer: peer.clone() })?;
+            write_line(&mut lines, &PeerLine::new(name, peer.as_ref()))?;
         }
         let mut file = File::options().append(true).open(&self.path)?;
         file.write_all(&lines)?;
@@ -142,9 +163,10 @@ fn read(file: impl BufRead) -> io::Result<(NodeState, Peers)> {
     }
     let mut peers = Peers::new();
     // A power cut can leave the last line incomplete.
-    for PeerLine { name, peer } in lines.map_while(|line| serde_json::from_str(&line.ok()?).ok()) {
+    for PeerLine { name, peer, unrouted } in lines.map_while(|line| serde_json::from_str(&line.ok()?).ok()) {
         match peer {
-            Some(peer) => peers.insert(name, peer),
+            Some(peer) if unrouted.is_empty() => peers.insert(name, peer),
+            Some(cause) => peers.insert(name, Peer::Unrouted { subnets: unrouted, cause }.into()),
             None => peers.remove(&name),
         };
     }
@@ -154,7 +176,7 @@ fn read(file: impl BufRead) -> io::Result<(NodeState, Peers)> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::agent::desired::Endpoint;
+    use crate::agent::{desired::Endpoint, family::Family};
 
     const VERSION_1: &str = r#"{"version":1,"node":"a","local":{"subnets":["10.244.1.0/24","fd00:244:0:1::/64"],"grant":"granted","nodeAddresses":["192.0.2.11"],"iface":null,"backend":"vxlan","vni":1,"port":8472,"directRouting":false,"mtu":null,"masquerade":true,"podRanges":["10.244.0.0/16"],"nonMasquerade":[]},"macs":{"ipv4":[2,0,0,0,0,1]},"podMtu":1430,"installedPlugins":["bridge"]}
 {"name":"b","peer":{"announced":{"backend":"vxlan","ends":[{"subnet":"10.244.2.0/24","address":"192.0.2.12","mac":[2,0,0,0,0,2]}]}}}
@@ -175,10 +197,26 @@ mod tests {
         };
         assert_eq!(header, expected);
         let (subnet, address) = ("10.244.2.0/24".parse().unwrap(), "192.0.2.12".parse().ok());
-        let endpoints = [Endpoint { subnet, address, mac: Some([2, 0, 0, 0, 0, 2]) }].into();
-        let expected =
-            [("b", Peer::Announced { backend: "vxlan".into(), endpoints }), ("d", Peer::Refused("Conflict".into()))];
+        let endpoints = [Endpoint { subnet, address, private_address: None, mac: Some([2, 0, 0, 0, 0, 2]) }].into();
+        let expected = [
+            ("b", Peer::Announced { backend: "vxlan".into(), endpoints, wireguard: None }),
+            ("d", Peer::Refused("Conflict".into())),
+        ];
         assert_eq!(peers, expected.map(|(name, peer)| (name.into(), peer.into())).into());
+    }
+
+    #[test]
+    fn version_1_with_wireguard_is_read_and_written() {
+        let key = "AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQE=";
+        let text = r#"{"version":1,"node":"a","local":{"subnets":[],"grant":"granted","nodeAddresses":[],"publicAddresses":["192.0.2.1"],"iface":null,"backend":"wireguard","vni":1,"port":8472,"directRouting":false,"wireguard":{"port":51820,"relay":true,"directRouting":true,"hubUrls":["https://hub:10443"],"hubAuthorities":"PEM","rotation":"1"},"mtu":null,"masquerade":true,"podRanges":[],"nonMasquerade":[]},"macs":{},"podMtu":1404,"installedPlugins":[],"wireguard":{"addresses":["10.0.0.1"],"isReachable":true,"neighbours":["KEY"]},"departedSubnets":["10.244.9.0/24"]}
+{"name":"b","peer":{"announced":{"backend":"wireguard","ends":[{"subnet":"10.244.2.0/24","address":"192.0.2.1","private":"10.0.0.2","mac":null}],"wireguard":{"data":{"PublicKey":"KEY","Port":51820,"Version":0,"Addresses":["10.0.0.2"]},"ipv6Port":51821}}}}
+{"name":"c","peer":"silent","unrouted":["10.244.3.0/24"]}
+"#.replace("KEY", key);
+        let (header, peers) = read(text.as_bytes()).unwrap();
+        assert_eq!(peers["c"].held_subnets().count(), 1);
+        let folder = tempfile::tempdir().unwrap();
+        StateFile::open(folder.path()).unwrap().save(&header, &peers, None).unwrap();
+        assert_eq!(fs::read_to_string(folder.path().join(FILE)).unwrap(), text);
     }
 
     #[test]

@@ -42,7 +42,7 @@ pub struct MoorlineConfigSpec {
     /// Settings of DNS.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dns: Option<DnsConfig>,
-    /// Settings of the hub that edge nodes connect to.
+    /// Settings of the hub, which serves edge nodes and the relay of the backend wireguard.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub edge: Option<EdgeConfig>,
 }
@@ -60,7 +60,7 @@ pub struct NetworkConfig {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub agent: Option<AgentConfig>,
     /// How pod traffic travels between nodes; the flag's default is vxlan. Once agents run, a change
-    /// of backend, vni or port waits for the annotation moorline.dev/allow-disruption.
+    /// of backend, vni, port or wireguard.port waits for the annotation moorline.dev/allow-disruption.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub backend: Option<Backend>,
     /// The VXLAN network identifier; the flag's default is 1.
@@ -74,6 +74,9 @@ pub struct NetworkConfig {
     /// With vxlan, routes directly, without the tunnel, to nodes on the same link; the flag's default is false.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub direct_routing: Option<bool>,
+    /// Settings of the backend wireguard.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wireguard: Option<WireguardConfig>,
     /// The MTU of the network between the nodes; by default that of each node's interface.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 576))]
@@ -147,6 +150,25 @@ pub enum Backend {
     Vxlan,
     /// By plain routes, between nodes on one link.
     HostGw,
+    /// Encrypted with WireGuard, over any IP network and across NAT.
+    Wireguard,
+}
+
+/// Settings of the backend wireguard.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct WireguardConfig {
+    /// The UDP port on which each node listens; the flag's default is 51820.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub port: Option<u16>,
+    /// Lets nodes that have no direct path send their encrypted packets through another node, or through the hub at
+    /// edge.hubURLs; the flag's default is true.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub relay: Option<bool>,
+    /// Uses plain, unencrypted routes to nodes on the same link; the flag's default is false.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub direct_routing: Option<bool>,
 }
 
 /// Settings of DNS.
@@ -205,7 +227,7 @@ pub enum ServiceType {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct EdgeConfig {
-    /// The URLs at which edge nodes reach the hub, such as https://hub.example.com:10443.
+    /// The URLs at which edge nodes and agents reach the hub, such as https://hub.example.com:10443.
     #[serde(default, rename = "hubURLs", skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 16), inner(length(min = 1, max = 300)))]
     pub hub_urls: Option<Vec<String>>,

@@ -96,6 +96,14 @@ pub struct SubnetLeaseStatus {
     #[serde(default, rename = "publicIPv6", skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 45))]
     pub public_ipv6: Option<Ipv6Addr>,
+    /// The node's own IPv4 address, if publicIP is that of a router in front of it. Nodes behind that router use this.
+    #[serde(default, rename = "privateIP", skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 15))]
+    pub private_ip: Option<Ipv4Addr>,
+    /// The node's own IPv6 address, if publicIPv6 is that of a router in front of it.
+    #[serde(default, rename = "privateIPv6", skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 45))]
+    pub private_ipv6: Option<Ipv6Addr>,
     /// The network backend that the node's agent, or flannel, has announced in the Node's annotations.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub backend: Option<AnnouncedBackend>,
@@ -120,11 +128,12 @@ pub struct SubnetLeaseStatus {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct AnnouncedBackend {
-    /// The kind of backend, such as vxlan or host-gw.
+    /// The kind of backend, such as vxlan, host-gw or wireguard.
     #[serde(rename = "type")]
     #[schemars(length(max = 63))]
     pub type_: String,
-    /// The backend's JSON for IPv4. For vxlan it holds the tunnel's MAC address.
+    /// The backend's JSON for IPv4. For vxlan it holds the tunnel's MAC address, and for wireguard the public key,
+    /// the port and the addresses at which the node may be reached.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 1024))]
     pub data: Option<String>,

@@ -1,6 +1,6 @@
 //! `moorline operator`.
 
-use std::process::ExitCode;
+use std::{process::ExitCode, sync::Arc};
 
 use clap::{ArgAction, Args, ValueEnum};
 use tokio::task::JoinSet;
@@ -12,9 +12,12 @@ use super::{
 use crate::{
     controller::election::Elector,
     daemon::{health::Health, listen::ListenAddress},
-    dns, edge, install,
+    dns, edge,
+    hub::HubServer,
+    install,
     k8s::cache::CacheFactory,
     operator::Operator,
+    relay,
     settings::{LiveSettings, Settings},
     subnet,
 };
@@ -27,7 +30,7 @@ pub struct OperatorArgs {
     /// Where the built-in DNS server listens, on UDP and TCP
     #[arg(long, value_name = "ADDR", default_value = ":10453")]
     dns_listen: ListenAddress,
-    /// Where the hub listens for edge nodes
+    /// Where the hub listens for edge nodes and for clients of the relay
     #[arg(long, value_name = "ADDR", default_value = ":10443")]
     hub_listen: ListenAddress,
     /// Use leader election, so that only one replica writes; turn it off only for a single replica
@@ -73,17 +76,23 @@ pub async fn run(args: OperatorArgs, cluster: &ClusterArgs) -> Result<ExitCode, 
         let components = install::EnabledComponents {
             subnets: runs(Component::Subnet),
             dns_port: runs(Component::Dns).then(|| args.dns_listen.port()),
-            hub_port: runs(Component::Edge).then(|| args.hub_listen.port()),
+            edge: runs(Component::Edge),
+            hub_port: args.hub_listen.port(),
         };
         tasks.spawn(install::run(operator.clone(), live, components, agent_image));
+        let hub = Arc::new(HubServer::new(operator.clone(), runs(Component::Edge)));
         if runs(Component::Subnet) {
+            tasks.spawn(relay::server::run(operator.clone(), hub.clone()));
             tasks.spawn(subnet::run(operator.clone(), health.readiness_check("subnet")));
         }
         if let Some(listeners) = dns_listeners {
             tasks.spawn(dns::run(operator.clone(), health.readiness_check("dns"), listeners));
         }
         if let Some(listener) = hub_listener {
-            tasks.spawn(edge::run(operator.clone(), health.readiness_check("edge"), listener));
+            tasks.spawn(edge::run(operator.clone(), health.readiness_check("edge"), hub.clone()));
+            tasks.spawn(hub.run(listener));
+        } else {
+            tasks.spawn(hub.run_once_active(args.hub_listen));
         }
         configured.mark_ready();
         // An uninstall makes the leader resign, so that nothing is recreated while it deletes.

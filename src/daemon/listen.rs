@@ -42,7 +42,7 @@ pub struct ListenError {
     address: ListenAddress,
     flag: &'static str,
     #[source]
-    cause: io::Error,
+    pub cause: io::Error,
 }
 
 impl ListenAddress {

@@ -4,7 +4,7 @@
 //! API server ──▶ hub (every replica) ══ protocol ══▶ node (`moorline edge`) ──▶ kubelet, kube-proxy, CoreDNS
 //!      ▲           │ the state of each session
 //!      │           ▼
-//!      └──────── controllers (the leader): EdgeSync status, Node condition, pod tolerations, the hub's CA
+//!      └──────── controllers (the leader): EdgeSync status, Node condition, pod tolerations
 //! ```
 
 mod budget;
@@ -19,7 +19,6 @@ mod references;
 pub mod resource;
 mod spec;
 mod status;
-mod tls;
 mod tolerations;
 
 use std::sync::Arc;
@@ -27,24 +26,24 @@ use std::sync::Arc;
 pub use controllers::edge_sync::{MAX_LAGGING, explain_lag};
 use hub::{CacheState, GraphBuilder, Hub};
 use status::{node_counts::NodeCountGauges, outages::Outages};
-use tokio::{net::TcpListener, sync::watch};
+use tokio::sync::watch;
 
 use crate::{
     daemon::health::ReadinessCheck,
+    hub::HubServer,
     k8s::{cache::Scope, error::ApiError, kind, view},
     operator::Operator,
 };
 
 /// Runs the operator's side: the hub and the controllers.
-pub async fn run(operator: Operator, ready: ReadinessCheck, listener: TcpListener) {
+pub async fn run(operator: Operator, ready: ReadinessCheck, server: Arc<HubServer>) {
     let syncs = operator.cache_factory.cache::<view::EdgeSync, _>(Scope::all(&kind::EDGE_SYNC).retaining());
     // Without the CRD the cache never syncs, but the hub must still tell nodes to keep their copies.
     syncs.synced_or_crd_missing().await;
-    let hub = Arc::new(Hub::new(operator, syncs, &listener));
+    let hub = Arc::new(Hub::new(operator, syncs, server));
+    hub.start_serving();
     let outages = Arc::<Outages>::default();
     tokio::select! {
-        () = hub.clone().serve(listener) => {}
-        () = controllers::run_hub_trust(&hub) => {}
         () = hub.report_to_leader() => {}
         () = controllers::run_edge_node(&hub, &outages) => {}
         () = run_while_edge_syncs_exist(&hub, &outages, ready) => {}
@@ -82,7 +81,7 @@ async fn run_while_edge_syncs_exist(hub: &Arc<Hub>, outages: &Arc<Outages>, read
             }
         }
         syncs.synced().await;
-        hub.is_active.send_replace(true);
+        hub.server.activate();
         let builder = GraphBuilder::start(hub.clone()).await;
         let pods = builder.pods.clone();
         tokio::select! {

@@ -21,10 +21,19 @@ const OPERATOR: &str = "moorline-operator";
 const AGENT: &str = "moorline-agent";
 const HUB_SERVICE: &str = "moorline-hub";
 
-/// The components that `--controllers` enables. A port is `None` if its component is disabled.
+/// The components that `--controllers` enables.
 #[derive(Clone, Copy)]
 pub struct EnabledComponents {
     pub subnets: bool,
+    /// `None` if DNS is disabled.
     pub dns_port: Option<u16>,
-    pub hub_port: Option<u16>,
+    pub edge: bool,
+    pub hub_port: u16,
+}
+
+impl EnabledComponents {
+    /// The pod network's relay needs the hub even without the edge component.
+    fn runs_hub(self, settings: &crate::settings::Settings) -> bool {
+        self.edge || (self.subnets && settings.uses_hub_relay())
+    }
 }

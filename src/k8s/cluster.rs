@@ -16,7 +16,7 @@ use super::{
     kubeconfig::KubeconfigError,
     request::ApiRequest,
 };
-use crate::util::error::root_cause;
+use crate::util::{dialer::Dialer, error::root_cause};
 
 /// Applies to the headers of a response, and then again to each chunk of its body.
 const DEADLINE: Duration = Duration::from_secs(15);
@@ -29,6 +29,8 @@ pub struct Cluster {
     pub server: Arc<str>,
     /// The operator's namespace.
     pub namespace: Arc<str>,
+    /// Follows the same proxy settings as the connections to the API server.
+    pub dialer: Dialer,
     retries: u32,
 }
 
@@ -39,7 +41,7 @@ impl Cluster {
             path: format!("for {server}"),
             cause: client::explain(&*error),
         })?;
-        Ok(Self { client, server, namespace: namespace.into(), retries: 0 })
+        Ok(Self { client, server, namespace: namespace.into(), dialer: Dialer::for_cluster(&config), retries: 0 })
     }
 
     /// Repeats a request that is answered with 429, as kubectl does. For commands, which have no queue to retry for them.
@@ -168,6 +170,7 @@ impl Cluster {
             client: kube::Client::new(service, "default"),
             server: "fake".into(),
             namespace: "ours".into(),
+            dialer: Dialer::direct(),
             retries: 0,
         }
     }

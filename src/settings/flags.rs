@@ -26,11 +26,18 @@ pub struct Settings {
     pub edge: EdgeSettings,
 }
 
+impl Settings {
+    /// Whether agents connect to the hub, to have it relay pod traffic.
+    pub fn uses_hub_relay(&self) -> bool {
+        self.network.backend == Backend::Wireguard && self.network.wireguard.relay && !self.edge.hub_urls.is_empty()
+    }
+}
+
 #[derive(Args, Clone, Debug, PartialEq)]
 pub struct NetworkSettings {
     #[command(flatten)]
     pub agent: AgentSettings,
-    /// How pod traffic travels between nodes: vxlan or host-gw
+    /// How pod traffic travels between nodes: vxlan, host-gw or wireguard
     #[arg(long, default_value = "vxlan", value_parser = yaml::<Backend>)]
     pub backend: Backend,
     /// The VXLAN network identifier
@@ -39,9 +46,11 @@ pub struct NetworkSettings {
     /// The VXLAN UDP port
     #[arg(long, default_value_t = 8472, value_parser = clap::value_parser!(u16).range(1..))]
     pub port: u16,
-    /// Route directly, without the tunnel, to nodes on the same link
+    /// With vxlan, route directly, without the tunnel, to nodes on the same link
     #[arg(long, value_name = "BOOL", default_value_t = false, num_args = 0..=1, default_missing_value = "true", action = ArgAction::Set)]
     pub direct_routing: bool,
+    #[command(flatten)]
+    pub wireguard: WireguardSettings,
     /// The MTU between the nodes [default: that of each node's interface]
     #[arg(long, value_parser = clap::value_parser!(u16).range(576..))]
     pub mtu: Option<u16>,
@@ -57,6 +66,29 @@ pub struct NetworkSettings {
     /// How long after its last renewal a subnet claim expires
     #[arg(long, value_name = "DURATION", default_value = "24h")]
     pub lease_duration: Duration,
+}
+
+impl NetworkSettings {
+    /// Takes from `other` the settings whose change interrupts pod traffic.
+    pub fn keep_tunnel_of(&mut self, other: &Self) {
+        (self.backend, self.vni, self.port) = (other.backend, other.vni, other.port);
+        if self.backend == Backend::Wireguard {
+            self.wireguard.port = other.wireguard.port;
+        }
+    }
+}
+
+#[derive(Args, Clone, Debug, PartialEq)]
+pub struct WireguardSettings {
+    /// The UDP port of the backend wireguard
+    #[arg(id = "wireguard-port", long, value_name = "PORT", default_value_t = 51820, value_parser = clap::value_parser!(u16).range(1..))]
+    pub port: u16,
+    /// With wireguard, relay through other nodes or the hub where there is no direct path
+    #[arg(id = "wireguard-relay", long, value_name = "BOOL", default_value_t = true, num_args = 0..=1, default_missing_value = "true", action = ArgAction::Set)]
+    pub relay: bool,
+    /// With wireguard, use plain, unencrypted routes to nodes on the same link
+    #[arg(id = "wireguard-direct-routing", long, value_name = "BOOL", default_value_t = false, num_args = 0..=1, default_missing_value = "true", action = ArgAction::Set)]
+    pub direct_routing: bool,
 }
 
 #[derive(Args, Clone, Debug, PartialEq)]
@@ -116,7 +148,7 @@ pub struct DnsSettings {
 
 #[derive(Args, Clone, Debug, PartialEq)]
 pub struct EdgeSettings {
-    /// The URLs at which edge nodes reach the hub
+    /// The URLs at which edge nodes and agents reach the hub
     #[arg(long, value_name = "URLS", value_delimiter = ',')]
     pub hub_urls: Vec<String>,
     /// The type of the Service moorline-hub

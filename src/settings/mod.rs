@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 pub use flags::{AgentSettings, NetworkSettings, Settings};
 pub use hub_url::HubUrl;
-pub use resolve::{Resolved, resolve};
+pub use resolve::{HOW_TO_ALLOW_DISRUPTION, Resolved, allows_disruption, resolve};
 use tokio::sync::watch;
 pub use validate::{is_valid_owner_id, upstream_address};
 
@@ -55,9 +55,10 @@ impl LiveSettings {
                 sender.send_if_modified(|current| {
                     let config = change.new.map(|config| &**config);
                     let mut next = resolve(&flags, current, config).settings;
-                    // A mistyped range would cut off every node, so use those that the leader has checked.
+                    // Only the leader can check these two against the Nodes, and it may hold a change back.
                     if let Some(effective) = config.and_then(|config| config.status.effective.as_ref()) {
-                        next.network.cluster_cidrs = flags.overlaid(effective).network.cluster_cidrs;
+                        let checked = flags.overlaid(effective).network;
+                        (next.network.cluster_cidrs, next.network.backend) = (checked.cluster_cidrs, checked.backend);
                     }
                     let has_changed = next != **current;
                     *current = Arc::new(next);

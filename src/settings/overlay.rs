@@ -4,7 +4,7 @@
 use k8s_openapi::api::core::v1::LocalObjectReference;
 
 use super::Settings;
-use crate::api::{AgentConfig, DnsConfig, EdgeConfig, MoorlineConfigSpec, NetworkConfig};
+use crate::api::{AgentConfig, DnsConfig, EdgeConfig, MoorlineConfigSpec, NetworkConfig, WireguardConfig};
 
 /// Defines both conversions for one section of the spec, so that each field is listed only once: `$apply` copies the
 /// fields that are set in a `$config` into the settings at `$section`, and `$export` copies all of them back.
@@ -39,6 +39,7 @@ section!(
     network.agent,
     [enabled, node_selector, iface, ifaces, cni_conf_dir, cni_bin_dir, tolerations, resources]
 );
+section!(apply_wireguard, export_wireguard, WireguardConfig, network.wireguard, [port, relay, direct_routing]);
 section!(apply_dns, export_dns, DnsConfig, dns, [zone, owner_id, annotations, upstreams, service_type]);
 section!(apply_edge, export_edge, EdgeConfig, edge, [hub_urls, service_type]);
 
@@ -49,6 +50,9 @@ impl Settings {
         if let Some(network) = &spec.network {
             apply_network(&mut settings, network);
             settings.network.mtu = network.mtu.or(self.network.mtu);
+            if let Some(wireguard) = &network.wireguard {
+                apply_wireguard(&mut settings, wireguard);
+            }
         }
         if let Some(agent) = spec.network.as_ref().and_then(|network| network.agent.as_ref()) {
             apply_agent(&mut settings, agent);
@@ -79,7 +83,12 @@ impl Settings {
         let secrets = self.network.agent.image_pull_secrets.iter().cloned().map(|name| LocalObjectReference { name });
         let agent = AgentConfig { image_pull_secrets: Some(secrets.collect()), ..export_agent(self) };
         MoorlineConfigSpec {
-            network: Some(NetworkConfig { agent: Some(agent), mtu: self.network.mtu, ..export_network(self) }),
+            network: Some(NetworkConfig {
+                agent: Some(agent),
+                wireguard: Some(export_wireguard(self)),
+                mtu: self.network.mtu,
+                ..export_network(self)
+            }),
             dns: Some(DnsConfig { limits: Some(self.dns.limits.to_config()), ..export_dns(self) }),
             edge: Some(export_edge(self)),
         }

@@ -1,9 +1,15 @@
 //! Decides which settings are in effect. The decision is pure, so every replica reaches the same one.
 
 use super::Settings;
-use crate::{api::reasons::config::ConfigReason, controller::conditions::ConditionUpdate, k8s::view::MoorlineConfig};
+use crate::{
+    api::{Backend, reasons::config::ConfigReason},
+    controller::conditions::{self, ConditionUpdate, READY},
+    k8s::view::MoorlineConfig,
+};
 
 const ALLOW_DISRUPTION: &str = "moorline.dev/allow-disruption";
+pub const HOW_TO_ALLOW_DISRUPTION: &str =
+    "To go ahead, run `kubectl annotate moorlineconfig default moorline.dev/allow-disruption=true`.";
 
 pub struct Resolved {
     pub settings: Settings,
@@ -32,21 +38,27 @@ pub fn resolve(flags: &Settings, in_memory: &Settings, config: Option<&MoorlineC
         }
     };
 
-    let data_path = |settings: &Settings| (settings.network.backend, settings.network.vni, settings.network.port);
+    let mut undisrupted = settings.network.clone();
+    undisrupted.keep_tunnel_of(&previous.network);
     let agents_keep_running = previous.network.agent.enabled && settings.network.agent.enabled;
-    let is_disruptive = agents_keep_running && data_path(&settings) != data_path(&previous);
-    let annotation = config.and_then(|config| config.meta.annotations.get(ALLOW_DISRUPTION));
-    let is_allowed = annotation.is_some_and(|value| !value.eq_ignore_ascii_case("false"));
+    // The wait for the agents begins only once the change is allowed, and may outlast the annotation.
+    let ready = config.and_then(|config| conditions::reason_of(&config.status.conditions, READY));
+    let is_under_way = settings.network.backend == Backend::Wireguard && ready == Some(ConfigReason::WaitingForAgents);
+    let is_allowed = is_under_way || config.is_some_and(allows_disruption);
     let mut problem = None;
-    if is_disruptive && !is_allowed {
-        (settings.network.backend, settings.network.vni, settings.network.port) = data_path(&previous);
+    if agents_keep_running && undisrupted != settings.network && !is_allowed {
+        settings.network = undisrupted;
         let message = format!(
-            "Changing backend, vni or port interrupts pod traffic until every agent has switched. To go ahead, run \
-             `kubectl annotate moorlineconfig default {ALLOW_DISRUPTION}=true`."
+            "Changing backend, vni, port or wireguard.port interrupts pod traffic until every agent has switched. \
+             {HOW_TO_ALLOW_DISRUPTION}"
         );
         problem = Some(ConditionUpdate::new_false(ConfigReason::DisruptionNotAllowed, message));
     }
     Resolved { settings, problem }
+}
+
+pub fn allows_disruption(config: &MoorlineConfig) -> bool {
+    config.meta.annotations.get(ALLOW_DISRUPTION).is_some_and(|value| !value.eq_ignore_ascii_case("false"))
 }
 
 /// The settings that the spec asks for. The error is a sentence for the `Ready` condition.

@@ -10,7 +10,10 @@ use crate::{
     api::{AnnouncedBackend, reasons::subnet::LeaseReason},
     controller::conditions::ConditionUpdate,
     k8s::view::Node,
-    wellknown::flannel::{self, Mac},
+    wellknown::{
+        flannel::{self, Mac},
+        wireguard::{self, BackendData, NodeId},
+    },
 };
 
 // The schema's limits for `status.backend`. A longer value would make the API server reject the whole status.
@@ -58,13 +61,17 @@ impl Announcement {
     fn parse(node: &Node) -> Result<Self, &'static str> {
         let type_ = annotation(node, flannel::BACKEND_TYPE).filter(|type_| type_.len() <= MAX_TYPE_BYTES);
         let type_ = type_.ok_or(flannel::BACKEND_TYPE)?;
-        let is_vxlan = type_ == "vxlan";
+        let is_usable = |data: &str| match type_ {
+            "vxlan" => flannel::vtep_mac(data).is_some(),
+            wireguard::BACKEND_TYPE => BackendData::parse(data).is_some(),
+            _ => true,
+        };
         let data = |key| match annotation(node, key) {
-            Some(data) if data.len() > MAX_DATA_BYTES || (is_vxlan && flannel::vtep_mac(data).is_none()) => Err(key),
+            Some(data) if data.len() > MAX_DATA_BYTES || !is_usable(data) => Err(key),
             data => Ok(data.map(String::from)),
         };
         let (data, data_v6) = (data(flannel::BACKEND_DATA)?, data(flannel::BACKEND_V6_DATA)?);
-        if is_vxlan && data.is_none() && data_v6.is_none() {
+        if matches!(type_, "vxlan" | wireguard::BACKEND_TYPE) && data.is_none() && data_v6.is_none() {
             return Err(flannel::BACKEND_DATA);
         }
         let message = "The node's agent has said how to reach its pods.";
@@ -101,16 +108,36 @@ fn address<A: FromStr + Copy + Into<IpAddr>>(node: &Node, key: &'static str) -> 
     Ok(if address.into().is_unspecified() { None } else { Some(address) })
 }
 
-/// The MAC address of a VXLAN device. Each address family has its own device, so the two families cannot conflict.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct TunnelMac {
-    mac: Mac,
-    is_v4: bool,
+/// The node's own address in one family, if it announces another by an `-overwrite` annotation.
+pub fn private_address(node: &Node, is_v4: bool) -> Option<IpAddr> {
+    let key = if is_v4 { flannel::PUBLIC_IP } else { flannel::PUBLIC_IPV6 };
+    let public: IpAddr = annotation(node, &format!("{key}-overwrite"))?.parse().ok()?;
+    // The report lists the address in use first. flannel writes no report.
+    let interfaces = node.agent_report.iter().flat_map(|report| &report.interfaces);
+    let reported = interfaces.filter(|interface| interface.uplink).flat_map(|uplink| &uplink.addresses);
+    let is_own = |address: &&IpAddr| {
+        address.is_ipv4() == is_v4 && !node.pod_cidrs.iter().any(|subnet| subnet.contains(*address))
+    };
+    reported.chain(&node.internal_ips).find(is_own).copied().filter(|private| *private != public)
 }
 
-/// The MAC addresses of the tunnels that a backend announces.
-pub fn tunnels(backend: Option<&AnnouncedBackend>) -> Vec<TunnelMac> {
+/// What peers tell a node's tunnel by. No two nodes may share one.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum TunnelId {
+    /// Each address family has its own VXLAN device, so the two families cannot conflict.
+    Mac {
+        mac: Mac,
+        is_v4: bool,
+    },
+    Key(NodeId),
+}
+
+/// The tunnels that a backend announces.
+pub fn tunnels(backend: Option<&AnnouncedBackend>) -> Vec<TunnelId> {
     let Some(backend) = backend else { return Vec::new() };
-    let parse = |data: &Option<String>, is_v4| Some(TunnelMac { mac: flannel::vtep_mac(data.as_ref()?)?, is_v4 });
+    let parse = |data: &Option<String>, is_v4| match backend.type_.as_str() {
+        wireguard::BACKEND_TYPE => Some(TunnelId::Key(BackendData::parse(data.as_ref()?)?.public_key.id())),
+        _ => Some(TunnelId::Mac { mac: flannel::vtep_mac(data.as_ref()?)?, is_v4 }),
+    };
     parse(&backend.data, true).into_iter().chain(parse(&backend.data_v6, false)).collect()
 }

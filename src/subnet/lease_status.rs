@@ -1,13 +1,13 @@
 //! Builds a SubnetLease's status.
 
-use std::time::Duration;
+use std::{net::IpAddr, time::Duration};
 
 use k8s_openapi::jiff::Timestamp;
 
 use super::{
     LeaseCondition,
     allocator::Observed,
-    announcement::Announcement,
+    announcement::{Announcement, private_address},
     connected::{self, OtherConditions},
 };
 use crate::{
@@ -27,6 +27,7 @@ pub fn build(observed: &Observed, lease: &SubnetLease, ready: LeaseCondition) ->
         None => observed.validator().deleted_pool().map(String::from),
     };
     let Announcement { public_ip, public_ipv6, backend, announced } = Announcement::of(entry.node.as_deref());
+    let private = |is_v4| entry.node.as_deref().and_then(|node| private_address(node, is_v4));
     let renewed = entry.owned_claims().filter_map(|claim| claim.renewed).max();
     let (expired, expires_in) = expired_condition(renewed, settings.lease_duration.into(), now);
     let others = OtherConditions { ready: &ready, announced: &announced, expired: &expired };
@@ -41,6 +42,8 @@ pub fn build(observed: &Observed, lease: &SubnetLease, ready: LeaseCondition) ->
         pool,
         public_ip,
         public_ipv6,
+        private_ip: if let Some(IpAddr::V4(address)) = private(true) { Some(address) } else { None },
+        private_ipv6: if let Some(IpAddr::V6(address)) = private(false) { Some(address) } else { None },
         backend,
         node_missing_since: None,
         heartbeat_requested_since: connectivity.heartbeat_requested_since,

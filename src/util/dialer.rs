@@ -62,6 +62,11 @@ impl Dialer {
         Self { rules: ProxyRules::new(config.proxy_url.as_ref()).into(), cluster_roots }
     }
 
+    /// Uses the proxy at `url` for every destination. Errors call that setting `name`.
+    pub fn with_proxy(&self, name: &'static str, url: &str) -> Self {
+        Self { rules: ProxyRules::fixed(name, url).into(), cluster_roots: self.cluster_roots.clone() }
+    }
+
     /// A plain HTTP request goes to the proxy itself rather than through a tunnel, so it carries the proxy's password.
     pub fn authorized<Body>(&self, mut request: Request<Body>) -> Request<Body> {
         if request.uri().scheme_str() == Some("http")

@@ -27,10 +27,14 @@ impl ProxyRules {
         Self(Rules::Fixed(None))
     }
 
+    pub fn fixed(name: &'static str, url: &str) -> Self {
+        Self(Rules::Fixed(Some(Setting { name, url: url.into() })))
+    }
+
     /// A kubeconfig's `proxy-url` applies to every destination. Without one, the environment decides.
     pub fn new(proxy_url: Option<&Uri>) -> Self {
         match proxy_url {
-            Some(url) => Self(Rules::Fixed(Some(Setting { name: "proxy-url", url: url.to_string() }))),
+            Some(url) => Self::fixed("proxy-url", &url.to_string()),
             None => Self::from_variables(|name| std::env::var(name).ok()),
         }
     }

@@ -31,6 +31,17 @@ pub struct AgentReport {
     /// `None` until the agent's first probes have ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub peers: Option<PeerReport>,
+    /// `None` if the agent does not know the backend wireguard.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wireguard: Option<WireguardSupport>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum WireguardSupport {
+    Available,
+    /// The agent cannot open `/dev/net/tun`.
+    NoTunDevice,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -4,6 +4,8 @@ pub mod agent_report;
 pub mod claim;
 pub mod flannel;
 pub mod hub;
+pub mod path_report;
+pub mod wireguard;
 
 /// The Service in front of the built-in DNS server.
 pub const DNS_SERVICE: &str = "moorline-dns";

@@ -5,7 +5,10 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::{Backend, Datapath};
-use crate::agent::{desired::Endpoint, netlink::entry::Entry};
+use crate::agent::{
+    desired::{Endpoint, Peer},
+    netlink::entry::Entry,
+};
 
 pub struct HostGw;
 
@@ -18,7 +21,8 @@ impl Backend for HostGw {
         true
     }
 
-    fn peer_entries(&self, datapath: &Datapath, peer: &Endpoint, remote: IpAddr) -> Result<Vec<Entry>, String> {
+    fn peer_entries(&self, datapath: &Datapath, _: &Peer, peer: &Endpoint) -> Result<Vec<Entry>, String> {
+        let remote = datapath.remote_of(peer)?;
         match datapath.direct_route(peer.subnet, remote) {
             Some(route) => Ok(vec![route]),
             None => Err(format!("lies behind {remote}, which is not on {}'s link; use vxlan", datapath.uplink.name)),

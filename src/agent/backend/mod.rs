@@ -5,13 +5,14 @@
 
 mod host_gw;
 mod vxlan;
+pub mod wireguard;
 
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 
 use super::{
-    desired::{Endpoint, NodeConfig, TunnelMacs},
+    desired::{Endpoint, NodeConfig, Peer, TunnelMacs, is_public, is_unicast},
     error::HostError,
     family::Family,
     netlink::{
@@ -19,9 +20,12 @@ use super::{
         entry::Entry,
         snapshot::{Link, Snapshot},
     },
-    uplink::Uplink,
+    uplink::{self, LastUplinks, Uplink},
 };
 use crate::{api, wellknown::flannel::Mac};
+
+/// The link alias that marks the agent's devices, even if they are renamed. It is a stored format.
+const ALIAS: &str = "moorline";
 
 /// The defaults describe a backend that has no tunnel device.
 pub trait Backend: Send {
@@ -36,6 +40,17 @@ pub trait Backend: Send {
     /// The bytes that encapsulation adds to each packet.
     fn overhead(&self, _family: Family) -> u32 {
         0
+    }
+
+    /// The uplink for the pods of `family`, and that of the other family if the backend can use it too.
+    fn choose_uplinks(
+        &self,
+        snapshot: &Snapshot,
+        config: &NodeConfig,
+        family: Family,
+        last: &LastUplinks,
+    ) -> Result<(Uplink, Option<Uplink>), HostError> {
+        Ok((uplink::choose(snapshot, config, family, self.overhead(family), last.get(&family))?, None))
     }
 
     fn tunnel_name(&self, _family: Family) -> Option<String> {
@@ -56,9 +71,14 @@ pub trait Backend: Send {
     /// Whether some peers may be routed over the uplink itself, without encapsulation.
     fn has_direct_routes(&self) -> bool;
 
-    /// The kernel entries that lead to a peer's subnet at the validated address `remote`.
+    /// The kernel entries that lead to one of a peer's subnets.
     /// The error completes the sentence "its subnet X ...".
-    fn peer_entries(&self, datapath: &Datapath, peer: &Endpoint, remote: IpAddr) -> Result<Vec<Entry>, String>;
+    fn peer_entries(&self, datapath: &Datapath, peer: &Peer, endpoint: &Endpoint) -> Result<Vec<Entry>, String>;
+
+    /// For a subnet that cannot be reached: a route that keeps its packets from leaving by the default route.
+    fn blocking_route(&self, _datapath: &Datapath, _subnet: IpNet) -> Option<Entry> {
+        None
+    }
 
     /// The address at which the node that holds `subnet` sends and answers probes.
     fn probe_address(&self, subnet: IpNet, node_address: IpAddr) -> IpAddr;
@@ -68,12 +88,13 @@ pub fn for_config(config: &NodeConfig) -> Box<dyn Backend> {
     match config.backend {
         api::Backend::Vxlan => Box::new(vxlan::Vxlan::new(config)),
         api::Backend::HostGw => Box::new(host_gw::HostGw),
+        api::Backend::Wireguard => Box::new(wireguard::Wireguard::new(config)),
     }
 }
 
 /// Whether any backend of the agent made or adopted this device.
 pub fn is_own_tunnel(link: &Link) -> bool {
-    vxlan::is_own_device(link)
+    vxlan::is_own_device(link) || wireguard::is_own_device(link)
 }
 
 /// How the pod traffic of one IP family leaves this node.
@@ -82,6 +103,10 @@ pub struct Datapath {
     /// This node's own subnet.
     pub subnet: IpNet,
     pub uplink: Uplink,
+    /// The uplink of the other family, if the backend can carry this family's pods over it too.
+    pub other_uplink: Option<Uplink>,
+    /// The router's address that this node announces in place of its own.
+    pub public_address: Option<IpAddr>,
     /// The ranges that the uplink reaches without a gateway.
     pub on_link: Vec<IpNet>,
     pub tunnel: Option<Tunnel>,
@@ -97,6 +122,27 @@ pub struct Tunnel {
 impl Datapath {
     pub fn family(&self) -> Family {
         Family::of(self.subnet.addr())
+    }
+
+    /// The validated address of a peer's machine. The error completes the sentence "its subnet X ...".
+    fn remote_of(&self, peer: &Endpoint) -> Result<IpAddr, String> {
+        let announced = peer.address.ok_or("is announced with no address")?;
+        // Few routers pass a packet back into the network from which it came, so neighbours must not use the router.
+        let is_behind_same_router = |private: &IpAddr| match self.public_address {
+            Some(own) => own == announced,
+            // The port is forwarded to only one node of a site, so the others may have no annotation.
+            None => {
+                let own = self.uplink.address;
+                let has_both = |range: &IpNet| range.contains(private) && range.contains(&own);
+                !is_public(own) && *private != own && self.on_link.iter().any(has_both)
+            }
+        };
+        let remote = peer.private_address.filter(is_behind_same_router).unwrap_or(announced);
+        let is_in_pod_subnet = peer.subnet.contains(&remote) || self.subnet.contains(&remote);
+        if !is_unicast(remote) || remote == self.uplink.address || is_in_pod_subnet {
+            return Err(format!("is announced at {remote}, which cannot be another node's address"));
+        }
+        Ok(remote)
     }
 
     /// The route to `subnet` by way of `remote`, without encapsulation. `None` if `remote` is not on the uplink's link.

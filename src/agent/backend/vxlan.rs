@@ -9,10 +9,10 @@ use rtnetlink::{
     packet_route::RouteNetlinkMessage as Message,
 };
 
-use super::{Backend, Datapath, Tunnel};
+use super::{ALIAS, Backend, Datapath, Tunnel};
 use crate::{
     agent::{
-        desired::{Endpoint, NodeConfig, TunnelMacs},
+        desired::{Endpoint, NodeConfig, Peer, TunnelMacs},
         error::HostError,
         family::Family,
         netlink::{
@@ -26,8 +26,6 @@ use crate::{
     wellknown::flannel::Mac,
 };
 
-/// The link alias that marks the agent's devices, even if they are renamed. It is a stored format.
-const ALIAS: &str = "moorline";
 const MAX_NAME_BYTES: usize = 15;
 
 pub struct Vxlan {
@@ -88,7 +86,8 @@ impl Backend for Vxlan {
         self.direct_routing
     }
 
-    fn peer_entries(&self, datapath: &Datapath, peer: &Endpoint, remote: IpAddr) -> Result<Vec<Entry>, String> {
+    fn peer_entries(&self, datapath: &Datapath, _: &Peer, peer: &Endpoint) -> Result<Vec<Entry>, String> {
+        let remote = datapath.remote_of(peer)?;
         if self.direct_routing
             && let Some(route) = datapath.direct_route(peer.subnet, remote)
         {
@@ -154,7 +153,7 @@ impl Device {
             None => self.create(netlink).map_err(failed)?,
         };
         let link_changed = self.update(netlink, &link).map_err(failed)?;
-        let address_changed = link::ensure_only_address(netlink, snapshot, link.index, self.address).map_err(failed)?;
+        let address_changed = link::ensure_addresses(netlink, snapshot, link.index, &[self.address]).map_err(failed)?;
         Ok((link.index, link_changed || address_changed))
     }
 
@@ -224,6 +223,8 @@ mod tests {
         let datapath = Datapath {
             subnet: "10.244.1.0/24".parse().unwrap(),
             uplink: Uplink { index: 2, name: "eth0".into(), address: [192, 0, 2, 11].into(), pod_mtu: 1450 },
+            other_uplink: None,
+            public_address: None,
             on_link: Vec::new(),
             tunnel: Some(Tunnel { index: 5, mac: Some([2, 0xaa, 0, 0, 0, 4]) }),
         };

@@ -12,6 +12,7 @@ use crate::{
         error::HostError,
         family::Family,
         probe::{ProbeResults, plan::ProbePlan},
+        wireguard::EngineHandle,
     },
     wellknown::agent_report::AgentReport,
 };
@@ -28,6 +29,7 @@ pub struct NodeChannels {
     pub updates: Arc<UpdateChannel>,
     pub status: watch::Receiver<Option<HostStatus>>,
     pub probe_results: watch::Receiver<Option<ProbeResults>>,
+    pub engine: EngineHandle,
 }
 
 pub fn new(
@@ -36,7 +38,7 @@ pub fn new(
 ) -> (HostChannels, NodeChannels) {
     let (updates, (sender, status)) = (Arc::<UpdateChannel>::default(), watch::channel(None));
     let host = HostChannels { updates: updates.clone(), status: sender, probe_plan };
-    (host, NodeChannels { updates, status, probe_results })
+    (host, NodeChannels { updates, status, probe_results, engine: EngineHandle::default() })
 }
 
 /// The observed state of the machine, which the node controller publishes on the Node.
@@ -56,7 +58,8 @@ pub struct HostStatus {
 #[derive(Clone, Debug, PartialEq)]
 pub struct OwnEndpoint {
     pub family: Family,
-    pub address: IpAddr,
+    /// `None` if pods of this family are reached over the other.
+    pub address: Option<IpAddr>,
     pub backend_data: String,
 }
 

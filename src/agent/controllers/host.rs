@@ -1,8 +1,8 @@
 //! The host controller, which keeps the machine in its desired state.
 //!
 //! - **Watches** the node controller's updates, the kernel's netlink events, and timers for what has no events.
-//! - **Owns** the tunnel devices, the routes to peers, the firewall rules, the forwarding sysctls, the CNI files,
-//!   `subnet.env` and the state file.
+//! - **Owns** the tunnel devices, WireGuard's thread and key, the routes to peers, the firewall rules, the forwarding
+//!   sysctls, the CNI files, `subnet.env` and the state file.
 //! - **Writes** nothing to the API server. It sends a [`HostStatus`] to the node controller, and a plan to the prober.
 //!
 //! It does not implement [`Reconciler`](crate::controller::Reconciler). Its netlink calls and child processes block, so
@@ -10,15 +10,19 @@
 //! add `moorline_reconciles_total` series that count a file check every second.
 
 use std::{
+    collections::BTreeSet,
     convert::Infallible,
     io,
     time::{Duration, Instant},
 };
 
+use ipnet::IpNet;
+
 use super::channels::{Announced, HostChannels, HostStatus, OwnEndpoint, Update};
 use crate::{
     agent::{
         Options,
+        backend::Datapath,
         desired::{LeaseState, NodeConfig, PeerChanges, Peers},
         error::{HostError, LastErrors, Subsystem},
         family::Family,
@@ -29,10 +33,11 @@ use crate::{
         routing::Router,
         state::{NodeState, StateFile},
         uplink::{self, LastUplink},
+        wireguard::{self, Wireguard},
     },
     api::reasons::agent::AgentReason,
     daemon::health::{Health, ReadinessCheck},
-    wellknown::agent_report::AgentReport,
+    wellknown::agent_report::{AgentReport, WireguardSupport},
 };
 
 /// The saved state may be older than what the kernel has, so the API server gets this long to answer first.
@@ -44,6 +49,7 @@ const FIREWALL_INTERVAL: Duration = Duration::from_secs(5);
 const ROUTING_RETRY_INTERVAL: Duration = Duration::from_secs(5);
 /// In case the kernel changed something without an event.
 const ROUTING_RESYNC_INTERVAL: Duration = Duration::from_secs(300);
+const MAX_DEPARTED_SUBNETS: usize = 256;
 
 pub struct HostReconciler {
     options: Options,
@@ -59,6 +65,9 @@ pub struct HostReconciler {
     nftables: Nftables,
     ruleset: Ruleset,
     schedule: Schedule,
+    wireguard_support: WireguardSupport,
+    /// The routes in the kernel are those of the backend wireguard.
+    is_encrypted: bool,
     has_received_update: bool,
     /// The current config has been applied once, so any further change to the machine counts as a repair.
     is_applied: bool,
@@ -69,6 +78,7 @@ impl HostReconciler {
     pub fn new(
         options: Options,
         channels: HostChannels,
+        wireguard: Wireguard,
         health: Health,
         ready: ReadinessCheck,
         metrics: AgentMetrics,
@@ -86,10 +96,15 @@ impl HostReconciler {
         // State that came with a cloned disk would give two nodes the same subnet and MAC address.
         let saved = state_file.load().filter(|(state, _)| state.node == options.node);
         let (state, peers) = saved.unwrap_or_else(|| (NodeState::new(options.node.clone()), Peers::new()));
+        // No encrypted traffic flows until the agent has started its engine, so it cannot afford to wait.
+        let is_encrypted = state.config.as_ref().is_some_and(|config| config.wireguard.is_some());
+        let grace = if is_encrypted { Duration::ZERO } else { API_SERVER_GRACE };
         Ok(Self {
+            wireguard_support: wireguard::support(),
+            is_encrypted,
             errors: LastErrors::new(health),
-            router: Router::new(netlink, peers),
-            schedule: Schedule::all_at(Instant::now() + API_SERVER_GRACE),
+            router: Router::new(netlink, peers, wireguard),
+            schedule: Schedule::all_at(Instant::now() + grace),
             ready: Some(ready),
             unsaved_peers: None,
             ruleset: Ruleset::default(),
@@ -147,6 +162,7 @@ impl HostReconciler {
     }
 
     fn reconcile(&mut self) {
+        self.follow_wireguard();
         let now = Instant::now();
         let Some(plan) = plan(self.schedule, now) else { return };
         let Some(mut config) = self.state.config.clone() else {
@@ -154,11 +170,20 @@ impl HostReconciler {
             return;
         };
         config.iface = self.options.iface.clone().or(config.iface);
+        if let (Some(wireguard), Some(findings)) = (&mut config.wireguard, &self.state.findings) {
+            wireguard.neighbours.clone_from(&findings.neighbours);
+        }
         if !self.is_applied && !self.has_received_update {
             tracing::info!(peers = self.peers().len(), "the API server has not answered yet; using the saved state");
         }
+        if plan.routing && config.wireguard.is_some() && !self.is_encrypted {
+            // The rules against clear text must be in place before the routes of another backend go.
+            self.ruleset = self.plan_ruleset(&config);
+            self.errors.record(Subsystem::Nftables, self.nftables.ensure(&self.ruleset));
+        }
         if plan.routing {
             self.sync_routing(&config);
+            self.is_encrypted = config.wireguard.is_some();
         }
         if plan.firewall {
             self.sync_firewall(&config, plan.routing);
@@ -168,10 +193,30 @@ impl HostReconciler {
         self.publish_status(config);
     }
 
+    /// Takes over what the engine has found out, and notices if it needs a restart.
+    fn follow_wireguard(&mut self) {
+        if self.config().is_none_or(|config| config.wireguard.is_none()) {
+            (self.state.findings, self.state.departed_subnets) = Default::default();
+            return;
+        }
+        if self.router.wireguard.needs_repair() && !self.errors.has(Subsystem::Datapath) {
+            self.schedule.sync_routing_soon();
+        }
+        self.router.wireguard.save_peer_addresses();
+        let Some(findings) = self.router.wireguard.findings() else { return };
+        let before = self.state.findings.replace(findings.clone()).unwrap_or_default();
+        if before.neighbours != findings.neighbours {
+            self.schedule_everything();
+        }
+    }
+
     fn accept(&mut self, Update { config, announced, peers }: Update) {
         self.adopt(announced, config.as_ref());
         if !self.has_received_update {
             self.has_received_update = true;
+            // A saved peer may have lost its subnets while the agent was down.
+            let saved = self.peers().keys().map(|name| (name.clone(), None));
+            self.track_encrypted_subnets(&saved.chain(peers.clone()).collect());
             self.router.peers.all = peers.into_iter().filter_map(|(name, peer)| Some((name, peer?))).collect();
             self.unsaved_peers = None;
             self.schedule_everything();
@@ -204,14 +249,18 @@ impl HostReconciler {
 
     /// The fast path for peers that join, change or leave. It does not read the kernel's tables.
     fn update_peers(&mut self, changes: PeerChanges) {
+        let encrypted_subnets = self.track_encrypted_subnets(&changes);
         let (direct_subnets, result) = self.router.update_peers(&changes);
         if result.is_err() {
             self.schedule.sync_routing_soon();
         }
         if let Some(config) = self.config() {
             let is_in_pod_range = |subnet| config.pod_ranges.iter().any(|range| range.contains(subnet));
-            // The ruleset names a peer's subnet only if it is stranded, or routed directly and in no known pod range.
-            if !self.router.stranded.is_empty() || !direct_subnets.iter().all(is_in_pod_range) {
+            // The ruleset names a peer's subnet only if it is stranded, if it is routed directly and in no known pod
+            // range, or if the backend wireguard has to guard or to exempt it.
+            let is_named = !direct_subnets.iter().chain(&encrypted_subnets).all(is_in_pod_range)
+                || (config.wireguard.is_some() && !direct_subnets.is_empty());
+            if !self.router.stranded.is_empty() || is_named {
                 self.sync_firewall(&config.clone(), true);
             }
         }
@@ -220,6 +269,31 @@ impl HostReconciler {
         }
         self.update_peer_gauges();
         self.schedule.files = Instant::now();
+    }
+
+    /// With wireguard, returns the changed peers' new subnets, and remembers those that they give up.
+    fn track_encrypted_subnets(&mut self, changes: &PeerChanges) -> BTreeSet<IpNet> {
+        let Some(config) = self.state.config.as_ref().filter(|config| config.wireguard.is_some()) else {
+            return BTreeSet::new();
+        };
+        let new: BTreeSet<_> = changes.values().flatten().flat_map(|peer| peer.held_subnets()).collect();
+        let old =
+            changes.keys().filter_map(|name| self.router.peers.all.get(name)).flat_map(|peer| peer.held_subnets());
+        let departed = &mut self.state.departed_subnets;
+        departed.extend(old.filter(|subnet| !config.pod_ranges.iter().any(|range| range.contains(subnet))));
+        departed.retain(|subnet| !new.contains(subnet));
+        departed.drain(..departed.len().saturating_sub(MAX_DEPARTED_SUBNETS));
+        new
+    }
+
+    fn plan_ruleset(&self, config: &NodeConfig) -> Ruleset {
+        let (mut direct, mut encrypted): (Vec<_>, Vec<_>) = (self.router.direct_subnets().collect(), Vec::new());
+        if config.wireguard.is_some() {
+            encrypted.extend(self.router.held_subnets().chain(self.state.departed_subnets.iter().copied()));
+            // Direct routes that another backend has left behind are no neighbours.
+            direct.retain(|_| self.router.network.backend.has_direct_routes() && self.is_encrypted);
+        }
+        Ruleset::new(config, &direct, &self.router.stranded_subnets(), &encrypted)
     }
 
     fn sync_routing(&mut self, config: &NodeConfig) {
@@ -249,7 +323,7 @@ impl HostReconciler {
     fn sync_firewall(&mut self, config: &NodeConfig, routes_changed: bool) {
         let mut ruleset_changed = false;
         if routes_changed {
-            let ruleset = Ruleset::new(config, self.router.direct_subnets(), &self.router.stranded_subnets());
+            let ruleset = self.plan_ruleset(config);
             ruleset_changed = ruleset != self.ruleset;
             self.ruleset = ruleset;
         }
@@ -284,9 +358,11 @@ impl HostReconciler {
                 self.errors.record(Subsystem::SubnetFile, subnet_env::ensure(&paths.subnet_file, config, mtu));
             self.count_repairs(Repair::File, changes);
             // The CNI configuration comes last, because it tells the kubelet that pods can start.
-            let result = cni::ensure(paths, &config.subnets, mtu, &mut self.state.installed_plugins);
-            let changes = self.errors.record(Subsystem::Cni, result);
-            self.count_repairs(Repair::File, changes);
+            if config.wireguard.is_none() || !self.errors.has(Subsystem::Nftables) {
+                let result = cni::ensure(paths, config, mtu, &mut self.state.installed_plugins);
+                let changes = self.errors.record(Subsystem::Cni, result);
+                self.count_repairs(Repair::File, changes);
+            }
         }
 
         let unsaved = self.unsaved_peers.replace(PeerChanges::new());
@@ -301,12 +377,10 @@ impl HostReconciler {
         {
             ready.mark_ready();
         }
-        let network = &self.router.network;
-        let endpoints = network.datapaths.iter().map(|datapath| OwnEndpoint {
-            family: datapath.family(),
-            address: datapath.uplink.address,
-            backend_data: network.backend.annotation_data(datapath),
-        });
+        if self.wireguard_support != WireguardSupport::Available {
+            self.wireguard_support = wireguard::support();
+        }
+        let endpoints = self.own_endpoints(&config);
         let (interfaces, truncated) = self.router.reported_interfaces.clone();
         let report = AgentReport {
             interfaces,
@@ -314,12 +388,34 @@ impl HostReconciler {
             has_iface_flag: self.options.iface.is_some(),
             fault: self.errors.first_non_blocking().map(HostError::to_report),
             peers: None,
+            wireguard: Some(self.wireguard_support),
         };
-        let (subnets, backend, endpoints) = (config.subnets, network.backend.name(), endpoints.collect());
+        let (subnets, backend) = (config.subnets, self.router.network.backend.name());
         let status = HostStatus { subnets, backend, endpoints, blocking_error, report };
         let probe_plan = self.router.probe_plan(&self.options.node);
         self.channels.probe_plan.send_if_modified(|current| current.replace(probe_plan) != *current);
         self.channels.status.send_if_modified(|current| current.replace(status) != *current);
+    }
+
+    fn own_endpoints(&self, config: &NodeConfig) -> Vec<OwnEndpoint> {
+        let network = &self.router.network;
+        if config.wireguard.is_none() {
+            let endpoint = |datapath: &Datapath| OwnEndpoint {
+                family: datapath.family(),
+                address: Some(datapath.uplink.address),
+                backend_data: network.backend.annotation_data(datapath),
+            };
+            return network.datapaths.iter().map(endpoint).collect();
+        }
+        // One key and port serve both families, whichever the node's pods and uplinks have.
+        let data = self.router.wireguard.announcement(config, &self.state.findings.clone().unwrap_or_default());
+        let endpoint = |family| {
+            let data = data.as_ref()?;
+            let address = data.addresses.iter().copied().find(|address| Family::of(*address) == family);
+            let is_used = address.is_some() || family.among(&config.subnets).next().is_some();
+            is_used.then_some(OwnEndpoint { family, address, backend_data: serde_json::to_string(data).ok()? })
+        };
+        Family::BOTH.into_iter().filter_map(endpoint).collect()
     }
 
     /// `changes` is `None` after an error.

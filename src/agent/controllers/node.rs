@@ -1,7 +1,8 @@
 //! The node controller, which connects the agent to the API server.
 //!
 //! - **Watches** its own Node, all SubnetLeases and SubnetPools, the MoorlineConfig, the host controller's status and
-//!   the probe results. It watches other Nodes only while a peer's SubnetLease is missing.
+//!   the probe results. It watches other Nodes only while a peer's SubnetLease is missing, and the hub's ConfigMap only
+//!   while the relay is in use.
 //! - **Owns** its Node's flannel annotations, agent report and `NetworkUnavailable` condition.
 //! - **Writes** those in one patch, renews the Leases that claim its subnets, and sends the desired state to the host
 //!   controller.
@@ -20,11 +21,11 @@ mod views;
 use std::{sync::Arc, time::Duration};
 
 use ipnet::IpNet;
-use k8s_openapi::jiff::Timestamp;
+use k8s_openapi::{api::core::v1::ConfigMap, jiff::Timestamp};
 use parking_lot::Mutex;
 use peers::PeerWatch;
 pub use status::remove_from_node;
-use views::{NetworkCondition, OwnLease, PeerLease};
+use views::{NetworkCondition, NodeRequests, OwnLease, PeerLease};
 
 use super::channels::{Announced, HostStatus, NodeChannels};
 use crate::{
@@ -38,14 +39,20 @@ use crate::{
         metrics::Metrics,
     },
     k8s::{
-        cache::{Cache, CacheFactory, Freshness, Scope, View},
+        cache::{Cache, CacheFactory, Freshness, Scope, Subscription, View},
         cluster::Cluster,
         error::ApiError,
         key::ObjectKey,
-        kind, view,
+        kind,
+        patch::{PatchMetadata, patch_node_status},
+        view,
     },
     settings::{Settings, config_key},
     util::jitter::jittered,
+    wellknown::{
+        hub::{TRUST_CONFIG_MAP, Trust},
+        path_report::{self, PathAnswer},
+    },
 };
 
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
@@ -59,6 +66,8 @@ pub enum Task {
     RenewClaims,
     /// Finds out whether the peers that have lost their lease have left the cluster.
     CheckDepartures,
+    /// Answers `moorline status NODE`.
+    ReportPaths,
 }
 
 /// What the state file held when the agent started.
@@ -76,11 +85,15 @@ pub struct NodeReconciler {
     metrics: AgentMetrics,
     node: Cache<view::Node>,
     condition: Cache<NetworkCondition>,
+    requests: Cache<NodeRequests>,
     own_lease: Cache<OwnLease>,
     peer_leases: Cache<PeerLease>,
     /// Each pool's name and ranges.
     pools: Cache<(String, Vec<IpNet>)>,
     settings: Cache<Settings>,
+    caches: CacheFactory,
+    /// The ConfigMap with the hub's CA. It is watched only while the relay is in use.
+    hub_trust: Mutex<Option<(Cache<ConfigMap>, Subscription)>>,
     peer_watch: PeerWatch,
     /// Stands in for settings and pools that have disappeared.
     last_config: Mutex<Option<NodeConfig>>,
@@ -96,7 +109,7 @@ impl Reconciler for NodeReconciler {
     type Key = Task;
 
     fn watches<'a>(&'a self, queue: &'a Queue<Task>) -> Vec<Watch<'a>> {
-        use Task::{CheckDepartures, RenewClaims, SendConfig, UpdateNode};
+        use Task::{CheckDepartures, RenewClaims, ReportPaths, SendConfig, UpdateNode};
         // The peers go first, because the host controller takes the first config as the sign that it has all of them.
         let peers = self.peer_watch.subscribe().into();
         queue.add(SendConfig);
@@ -104,6 +117,7 @@ impl Reconciler for NodeReconciler {
             peers,
             trigger(&self.node, queue, &[SendConfig, UpdateNode, CheckDepartures]),
             trigger(&self.condition, queue, &[UpdateNode]),
+            trigger(&self.requests, queue, &[SendConfig, ReportPaths]),
             trigger(&self.own_lease, queue, &[SendConfig, RenewClaims]),
             trigger(&self.pools, queue, &[SendConfig]),
             trigger(&self.settings, queue, &[SendConfig, RenewClaims]),
@@ -117,6 +131,7 @@ impl Reconciler for NodeReconciler {
             Task::SendConfig => self.send_config(),
             Task::UpdateNode => self.update_node().await?,
             Task::RenewClaims => self.renew_claims().await?,
+            Task::ReportPaths => self.report_paths().await?,
             Task::CheckDepartures => self.peer_watch.check_departures(self.node.get(&self.key).is_some()).await?,
         })
     }
@@ -146,6 +161,7 @@ impl NodeReconciler {
         let (own_name, accepted_ranges, last_enabled) = (name.clone(), Mutex::default(), Mutex::default());
 
         let node = caches.cache(own_node.clone());
+        let requests = caches.cache_with(own_node.clone(), |_, json| NodeRequests::decode(json).map(Some));
         let condition = caches.cache_with(own_node, |_, json| NetworkCondition::decode(json));
         let own_lease = caches.cache_with(leases.clone(), move |key, json| {
             if key.name == own_name { OwnLease::decode(json).map(Some) } else { Ok(None) }
@@ -165,7 +181,14 @@ impl NodeReconciler {
         });
         let updates = channels.updates.clone();
         Self {
-            peer_watch: PeerWatch::new(cluster.clone(), caches, peer_leases.clone(), saved.peers, updates, &queue),
+            peer_watch: PeerWatch::new(
+                cluster.clone(),
+                caches.clone(),
+                peer_leases.clone(),
+                saved.peers,
+                updates,
+                &queue,
+            ),
             last_config: Mutex::new(saved.config),
             last_published: Mutex::default(),
             awaited: Mutex::new(health.problem()),
@@ -176,6 +199,9 @@ impl NodeReconciler {
             metrics,
             node,
             condition,
+            requests,
+            caches,
+            hub_trust: Mutex::default(),
             own_lease,
             peer_leases,
             pools,
@@ -187,6 +213,7 @@ impl NodeReconciler {
         tokio::join!(
             self.node.synced(),
             self.condition.synced(),
+            self.requests.synced(),
             // The agent must keep following its Node while a CRD is deleted.
             self.own_lease.synced_or_crd_missing(),
             self.peer_leases.synced_or_crd_missing(),
@@ -203,9 +230,12 @@ impl NodeReconciler {
         let planned = match &node {
             Some(node) => {
                 let (settings, lease) = (self.settings.get(&config_key()), self.own_lease.get(&self.key));
+                let (trust, requests) = (self.hub_trust(settings.as_deref()), self.requests.get(&self.key));
                 let observed = config::Observed {
                     node,
-                    network: settings.as_ref().map(|settings| &settings.network),
+                    settings: settings.as_deref(),
+                    hub_authorities: trust.as_ref().map(|trust| trust.authorities.as_str()),
+                    rotation: requests.as_ref().and_then(|requests| requests.rotation.as_deref()),
                     lease: lease.as_deref(),
                     pools: self.pools.all().iter().map(|pool| (**pool).clone()).collect(),
                     last: last.as_ref(),
@@ -221,6 +251,35 @@ impl NodeReconciler {
         let announced = node.map_or_else(Announced::default, |node| annotations::announced(&node.annotations));
         self.channels.updates.send_config(planned.ok(), announced);
         Action::AwaitChange
+    }
+
+    /// Starts or ends the watch as the settings ask.
+    fn hub_trust(&self, settings: Option<&Settings>) -> Option<Trust> {
+        let (mut watch, key) = (self.hub_trust.lock(), self.cluster.own_key(TRUST_CONFIG_MAP));
+        if !settings?.uses_hub_relay() {
+            *watch = None;
+            return None;
+        }
+        let (config_maps, _) = watch.get_or_insert_with(|| {
+            let (config_maps, queue) = (self.caches.cache(Scope::one(&kind::CONFIG_MAP, &key)), self.queue.clone());
+            let subscription = config_maps.subscribe(move |_| queue.add(Task::SendConfig));
+            (config_maps, subscription)
+        });
+        Trust::from_data(config_maps.get(&key)?.data.as_ref()?)
+    }
+
+    async fn report_paths(&self) -> Result<Action, ApiError> {
+        let request = self.requests.get(&self.key).and_then(|requests| requests.paths.clone());
+        if let Some(request) = request {
+            let paths = self.channels.engine.report().await;
+            let answer = serde_json::to_string(&PathAnswer { version: path_report::VERSION, request, paths })?;
+            let metadata = PatchMetadata {
+                annotations: [(path_report::ANNOTATION, Some(answer))].into(),
+                ..PatchMetadata::default()
+            };
+            self.requests.observe(&self.cluster.call(patch_node_status(&self.key, metadata, None)?).await?);
+        }
+        Ok(Action::AwaitChange)
     }
 
     async fn update_node(&self) -> Result<Action, ApiError> {

@@ -11,7 +11,7 @@ use nftables::{
     types::{NfChainPolicy, NfChainType, NfFamily, NfHook},
 };
 
-use crate::agent::{backend, desired::NodeConfig, family::Family};
+use crate::agent::{backend, desired::NodeConfig, family::Family, wireguard::DEVICE};
 
 pub const TABLE: &str = "moorline";
 /// kube-proxy sets this bit on the packets that it masquerades itself.
@@ -19,6 +19,7 @@ const KUBE_PROXY_MARK: u32 = 0x4000;
 /// kube-proxy's own NAT chain has the priority 100.
 const AFTER_KUBE_PROXY: i32 = 110;
 const ACCEPT: Statement = Statement::Accept(None);
+const DROP: Statement = Statement::Drop(None);
 const RETURN: Statement = Statement::Return(None);
 
 type Rule = Vec<Statement<'static>>;
@@ -49,11 +50,13 @@ struct Chain {
 impl Ruleset {
     /// `direct` are the peers' subnets that are routed outside the tunnel. The rules match all other peers by the
     /// tunnel's name, so those never change the ruleset. `stranded` are the subnets whose uplink is gone.
-    pub fn new(config: &NodeConfig, direct: impl Iterator<Item = IpNet>, stranded: &[IpNet]) -> Self {
+    /// `encrypted` are the subnets for which, as for the pod ranges, the backend wireguard lets nothing pass in clear.
+    pub fn new(config: &NodeConfig, direct: &[IpNet], stranded: &[IpNet], encrypted: &[IpNet]) -> Self {
         let backend = backend::for_config(config);
-        let pod_ranges = IpNet::aggregate(&direct.chain(config.known_pod_ranges()).collect());
+        let pod_ranges = IpNet::aggregate(&[direct, encrypted, &config.known_pod_ranges()].concat());
         let exempt_ranges = IpNet::aggregate(&config.non_masquerade);
         let (mut sets, mut forward, mut nat) = (Vec::new(), Vec::new(), vec![vec![has_kube_proxy_mark(), RETURN]]);
+        let (mut guards, direct_ranges) = (ClearTextGuards::default(), IpNet::aggregate(&direct.to_vec()));
         for subnet in &config.subnets {
             let family = Family::of(subnet.addr());
             let set = |name, ranges| AddressSet { name, family, ranges: family.among(ranges).collect() };
@@ -62,6 +65,12 @@ impl Ruleset {
             forward.push(vec![is(source(family), pods.reference()), ACCEPT]);
             forward.push(vec![is(destination(family), pods.reference()), ACCEPT]);
             nat.extend(masquerade_rules(*subnet, backend.tunnel_name(family), &pods, &exempt));
+            if let Some(wireguard) = &config.wireguard {
+                let name = family.pick("direct4", "direct6");
+                let neighbours = wireguard.direct_routing.then(|| set(name, &direct_ranges));
+                guards.add(*subnet, &pods, neighbours.as_ref());
+                sets.extend(neighbours);
+            }
             sets.extend([pods, exempt]);
         }
 
@@ -69,6 +78,15 @@ impl Ruleset {
         let mut chains = vec![chain("forward", NfChainType::Filter, NfHook::Forward, 0, forward)];
         if config.masquerade {
             chains.push(chain("postrouting", NfChainType::NAT, NfHook::Postrouting, AFTER_KUBE_PROXY, nat));
+        }
+        for (name, hook, rules) in [
+            ("encrypted_forward", NfHook::Forward, guards.forward),
+            ("encrypted_out", NfHook::Postrouting, guards.out),
+            ("encrypted_in", NfHook::Prerouting, guards.ingress),
+        ] {
+            if !rules.is_empty() {
+                chains.push(chain(name, NfChainType::Filter, hook, -1, rules));
+            }
         }
         if !stranded.is_empty() {
             chains.push(chain("stranded", NfChainType::Filter, NfHook::Postrouting, 0, drop_rules(stranded)));
@@ -120,6 +138,38 @@ pub fn delete_table() -> Batch<'static> {
     batch
 }
 
+/// Drops pod traffic between nodes that would pass outside WireGuard's device. The rules outlive the agent and the
+/// device. They leave the machine's own address alone, so that a mistyped pod range cannot cut it off from the API
+/// server.
+#[derive(Default)]
+struct ClearTextGuards {
+    forward: Vec<Rule>,
+    /// IPVS sends a pod's packets on without passing the forward hook.
+    out: Vec<Rule>,
+    ingress: Vec<Rule>,
+}
+
+impl ClearTextGuards {
+    /// `neighbours` are the subnets that `directRouting` exempts.
+    fn add(&mut self, subnet: IpNet, pods: &AddressSet, neighbours: Option<&AddressSet>) {
+        let family = pods.family;
+        let is_other_pod = |address: fn(Family) -> _| {
+            vec![is(address(family), pods.reference()), is_not(address(family), range(subnet))]
+        };
+        let drop_outside = |interface| vec![is_not(meta(interface), Expression::String(DEVICE.into())), DROP];
+        let mut leaves = is_other_pod(destination);
+        leaves.extend(neighbours.map(|neighbours| is_not(destination(family), neighbours.reference())));
+        leaves.extend(drop_outside(MetaKey::Oifname));
+        self.out.push([vec![is(source(family), range(subnet))], leaves.clone()].concat());
+        self.forward.push(leaves);
+        // A neighbour may start to send in clear a moment before this node has its route.
+        if neighbours.is_none() {
+            let to_own_pod = vec![is(destination(family), range(subnet))];
+            self.ingress.push([to_own_pod, is_other_pod(source), drop_outside(MetaKey::Iifname)].concat());
+        }
+    }
+}
+
 fn masquerade_rules(subnet: IpNet, tunnel: Option<String>, pods: &AddressSet, exempt: &AddressSet) -> Vec<Rule> {
     let family = pods.family;
     let multicast = family.pick(prefix("224.0.0.0".into(), 4), prefix("ff00::".into(), 8));
@@ -148,7 +198,7 @@ fn drop_rules(subnets: &[IpNet]) -> Vec<Rule> {
         let items: Vec<_> = family.among(&subnets).map(|subnet| SetItem::Element(range(subnet))).collect();
         if !items.is_empty() {
             let subnets = Expression::Named(NamedExpression::Set(items));
-            rules.push(vec![is(destination(family), subnets), Statement::Drop(None)]);
+            rules.push(vec![is(destination(family), subnets), DROP]);
         }
     }
     rules
@@ -265,7 +315,7 @@ mod tests {
     use super::*;
 
     fn with_direct_peers(config: &NodeConfig, subnets: &[&str]) -> Ruleset {
-        Ruleset::new(config, subnets.iter().map(|subnet| subnet.parse().unwrap()), &[])
+        Ruleset::new(config, &subnets.iter().map(|subnet| subnet.parse().unwrap()).collect::<Vec<_>>(), &[], &[])
     }
 
     #[test]

@@ -3,16 +3,17 @@
 use std::{
     fs::{self, File},
     io,
-    os::unix::fs::PermissionsExt,
-    path::Path,
+    os::unix::fs::{PermissionsExt, symlink},
+    path::{Path, PathBuf},
 };
 
 use ipnet::IpNet;
 
 use super::files;
 use crate::{
-    agent::{Paths, error::HostError},
+    agent::{Paths, desired::NodeConfig, error::HostError},
     api::reasons::agent::AgentReason,
+    util::files::{folder_of, sync_folder},
 };
 
 /// Container runtimes use the file whose name sorts first, and flannel's name starts with 10.
@@ -21,9 +22,37 @@ pub const CONFLIST: &str = "05-moorline.conflist";
 pub const PLUGINS: [&str; 4] = ["bridge", "host-local", "portmap", "loopback"];
 
 /// Adds the names of the plugins that it copies to `installed`.
-pub fn ensure(paths: &Paths, subnets: &[IpNet], mtu: u32, installed: &mut Vec<String>) -> Result<usize, HostError> {
+pub fn ensure(paths: &Paths, config: &NodeConfig, mtu: u32, installed: &mut Vec<String>) -> Result<usize, HostError> {
     let copied = copy_missing_plugins(paths, installed)?;
-    Ok(copied + files::ensure(&paths.cni_conf_dir.join(CONFLIST), &conflist(subnets, mtu))?)
+    let (path, text) = (paths.cni_conf_dir.join(CONFLIST), conflist(&config.subnets, mtu));
+    if config.wireguard.is_some() {
+        return Ok(copied + ensure_until_reboot(&path, &volatile_conflist(paths), &text)?);
+    }
+    if path.is_symlink() {
+        files::remove(&volatile_conflist(paths))?;
+    }
+    Ok(copied + files::ensure(&path, &text)?)
+}
+
+/// Beside `subnet.env`, in a folder that a reboot empties.
+pub fn volatile_conflist(paths: &Paths) -> PathBuf {
+    let path = folder_of(&paths.subnet_file).join(CONFLIST);
+    std::path::absolute(&path).unwrap_or(path)
+}
+
+/// After a reboot no rule keeps pod traffic from leaving in clear until the agent runs. So the configuration is a link
+/// that then leads nowhere, and the container runtime starts no pod.
+fn ensure_until_reboot(link: &Path, target: &Path, text: &str) -> Result<usize, HostError> {
+    let written = files::ensure(target, text)?;
+    if link == target || (written == 0 && fs::read_link(link).is_ok_and(|found| found == target)) {
+        return Ok(written);
+    }
+    // The link is replaced even if it is right, since the runtime watches only its folder.
+    let temporary = link.with_file_name(format!(".{CONFLIST}.tmp"));
+    files::remove(&temporary)?;
+    let linked = fs::create_dir_all(folder_of(link)).and_then(|()| symlink(target, &temporary));
+    let linked = linked.and_then(|()| fs::rename(&temporary, link)).and_then(|()| sync_folder(folder_of(link)));
+    linked.map(|()| 1).map_err(|error| HostError::unwritable(link, &error))
 }
 
 /// The network has flannel's name, because host-local stores its address allocations under that name. With another

@@ -1,6 +1,6 @@
 //! Changes links and their addresses.
 
-use std::{io, net::IpAddr};
+use std::{collections::BTreeSet, io, net::IpAddr};
 
 use ipnet::IpNet;
 use rtnetlink::{
@@ -29,18 +29,27 @@ pub fn clear_alias(netlink: &mut Netlink, link: &Link) -> Result<(), HostError> 
     netlink.request(request, 0).map_err(|error| HostError::kernel(&format!("hand over {}", link.name), &error))
 }
 
-/// Makes `address` the link's only global address. Returns whether anything had to change.
-pub fn ensure_only_address(netlink: &mut Netlink, snapshot: &Snapshot, link: u32, address: IpAddr) -> io::Result<bool> {
-    let desired = IpNet::from(address);
-    let observed: Vec<_> = snapshot.addresses_of(link).map(|address| address.net).collect();
+/// Makes `addresses` the link's only global addresses. Returns whether anything had to change.
+pub fn ensure_addresses(
+    netlink: &mut Netlink,
+    snapshot: &Snapshot,
+    link: u32,
+    addresses: &[IpAddr],
+) -> io::Result<bool> {
+    let desired: BTreeSet<_> = addresses.iter().copied().map(IpNet::from).collect();
+    let observed: BTreeSet<_> = snapshot.addresses_of(link).map(|address| address.net).collect();
     // The kernel would choose the address of an earlier subnet as the source of the node's own packets.
-    for stale in observed.iter().filter(|net| **net != desired) {
-        netlink.request(Message::DelAddress(address_message(link, *stale)), 0)?;
+    for stale in observed.difference(&desired) {
+        match netlink.request(Message::DelAddress(address_message(link, *stale)), 0) {
+            // Both families of a dual-stack node may share the link, and the snapshot.
+            Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => {}
+            result => result?,
+        }
     }
-    if !observed.contains(&desired) {
-        netlink.request(Message::NewAddress(address_message(link, desired)), NLM_F_CREATE | NLM_F_REPLACE)?;
+    for missing in desired.difference(&observed) {
+        netlink.request(Message::NewAddress(address_message(link, *missing)), NLM_F_CREATE | NLM_F_REPLACE)?;
     }
-    Ok(observed != [desired])
+    Ok(observed != desired)
 }
 
 pub fn remove_stale_addresses(netlink: &mut Netlink, addresses: &[Address]) -> Result<(), HostError> {

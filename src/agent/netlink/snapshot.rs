@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use rtnetlink::packet_route::{
     RouteNetlinkMessage as Message,
     address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope},
-    link::{InfoData, InfoVxlan, LinkAttribute, LinkFlags, LinkInfo, LinkMessage},
+    link::{InfoData, InfoKind, InfoVxlan, LinkAttribute, LinkFlags, LinkInfo, LinkMessage},
 };
 
 use super::{Netlink, entries};
@@ -39,6 +39,7 @@ pub struct Link {
     /// The bridge or bond of which this link is a port.
     pub controller: Option<u32>,
     pub vxlan: Option<VxlanAttributes>,
+    pub is_tun: bool,
 }
 
 /// These can change only by creating the device again.
@@ -138,6 +139,7 @@ fn parse_link(LinkMessage { header, attributes, .. }: LinkMessage) -> Link {
             LinkAttribute::Address(mac) => link.mac = mac.try_into().ok(),
             LinkAttribute::Controller(index) if index != 0 => link.controller = Some(index),
             LinkAttribute::LinkInfo(infos) => {
+                link.is_tun = infos.contains(&LinkInfo::Kind(InfoKind::Tun));
                 link.vxlan = infos.into_iter().find_map(|info| match info {
                     LinkInfo::Data(InfoData::Vxlan(settings)) => Some(parse_vxlan(settings)),
                     _ => None,

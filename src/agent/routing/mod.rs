@@ -25,10 +25,8 @@ use super::{
     netlink::{Netlink, entries, entry::Entry, events::Event, link, snapshot::Snapshot},
     probe::plan::ProbePlan,
     state::NodeState,
-    uplink::{
-        self,
-        interfaces::{self, POD_BRIDGE},
-    },
+    uplink::interfaces::{self, POD_BRIDGE},
+    wireguard::Wireguard,
 };
 use crate::{api::reasons::agent::AgentReason, wellknown::agent_report::Interface};
 
@@ -36,6 +34,7 @@ pub struct Router {
     netlink: Netlink,
     pub network: LocalNetwork,
     pub peers: PeerRoutes,
+    pub wireguard: Wireguard,
     /// The interfaces that may get IPv6 routes from router advertisements: the uplinks, and those of default routes.
     pub ipv6_interfaces: Vec<String>,
     /// The interfaces for the agent's report, and whether that list is truncated.
@@ -60,8 +59,9 @@ pub struct Synced {
 }
 
 impl Router {
-    pub fn new(netlink: Netlink, peers: Peers) -> Self {
+    pub fn new(netlink: Netlink, peers: Peers, wireguard: Wireguard) -> Self {
         Self {
+            wireguard,
             netlink,
             network: LocalNetwork::default(),
             peers: PeerRoutes::new(peers),
@@ -76,9 +76,15 @@ impl Router {
 
     /// Compares everything with the kernel, and fixes what differs. Records the uplinks and new MACs in `state`.
     pub fn sync(&mut self, config: &NodeConfig, state: &mut NodeState) -> Result<Synced, HostError> {
-        let snapshot = Snapshot::read(&mut self.netlink)?;
-        let mut synced = Synced { datapaths: Ok(()), routes: Ok(()), changes: BTreeMap::new() };
+        let mut snapshot = Snapshot::read(&mut self.netlink)?;
+        let findings = state.findings.clone().unwrap_or_default();
+        let engine = self.wireguard.ensure_engine(config.wireguard.as_ref(), &snapshot, &findings);
+        if engine != Ok(false) {
+            snapshot = Snapshot::read(&mut self.netlink)?;
+        }
+        let mut synced = Synced { datapaths: engine.map(drop), routes: Ok(()), changes: BTreeMap::new() };
         let without_datapath = self.sync_datapaths(&snapshot, config, state, &mut synced)?;
+        self.wireguard.configure(config, &self.network.datapaths, &snapshot, &self.peers.all);
         self.record_interfaces(&snapshot);
         self.peers.plan_all(&self.network);
         self.still_routed = self.routed_subnets(&[&*self.stranded, &*without_datapath].concat())?;
@@ -132,6 +138,7 @@ impl Router {
                     let previous = self.network.reusable_datapath(&*backend, snapshot, *subnet);
                     let is_stranded = error.reason == AgentReason::NoUplink
                         && has_lost_routes(&*backend, snapshot, family, previous, state);
+                    let is_stranded = is_stranded || (config.wireguard.is_some() && previous.is_none());
                     match previous {
                         Some(datapath) => datapaths.push(datapath.clone()),
                         None => without_datapath.push(family),
@@ -161,15 +168,19 @@ impl Router {
         state: &mut NodeState,
     ) -> Result<(Datapath, bool), HostError> {
         let family = Family::of(subnet.addr());
-        let uplink = uplink::choose(snapshot, config, family, backend.overhead(family), state.uplinks.get(&family))?;
-        if config.iface.is_some() {
-            // A named interface is not remembered, so that the selection starts afresh when the setting is removed.
-            state.uplinks.remove(&family);
-        } else {
-            state.uplinks.insert(family, uplink.to_last(snapshot, config));
+        let (uplink, other_uplink) = backend.choose_uplinks(snapshot, config, family, &state.uplinks)?;
+        for uplink in [&uplink].into_iter().chain(&other_uplink) {
+            if config.iface.is_some() {
+                // A named interface is not remembered, so that the selection starts afresh when the setting is removed.
+                state.uplinks.remove(&Family::of(uplink.address));
+            } else {
+                state.uplinks.insert(Family::of(uplink.address), uplink.to_last(snapshot, config));
+            }
         }
+        let public_address = config.public_addresses.iter().copied().find(|address| Family::of(*address) == family);
         let on_link = snapshot.connected.iter().filter(|(_, link)| *link == uplink.index).map(|(range, _)| *range);
-        let mut datapath = Datapath { subnet, on_link: on_link.collect(), uplink, tunnel: None };
+        let mut datapath =
+            Datapath { subnet, on_link: on_link.collect(), uplink, other_uplink, public_address, tunnel: None };
         let changed = backend.ensure_tunnel(&mut self.netlink, snapshot, &mut datapath, &mut state.macs)?;
         Ok((datapath, changed))
     }
@@ -200,6 +211,7 @@ impl Router {
 
     /// Touches only the entries of these peers. Also returns the subnets whose direct route was added or removed.
     pub fn update_peers(&mut self, changes: &PeerChanges) -> (Vec<IpNet>, Result<(), HostError>) {
+        self.wireguard.update_peers(changes);
         let (old, new) = self.peers.plan_changes(&self.network, changes);
         let direct = old.iter().chain(&new).copied().filter_map(direct_subnet).collect();
         (direct, entries::apply(&mut self.netlink, self.peers.table.replace(&old, &new)))
@@ -215,14 +227,22 @@ impl Router {
         if self.stranded.is_empty() {
             return Vec::new();
         }
-        let overlaps = |subnet: &IpNet, attached: &IpNet| attached.contains(subnet) || subnet.contains(attached);
         let mut subnets: Vec<_> = self.peers.all.values().flat_map(|peer| peer.subnets()).collect();
         subnets.retain(|subnet| {
             self.stranded.contains(&Family::of(subnet.addr()))
                 && !self.still_routed.contains(subnet)
-                && !self.network.attached.iter().any(|attached| overlaps(subnet, attached))
+                && !self.is_attached(subnet)
         });
         subnets
+    }
+
+    /// Every subnet that another node holds, except those that would take in one of this machine's own networks.
+    pub fn held_subnets(&self) -> impl Iterator<Item = IpNet> {
+        self.peers.all.values().flat_map(|peer| peer.held_subnets()).filter(|subnet| !self.is_attached(subnet))
+    }
+
+    fn is_attached(&self, subnet: &IpNet) -> bool {
+        self.network.attached.iter().any(|attached| attached.contains(subnet) || subnet.contains(attached))
     }
 
     pub fn probe_plan(&self, own_name: &Arc<str>) -> ProbePlan {

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 
 use crate::agent::{
     backend::{self, Backend, Datapath},
-    desired::{Endpoint, NodeConfig, Peer, is_unicast},
+    desired::{NodeConfig, Peer},
     family::Family,
     netlink::{entry::Entry, snapshot::Snapshot},
 };
@@ -22,6 +22,8 @@ pub struct LocalNetwork {
 #[derive(Debug, Default, PartialEq)]
 pub struct PeerRouting {
     pub entries: Vec<Entry>,
+    /// Otherwise `entries` only keep the peer's traffic from leaving in clear.
+    pub is_routed: bool,
     /// Why the peer, or one of its subnets, is not routed.
     pub skipped: Option<String>,
 }
@@ -34,11 +36,26 @@ impl Default for LocalNetwork {
 
 impl LocalNetwork {
     pub fn route(&self, peer: &Peer) -> PeerRouting {
-        let skip = |reason: String| PeerRouting { entries: Vec::new(), skipped: Some(reason) };
+        let mut routing = self.route_announced(peer);
+        routing.is_routed = !routing.entries.is_empty();
+        if !routing.is_routed {
+            let blocking_route = |subnet| {
+                let datapath =
+                    self.datapath_for(subnet).filter(|datapath| self.check_foreign(datapath, subnet).is_ok())?;
+                self.backend.blocking_route(datapath, subnet)
+            };
+            routing.entries = peer.held_subnets().filter_map(blocking_route).collect();
+        }
+        routing
+    }
+
+    fn route_announced(&self, peer: &Peer) -> PeerRouting {
+        let skip = |reason: String| PeerRouting { skipped: Some(reason), ..PeerRouting::default() };
         let ours = self.backend.name();
         let endpoints = match peer {
             Peer::NotAnnounced => return skip("it has not announced itself".into()),
             Peer::Refused(reason) => return skip(reason.to_string()),
+            Peer::Unrouted { cause, .. } => return self.route_announced(cause),
             Peer::Announced { backend, .. } if **backend != *ours => {
                 return skip(format!("its backend is {backend:?} and this node's is {ours}; all must use the same"));
             }
@@ -46,9 +63,9 @@ impl LocalNetwork {
         };
         let mut routing = PeerRouting::default();
         for endpoint in endpoints {
-            let family = Family::of(endpoint.subnet.addr());
-            let Some(datapath) = self.datapaths.iter().find(|datapath| datapath.family() == family) else { continue };
-            match self.entries(datapath, endpoint) {
+            let Some(datapath) = self.datapath_for(endpoint.subnet) else { continue };
+            let checked = self.check_foreign(datapath, endpoint.subnet);
+            match checked.and_then(|()| self.backend.peer_entries(datapath, peer, endpoint)) {
                 Ok(entries) => routing.entries.extend(entries),
                 Err(reason) => routing.skipped = Some(format!("its subnet {} {reason}", endpoint.subnet)),
             }
@@ -59,20 +76,20 @@ impl LocalNetwork {
         routing
     }
 
-    /// Rejects an endpoint that would capture this node's own traffic, whatever the backend.
-    fn entries(&self, datapath: &Datapath, endpoint: &Endpoint) -> Result<Vec<Entry>, String> {
-        let (subnet, own_subnet, own_address) = (endpoint.subnet, datapath.subnet, datapath.uplink.address);
+    fn datapath_for(&self, subnet: IpNet) -> Option<&Datapath> {
+        self.datapaths.iter().find(|datapath| datapath.family() == Family::of(subnet.addr()))
+    }
+
+    /// Rejects a subnet whose route would capture this node's own traffic, whatever the backend.
+    fn check_foreign(&self, datapath: &Datapath, subnet: IpNet) -> Result<(), String> {
+        let own_subnet = datapath.subnet;
         if subnet.contains(&own_subnet) || own_subnet.contains(&subnet) {
             return Err(format!("overlaps this node's, {own_subnet}"));
         }
-        if subnet.contains(&own_address) || self.attached.contains(&subnet) {
+        if subnet.contains(&datapath.uplink.address) || self.attached.contains(&subnet) {
             return Err("is a network that this machine is attached to".into());
         }
-        let remote = endpoint.address.ok_or("is announced with no address")?;
-        if !is_unicast(remote) || remote == own_address || subnet.contains(&remote) || own_subnet.contains(&remote) {
-            return Err(format!("is announced at {remote}, which cannot be another node's address"));
-        }
-        self.backend.peer_entries(datapath, endpoint, remote)
+        Ok(())
     }
 
     /// The datapath that `subnet` has had so far, if `backend` is the same and the datapath's devices still exist.
@@ -91,7 +108,10 @@ impl LocalNetwork {
 
     pub fn uses_link(&self, index: u32) -> bool {
         let is_tunnel = |datapath: &Datapath| datapath.tunnel.is_some_and(|tunnel| tunnel.index == index);
-        self.datapaths.iter().any(|datapath| datapath.uplink.index == index || is_tunnel(datapath))
+        self.datapaths.iter().any(|datapath| {
+            let is_other_uplink = datapath.other_uplink.as_ref().is_some_and(|uplink| uplink.index == index);
+            datapath.uplink.index == index || is_other_uplink || is_tunnel(datapath)
+        })
     }
 
     /// The addresses at which this node sends and answers probes.
@@ -116,10 +136,10 @@ impl LocalNetwork {
 mod tests {
     use super::*;
     use crate::{
-        agent::{backend::Tunnel, uplink::Uplink},
+        agent::{backend::Tunnel, desired::Endpoint, uplink::Uplink},
         api::{
             self,
-            Backend::{HostGw, Vxlan},
+            Backend::{HostGw, Vxlan, Wireguard},
         },
         wellknown::flannel::Mac,
     };
@@ -130,16 +150,19 @@ mod tests {
         let datapath = Datapath {
             subnet: "10.244.1.0/24".parse().unwrap(),
             uplink: Uplink { index: 2, name: "eth0".into(), address: [192, 0, 2, 11].into(), pod_mtu: 1450 },
+            other_uplink: None,
+            public_address: None,
             on_link: vec!["192.0.2.0/24".parse().unwrap()],
-            tunnel: (backend == Vxlan).then_some(Tunnel { index: 5, mac: Some([2; 6]) }),
+            tunnel: (backend != HostGw).then_some(Tunnel { index: 5, mac: Some([2; 6]) }),
         };
         let backend = backend::for_config(&NodeConfig { backend, direct_routing, ..NodeConfig::sample() });
         LocalNetwork { backend, datapaths: vec![datapath], attached: ["172.17.0.0/16".parse().unwrap()].into() }
     }
 
     fn peer(backend: &str, subnet: &str, address: &str, mac: Option<Mac>) -> Peer {
-        let endpoint = Endpoint { subnet: subnet.parse().unwrap(), address: address.parse().ok(), mac };
-        Peer::Announced { backend: backend.into(), endpoints: [endpoint].into() }
+        let endpoint =
+            Endpoint { subnet: subnet.parse().unwrap(), address: address.parse().ok(), private_address: None, mac };
+        Peer::Announced { backend: backend.into(), endpoints: [endpoint].into(), wireguard: None }
     }
 
     #[test]
@@ -158,6 +181,42 @@ mod tests {
                 _ => None,
             };
             assert_eq!(routed, link, "{backend:?} {direct} {address}");
+        }
+    }
+
+    #[test]
+    fn nodes_behind_one_router_use_their_private_addresses() {
+        for (own, own_public, private, expected) in [
+            ("10.0.0.11", Some("198.51.100.1"), "10.9.9.9", "10.9.9.9"),
+            ("10.0.0.11", Some("198.51.100.2"), "10.0.0.12", "198.51.100.1"),
+            ("10.0.0.11", None, "10.0.0.12", "10.0.0.12"),
+            ("10.0.0.11", None, "10.0.0.11", "198.51.100.1"),
+            ("10.0.0.11", None, "10.9.9.9", "198.51.100.1"),
+            ("192.0.2.11", None, "10.0.0.12", "198.51.100.1"),
+        ] {
+            let mut network = network(Vxlan, false);
+            let mut peer = peer("vxlan", "10.244.2.0/24", "198.51.100.1", Some(MAC));
+            network.datapaths[0].uplink.address = own.parse().unwrap();
+            network.datapaths[0].on_link.push("10.0.0.0/24".parse().unwrap());
+            network.datapaths[0].public_address = own_public.map(|address| address.parse().unwrap());
+            if let Peer::Announced { endpoints, .. } = &mut peer {
+                endpoints[0].private_address = private.parse().ok();
+            }
+            let expected = Entry::Fdb { link: 5, mac: MAC, remote: expected.parse().unwrap() };
+            assert_eq!(network.route(&peer).entries[1], expected, "{own_public:?} {private}");
+        }
+    }
+
+    #[test]
+    fn with_wireguard_a_peer_without_a_key_is_routed_into_the_tunnel() {
+        let subnet = "10.244.2.0/24".parse().unwrap();
+        let silent = Peer::Unrouted { subnets: [subnet].into(), cause: Peer::NotAnnounced.into() };
+        for peer in [silent, peer("vxlan", "10.244.2.0/24", "192.0.2.12", Some(MAC))] {
+            let routing = network(Wireguard, false).route(&peer);
+            assert_eq!(
+                (routing.is_routed, routing.entries),
+                (false, vec![Entry::own_route(subnet, 5, subnet.network(), true)])
+            );
         }
     }
 
@@ -188,7 +247,7 @@ mod tests {
             (peer("vxlan", "172.17.0.0/16", "192.0.2.12", Some(MAC)), "attached"),
             (peer("vxlan", "fd00::/64", "2001:db8::12", Some(MAC)), "no working IP family"),
         ] {
-            let PeerRouting { entries, skipped } = network(Vxlan, false).route(&peer);
+            let PeerRouting { entries, skipped, .. } = network(Vxlan, false).route(&peer);
             assert!(entries.is_empty() && skipped.as_ref().unwrap().contains(reason), "{peer:?}: {skipped:?}");
         }
     }

@@ -75,7 +75,7 @@ impl PeerRoutes {
         warnings_left: &mut usize,
     ) -> Vec<Entry> {
         let routing = network.route(peer);
-        if !routing.entries.is_empty() {
+        if routing.is_routed {
             self.routed.insert(name);
         }
         if let Some(reason) = routing.skipped {
@@ -115,7 +115,8 @@ fn warning_budget(network: &LocalNetwork) -> usize {
 
 fn log_skipped(name: &str, peer: &Peer, reason: &str, warnings_left: &mut usize) {
     // Every node is unannounced for a moment while it joins.
-    if *peer == Peer::NotAnnounced || *warnings_left == 0 {
+    let cause = if let Peer::Unrouted { cause, .. } = peer { cause } else { peer };
+    if *cause == Peer::NotAnnounced || *warnings_left == 0 {
         tracing::debug!(peer = %name, %reason, "skipping a peer");
     } else {
         *warnings_left -= 1;

@@ -15,8 +15,8 @@ use crate::{
 
 /// The CNI plugin's bridge.
 pub const POD_BRIDGE: &str = "cni0";
-/// The name prefixes of the devices of CNI plugins, kube-proxy and NodeLocal DNSCache.
-const CLUSTER_PREFIXES: [&str; 7] = ["veth", "cali", "lxc", "cilium_", "flannel", "kube-", "nodelocaldns"];
+/// The name prefixes of the devices of CNI plugins, the agent, kube-proxy and NodeLocal DNSCache.
+const CLUSTER_PREFIXES: [&str; 8] = ["veth", "cali", "lxc", "cilium_", "flannel", "kube-", "moorline.", "nodelocaldns"];
 
 pub fn could_be_uplink(link: &Link) -> bool {
     link.name != POD_BRIDGE && !CLUSTER_PREFIXES.iter().any(|prefix| link.name.starts_with(prefix))

@@ -3,7 +3,7 @@
 pub mod interfaces;
 mod selection;
 
-use std::net::IpAddr;
+use std::{collections::BTreeMap, net::IpAddr};
 
 pub use selection::LastUplink;
 
@@ -19,6 +19,8 @@ const MIN_IPV4_MTU: u32 = 68;
 const MIN_IPV6_MTU: u32 = 1280;
 /// The most that a bridge or a veth accepts. The loopback interface has a larger MTU.
 const MAX_MTU: u32 = 65_535;
+
+pub type LastUplinks = BTreeMap<Family, LastUplink>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Uplink {

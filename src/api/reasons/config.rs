@@ -33,6 +33,8 @@ pub enum ConfigReason {
     AgentsUpdating,
     /// Some agents are not ready.
     AgentsNotReady,
+    /// The backend wireguard takes effect once every agent has announced that it can run it.
+    WaitingForAgents,
 }
 
 #[cfg(test)]
@@ -59,6 +61,7 @@ mod tests {
             "AgentsFailing",
             "AgentsUpdating",
             "AgentsNotReady",
+            "WaitingForAgents",
         ];
         assert_eq!(ConfigReason::VARIANTS, released);
     }

@@ -20,7 +20,7 @@ pub enum LeaseReason {
     NoPool,
     /// Every pool that selects the Node is full.
     PoolExhausted,
-    /// Another node has precedence for the subnet or for the tunnel's MAC address.
+    /// Another node has precedence for the subnet, the tunnel's MAC address or the WireGuard key.
     Conflict,
     /// The subnet lies where pods cannot be, or the Node's address lies in another node's subnet.
     OutOfRange,

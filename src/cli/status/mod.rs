@@ -1,6 +1,7 @@
 //! `moorline status`: reads the cluster once, builds a [`report::Report`], and prints it.
 
 mod node;
+mod paths;
 mod problems;
 mod report;
 mod text;
@@ -21,6 +22,7 @@ use crate::{
         kind,
     },
     settings::config_key,
+    wellknown::wireguard,
 };
 
 /// The exit code when problems are listed. 1 means an error, and 2 wrong arguments.
@@ -65,7 +67,21 @@ pub async fn run(args: StatusArgs, cluster: &ClusterArgs) -> Result<ExitCode, Er
             if snapshot.nodes.is_empty() && snapshot.leases.is_empty() {
                 return Err(format!("there is no node named {key}; `kubectl get nodes` lists them").into());
             }
-            Report::of_node(snapshot, key)
+            let has_paths = snapshot
+                .nodes
+                .iter()
+                .any(|node| node.view.has_agent_condition && wireguard::is_announced_in(&node.view.annotations));
+            let mut report = Report::of_node(snapshot, key.clone());
+            if has_paths {
+                match paths::ask(cluster, &key).await {
+                    Ok(paths) => {
+                        report.problems.extend(problems::of_paths(&key.name, &paths));
+                        report.paths = Some(paths);
+                    }
+                    Err(cause) => report.paths_unknown = Some(cause),
+                }
+            }
+            report
         }
     };
     let wants_colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());

@@ -23,6 +23,7 @@ use crate::{
         kind::{self, Kind},
         view::Custom,
     },
+    wellknown::path_report::{PathReport, PeerPath},
 };
 
 /// The condition types that are a problem when they are true.
@@ -143,4 +144,14 @@ fn of_node_condition(node: &Node, type_: &str, healthy_status: &str) -> Option<P
     let [reason, message] = [&condition.reason, &condition.message].map(|text| text.as_deref().unwrap_or_default());
     let since = condition.last_transition_time.as_ref().map(|time| time.0);
     Some(Problem::new(&kind::NODE.name, &node.view.name, reason, message).since(since))
+}
+
+/// The peers to which a node has traffic and no path. `Connected` shows those only if it happens to probe them.
+pub fn of_paths(node: &str, paths: &PathReport) -> Vec<Problem> {
+    let unreached = paths.peers.iter().filter(|peer| peer.path == "none" && peer.reason != "Searching");
+    let problem = |peer: &PeerPath| {
+        let message = format!("It has no path to {}. {}", peer.name, peer.message);
+        Problem::new(&kind::NODE.name, node, &peer.reason, &message)
+    };
+    unreached.map(problem).collect()
 }

@@ -18,6 +18,7 @@ use crate::{
         selector::Selector,
         view::{self, Custom},
     },
+    wellknown::path_report::PathReport,
 };
 
 /// The objects that the report is built from.
@@ -52,6 +53,12 @@ pub struct Report {
     pub providers: Vec<Row<Provider>>,
     pub bindings: Vec<Row<Binding>>,
     pub edge_syncs: Vec<Row<EdgeSync>>,
+    /// In a report on one node that runs the backend wireguard, how its agent reaches other nodes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub paths: Option<PathReport>,
+    /// Why such a report lacks `paths`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub paths_unknown: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -144,6 +151,8 @@ impl Report {
             node: None,
             tenant: None,
             edge_copy: None,
+            paths: None,
+            paths_unknown: None,
             problems: problems.into_iter().flatten().collect(),
             leader: snapshot.leader.clone(),
             agents: snapshot.config.as_ref().and_then(|config| config.status.agents),

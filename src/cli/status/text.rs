@@ -3,7 +3,10 @@
 use std::fmt::Display;
 
 use super::report::{Report, Row};
-use crate::api::PoolUsage;
+use crate::{
+    api::PoolUsage,
+    wellknown::path_report::{PathReport, PeerPath},
+};
 
 /// The limit for each table. Rows that are not ready come first, so they are the last to be cut off.
 const MAX_ROWS: usize = 20;
@@ -36,6 +39,31 @@ impl Page {
     fn heading(&mut self, text: &str) {
         self.text.push('\n');
         self.line(0, Some(BOLD), text);
+    }
+
+    fn paths(&mut self, report: &PathReport) {
+        self.heading("Paths to other nodes");
+        self.line(2, None, &report.nat);
+        if !report.relays.is_empty() {
+            self.line(2, None, &format!("Other nodes can reach it through {}.", report.relays.join(" and ")));
+        }
+        if !report.hub.is_empty() {
+            self.line(2, None, &report.hub);
+        }
+        let width = |cell: fn(&PeerPath) -> &str| report.peers.iter().map(|peer| cell(peer).len()).max().unwrap_or(0);
+        let (name_width, via_width) = (width(|peer| &peer.name), width(|peer| &peer.via));
+        for PeerPath { name, path, via, reason, message, round_trip_micros } in &report.peers {
+            let time = round_trip_micros.map(|micros| format!("{:.1} ms", f64::from(micros) / 1000.0));
+            let (time, label) = (time.unwrap_or_default(), if path == "lan" { "LAN" } else { path });
+            let text = format!("{name:name_width$}  {label:7}  {via:via_width$}  {time:>8}  {reason}: {message}");
+            self.line(2, (path == "none").then_some(RED), &text);
+        }
+        if report.unlisted > 0 {
+            self.line(2, None, &format!("and {} more, on paths that are no worse", report.unlisted));
+        }
+        if report.idle > 0 {
+            self.line(2, None, &format!("Peers that have had no recent traffic, and so need no path: {}", report.idle));
+        }
     }
 
     fn table<Details, const N: usize>(
@@ -115,6 +143,12 @@ pub fn render(report: &Report, has_colour: bool) -> String {
             joined(&lease.connection),
         ]
     });
+    if let Some(paths) = &report.paths {
+        page.paths(paths);
+    } else if let Some(cause) = &report.paths_unknown {
+        page.heading("Paths to other nodes");
+        page.line(2, None, &format!("Unknown. {cause}"));
+    }
     page.table("DNS providers", &report.providers, |provider| [joined(&provider.r#type), joined(&provider.zones)]);
     page.table("DNS bindings", &report.bindings, |binding| match (&report.node, &binding.records[..]) {
         (None, _) => [joined(&binding.names)],

@@ -2,14 +2,12 @@
 
 mod edge_node;
 pub mod edge_sync;
-mod hub_trust;
 mod tolerations;
 
 use std::sync::Arc;
 
 use edge_node::EdgeNodeReconciler;
 use edge_sync::EdgeSyncReconciler;
-use hub_trust::HubTrustReconciler;
 use tolerations::TolerationsReconciler;
 
 use super::{
@@ -19,20 +17,11 @@ use super::{
 };
 use crate::{controller, k8s::cache::Cache};
 
-/// Runs even with no EdgeSync, so that a node can trust the hub before the node is selected.
-pub async fn run_hub_trust(hub: &Arc<Hub>) {
-    let run_term = |writer| async move {
-        let hub_trust = HubTrustReconciler::new(hub.clone(), writer).await;
-        controller::run(&hub_trust, &hub.operator.metrics).await;
-    };
-    hub.operator.while_leader(run_term).await;
-}
-
 /// Starts with the first EdgeSync or the first connection to the hub, since a refused node gets the condition too.
 pub async fn run_edge_node(hub: &Arc<Hub>, outages: &Arc<Outages>) {
     let help = "1 for each edge node whose MoorlineEdgeSynced is not True, as the leader sees it";
     let gauges = &hub.operator.metrics.register("edge_node_out_of_sync", help, OutOfSyncGauges::default());
-    hub.wait_until_active().await;
+    hub.server.wait_until_active().await;
     tokio::join!(hub.nodes().all.synced(), hub.nodes().conditions.synced());
     let run_term = |writer| async move {
         let edge_node = EdgeNodeReconciler::new(hub.clone(), outages.clone(), gauges.clone(), writer);

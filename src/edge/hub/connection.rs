@@ -1,26 +1,24 @@
 //! Authenticates a new connection before any costly work is done for it, then serves it as a node or as a replica.
 
-use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
 use k8s_openapi::jiff::Timestamp;
-use tokio::{io::AsyncWriteExt, net::TcpStream, time::timeout};
+use tokio::{
+    io::AsyncWriteExt,
+    time::{timeout, timeout_at},
+};
 
 use super::{
-    Hub,
-    identity::Identity,
-    replicas,
+    Hub, replicas,
     session::{self, SessionEnd},
 };
 use crate::{
-    daemon::accept::Unauthenticated,
-    edge::{
-        protocol::{AcceptedStream, Cause, GREETING_DEADLINE, Hello, Refusal, ToNode, VERSION, frame},
-        tls,
-    },
+    edge::protocol::{AcceptedStream, Cause, Hello, Refusal, ToNode, VERSION, frame},
+    hub::{Connection, identity::Identity, tls},
 };
 
 const MAX_SESSION_AGE: Duration = Duration::from_secs(30 * 86_400);
-/// Shorter than [`GREETING_DEADLINE`], so that there is time to tell the node why it is refused.
+/// Shorter than the connection's deadline, so that there is time to tell the node why it is refused.
 const TOKEN_REVIEW_TIMEOUT: Duration = Duration::from_secs(7);
 const SEND_REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -34,11 +32,10 @@ enum Credential {
     Token,
 }
 
-/// `unauthenticated` counts the connection against the listener's limit of unauthenticated ones, until it is dropped.
-pub async fn serve(hub: Arc<Hub>, stream: TcpStream, peer: SocketAddr, unauthenticated: Unauthenticated) {
-    hub.is_active.send_if_modified(|is_active| !std::mem::replace(is_active, true));
-    let Ok(Some((mut stream, client))) = timeout(GREETING_DEADLINE, Box::pin(handshake(&hub, stream))).await else {
-        hub.metrics.refusals.inc();
+pub async fn serve(hub: Arc<Hub>, connection: Connection) {
+    let Connection { mut stream, peer, identity, deadline, unauthenticated } = connection;
+    let Ok(Some(client)) = timeout_at(deadline, Box::pin(read_hello(&hub, &identity, &mut stream))).await else {
+        hub.server.refusals.inc();
         return;
     };
     if client.is_ok() {
@@ -62,7 +59,7 @@ pub async fn serve(hub: Arc<Hub>, stream: TcpStream, peer: SocketAddr, unauthent
             }
         }
     };
-    hub.metrics.refusals.inc();
+    hub.server.refusals.inc();
     tracing::debug!(%peer, reason = refusal.message, "refused a connection");
     let send_refusal = async {
         frame::send(&mut stream, &ToNode { refusal: Some(refusal), ..ToNode::default() }).await?;
@@ -99,13 +96,10 @@ fn cause_of(end: &SessionEnd, hello: &Hello) -> Cause {
 }
 
 /// `None` if the client did not get as far as a valid Hello.
-async fn handshake(hub: &Hub, stream: TcpStream) -> Option<(AcceptedStream, Result<Client, Refusal>)> {
-    let identity = hub.identity.subscribe().wait_for(Option::is_some).await.ok()?.clone()?;
-    let mut stream = identity.acceptor.accept(stream).await.ok()?;
-    let hello: Hello = frame::receive(&mut stream, frame::MAX_HELLO_BYTES).await.ok()?;
+async fn read_hello(hub: &Hub, identity: &Identity, stream: &mut AcceptedStream) -> Option<Result<Client, Refusal>> {
+    let hello: Hello = frame::receive(stream, frame::MAX_HELLO_BYTES).await.ok()?;
     let certified = stream.get_ref().1.peer_certificates().and_then(<[_]>::first).and_then(tls::node_in);
-    let client = authenticate(hub, &identity, hello, certified).await;
-    Some((stream, client))
+    Some(authenticate(hub, identity, hello, certified).await)
 }
 
 /// `certified` is the node that the client certificate names, and the second at which the certificate expires.

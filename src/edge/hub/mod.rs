@@ -16,7 +16,6 @@ mod disk_space;
 mod extra;
 mod graph;
 mod graph_builder;
-pub mod identity;
 mod needed;
 mod nodes;
 mod origin_state;
@@ -31,16 +30,13 @@ mod token_review;
 
 use std::{
     collections::BTreeMap,
-    net::SocketAddr,
     sync::{Arc, OnceLock},
-    time::Duration,
 };
 
 use deleted_syncs::DeletedSyncs;
 pub use graph::CacheState;
 use graph::Graph;
 pub use graph_builder::GraphBuilder;
-use identity::Identity;
 use nodes::NodeCaches;
 pub use nodes::SyncedCondition;
 pub use origin_state::OriginState;
@@ -52,20 +48,15 @@ use prometheus_client::metrics::{
 };
 use readiness::Readiness;
 pub use registry::SessionRegistry;
-use tokio::{
-    net::TcpListener,
-    sync::{Notify, Semaphore, watch},
-};
+use tokio::sync::{Notify, Semaphore, watch};
 
 use super::budget::Budget;
 use crate::{
-    daemon::accept::{Limits, accept},
+    hub::{HubServer, Service},
     k8s::{cache::Cache, view},
     operator::Operator,
 };
 
-/// The grace period lets a node on a satellite link finish its handshake.
-const LIMITS: Limits = Limits { connections: 16_384, unauthenticated: 1024, grace: Duration::from_secs(3) };
 /// Limits the large frames of all sessions together, since one large object may go to thousands of nodes at once.
 const MAX_BUFFERED_FRAME_BYTES: usize = 64 << 20;
 
@@ -79,11 +70,7 @@ pub struct Hub {
     pub sessions: SessionRegistry,
     /// The `Ready` condition of each EdgeSync, which the EdgeSync controller copies into the status.
     pub readiness: watch::Sender<BTreeMap<Name, Readiness>>,
-    pub identity: watch::Sender<Option<Arc<Identity>>>,
-    /// Set by the first EdgeSync or the first connection. Until then the hub does not even watch its own Secret.
-    pub is_active: watch::Sender<bool>,
-    /// Where other replicas reach this one.
-    pub address: Option<SocketAddr>,
+    pub server: Arc<HubServer>,
     nodes: OnceLock<NodeCaches>,
     deleted_syncs: OnceLock<DeletedSyncs>,
     missing_since: restore::MissingSince,
@@ -98,17 +85,15 @@ pub struct Hub {
 struct HubMetrics {
     sessions: Gauge,
     sent_bytes: Counter,
-    refusals: Counter,
     lag: Histogram,
 }
 
 impl Hub {
-    pub fn new(operator: Operator, syncs: Cache<view::EdgeSync>, listener: &TcpListener) -> Self {
+    pub fn new(operator: Operator, syncs: Cache<view::EdgeSync>, server: Arc<HubServer>) -> Self {
         let registry = &operator.metrics;
         let metrics = HubMetrics {
             sessions: registry.register("hub_sessions", "Nodes connected to this replica", Gauge::default()),
             sent_bytes: registry.register("hub_sent_bytes", "Bytes sent to nodes, before TLS", Counter::default()),
-            refusals: registry.register("hub_refusals", "Connections that were turned away", Counter::default()),
             lag: registry.register(
                 "hub_lag_seconds",
                 "From sending changes to a node until it has stored them",
@@ -121,9 +106,7 @@ impl Hub {
             graph: Mutex::default(),
             sessions: SessionRegistry::default(),
             readiness: watch::Sender::default(),
-            identity: watch::Sender::default(),
-            is_active: watch::Sender::default(),
-            address: listener.local_addr().ok().map(replicas::advertised_address),
+            server,
             nodes: OnceLock::new(),
             deleted_syncs: OnceLock::new(),
             missing_since: Default::default(),
@@ -150,16 +133,9 @@ impl Hub {
         !self.operator.settings.borrow().edge.hub_urls.is_empty()
     }
 
-    pub async fn wait_until_active(&self) {
-        let _ = self.is_active.subscribe().wait_for(|is_active| *is_active).await;
-    }
-
-    pub async fn serve(self: Arc<Self>, listener: TcpListener) {
-        let serve_connection = |stream, peer, permit| connection::serve(self.clone(), stream, peer, permit);
-        tokio::select! {
-            () = accept(listener, LIMITS, serve_connection) => {}
-            () = identity::keep_current(&self) => {}
-        }
+    pub fn start_serving(self: &Arc<Self>) {
+        let hub = self.clone();
+        self.server.handle(Service::EdgeSync, move |connection| connection::serve(hub.clone(), connection));
     }
 
     pub async fn report_to_leader(&self) {

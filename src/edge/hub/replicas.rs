@@ -1,16 +1,13 @@
 //! Each replica reports its sessions over a connection to the leader's hub. So sessions cause no write to the
 //! cluster, and a dead replica's sessions disappear with its connection.
 
-use std::{
-    convert::Infallible,
-    net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs, UdpSocket},
-    time::Duration,
-};
+use std::{convert::Infallible, time::Duration};
 
-use super::{Hub, identity::Identity, registry::SessionRegistry};
+use super::{Hub, registry::SessionRegistry};
 use crate::{
     daemon::health::Problem,
     edge::protocol::{self, AcceptedStream, HEARTBEAT, Hello, ToHub, ToNode, VERSION, frame},
+    hub::identity::Identity,
     settings::HubUrl,
     util::{dialer::Dialer, error::Error, jitter::jittered},
 };
@@ -19,22 +16,6 @@ const MIN_REPORT_INTERVAL: Duration = Duration::from_millis(500);
 const REDIAL_DELAY: Duration = Duration::from_secs(2);
 /// A few failures are normal during a change of leader.
 const FAILURES_PER_WARNING: u64 = 16;
-
-/// The address at which other replicas reach a listener.
-pub fn advertised_address(listener: SocketAddr) -> SocketAddr {
-    if !listener.ip().is_unspecified() {
-        return listener;
-    }
-    SocketAddr::new(pod_ip().unwrap_or(Ipv4Addr::LOCALHOST.into()), listener.port())
-}
-
-fn pod_ip() -> Option<IpAddr> {
-    // Connecting a UDP socket sends nothing. It only picks the source address that leads into the cluster.
-    let api_server = (std::env::var("KUBERNETES_SERVICE_HOST").ok()?, 443).to_socket_addrs().ok()?.next()?;
-    let socket = UdpSocket::bind(if api_server.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).ok()?;
-    socket.connect(api_server).ok()?;
-    Some(socket.local_addr().ok()?.ip())
-}
 
 /// The leader's side.
 pub async fn receive_reports(hub: &Hub, stream: &mut AcceptedStream) {
@@ -52,13 +33,12 @@ pub async fn receive_reports(hub: &Hub, stream: &mut AcceptedStream) {
 
 /// The other replicas' side. The leader's address is part of the identity, so a new identity starts it over.
 pub async fn report_to_leader(hub: &Hub) {
-    let (mut identities, mut problem) = (hub.identity.subscribe(), hub.operator.health.problem());
-    let own_address = hub.address.and_then(|address| address.to_string().parse().ok());
+    let (mut identities, mut problem) = (hub.server.identity.subscribe(), hub.operator.health.problem());
     loop {
         let identity = identities.borrow_and_update().clone();
         let report = async {
             match identity.as_deref() {
-                Some(identity @ Identity { leader: Some(leader), .. }) if identity.leader != own_address => {
+                Some(identity) if let Some(leader) = hub.server.leader_elsewhere(identity) => {
                     report_with_retries(&hub.sessions, identity, leader, &mut problem).await;
                 }
                 _ => std::future::pending().await,

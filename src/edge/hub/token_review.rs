@@ -6,7 +6,7 @@ use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec, UserInf
 use tokio::sync::Semaphore;
 
 use crate::{
-    edge::tls,
+    hub::tls,
     k8s::{cluster::Cluster, error::ApiError, kind::Kind, request::ApiRequest},
     util::jitter::jittered,
 };

@@ -1,26 +1,14 @@
-//! Connects to a hub.
+//! Starts a session with a hub.
 
-use std::sync::Arc;
-
-use rustls::{
-    ClientConfig,
-    pki_types::{CertificateDer, PrivateKeyDer, ServerName},
-};
-use tokio_rustls::{TlsConnector, client::TlsStream};
-
-use super::{GREETING_DEADLINE, HUB_NAME, Hello, frame};
+use super::{Hello, frame};
 use crate::{
-    edge::tls,
-    settings::HubUrl,
-    util::{
-        dialer::{Dialer, Socket},
-        error::Error,
-        tls::{client_identity, provider},
+    hub::{
+        GREETING_DEADLINE, Service,
+        dial::{ClientCertificate, HubStream, connect},
     },
+    settings::HubUrl,
+    util::{dialer::Dialer, error::Error},
 };
-
-pub type ClientCertificate = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
-pub type HubStream = TlsStream<Socket>;
 
 /// Connects to a hub, verifies it against `authorities`, and sends `hello`.
 pub async fn dial(
@@ -30,17 +18,8 @@ pub async fn dial(
     certificate: Option<ClientCertificate>,
     hello: &Hello,
 ) -> Result<HubStream, Error> {
-    let config = ClientConfig::builder_with_provider(provider())
-        .with_protocol_versions(&[&rustls::version::TLS13])?
-        .with_root_certificates(tls::roots(authorities));
-    let config = match certificate {
-        Some((chain, key)) => config.with_client_cert_resolver(client_identity(chain, key)?),
-        None => config.with_no_client_auth(),
-    };
-    let (name, destination) = (ServerName::try_from(HUB_NAME)?, url.to_string().parse()?);
     let greet = async {
-        let stream = dialer.clone().connect(destination).await?;
-        let mut stream = TlsConnector::from(Arc::new(config)).connect(name, stream).await?;
+        let mut stream = connect(dialer, url, authorities, certificate, Service::EdgeSync).await?;
         frame::send(&mut stream, hello).await?;
         Ok(stream)
     };

@@ -23,22 +23,19 @@ mod tests;
 use std::{collections::BTreeMap, time::Duration};
 
 pub use delta::Delta;
-pub use dial::{ClientCertificate, HubStream, dial};
+pub use dial::dial;
 use prost::{Enumeration, Message};
-use serde::{Deserialize, Serialize};
 
-/// The hub's end of a connection. The dialling end is a [`HubStream`].
-pub type AcceptedStream = tokio_rustls::server::TlsStream<tokio::net::TcpStream>;
+pub use crate::{
+    hub::{AcceptedStream, dial::HubStream},
+    wellknown::hub::Trust,
+};
 
 pub const VERSION: u32 = 1;
 /// Counts the compatible additions to [`VERSION`]. Each side uses one only if its peer's revision has it too. The first
 /// release sends 0.
 pub const REVISION: u32 = 1;
-/// The name in the hub's certificate, whatever address it is reached at.
-pub const HUB_NAME: &str = "hub.moorline.internal";
 pub const HEARTBEAT: Duration = Duration::from_secs(8);
-/// The timeout for dialling, the TLS handshake and the Hello together.
-pub const GREETING_DEADLINE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Hello {
@@ -201,26 +198,4 @@ pub struct Change {
     pub json: Vec<u8>,
     #[prost(message, optional, tag = "3")]
     pub delta: Option<Delta>,
-}
-
-/// The hub's addresses, and the CAs by which a node verifies the hub.
-#[derive(Clone, PartialEq, Message, Serialize, Deserialize)]
-pub struct Trust {
-    /// In PEM.
-    #[prost(string, tag = "1")]
-    pub authorities: String,
-    #[prost(string, repeated, tag = "2")]
-    pub urls: Vec<String>,
-}
-
-impl Trust {
-    /// The data of the ConfigMap that publishes this.
-    pub fn to_data(&self) -> BTreeMap<String, String> {
-        [("ca.crt".into(), self.authorities.clone()), ("hubURLs".into(), self.urls.join("\n"))].into()
-    }
-
-    pub fn from_data(data: &BTreeMap<String, String>) -> Option<Self> {
-        let urls = data.get("hubURLs").into_iter().flat_map(|urls| urls.split_whitespace()).map(String::from).collect();
-        Some(Self { authorities: data.get("ca.crt")?.clone(), urls })
-    }
 }

@@ -11,7 +11,7 @@ use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
 
 use crate::{
-    api::{MoorlineConfigStatus, reasons::config::ConfigReason},
+    api::{Backend, MoorlineConfigStatus, reasons::config::ConfigReason},
     controller::{
         Action, Queue, ReconcileError, Reconciler, Watch,
         conditions::{self, ConditionUpdate, READY},
@@ -19,7 +19,7 @@ use crate::{
     },
     install::{
         EnabledComponents, missing_config,
-        owned::{DesiredObjects, EnsureOutcome, OwnedObjects, service},
+        owned::{DesiredAgents, DesiredObjects, EnsureOutcome, OwnedObjects, service},
         repeated_error::RepeatedError,
         settings_check::{self, ClusterFacts, FactSource},
         uninstall::signal,
@@ -31,7 +31,7 @@ use crate::{
         view::MoorlineConfig,
     },
     operator::Operator,
-    settings::{LiveSettings, Resolved, Settings, config_key},
+    settings::{LiveSettings, Resolved, Settings, allows_disruption, config_key},
 };
 
 const CRD_RECHECK: Duration = Duration::from_secs(1);
@@ -82,7 +82,7 @@ impl Reconciler for MoorlineConfigReconciler<'_> {
         let owner = if was_deleted_with_crd { None } else { Some(config.meta.identity(&kind::MOORLINE_CONFIG)) };
 
         let resolved = self.live.resolve(&config);
-        let facts = self.gather_facts(&resolved.settings).await;
+        let facts = self.gather_facts(&config, &resolved.settings).await;
         let plan = plan(&config, resolved, &self.live.flags, self.components, &facts);
 
         let outcome = match &plan.desired {
@@ -130,8 +130,11 @@ impl<'a> MoorlineConfigReconciler<'a> {
     }
 
     /// Subscribes to Nodes and SubnetPools only for as long as a setting depends on them.
-    async fn gather_facts(&self, settings: &Settings) -> ClusterFacts {
-        if !self.components.subnets || !settings_check::depends_on_nodes(&settings.network) {
+    async fn gather_facts(&self, config: &MoorlineConfig, settings: &Settings) -> ClusterFacts {
+        let network = &settings.network;
+        let needs_facts = settings_check::depends_on_nodes(network)
+            || settings_check::may_change_encryption(effective_backend(config), network.backend);
+        if !self.components.subnets || !needs_facts {
             *self.fact_source.lock() = None;
             return ClusterFacts::default();
         }
@@ -193,13 +196,27 @@ fn plan(
         None => flags.network.clone(),
     };
     let outage = settings_check::prevent_outage(&mut settings.network, &previous, facts);
+    let requested_backend = settings.network.backend;
+    let held_back = settings_check::prevent_clear_text(
+        &mut settings.network,
+        &previous,
+        effective_backend(config),
+        allows_disruption(config),
+        facts,
+    );
     let uninstalled = signal::acknowledgement(config);
 
     let is_active = uninstalled.is_none() && !config.meta.deleting;
     let desired = is_active.then(|| DesiredObjects {
         dns_service: components.dns_port.map(|port| service::dns(settings.dns.service_type, port)),
-        hub_service: components.hub_port.map(|port| service::hub(settings.edge.service_type, port)),
-        agents: settings.network.agent.clone(),
+        hub_service: components
+            .runs_hub(&settings)
+            .then(|| service::hub(settings.edge.service_type, components.hub_port)),
+        agents: DesiredAgents {
+            settings: settings.network.agent.clone(),
+            // The agents must have the device before they can announce that they are able to switch.
+            needs_tun: [requested_backend, settings.network.backend].contains(&Backend::Wireguard),
+        },
     });
     let default_ready = if is_active && settings.network.agent.enabled && !components.subnets {
         let message =
@@ -210,7 +227,11 @@ fn plan(
     } else {
         ConditionUpdate::new_true(ConfigReason::Applied, "Every setting is in effect.")
     };
-    Plan { settings, desired, spec_problem: uninstalled.or(problem).or(outage), default_ready }
+    Plan { settings, desired, spec_problem: uninstalled.or(problem).or(outage).or(held_back), default_ready }
+}
+
+fn effective_backend(config: &MoorlineConfig) -> Option<Backend> {
+    config.status.effective.as_ref()?.network.as_ref()?.backend
 }
 
 impl Plan {
@@ -251,8 +272,8 @@ mod tests {
     use super::*;
     use crate::{k8s::view::Meta, settings::resolve};
 
-    const ALL: EnabledComponents = EnabledComponents { subnets: true, dns_port: Some(53), hub_port: Some(443) };
-    const DNS_ONLY: EnabledComponents = EnabledComponents { subnets: false, hub_port: None, ..ALL };
+    const ALL: EnabledComponents = EnabledComponents { subnets: true, dns_port: Some(53), edge: true, hub_port: 443 };
+    const DNS_ONLY: EnabledComponents = EnabledComponents { subnets: false, edge: false, ..ALL };
 
     fn config(spec: &str) -> MoorlineConfig {
         MoorlineConfig {

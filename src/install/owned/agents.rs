@@ -10,6 +10,7 @@ use k8s_openapi::api::{
 use parking_lot::Mutex;
 
 use super::{
+    DesiredAgents,
     agent_health::{self, FailingPod},
     daemon_set,
     object::{EnsureResult, OwnedObject, ROLLOUT_DELAY},
@@ -27,7 +28,7 @@ use crate::{
         owner::Identity,
     },
     operator::Operator,
-    settings::{AgentSettings, config_key},
+    settings::config_key,
 };
 
 pub struct AgentObjects<'a> {
@@ -65,7 +66,7 @@ impl<'a> AgentObjects<'a> {
         &self,
         writer: &Writer,
         owner: Option<Identity<'_>>,
-        settings: &AgentSettings,
+        DesiredAgents { settings, needs_tun }: &DesiredAgents,
         counts: &mut Option<AgentCounts>,
     ) -> EnsureResult {
         let policy_problem = self.ensure_policy(writer, owner, settings.enabled).await?;
@@ -81,7 +82,7 @@ impl<'a> AgentObjects<'a> {
             let message = "The operator does not run in a pod whose image the agents could use. Set --agent-image.";
             return Ok(Some(ConditionUpdate::new_false(ConfigReason::NoAgentImage, message)));
         };
-        let desired = daemon_set::desired(settings, &image);
+        let desired = daemon_set::desired(settings, &image, *needs_tun);
         if let Some(problem) = self.daemon_set.ensure(writer, owner, Some(&desired)).await? {
             return Ok(Some(problem));
         }

@@ -19,13 +19,14 @@ use super::object::Ownable;
 use crate::{
     install::{AGENT, pod},
     settings::AgentSettings,
+    wellknown::wireguard::TUN_DEVICE,
 };
 
 const METRICS_PORT: i32 = 10481;
 const SYSCTL_MOUNT: &str = "/host/proc-sys-net";
 const RESTARTED_AT: &str = "kubectl.kubernetes.io/restartedAt";
 
-pub fn desired(settings: &AgentSettings, image: &str) -> DaemonSet {
+pub fn desired(settings: &AgentSettings, image: &str, needs_tun: bool) -> DaemonSet {
     let directory = Some("DirectoryOrCreate");
     // Each entry is a volume's name, its path on the host, its path in the pod and its hostPath type.
     let (volumes, mounts) = [
@@ -38,6 +39,7 @@ pub fn desired(settings: &AgentSettings, image: &str) -> DaemonSet {
         ("sysctls", "/proc/sys/net", SYSCTL_MOUNT, None),
     ]
     .into_iter()
+    .chain(needs_tun.then_some(("tun", TUN_DEVICE, TUN_DEVICE, Some("CharDevice"))))
     .map(|(name, on_host, in_pod, type_)| {
         let host_path = Some(HostPathVolumeSource { path: on_host.into(), type_: type_.map(String::from) });
         let mount = VolumeMount { name: name.into(), mount_path: in_pod.into(), ..VolumeMount::default() };
@@ -68,7 +70,8 @@ pub fn desired(settings: &AgentSettings, image: &str) -> DaemonSet {
         volumes: Some(volumes),
         ..pod::spec(container)
     };
-    // Stopping an agent drops no packets, and offline nodes count as unavailable, so a low limit would stall a rollout.
+    // Replacing an agent breaks no connection, and offline nodes count as unavailable, so a low limit would stall a
+    // rollout.
     let rolling = RollingUpdateDaemonSet { max_unavailable: Some(IntOrString::String("25%".into())), max_surge: None };
     DaemonSet {
         metadata: ObjectMeta { labels: Some(pod::labels("agent")), ..ObjectMeta::default() },

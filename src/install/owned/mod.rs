@@ -25,7 +25,13 @@ use crate::{
 pub struct DesiredObjects {
     pub dns_service: Option<Service>,
     pub hub_service: Option<Service>,
-    pub agents: AgentSettings,
+    pub agents: DesiredAgents,
+}
+
+pub struct DesiredAgents {
+    pub settings: AgentSettings,
+    /// Their pods get `/dev/net/tun`, which only the backend wireguard needs.
+    pub needs_tun: bool,
 }
 
 /// The state of the owned objects after [`OwnedObjects::ensure`].

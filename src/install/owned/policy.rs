@@ -12,7 +12,7 @@ use serde::Serialize;
 use super::object::Ownable;
 use crate::{
     install::AGENT,
-    wellknown::{agent_report, flannel},
+    wellknown::{agent_report, flannel, path_report},
 };
 
 /// A CEL expression that is true if, in the map at `path`, only keys that satisfy `may_change` have changed.
@@ -34,7 +34,12 @@ pub fn policy(namespace: &str) -> ValidatingAdmissionPolicy {
         only_changes("metadata", "key in ['annotations', 'managedFields']"),
         only_changes(
             "metadata.?annotations",
-            &format!("key.startsWith('{}') || key == '{}'", flannel::PREFIX, agent_report::ANNOTATION),
+            &format!(
+                "key.startsWith('{}') || key in ['{}', '{}']",
+                flannel::PREFIX,
+                agent_report::ANNOTATION,
+                path_report::ANNOTATION
+            ),
         ),
         only_changes("spec", "false"),
         only_changes("status", "key == 'conditions'"),
@@ -78,7 +83,7 @@ pub fn policy(namespace: &str) -> ValidatingAdmissionPolicy {
             validation("request.operation == 'UPDATE'".into(), "an agent may not create or delete objects"),
             validation(
                 only_for("nodes", &node_checks),
-                "an agent may change only its own Node's flannel annotations, agent report and NetworkUnavailable",
+                "an agent may change only its own Node's flannel annotations, reports and NetworkUnavailable",
             ),
             validation(
                 only_for("leases", &claim_checks),

@@ -1,7 +1,7 @@
 //! The permissions of the agents, and those that the operator needs to run them.
 
 use super::{Grant, Grantee, OWN, READ, named_rule, rule};
-use crate::{install::AGENT, k8s::kind::GROUP};
+use crate::{install::AGENT, k8s::kind::GROUP, wellknown::hub::TRUST_CONFIG_MAP};
 
 pub fn grants() -> Vec<Grant> {
     vec![
@@ -13,7 +13,10 @@ pub fn grants() -> Vec<Grant> {
                 rule("", &["nodes"], READ),
                 rule("", &["nodes/status"], &["patch"]),
             ],
-            in_own_namespace: vec![rule("coordination.k8s.io", &["leases"], &["patch"])],
+            in_own_namespace: vec![
+                rule("coordination.k8s.io", &["leases"], &["patch"]),
+                named_rule("", "configmaps", &[TRUST_CONFIG_MAP], READ),
+            ],
         },
         agent_manager(),
     ]

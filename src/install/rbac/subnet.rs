@@ -1,7 +1,10 @@
 //! The permissions of the subnet component.
 
-use super::{Grant, Grantee, READ, rule};
-use crate::k8s::kind::GROUP;
+use super::{Grant, Grantee, READ, named_rule, rule};
+use crate::{
+    k8s::kind::GROUP,
+    wellknown::hub::{CA_SECRET, TRUST_CONFIG_MAP},
+};
 
 pub fn grants() -> Vec<Grant> {
     let manage = &["get", "list", "watch", "create", "patch", "delete"];
@@ -15,6 +18,12 @@ pub fn grants() -> Vec<Grant> {
             rule("", &["nodes"], &["get", "list", "watch", "patch"]),
             rule("networking.k8s.io", &["servicecidrs"], READ),
         ],
-        in_own_namespace: vec![rule("coordination.k8s.io", &["leases"], manage)],
+        in_own_namespace: vec![
+            rule("coordination.k8s.io", &["leases"], manage),
+            // The relay needs the hub's CA, whether or not the edge component runs.
+            rule("", &["configmaps", "secrets"], &["create"]),
+            named_rule("", "configmaps", &[TRUST_CONFIG_MAP], &["list", "watch", "update"]),
+            named_rule("", "secrets", &[CA_SECRET], &["get", "list", "watch", "patch"]),
+        ],
     }]
 }

@@ -65,5 +65,7 @@ impl FactSource {
 
 /// The fields of a Node that the checks read.
 fn checked_fields(node: &Node) -> impl PartialEq {
-    (&node.pod_cidrs, node.agent_report.as_ref().map(|report| (&report.interfaces, report.has_iface_flag)))
+    let report = node.agent_report.as_ref().map(|report| (&report.interfaces, report.has_iface_flag, report.wireguard));
+    let backend = node.annotations.get(crate::wellknown::flannel::BACKEND_TYPE);
+    (&node.pod_cidrs, report, backend, node.has_agent_condition, node.ready)
 }

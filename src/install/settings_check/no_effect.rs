@@ -16,6 +16,7 @@ pub fn find_ineffective(
 ) -> Option<String> {
     let (network, agent) = (&settings.network, &settings.network.agent);
     let is_host_gw = network.backend == Backend::HostGw;
+    let is_wireguard = network.backend == Backend::Wireguard;
     // Agents that run outside the DaemonSet read `iface` and `ifaces` too, so those always have an effect.
     let daemon_set_settings = |agent: &AgentSettings| AgentSettings {
         enabled: false,
@@ -37,7 +38,7 @@ pub fn find_ineffective(
             "spec.dns has no effect, since the operator runs without dns. Add that to its --controllers.",
         ),
         (
-            components.hub_port.is_none() && settings.edge != flags.edge,
+            !components.runs_hub(settings) && settings.edge != flags.edge,
             "spec.edge has no effect, since the operator runs without edge. Add that to its --controllers.",
         ),
         (
@@ -47,6 +48,20 @@ pub fn find_ineffective(
         (
             is_host_gw && network.direct_routing,
             "network.directRouting has no effect with the backend host-gw, which has no tunnel. Remove it.",
+        ),
+        (
+            is_wireguard && network.direct_routing,
+            "network.directRouting has no effect with the backend wireguard. Remove it, or set \
+             network.wireguard.directRouting if traffic between nodes on one link may go unencrypted.",
+        ),
+        (
+            is_wireguard && (network.vni, network.port) != (flags.network.vni, flags.network.port),
+            "network.vni and network.port have no effect with the backend wireguard, whose port is \
+             network.wireguard.port. Remove them.",
+        ),
+        (
+            !is_wireguard && network.wireguard != flags.network.wireguard,
+            "network.wireguard has no effect unless network.backend is wireguard. Set that, or remove it.",
         ),
         (
             !network.masquerade && !network.non_masquerade_cidrs.is_empty(),

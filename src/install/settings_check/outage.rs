@@ -108,6 +108,7 @@ fn no_usable_interface(settings: &NetworkSettings, facts: &ClusterFacts) -> Opti
         let matching = matching_interfaces(&report.interfaces, iface, &patterns);
         match uplink_addresses(settings, node, &matching) {
             // Nodes behind NAT may well have equal addresses.
+            Ok(_) if settings.backend == Backend::Wireguard => return None,
             Ok(_) if node.annotations.keys().any(|key| flannel::is_address_overwrite(key)) => return None,
             Ok(addresses) => nodes_by_addresses.entry(addresses).or_default().push(node),
             // A usable interface may be among those that the truncated report leaves out.
@@ -151,7 +152,8 @@ fn uplink_addresses(settings: &NetworkSettings, node: &Node, matching: &[&Interf
     let mut addresses = Vec::new();
     for subnet in &node.pod_cidrs {
         let is_ipv6 = subnet.addr().is_ipv6();
-        let of_family = |address: &IpAddr| address.is_ipv6() == is_ipv6;
+        // WireGuard carries both families over either.
+        let of_family = |address: &IpAddr| address.is_ipv6() == is_ipv6 || settings.backend == Backend::Wireguard;
         let Some(uplink) = matching.iter().find(|interface| interface.addresses.iter().any(of_family)) else {
             return Err(format!("{} has no {} address", first.name, if is_ipv6 { "IPv6" } else { "IPv4" }));
         };

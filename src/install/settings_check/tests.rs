@@ -9,7 +9,7 @@ use crate::{
     wellknown::agent_report::{AgentReport, Interface},
 };
 
-const ALL: EnabledComponents = EnabledComponents { subnets: true, dns_port: Some(53), hub_port: Some(443) };
+const ALL: EnabledComponents = EnabledComponents { subnets: true, dns_port: Some(53), edge: true, hub_port: 443 };
 
 fn settings(spec: &str) -> Settings {
     Settings::default().overlaid(&serde_yaml::from_str(spec).unwrap())
@@ -104,7 +104,7 @@ fn a_setting_that_a_new_pool_breaks_is_reported() {
 
 #[test]
 fn a_setting_that_changes_nothing_is_named() {
-    let dns_only = EnabledComponents { subnets: false, hub_port: None, ..ALL };
+    let dns_only = EnabledComponents { subnets: false, edge: false, ..ALL };
     for (spec, components, named) in [
         ("network: {mtu: 9000}", ALL, Some("none has more than 1500")),
         ("network: {mtu: 1500}", ALL, None),

@@ -268,5 +268,5 @@ fn check_ready(observed: &Observed, lease: &SubnetLease) -> Result<(), LeaseCond
         return Err(ConditionUpdate::new_false(LeaseReason::NoAddress, message));
     }
     validator.check_addresses()?;
-    validator.check_tunnel_macs()
+    validator.check_tunnel_ids()
 }

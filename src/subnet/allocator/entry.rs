@@ -15,7 +15,7 @@ use crate::{
         view::{Node, SubnetLease},
     },
     subnet::{
-        announcement::{self, Announcement, TunnelMac},
+        announcement::{self, Announcement, TunnelId},
         views::Claim,
     },
     wellknown::flannel,
@@ -40,7 +40,7 @@ pub struct NodeEntry {
     pub agent_last_wrote: Option<Timestamp>,
 }
 
-/// Which of several nodes gets a subnet or a tunnel MAC address. The lowest wins.
+/// Which of several nodes gets a subnet or a tunnel identity. The lowest wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Precedence {
     /// The node has the subnet's claim.
@@ -67,7 +67,7 @@ pub struct IndexKeys {
     /// wrong podCIDR cannot exhaust a pool.
     pub is_rejected: bool,
     pub addresses: Vec<IpNet>,
-    pub tunnel_macs: LiteMap<TunnelMac, Precedence>,
+    pub tunnel_ids: LiteMap<TunnelId, Precedence>,
 }
 
 impl NodeEntry {
@@ -206,7 +206,7 @@ impl NodeEntry {
             subnets: self.subnet_precedences(),
             is_rejected: shows_rejection && self.claims.is_empty(),
             addresses: self.host_addresses().into_iter().map(Into::into).collect(),
-            tunnel_macs: self.tunnel_mac_precedences(),
+            tunnel_ids: self.tunnel_id_precedences(),
         }
     }
 
@@ -227,14 +227,14 @@ impl NodeEntry {
         subnets
     }
 
-    fn tunnel_mac_precedences(&self) -> LiteMap<TunnelMac, Precedence> {
+    fn tunnel_id_precedences(&self) -> LiteMap<TunnelId, Precedence> {
         let in_use = match &self.lease {
             Some(lease) if self.is_ready() => announcement::tunnels(lease.status.backend.as_ref()),
             _ => Vec::new(),
         };
         let announced = announcement::tunnels(Announcement::of(self.node.as_deref()).backend.as_ref());
-        let precedence = |mac| if in_use.contains(&mac) { Precedence::InUse } else { Precedence::Requested };
-        announced.into_iter().map(|mac| (mac, precedence(mac))).collect()
+        let precedence = |id| if in_use.contains(&id) { Precedence::InUse } else { Precedence::Requested };
+        announced.into_iter().map(|id| (id, precedence(id))).collect()
     }
 
     /// The Node's addresses, without those of its own pod bridge and tunnel, which some cloud providers list too.

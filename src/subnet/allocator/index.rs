@@ -21,7 +21,7 @@ use crate::{
     k8s::view::{Node, SubnetLease, SubnetPool},
     subnet::{
         Name,
-        announcement::TunnelMac,
+        announcement::TunnelId,
         views::{Claim, ServiceCidr},
     },
     util::multimap::MultiMap,
@@ -52,8 +52,8 @@ pub struct AllocationIndex {
     /// The nodes that have, want or have set aside each subnet.
     pub(super) node_subnets: RangeIndex<Name>,
     pub(super) blocked: RangeIndex<Blocker>,
-    /// The nodes that announce each tunnel MAC address.
-    pub(super) tunnel_macs: MultiMap<TunnelMac, Name>,
+    /// The nodes that announce each tunnel MAC address and WireGuard key.
+    pub(super) tunnel_ids: MultiMap<TunnelId, Name>,
     pool_cidrs: RangeIndex<Name>,
     pub peers: PeerIndex,
     /// The Nodes that have no podCIDRs, by their sequence number, so that the first to join is served first.
@@ -75,7 +75,7 @@ impl Default for AllocationIndex {
             pools: BTreeMap::new(),
             node_subnets: RangeIndex::default(),
             blocked,
-            tunnel_macs: MultiMap::default(),
+            tunnel_ids: MultiMap::default(),
             pool_cidrs: RangeIndex::default(),
             peers: PeerIndex::default(),
             waiting: BTreeMap::new(),
@@ -254,11 +254,11 @@ impl AllocationIndex {
             let blocker = Blocker::NodeAddress(name.clone());
             self.replace_blocked(&blocker, &before.addresses, &after.addresses, &mut affected);
         }
-        if before.tunnel_macs != after.tunnel_macs {
-            before.tunnel_macs.keys().for_each(|mac| self.tunnel_macs.remove(mac, name));
-            after.tunnel_macs.keys().for_each(|mac| self.tunnel_macs.insert(*mac, name.clone()));
-            let changed = before.tunnel_macs.keys().chain(after.tunnel_macs.keys());
-            affected.leases.extend(changed.flat_map(|mac| self.tunnel_macs.get(mac)).cloned());
+        if before.tunnel_ids != after.tunnel_ids {
+            before.tunnel_ids.keys().for_each(|id| self.tunnel_ids.remove(id, name));
+            after.tunnel_ids.keys().for_each(|id| self.tunnel_ids.insert(*id, name.clone()));
+            let changed = before.tunnel_ids.keys().chain(after.tunnel_ids.keys());
+            affected.leases.extend(changed.flat_map(|id| self.tunnel_ids.get(id)).cloned());
         }
         self.update_pool_membership(name, &mut affected);
         affected

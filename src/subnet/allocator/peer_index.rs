@@ -8,7 +8,7 @@ use crate::{
     k8s::view::Node,
     subnet::Name,
     util::multimap::MultiMap,
-    wellknown::{agent_report::AgentReport, flannel},
+    wellknown::{agent_report::AgentReport, flannel, wireguard},
 };
 
 /// Everything about one node that other nodes' `Connected` conditions depend on.
@@ -40,10 +40,10 @@ impl PeerState {
 }
 
 /// The addresses to which peers send the node's pod traffic. A Node that is not Ready has none, because its address may
-/// have been given to its replacement.
+/// have been given to its replacement. Nor has a WireGuard node, which peers know by its key.
 pub fn announced_addresses(node: &Node) -> Vec<IpAddr> {
     let is_announced = node.annotations.get(flannel::SUBNET_MANAGER).is_some_and(|value| value.trim() == "true");
-    if !is_announced || !node.ready {
+    if !is_announced || !node.ready || wireguard::is_announced_in(&node.annotations) {
         return Vec::new();
     }
     let parse = |key| node.annotations.get(key)?.trim().parse().ok();

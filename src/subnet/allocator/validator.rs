@@ -1,4 +1,4 @@
-//! Checks a node's subnets, addresses and tunnel MAC addresses against the rest of the cluster.
+//! Checks a node's subnets, addresses and tunnel identities against the rest of the cluster.
 //!
 //! Agents route only to Ready leases, so these checks keep one node from attracting traffic that is meant for another.
 //! Each error is the lease's `Ready=False` condition.
@@ -12,7 +12,8 @@ use super::{
 use crate::{
     api::{Cidr, reasons::subnet::LeaseReason},
     controller::conditions::ConditionUpdate,
-    subnet::{LeaseCondition, Name},
+    subnet::{LeaseCondition, Name, announcement::TunnelId},
+    wellknown::wireguard::ROTATE_KEY_ANNOTATION,
 };
 
 const REMEDY: &str =
@@ -86,19 +87,26 @@ impl Validator<'_> {
         Ok(())
     }
 
-    /// Fails if another node announces the same tunnel MAC address, and either used it first or is older.
-    pub fn check_tunnel_macs(&self) -> Result<(), LeaseCondition> {
+    /// Fails if another node announces the same tunnel MAC address or key, and either used it first or is older.
+    pub fn check_tunnel_ids(&self) -> Result<(), LeaseCondition> {
         let index = self.index;
         let Some(keys) = index.keys_of(self.name) else { return Ok(()) };
-        for mac in keys.tunnel_macs.keys() {
+        for id in keys.tunnel_ids.keys() {
             let rank =
-                |node: &Name| Some((*index.keys_of(node)?.tunnel_macs.get(mac)?, index.entry(node)?.creation_order()));
-            if let Some(winner) = index.tunnel_macs.get(mac).find(|other| rank(other) < rank(self.name)) {
-                let message = format!(
-                    "This node announces the tunnel MAC address of node {winner}, as a cloned machine would. Stop this \
-                     node's agent, delete its flannel.* devices, its backend-data annotations and the agent's state, \
-                     and start the agent again."
-                );
+                |node: &Name| Some((*index.keys_of(node)?.tunnel_ids.get(id)?, index.entry(node)?.creation_order()));
+            if let Some(winner) = index.tunnel_ids.get(id).find(|other| rank(other) < rank(self.name)) {
+                let message = match id {
+                    TunnelId::Mac { .. } => format!(
+                        "This node announces the tunnel MAC address of node {winner}, as a cloned machine would. Stop \
+                         this node's agent, delete its flannel.* devices, its backend-data annotations and the agent's \
+                         state, and start the agent again."
+                    ),
+                    TunnelId::Key(_) => format!(
+                        "This node announces the WireGuard key of node {winner}. Give it a key of its own with \
+                         `kubectl annotate node {} {ROTATE_KEY_ANNOTATION}=$(date +%s) --overwrite`.",
+                        self.name
+                    ),
+                };
                 return Err(ConditionUpdate::new_false(LeaseReason::Conflict, message));
             }
         }

@@ -17,6 +17,7 @@ use liveness::Evidence;
 use super::{
     LeaseCondition,
     allocator::{Observed, announced_addresses},
+    announcement,
 };
 use crate::{
     api::reasons::{agent::AgentReason, subnet::LeaseReason},
@@ -244,11 +245,19 @@ fn fault_message(fault: &ReportedFault) -> String {
 fn shared_address(observed: &Observed, node: &Node) -> Option<State> {
     announced_addresses(node).into_iter().find_map(|address| {
         let other = observed.index.peers.announcers.get(&address).find(|other| *other != observed.name)?;
-        let message = format!(
-            "This node and {other} both announce the address {address}, so peers cannot tell them apart. Set \
-             spec.network.agent.iface or agent.ifaces in the MoorlineConfig to an interface on which each node \
-             has an address of its own."
-        );
+        let message = if announcement::private_address(node, address.is_ipv4()).is_some() {
+            format!(
+                "This node and {other} both announce the router's address {address}. They reach each other at their \
+                 private addresses, but nodes elsewhere reach only the one to which the router forwards the port. Set \
+                 spec.network.backend in the MoorlineConfig to wireguard, which needs no port forward."
+            )
+        } else {
+            format!(
+                "This node and {other} both announce the address {address}, so peers cannot tell them apart. Set \
+                 spec.network.agent.iface or agent.ifaces in the MoorlineConfig to an interface on which each node \
+                 has an address of its own. For sites behind NAT, set spec.network.backend to wireguard."
+            )
+        };
         Some(State::False(LeaseReason::SharedAddress, message))
     })
 }

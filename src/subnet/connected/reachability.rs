@@ -113,5 +113,14 @@ fn remedy_for_lost_probes(settings: &NetworkSettings) -> String {
             format!("Open UDP port {} between the nodes, allow ping on the tunnel devices, {check}", settings.port)
         }
         Backend::HostGw => format!("Allow pod traffic and ping between the nodes, {check}"),
+        Backend::Wireguard => {
+            let relay =
+                if settings.wireguard.relay { "set spec.edge.hubURLs to" } else { "turn on wireguard.relay, with" };
+            format!(
+                "`moorline status NODE` shows what each node has tried. Open UDP port {} to at least one node, or \
+                 {relay} an address of the hub that every node reaches. Allow ping on the device moorline.wg.",
+                settings.wireguard.port
+            )
+        }
     }
 }

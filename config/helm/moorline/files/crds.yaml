@@ -1966,10 +1966,10 @@ spec:
                     type: string
                 type: object
               edge:
-                description: Settings of the hub that edge nodes connect to.
+                description: Settings of the hub, which serves edge nodes and the relay of the backend wireguard.
                 properties:
                   hubURLs:
-                    description: The URLs at which edge nodes reach the hub, such as https://hub.example.com:10443.
+                    description: The URLs at which edge nodes and agents reach the hub, such as https://hub.example.com:10443.
                     items:
                       maxLength: 300
                       minLength: 1
@@ -2134,6 +2134,7 @@ spec:
                     enum:
                     - vxlan
                     - host-gw
+                    - wireguard
                     type: string
                   clusterCIDRs:
                     description: Pod CIDRs in addition to those of the SubnetPools. When this is set, a subnet that is in none of these CIDRs and in no pool is OutOfRange.
@@ -2186,6 +2187,22 @@ spec:
                     maximum: 16777215.0
                     minimum: 1.0
                     type: integer
+                  wireguard:
+                    description: Settings of the backend wireguard.
+                    properties:
+                      directRouting:
+                        description: Uses plain, unencrypted routes to nodes on the same link; the flag's default is false.
+                        type: boolean
+                      port:
+                        description: The UDP port on which each node listens; the flag's default is 51820.
+                        format: int64
+                        maximum: 65535.0
+                        minimum: 1.0
+                        type: integer
+                      relay:
+                        description: Lets nodes that have no direct path send their encrypted packets through another node, or through the hub at edge.hubURLs; the flag's default is true.
+                        type: boolean
+                    type: object
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .leaseDuration
@@ -2336,10 +2353,10 @@ spec:
                         type: string
                     type: object
                   edge:
-                    description: Settings of the hub that edge nodes connect to.
+                    description: Settings of the hub, which serves edge nodes and the relay of the backend wireguard.
                     properties:
                       hubURLs:
-                        description: The URLs at which edge nodes reach the hub, such as https://hub.example.com:10443.
+                        description: The URLs at which edge nodes and agents reach the hub, such as https://hub.example.com:10443.
                         items:
                           maxLength: 300
                           minLength: 1
@@ -2504,6 +2521,7 @@ spec:
                         enum:
                         - vxlan
                         - host-gw
+                        - wireguard
                         type: string
                       clusterCIDRs:
                         description: Pod CIDRs in addition to those of the SubnetPools. When this is set, a subnet that is in none of these CIDRs and in no pool is OutOfRange.
@@ -2556,6 +2574,22 @@ spec:
                         maximum: 16777215.0
                         minimum: 1.0
                         type: integer
+                      wireguard:
+                        description: Settings of the backend wireguard.
+                        properties:
+                          directRouting:
+                            description: Uses plain, unencrypted routes to nodes on the same link; the flag's default is false.
+                            type: boolean
+                          port:
+                            description: The UDP port on which each node listens; the flag's default is 51820.
+                            format: int64
+                            maximum: 65535.0
+                            minimum: 1.0
+                            type: integer
+                          relay:
+                            description: Lets nodes that have no direct path send their encrypted packets through another node, or through the hub at edge.hubURLs; the flag's default is true.
+                            type: boolean
+                        type: object
                     type: object
                     x-kubernetes-validations:
                     - fieldPath: .leaseDuration
@@ -2675,7 +2709,7 @@ spec:
                 description: The network backend that the node's agent, or flannel, has announced in the Node's annotations.
                 properties:
                   data:
-                    description: The backend's JSON for IPv4. For vxlan it holds the tunnel's MAC address.
+                    description: The backend's JSON for IPv4. For vxlan it holds the tunnel's MAC address, and for wireguard the public key, the port and the addresses at which the node may be reached.
                     maxLength: 1024
                     type: string
                   dataV6:
@@ -2683,7 +2717,7 @@ spec:
                     maxLength: 1024
                     type: string
                   type:
-                    description: The kind of backend, such as vxlan or host-gw.
+                    description: The kind of backend, such as vxlan, host-gw or wireguard.
                     maxLength: 63
                     type: string
                 required:
@@ -2751,6 +2785,16 @@ spec:
               pool:
                 description: The SubnetPool that the subnets lie in; absent when there is none.
                 maxLength: 253
+                type: string
+              privateIP:
+                description: The node's own IPv4 address, if publicIP is that of a router in front of it. Nodes behind that router use this.
+                format: ipv4
+                maxLength: 15
+                type: string
+              privateIPv6:
+                description: The node's own IPv6 address, if publicIPv6 is that of a router in front of it.
+                format: ipv6
+                maxLength: 45
                 type: string
               publicIP:
                 description: 'Where peers send IPv4 pod traffic: the address that the agent announces, else the Node''s InternalIP.'

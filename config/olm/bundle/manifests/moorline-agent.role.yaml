@@ -13,3 +13,13 @@ rules:
   - leases
   verbs:
   - patch
+- apiGroups:
+  - ''
+  resourceNames:
+  - moorline-hub
+  resources:
+  - configmaps
+  verbs:
+  - get
+  - list
+  - watch

@@ -18,3 +18,31 @@ rules:
   - create
   - patch
   - delete
+- apiGroups:
+  - ''
+  resources:
+  - configmaps
+  - secrets
+  verbs:
+  - create
+- apiGroups:
+  - ''
+  resourceNames:
+  - moorline-hub
+  resources:
+  - configmaps
+  verbs:
+  - list
+  - watch
+  - update
+- apiGroups:
+  - ''
+  resourceNames:
+  - moorline-hub-ca
+  resources:
+  - secrets
+  verbs:
+  - get
+  - list
+  - watch
+  - patch

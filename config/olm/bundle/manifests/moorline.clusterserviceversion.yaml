@@ -368,7 +368,7 @@ spec:
         description: Settings of DNS.
       - path: edge
         displayName: edge
-        description: Settings of the hub that edge nodes connect to.
+        description: Settings of the hub, which serves edge nodes and the relay of the backend wireguard.
       - path: network
         displayName: network
         description: Settings of the pod network.
@@ -417,6 +417,12 @@ spec:
       - path: pool
         displayName: pool
         description: The SubnetPool that the subnets lie in; absent when there is none.
+      - path: privateIP
+        displayName: privateIP
+        description: The node's own IPv4 address, if publicIP is that of a router in front of it. Nodes behind that router use this.
+      - path: privateIPv6
+        displayName: privateIPv6
+        description: The node's own IPv6 address, if publicIPv6 is that of a router in front of it.
       - path: publicIP
         displayName: publicIP
         description: 'Where peers send IPv4 pod traffic: the address that the agent announces, else the Node''s InternalIP.'

@@ -53,7 +53,7 @@ pub fn announced(observed: &Annotations) -> Announced {
 }
 
 /// The address that the user has asked to announce in place of the local one, as for a node behind NAT.
-fn overwrite(observed: &Annotations, family: Family) -> Option<IpAddr> {
+pub fn overwrite(observed: &Annotations, family: Family) -> Option<IpAddr> {
     let annotation = overwrite_key(family);
     let value = observed.get(&annotation).map(|value| value.trim()).filter(|value| !value.is_empty())?;
     let address = value.parse().ok().filter(|address| Family::of(*address) == family && is_unicast(*address));
@@ -72,8 +72,8 @@ pub fn changes(observed: &Annotations, host: &HostStatus) -> AnnotationChanges {
     for family in Family::BOTH {
         let (address, data) = match host.endpoints.iter().find(|endpoint| endpoint.family == family) {
             Some(endpoint) => {
-                let address = overwrite(observed, family).unwrap_or(endpoint.address);
-                (Some(address.to_string()), Some(endpoint.backend_data.clone()))
+                let address = overwrite(observed, family).or(endpoint.address);
+                (address.map(|address| address.to_string()), Some(endpoint.backend_data.clone()))
             }
             // The family's uplink is missing. It is likely to return unchanged, so its annotations stay.
             None if family.among(&host.subnets).next().is_some() => continue,
@@ -115,7 +115,7 @@ mod tests {
     fn host(families: usize) -> HostStatus {
         let endpoint = |family, address: &str, last_octet: u8| OwnEndpoint {
             family,
-            address: address.parse().unwrap(),
+            address: address.parse().ok(),
             backend_data: format!(r#"{{"VNI":1,"VtepMAC":"02:aa:00:00:00:0{last_octet}"}}"#),
         };
         let endpoints = [endpoint(Family::V4, "192.0.2.11", 4), endpoint(Family::V6, "2001:db8::11", 6)];

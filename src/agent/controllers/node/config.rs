@@ -6,14 +6,21 @@ use ipnet::IpNet;
 
 use super::{annotations, views::OwnLease};
 use crate::{
-    agent::desired::{LeaseState, NodeConfig, PoolRanges},
+    agent::{
+        desired::{LeaseState, NodeConfig, PoolRanges, WireguardConfig},
+        family::Family,
+    },
+    api::Backend,
     k8s::view::Node,
-    settings::NetworkSettings,
+    settings::Settings,
 };
 
 pub struct Observed<'a> {
     pub node: &'a Node,
-    pub network: Option<&'a NetworkSettings>,
+    pub settings: Option<&'a Settings>,
+    /// The hub's CA certificates, if the ConfigMap that holds them has been read.
+    pub hub_authorities: Option<&'a str>,
+    pub rotation: Option<&'a str>,
     pub lease: Option<&'a OwnLease>,
     pub pools: PoolRanges,
     /// The config that was planned or saved last.
@@ -22,9 +29,9 @@ pub struct Observed<'a> {
 
 /// The error says what the agent is waiting for. `has_peer_in` scans the peers, and is called only for deleted pools.
 pub fn plan(observed: Observed, has_peer_in: impl Fn(&[IpNet]) -> bool) -> Result<NodeConfig, String> {
-    let Observed { node, network, lease, pools, last } = observed;
-    let mut config = match (network, last) {
-        (Some(network), _) => from_settings(network),
+    let Observed { node, settings, hub_authorities, rotation, lease, pools, last } = observed;
+    let mut config = match (settings, last) {
+        (Some(settings), _) => from_settings(settings),
         (None, Some(last)) => last.clone(),
         (None, None) => return Err("the MoorlineConfig shows no settings yet; check that the operator runs".into()),
     };
@@ -34,6 +41,11 @@ pub fn plan(observed: Observed, has_peer_in: impl Fn(&[IpNet]) -> bool) -> Resul
     config.subnets.clone_from(&node.pod_cidrs);
     config.lease = lease.map_or(LeaseState::Pending, |lease| lease_state(lease, &node.pod_cidrs));
     set_addresses(&mut config, node);
+    if let Some(wireguard) = &mut config.wireguard {
+        let last_authorities = last.and_then(|last| Some(last.wireguard.as_ref()?.hub_authorities.as_str()));
+        wireguard.hub_authorities = hub_authorities.or(last_authorities).unwrap_or_default().into();
+        wireguard.rotation = rotation.map(String::from);
+    }
 
     config.pools = pools;
     if let Some(last) = last {
@@ -51,7 +63,7 @@ pub fn no_subnet_message(node: &Node) -> String {
 }
 
 /// The part of the config that comes from the MoorlineConfig.
-fn from_settings(network: &NetworkSettings) -> NodeConfig {
+fn from_settings(Settings { network, edge, .. }: &Settings) -> NodeConfig {
     let iface = network.agent.iface.trim();
     NodeConfig {
         iface: (!iface.is_empty()).then(|| iface.to_owned()),
@@ -61,6 +73,13 @@ fn from_settings(network: &NetworkSettings) -> NodeConfig {
         vni: network.vni,
         port: network.port,
         direct_routing: network.direct_routing,
+        wireguard: (network.backend == Backend::Wireguard).then(|| WireguardConfig {
+            port: network.wireguard.port,
+            relay: network.wireguard.relay,
+            direct_routing: network.wireguard.direct_routing,
+            hub_urls: edge.hub_urls.clone(),
+            ..WireguardConfig::default()
+        }),
         mtu: network.mtu,
         masquerade: network.masquerade,
         cluster_cidrs: network.cluster_cidrs.iter().map(|cidr| cidr.net()).collect(),
@@ -80,6 +99,8 @@ fn lease_state(lease: &OwnLease, pod_cidrs: &[IpNet]) -> LeaseState {
 fn set_addresses(config: &mut NodeConfig, node: &Node) {
     // Some cloud providers list the pod bridge's address too.
     let is_outside_pod_cidrs = |address: &&IpAddr| !node.pod_cidrs.iter().any(|subnet| subnet.contains(*address));
+    config.public_addresses =
+        Family::BOTH.into_iter().filter_map(|family| annotations::overwrite(&node.annotations, family)).collect();
     config.annotated_addresses = annotations::requested_addresses(&node.annotations).collect();
     config.node_addresses = config.annotated_addresses.clone();
     config.node_addresses.extend(node.internal_ips.iter().filter(is_outside_pod_cidrs));

@@ -78,13 +78,13 @@ mod tests {
     use crate::agent::desired::Endpoint;
 
     fn announced(subnet: &str) -> Arc<Peer> {
-        let endpoint = Endpoint { subnet: subnet.parse().unwrap(), address: None, mac: None };
-        Arc::new(Peer::Announced { backend: "vxlan".into(), endpoints: [endpoint].into() })
+        let endpoint = Endpoint { subnet: subnet.parse().unwrap(), address: None, private_address: None, mac: None };
+        Arc::new(Peer::Announced { backend: "vxlan".into(), endpoints: [endpoint].into(), wireguard: None })
     }
 
     #[test]
     fn only_a_lease_with_a_status_ends_retention() {
-        let lease = |peer, is_blank| PeerLease { peer, is_blank, unrouted: [].into() };
+        let lease = |peer, is_blank| PeerLease { peer, is_blank };
         let (routed, blank) = (lease(announced("10.0.1.0/24"), false), lease(Peer::NotAnnounced.into(), true));
         let refused = lease(Peer::Refused("Conflict".into()).into(), false);
         let (mut peers, mut old) = (RetainedPeers::default(), None);

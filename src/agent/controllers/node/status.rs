@@ -20,7 +20,10 @@ use crate::{
         request::ApiRequest,
         view::Node,
     },
-    wellknown::agent_report::{self, AgentReport},
+    wellknown::{
+        agent_report::{self, AgentReport},
+        path_report,
+    },
 };
 
 /// Holds only what differs from the Node.
@@ -119,7 +122,10 @@ pub async fn remove_from_node(cluster: &Cluster, node: &str) -> Result<Vec<IpNet
         Err(ApiError::NotFound(_)) => return Ok(Vec::new()),
         response => response?,
     };
-    let mut patch = NodePatch { annotations: [(agent_report::ANNOTATION, None)].into(), ..NodePatch::default() };
+    let mut patch = NodePatch {
+        annotations: [(agent_report::ANNOTATION, None), (path_report::ANNOTATION, None)].into(),
+        ..NodePatch::default()
+    };
     if NetworkCondition::decode(&json)?.is_some_and(|condition| condition.reason.starts_with(NODE_CONDITION_PREFIX)) {
         patch.condition = Some(NodeConditionChange::remove(NETWORK_UNAVAILABLE));
         patch.annotations.extend(annotations::OWNED.map(|key| (key, None)));

@@ -12,7 +12,7 @@ use serde::{Deserialize, de::IgnoredAny};
 
 use crate::{
     agent::{
-        desired::{Endpoint, LeaseState, Peer},
+        desired::{Endpoint, LeaseState, Peer, WireguardPeer},
         family::Family,
     },
     api::{
@@ -20,12 +20,18 @@ use crate::{
         reasons::subnet::{LeaseReason, PoolReason},
     },
     controller::conditions::{ANNOUNCED, READY},
-    k8s::view::Meta,
+    k8s::view::{Meta, MetadataOnly},
     settings::Settings,
-    wellknown::flannel,
+    util::text::clipped,
+    wellknown::{
+        flannel,
+        path_report::{self, PathAnswer},
+        wireguard::{self, BackendData, DEFAULT_PORTS, ROTATE_KEY_ANNOTATION},
+    },
 };
 
 pub const NETWORK_UNAVAILABLE: &str = "NetworkUnavailable";
+const MAX_REQUEST_BYTES: usize = 256;
 
 #[derive(Deserialize)]
 struct Object<Status> {
@@ -63,6 +69,10 @@ struct Status<'a> {
     public_ip: Option<Ipv4Addr>,
     #[serde(rename = "publicIPv6")]
     public_ipv6: Option<Ipv6Addr>,
+    #[serde(rename = "privateIP")]
+    private_ip: Option<IpAddr>,
+    #[serde(rename = "privateIPv6")]
+    private_ipv6: Option<IpAddr>,
     backend: Option<AnnouncedBackend>,
     #[serde(rename = "heartbeatRequestedSince")]
     heartbeat_requested_since: Option<IgnoredAny>,
@@ -100,22 +110,22 @@ impl<'a> Status<'a> {
 pub struct PeerLease {
     pub peer: Arc<Peer>,
     pub is_blank: bool,
-    /// The subnets that the node holds, if it has not announced how to reach them.
-    pub unrouted: Box<[IpNet]>,
 }
 
 impl PeerLease {
     pub fn decode(json: &str) -> serde_json::Result<Self> {
         let status = Status::of(json)?;
-        let peer = Arc::new(peer(&status));
-        let holds_unrouted = !peer.is_announced() && status.state_of(READY) == LeaseState::Granted;
-        let unrouted = if holds_unrouted { &status.subnets[..] } else { &[] };
-        Ok(Self { peer, is_blank: status.is_blank(), unrouted: unrouted.iter().map(|subnet| subnet.net()).collect() })
+        let mut peer = Arc::new(peer(&status));
+        if !peer.is_announced() && status.state_of(READY) == LeaseState::Granted {
+            peer = Peer::Unrouted { subnets: status.subnets.iter().map(|subnet| subnet.net()).collect(), cause: peer }
+                .into();
+        }
+        Ok(Self { peer, is_blank: status.is_blank() })
     }
 
     /// The subnets that the operator has granted to the peer.
     pub fn subnets(&self) -> impl Iterator<Item = IpNet> {
-        self.peer.subnets().chain(self.unrouted.iter().copied())
+        self.peer.held_subnets()
     }
 }
 
@@ -137,9 +147,47 @@ fn peer(status: &Status) -> Peer {
         let (subnet, family) = (subnet.net(), Family::of(subnet.net().addr()));
         let address = family.pick(status.public_ip.map(IpAddr::from), status.public_ipv6.map(IpAddr::from));
         let data = family.pick(&backend.data, &backend.data_v6);
-        Endpoint { subnet, address, mac: data.as_deref().and_then(flannel::vtep_mac) }
+        let private_address = family.pick(status.private_ip, status.private_ipv6);
+        Endpoint { subnet, address, private_address, mac: data.as_deref().and_then(flannel::vtep_mac) }
     });
-    Peer::Announced { backend: backend.type_.as_str().into(), endpoints: endpoints.collect() }
+    let wireguard = wireguard_peer(status, backend).map(Arc::new);
+    Peer::Announced { backend: backend.type_.as_str().into(), endpoints: endpoints.collect(), wireguard }
+}
+
+fn wireguard_peer(status: &Status, backend: &AnnouncedBackend) -> Option<WireguardPeer> {
+    let parse = |data: &Option<String>, default_port| {
+        let data = BackendData::parse(data.as_ref().filter(|_| backend.type_ == wireguard::BACKEND_TYPE)?)?;
+        Some(BackendData { port: if data.port == 0 { default_port } else { data.port }, ..data })
+    };
+    let (ipv4, ipv6) = (parse(&backend.data, DEFAULT_PORTS[0]), parse(&backend.data_v6, DEFAULT_PORTS[1]));
+    let ipv6_port = ipv6.as_ref().map(|data| data.port);
+    let mut data = ipv4.or(ipv6)?;
+    if data.version > 0 {
+        return Some(WireguardPeer { data, ipv6_port: None });
+    }
+    // flannel lists no addresses, and is dialled at its public ones.
+    data.addresses =
+        status.public_ip.map(IpAddr::from).into_iter().chain(status.public_ipv6.map(IpAddr::from)).collect();
+    Some(WireguardPeer { ipv6_port: ipv6_port.filter(|port| *port != data.port && status.subnets.len() > 1), data })
+}
+
+/// What people have asked of the agent, in annotations of its Node.
+#[derive(Default, PartialEq)]
+pub struct NodeRequests {
+    pub rotation: Option<String>,
+    /// A request for the paths that has no answer yet.
+    pub paths: Option<String>,
+}
+
+impl NodeRequests {
+    pub fn decode(json: &str) -> serde_json::Result<Self> {
+        let annotations = serde_json::from_str::<MetadataOnly>(json)?.metadata.annotations;
+        let request = |key| annotations.get(key).map(|value| clipped(value.trim(), MAX_REQUEST_BYTES));
+        let answer = annotations.get(path_report::ANNOTATION).and_then(|text| serde_json::from_str(text).ok());
+        let answered = answer.map(|answer: PathAnswer| answer.request);
+        let paths = request(path_report::REQUEST_ANNOTATION).filter(|request| Some(request) != answered.as_ref());
+        Ok(Self { rotation: request(ROTATE_KEY_ANNOTATION), paths })
+    }
 }
 
 /// This node's SubnetLease.
@@ -231,13 +279,13 @@ pub fn settings(json: &str, last_enabled: &mut Option<Settings>) -> serde_json::
     }
     let effective = serde_json::from_str::<Object<Status>>(json)?.status.effective;
     let Some(spec) = effective else { return Ok(None) };
-    let mut settings = Settings::default().overlaid(&MoorlineConfigSpec { dns: None, edge: None, ..spec });
+    let mut settings = Settings::default().overlaid(&MoorlineConfigSpec { dns: None, ..spec });
     let network = &mut settings.network;
     if network.agent.enabled {
         *last_enabled = Some(settings.clone());
     } else if let Some(Settings { network: last, .. }) = last_enabled {
         // Agents are being switched off. They leave their tunnel as it is, even if its settings revert to defaults.
-        (network.backend, network.vni, network.port) = (last.backend, last.vni, last.port);
+        network.keep_tunnel_of(last);
     }
     Ok(Some(settings))
 }

@@ -18,16 +18,18 @@ use super::{
     Hub,
     batch::{Backlog, Update},
     graph::{STILL_READING, Transaction},
-    identity::Identity,
     registry::Registration,
     restore::Provenance,
 };
-use crate::edge::{
-    origin::Origin,
-    protocol::{
-        AcceptedStream, Cause, Hello, Inventory, REVISION, Refusal, SyncState, ToHub, ToNode, Trust, VERSION, Welcome,
-        digest, frame,
+use crate::{
+    edge::{
+        origin::Origin,
+        protocol::{
+            AcceptedStream, Cause, Hello, Inventory, REVISION, Refusal, SyncState, ToHub, ToNode, Trust, VERSION,
+            Welcome, digest, frame,
+        },
     },
+    hub::identity::Identity,
 };
 
 /// A node that has been missing a change for this long is no longer in sync.
@@ -98,7 +100,7 @@ pub async fn run<'a>(hub: &'a Hub, hello: &'a Hello, stream: &'a mut AcceptedStr
         provenance: hello.provenance.as_ref().map(Provenance::new),
         output,
         input,
-        identity: hub.identity.subscribe(),
+        identity: hub.server.identity.subscribe(),
         trust: None,
     };
     // A node that has sent its provenance in the Hello can be refused without a Welcome.

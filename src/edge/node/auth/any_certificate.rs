@@ -8,7 +8,7 @@ use rustls::{
     server::danger::{ClientCertVerified, ClientCertVerifier},
 };
 
-use crate::{edge::tls::clients::verify_possession, util::tls};
+use crate::{hub::tls::clients::verify_possession, util::tls};
 
 /// Checks only that the caller holds its certificate's key. The certificate itself is compared with the node's at each
 /// request, because the node's certificate can rotate while a connection is open.

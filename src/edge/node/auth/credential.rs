@@ -5,7 +5,7 @@ use std::path::Path;
 use rustls::pki_types::{PrivateKeyDer, pem::PemObject};
 
 use crate::{
-    edge::{protocol::ClientCertificate, tls},
+    hub::{dial::ClientCertificate, tls},
     k8s::{
         client::Login,
         kubeconfig::{self, InlineSecrets},

@@ -23,7 +23,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::state_dir::StateDir;
 use crate::{
-    edge::tls::{self, Authority},
+    hub::tls::{self, Authority},
     util::error::Error,
 };
 

@@ -86,6 +86,34 @@ rules:
   - create
   - patch
   - delete
+- apiGroups:
+  - ''
+  resources:
+  - configmaps
+  - secrets
+  verbs:
+  - create
+- apiGroups:
+  - ''
+  resourceNames:
+  - moorline-hub
+  resources:
+  - configmaps
+  verbs:
+  - list
+  - watch
+  - update
+- apiGroups:
+  - ''
+  resourceNames:
+  - moorline-hub-ca
+  resources:
+  - secrets
+  verbs:
+  - get
+  - list
+  - watch
+  - patch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -14,15 +14,11 @@ use k8s_openapi::{
 use kube::api::Patch;
 use serde::Deserialize;
 
+use super::{HubServer, identity, tls::Authority};
 use crate::{
     controller::{
         Action, Queue, ReconcileError, Reconciler, Watch,
         writer::{MetadataPatch, Writer},
-    },
-    edge::{
-        hub::{Hub, identity},
-        protocol::Trust,
-        tls::Authority,
     },
     k8s::{
         cache::{Cache, Scope, ViewOf},
@@ -34,11 +30,11 @@ use crate::{
         view::{self, Meta},
     },
     settings::config_key,
-    wellknown::hub::{CA_SECRET, TRUST_CONFIG_MAP},
+    wellknown::hub::{CA_SECRET, TRUST_CONFIG_MAP, Trust},
 };
 
 pub struct HubTrustReconciler {
-    hub: Arc<Hub>,
+    hub: Arc<HubServer>,
     writer: Writer,
     config_maps: Cache<TrustConfigMap>,
     configs: Cache<view::MoorlineConfig>,
@@ -82,7 +78,7 @@ impl Reconciler for HubTrustReconciler {
             current: current.as_deref(),
             trust: identity::trust(&secret, &self.hub.operator.settings.borrow()),
             recorded_address: identity::leader_address(&secret),
-            own_address: self.hub.address,
+            own_address: self.hub.address.get().copied(),
             is_hub_active: *self.hub.is_active.borrow(),
         });
 
@@ -105,7 +101,7 @@ impl Reconciler for HubTrustReconciler {
 
 impl HubTrustReconciler {
     /// Starts the controller's caches, and waits until they have synced.
-    pub async fn new(hub: Arc<Hub>, writer: Writer) -> Self {
+    pub async fn new(hub: Arc<HubServer>, writer: Writer) -> Self {
         let (factory, key) = (&hub.operator.cache_factory, hub.operator.cluster.own_key(TRUST_CONFIG_MAP));
         let config_maps = factory.cache(Scope::one(&CONFIG_MAP, &key));
         let configs = factory.cache(Scope::one(&MOORLINE_CONFIG, &config_key()));
@@ -113,7 +109,7 @@ impl HubTrustReconciler {
         Self { hub, writer, config_maps, configs }
     }
 
-    /// Reads from the API server, because the operator watches no Secret in a cluster that has no EdgeSync.
+    /// Reads from the API server, because the operator watches no Secret while the hub is not active.
     async fn get_or_create_secret(&self, key: &ObjectKey) -> Result<Secret, ReconcileError> {
         if let Some(secret) = self.hub.operator.cluster.get(&SECRET, key).await? {
             return Ok(secret);

@@ -1,24 +1,23 @@
 //! The hub's TLS configuration. It is rebuilt whenever the hub's CA or the cluster's client CA changes.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use tokio::sync::Notify;
 use tokio_rustls::TlsAcceptor;
 
-use super::Hub;
+use super::{
+    HubServer, Service,
+    tls::{Authority, clients::ClusterClients},
+};
 use crate::{
-    edge::{
-        protocol::{HUB_NAME, Trust},
-        tls::{Authority, clients::ClusterClients},
-    },
     k8s::{cache::Scope, key::ObjectKey, kind},
     settings::{HubUrl, Settings},
     util::error::Error,
-    wellknown::hub::CA_SECRET,
+    wellknown::hub::{CA_SECRET, HUB_NAME, Trust},
 };
 
-/// The annotation on the CA's Secret that tells the other replicas where to report their sessions.
+/// The annotation on the CA's Secret that tells the other replicas where the leader is.
 pub const LEADER_ADDRESS: &str = "moorline.dev/leader-address";
 
 pub struct Identity {
@@ -48,11 +47,13 @@ pub fn leader_address(secret: &Secret) -> Option<&str> {
 }
 
 impl Identity {
-    fn new(secret: &Secret, client_authorities: &str, settings: &Settings) -> Result<Self, Error> {
+    pub fn new(secret: &Secret, client_authorities: &str, settings: &Settings) -> Result<Self, Error> {
         let clients = ClusterClients::verifier(client_authorities)?;
         let authority = Authority { certificate: pem_field(secret, "tls.crt"), key: pem_field(secret, "tls.key") };
+        let mut config = authority.server(vec![HUB_NAME.into()], clients)?;
+        config.alpn_protocols.extend(Service::Relay.alpn().map(Vec::from));
         Ok(Self {
-            acceptor: Arc::new(authority.server(vec![HUB_NAME.into()], clients)?).into(),
+            acceptor: Arc::new(config).into(),
             trust: trust(secret, settings),
             replica_key: authority.derive_secret("replica"),
             leader: leader_address(secret).and_then(|address| address.parse().ok()),
@@ -60,21 +61,25 @@ impl Identity {
     }
 }
 
-pub async fn keep_current(hub: &Hub) {
+pub async fn keep_current(hub: &HubServer) {
     hub.wait_until_active().await;
     let operator = &hub.operator;
     let secret_key = operator.cluster.own_key(CA_SECRET);
     let clients_key = ObjectKey::new("kube-system", "extension-apiserver-authentication");
     let secrets = operator.cache_factory.cache::<Secret, _>(Scope::one(&kind::SECRET, &secret_key));
-    let clients = operator.cache_factory.cache::<ConfigMap, _>(Scope::one(&kind::CONFIG_MAP, &clients_key));
+    let clients_scope = Scope::one(&kind::CONFIG_MAP, &clients_key);
+    let clients = hub.serves_edge.then(|| operator.cache_factory.cache::<ConfigMap, _>(clients_scope));
     let changed = Arc::new(Notify::new());
     let (for_secrets, for_clients) = (changed.clone(), changed.clone());
-    let _subscriptions =
-        [secrets.subscribe(move |_| for_secrets.notify_one()), clients.subscribe(move |_| for_clients.notify_one())];
-    tokio::join!(secrets.synced(), clients.synced());
+    let _on_secret = secrets.subscribe(move |_| for_secrets.notify_one());
+    let _on_clients = clients.as_ref().map(|clients| clients.subscribe(move |_| for_clients.notify_one()));
+    secrets.synced().await;
+    if let Some(clients) = &clients {
+        clients.synced().await;
+    }
     let (mut settings, mut problem) = (operator.settings.clone(), operator.health.problem());
     loop {
-        let data: BTreeMap<_, _> = clients.get(&clients_key).and_then(|map| map.data.clone()).unwrap_or_default();
+        let data = clients.as_ref().and_then(|clients| clients.get(&clients_key)?.data.clone()).unwrap_or_default();
         let client_authorities = data.get("client-ca-file").map_or("", String::as_str);
         let built = secrets
             .get(&secret_key)
