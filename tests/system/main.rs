@@ -9,4 +9,5 @@ mod install;
 mod lab;
 mod network;
 mod upgrade;
+mod wireguard;
 mod worker;

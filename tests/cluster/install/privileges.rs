@@ -60,6 +60,7 @@ fn an_agent_can_write_only_its_own_fields() {
         (own_claim, renew.clone()),
         (own_claim, sign_off.clone()),
         (own, agent_report.clone()),
+        (own, json!({"metadata": {"annotations": {"moorline.dev/paths": "{}"}}})),
     ] {
         assert_eq!(patch(path, &allowed), Ok(()), "{allowed}");
     }

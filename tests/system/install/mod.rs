@@ -155,6 +155,30 @@ fn config_network_works_from_install_to_uninstall() {
             other => Err(other),
         });
 
+        // The shipped DaemonSet must give its unprivileged agents all that WireGuard needs.
+        let switch_to = |backend: &str| {
+            let metadata = json!({"annotations": {"moorline.dev/allow-disruption": "true"}});
+            cluster.patch(CONFIG, &json!({"metadata": metadata, "spec": {"network": {"backend": backend}}}));
+            for node in ["a", "b"] {
+                let announced =
+                    || cluster.get(&format!("{API}/subnetleases/{node}"))["status"]["backend"]["type"].clone();
+                wait::until_eq("the backend", announced, backend);
+            }
+            cluster.wait_for_condition(CONFIG, "Ready", "True");
+            fetch(a, "b");
+            fetch(b, "a");
+        };
+        switch_to("wireguard");
+        let on_b = cluster.get("/api/v1/namespaces/default/pods/on-b");
+        assert!(a.machine.run(&format!("ip route get {}", text(&on_b["status"]["podIP"]))).contains("moorline.wg"));
+        // The runtime must follow the link that the CNI configuration now is.
+        let container = json!({"name": "web", "image": BUSYBOX, "command": ["sleep", "1000000"]});
+        let spec = json!({"nodeName": "a", "terminationGracePeriodSeconds": 0, "containers": [container]});
+        cluster.create("/api/v1/namespaces/default/pods", &json!({"metadata": {"name": "later"}, "spec": spec}));
+        worker::wait_for_pod(&cluster, "default", "later");
+        wait::until_eq("the new pod's MTU", || a.exec("later", "cat /sys/class/net/eth0/mtu"), Ok("1404\n".to_owned()));
+        switch_to("vxlan");
+
         moorline("uninstall").unwrap();
         cluster.kubectl("delete -k config/network --timeout=2m");
         wait::until_eq("what is left", || traces(&cluster), Ok(Vec::new()));

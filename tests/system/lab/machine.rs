@@ -11,7 +11,11 @@ use std::{
 
 use support::wait;
 
-use super::{BRIDGE, IPV4, IPV6, Namespace, run_line};
+use super::{
+    BRIDGE, IPV4, IPV6, Namespace,
+    router::{LAN, LAN_GATEWAY},
+    run_line,
+};
 
 /// The machine's end of its link.
 pub const UPLINK: &str = "eth0";
@@ -26,6 +30,8 @@ pub struct Machine {
     pub port: String,
     number: u8,
     connected: Arc<AtomicBool>,
+    /// The router into whose LAN it is plugged, in place of the lab's bridge.
+    router: Option<Namespace>,
 }
 
 impl Deref for Machine {
@@ -45,12 +51,45 @@ impl Machine {
             port: format!("port{number}"),
             number,
             connected: Arc::new(true.into()),
+            router: None,
         };
         machine.plug_in();
         machine
     }
 
+    /// It has only IPv4, and an address that machines behind other routers may have too.
+    pub(super) fn behind(router: &Namespace, name: &str, number: u8) -> Self {
+        let machine = Self {
+            namespace: Namespace::new(name),
+            ipv4: Ipv4Addr::new(192, 168, 1, number),
+            ipv6: Ipv6Addr::UNSPECIFIED,
+            port: format!("port{number}"),
+            number,
+            connected: Arc::new(true.into()),
+            router: Some(router.clone()),
+        };
+        machine.plug_in();
+        machine
+    }
+
+    fn plug_in_behind(&self, router: &Namespace) {
+        let Self { ipv4, port, number, namespace: Namespace { name }, .. } = self;
+        let peer = format!("name {UPLINK} address 02:00:00:00:01:{number:02x} netns {name}");
+        router.run(&format!("ip link add {port} up master {LAN} type veth peer {peer}"));
+        self.run(&format!("ip link set {UPLINK} up"));
+        self.run(&format!("ip address add {ipv4}/24 dev {UPLINK}"));
+        self.run(&format!("ip route add default via {LAN_GATEWAY}"));
+    }
+
+    fn unplug(&self) {
+        let line = format!("ip link delete {}", self.port);
+        self.router.as_ref().map_or_else(|| run_line(&line), |router| router.run(&line));
+    }
+
     fn plug_in(&self) {
+        if let Some(router) = &self.router {
+            return self.plug_in_behind(router);
+        }
         let Self { ipv4, ipv6, port, number, namespace: Namespace { name }, .. } = self;
         let mac = format!("02:00:00:00:00:{number:02x}");
         run_line(&format!("ip link add {port} up type veth peer name {UPLINK} address {mac} netns {name}"));
@@ -92,14 +131,14 @@ impl Machine {
 
     /// Deletes its link and makes a new one with the same name and addresses.
     pub fn replace_uplink(&self) {
-        run_line(&format!("ip link delete {}", self.port));
+        self.unplug();
         self.plug_in();
     }
 
     /// Kills the processes in its namespace (not those in its pods' own) and forgets all kernel state but
     /// its addresses. A dropped uplink stays dropped.
     pub fn reboot(&self) {
-        run_line(&format!("ip link delete {}", self.port));
+        self.unplug();
         self.namespace.remake();
         self.plug_in();
     }

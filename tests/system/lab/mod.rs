@@ -7,9 +7,11 @@
 //!     192.0.2.11  2001:db8::11       192.0.2.12  2001:db8::12
 //! ```
 
+mod capture;
 mod isolation;
 mod machine;
 mod namespace;
+mod router;
 
 use std::{
     net::{Ipv4Addr, Ipv6Addr},
@@ -17,8 +19,10 @@ use std::{
     sync::atomic::{AtomicU8, Ordering},
 };
 
+pub use capture::{Capture, SECRET};
 pub use machine::{Machine, UPLINK};
 pub use namespace::Namespace;
+pub use router::{Nat, Router};
 use support::{cluster::Cluster, control_plane::Options, programs};
 
 pub const BRIDGE: &str = "lab0";

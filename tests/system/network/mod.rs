@@ -6,6 +6,7 @@ mod firewall;
 mod flannel;
 mod host_errors;
 mod migration;
+mod nat;
 mod offline;
 mod peers;
 pub mod pod;

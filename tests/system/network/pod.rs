@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use support::{cluster::text, programs, wait};
 
 use super::agent::Disk;
-use crate::lab::{Lab, Machine, Namespace, output_of};
+use crate::lab::{Lab, Machine, Namespace, SECRET, output_of};
 
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -91,6 +91,17 @@ impl Pod {
         }
     }
 
+    /// Whether a datagram with [`SECRET`] arrives within a second, in any family.
+    pub fn gets_through_to(&self, other: &Self) -> bool {
+        let arrives = |(own, theirs): &(IpAddr, IpAddr)| {
+            let bind = |pod: &Self, address| wait::until_ok("a socket", || pod.enter(|| UdpSocket::bind((address, 0))));
+            let (from, to) = (bind(self, *own), bind(other, *theirs));
+            to.set_read_timeout(Some(Duration::from_secs(1))).unwrap();
+            from.send_to(SECRET, to.local_addr().unwrap()).is_ok() && to.recv(&mut [0; 16]).is_ok()
+        };
+        self.pairs(other).iter().filter(|pair| arrives(pair)).count() > 0
+    }
+
     /// Keeps sending to `other`, in each family, until the stream is finished.
     pub fn stream_to(&self, other: &Self) -> Stream {
         let bind = |pod: &Self, address| pod.enter(|| UdpSocket::bind((address, 0))).unwrap();
@@ -152,7 +163,7 @@ impl Connection {
 
     #[track_caller]
     pub fn assert_carries_bulk(&mut self) {
-        let sent: Vec<u8> = (0..=250).cycle().take(300_000).collect();
+        let sent: Vec<u8> = SECRET.iter().copied().chain(0..235).cycle().take(300_000).collect();
         let mut received = vec![0; sent.len()];
         self.client.set_write_timeout(Some(PATIENCE)).unwrap();
         self.server.set_read_timeout(Some(PATIENCE)).unwrap();

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use support::{
     cluster::{API, Cluster, condition, text},
     operator::Operator,
-    wait,
+    programs, wait,
 };
 
 use super::{
@@ -49,9 +49,21 @@ pub fn dual_stack(number: u8) -> Vec<String> {
 impl Site<'_> {
     /// A machine with a Node, and no agent yet.
     pub fn machine(&self, name: &str, subnets: &[String]) -> Machine {
-        let machine = self.lab.machine(name);
-        self.cluster.add_node(name, &machine.ipv4.to_string(), &json!({"spec": {"podCIDRs": subnets}}));
+        self.register(self.lab.machine(name), subnets)
+    }
+
+    /// Gives the machine a Node.
+    pub fn register(&self, machine: Machine, subnets: &[String]) -> Machine {
+        self.cluster.add_node(&machine.name, &machine.ipv4.to_string(), &json!({"spec": {"podCIDRs": subnets}}));
         machine
+    }
+
+    /// The exit code and the output of `moorline status`.
+    pub fn status(&self, arguments: &[&str]) -> (i32, String) {
+        let mut command = programs::moorline();
+        let output =
+            command.env("KUBECONFIG", &self.cluster.admin_kubeconfig).arg("status").args(arguments).output().unwrap();
+        (output.status.code().unwrap(), String::from_utf8(output.stdout).unwrap())
     }
 
     #[track_caller]

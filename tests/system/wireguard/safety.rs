@@ -1,0 +1,97 @@
+//! Nothing leaves in clear, and no node gets what is another's. [`run`] checks the capture after each test.
+
+use std::net::UdpSocket;
+
+use serde_json::json;
+use support::{cluster::API, wait};
+
+use super::{DEVICE, Node, announced_key, run};
+use crate::{
+    lab::SECRET,
+    network::{
+        pod::Connection,
+        site::{dual_stack, ipv4, route_device},
+    },
+};
+
+#[test]
+fn nothing_leaves_while_an_agent_is_down_or_a_peer_has_no_key() {
+    run(|site| {
+        let mut a = Node::public(site, "a", &dual_stack(1));
+        let mut b = Node::public(site, "b", &dual_stack(2));
+        a.assert_talks_with(&b);
+        site.machine("silent", &ipv4(3));
+        site.fake_peer("vxlan", &ipv4(4)[0], 99);
+        let sockets =
+            [a.pod.enter(|| UdpSocket::bind("0.0.0.0:0")), a.agent.machine.enter(|| UdpSocket::bind("0.0.0.0:0"))];
+        for number in [3, 4] {
+            wait::until_eq("the route", || route_device(&a.agent.machine, &ipv4(number)[0]), DEVICE);
+            sockets
+                .iter()
+                .flatten()
+                .for_each(|socket| _ = socket.send_to(SECRET, format!("10.244.{number}.2:9")).unwrap());
+        }
+        wait::until("the drops", || a.agent.metric(r#"agent_dropped_packets_total{reason="no_key"}"#) >= 4.0);
+
+        b.agent.process.kill();
+        site.wait_for_connected("b", "False/AgentDown");
+        assert!(!b.pod.gets_through_to(&a.pod));
+        b.agent.machine.run(&format!("ip link delete {DEVICE}"));
+        assert!(!b.pod.gets_through_to(&a.pod));
+        b.agent.relaunch();
+        a.assert_talks_with(&b);
+
+        // The machine of a deleted Node keeps running, with its key and its session.
+        b.agent.machine.run("nft add table ip t; add chain ip t c { type filter hook input priority 0; }; add rule ip t c ip protocol tcp drop");
+        site.cluster.delete("/api/v1/nodes/b");
+        wait::until_eq("the route", || route_device(&a.agent.machine, &ipv4(2)[0]), "");
+        assert!(!b.pod.gets_through_to(&a.pod) && !a.pod.gets_through_to(&b.pod));
+        a.agent.relaunch();
+        a.agent.wait_until_ready();
+        assert!(!b.pod.gets_through_to(&a.pod) && !a.pod.gets_through_to(&b.pod));
+    });
+}
+
+#[test]
+fn a_node_gets_neither_anothers_subnet_nor_its_key() {
+    run(|site| {
+        let [a, b, mut thief] =
+            [("a", 1), ("b", 2), ("thief", 3)].map(|(name, number)| Node::public(site, name, &ipv4(number)));
+        thief.assert_talks_with(&a);
+        let forged = b.pod.addresses[0];
+        thief.agent.machine.run(&format!("ip address add {forged}/32 dev lo"));
+        let socket = thief.agent.machine.enter(|| UdpSocket::bind((forged, 0))).unwrap();
+        socket.send_to(SECRET, (a.pod.addresses[0], 9)).unwrap();
+        wait::until_eq("the drop", || a.agent.metric(r#"agent_dropped_packets_total{reason="foreign_address"}"#), 1.0);
+
+        thief.agent.process.kill();
+        let data = site.annotation("b", "backend-data");
+        site.annotate("thief", &json!({"backend-data": data, "backend-v6-data": null}));
+        site.cluster.wait_for_condition(&format!("{API}/subnetleases/thief"), "Ready", "False/Conflict");
+        site.cluster.wait_for_condition(&format!("{API}/subnetleases/b"), "Ready", "True");
+        a.assert_talks_with(&b);
+    });
+}
+
+#[test]
+fn a_key_is_rotated_under_an_open_connection() {
+    run(|site| {
+        let [a, b] = [("a", 1), ("b", 2)].map(|(name, number)| Node::public(site, name, &ipv4(number)));
+        a.assert_talks_with(&b);
+        let mut connection = Connection::open(&a.pod, &b.pod, b.pod.addresses[0]);
+        let key_file = b.agent.disk.state_dir.join("wireguard-key.json");
+        let rotations: [&dyn Fn(); 2] =
+            [&|| drop(site.cluster.kubectl("annotate node b moorline.dev/rotate-wireguard-key=1")), &|| {
+                std::fs::remove_file(&key_file).unwrap()
+            }];
+        for rotate in rotations {
+            let old = announced_key(site, "b");
+            rotate();
+            wait::until("a new key", || announced_key(site, "b") != old);
+            connection.assert_carries_bulk();
+        }
+        let file: serde_json::Value = serde_json::from_slice(&std::fs::read(&key_file).unwrap()).unwrap();
+        let public = b.agent.process.log() + &site.cluster.kubectl("get nodes,subnetleases -o json");
+        assert!(!public.contains(file["privateKey"].as_str().unwrap()));
+    });
+}
