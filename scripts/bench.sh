@@ -6,7 +6,7 @@ set -euo pipefail
 
 [ "$(uname -s)" = Linux ] || { say "The benchmarks read /proc, so they run on Linux only."; exit 1; }
 for script in "$root"/scripts/setup/*.sh; do "$script"; done
-debian_packages dnsperf=dnsperf
+debian_packages dnsperf=dnsperf iperf3=iperf3
 cargo bench --locked --bench peers --no-run
 run=(cargo bench --frozen --quiet --bench peers -- "$@")
 [ "$(id -u)" -eq 0 ] || exec "${run[@]}"

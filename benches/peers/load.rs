@@ -16,9 +16,19 @@ use support::{
 pub const POD_RANGE: &str = "10.128.0.0/9";
 pub const EDGE: &str = "node-role.kubernetes.io/edge";
 
-/// With no audit log, which would slow only the accounts that it records.
+/// Whether this runs in the network namespace that `make bench` makes, and nothing else has routes there.
+pub fn is_isolated() -> bool {
+    let has_no_route = std::fs::read_to_string("/proc/net/route").is_ok_and(|routes| routes.lines().count() <= 1);
+    std::env::var_os("MOORLINE_BENCH_ISOLATED").is_some() && has_no_route
+}
+
 pub fn cluster() -> Cluster {
-    let cluster = Cluster::bare(&Options { api_server_flags: vec!["--audit-log-path=".into()], ..Options::default() });
+    cluster_with(Options::default())
+}
+
+/// With no audit log, which would slow only the accounts that it records.
+pub fn cluster_with(options: Options) -> Cluster {
+    let cluster = Cluster::bare(&Options { api_server_flags: vec!["--audit-log-path=".into()], ..options });
     cluster.install();
     cluster.add_namespace("default");
     cluster

@@ -13,14 +13,16 @@ mod scale;
 mod tenants;
 mod uplink;
 mod watcher;
+mod wireguard;
 
 use measure::Table;
 
 type Workload = (&'static str, fn(&mut Table));
 
-const WORKLOADS: [Workload; 10] = [
+const WORKLOADS: [Workload; 11] = [
     ("allocation", allocation::run),
     ("routes", routes::run),
+    ("wireguard", wireguard::run),
     ("dns-updates", dns::updates),
     ("dns-queries", dns::queries),
     ("tenants", tenants::run),

@@ -51,8 +51,7 @@ fn join(cluster: &Cluster, kubeconfig: impl Fn(&str) -> PathBuf, command: impl F
 }
 
 pub fn run(table: &mut Table) {
-    let has_no_route = fs::read_to_string("/proc/net/route").is_ok_and(|routes| routes.lines().count() <= 1);
-    if std::env::var_os("MOORLINE_BENCH_ISOLATED").is_none() || !has_no_route {
+    if !load::is_isolated() {
         return programs::skip("it changes routes, so it runs only through `make bench` as root");
     }
     ip("link add uplink up type bridge");
