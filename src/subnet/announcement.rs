@@ -61,17 +61,13 @@ impl Announcement {
     fn parse(node: &Node) -> Result<Self, &'static str> {
         let type_ = annotation(node, flannel::BACKEND_TYPE).filter(|type_| type_.len() <= MAX_TYPE_BYTES);
         let type_ = type_.ok_or(flannel::BACKEND_TYPE)?;
-        let is_usable = |data: &str| match type_ {
-            "vxlan" => flannel::vtep_mac(data).is_some(),
-            wireguard::BACKEND_TYPE => BackendData::parse(data).is_some(),
-            _ => true,
-        };
+        let is_vxlan = type_ == "vxlan";
         let data = |key| match annotation(node, key) {
-            Some(data) if data.len() > MAX_DATA_BYTES || !is_usable(data) => Err(key),
+            Some(data) if data.len() > MAX_DATA_BYTES || (is_vxlan && flannel::vtep_mac(data).is_none()) => Err(key),
             data => Ok(data.map(String::from)),
         };
         let (data, data_v6) = (data(flannel::BACKEND_DATA)?, data(flannel::BACKEND_V6_DATA)?);
-        if matches!(type_, "vxlan" | wireguard::BACKEND_TYPE) && data.is_none() && data_v6.is_none() {
+        if is_vxlan && data.is_none() && data_v6.is_none() {
             return Err(flannel::BACKEND_DATA);
         }
         let message = "The node's agent has said how to reach its pods.";

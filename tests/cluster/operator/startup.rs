@@ -88,7 +88,7 @@ fn bad_arguments_are_explained() {
         ("--kubeconfig=absent".into(), "cannot use the kubeconfig absent (No such file"),
         ("--kubeconfig=garbled".into(), "it is not valid kubeconfig YAML"),
         ("--dns-zone=a..b".into(), "write it like moorline.internal"),
-        ("--backend=udp".into(), "expected `vxlan` or `host-gw`"),
+        ("--backend=udp".into(), "expected one of `vxlan`, `host-gw`, `wireguard`"),
         ("--cluster-cidrs=10.0.0.0".into(), "write it like 10.80.0.0/16"),
         (format!("--kubeconfig=valid --metrics-listen={address}"), "choose another with --metrics-listen"),
     ] {
