@@ -200,13 +200,14 @@ impl Sources {
     pub fn forget(&self, id: &Id) {
         let Some(source) = resource::built_in_kind(id.resource()).and_then(|kind| self.main.get(kind)) else { return };
         if !id.is(&POD) {
-            return source.cache.forget(&id.key());
+            return source.cache.forget_if(&id.key(), |_| true);
         }
         let assigned: Vec<Id> = self.hub.graph.lock().catalog.on_node(id.name()).cloned().collect();
         for key in assigned.iter().filter(|id| id.is(&POD)).map(Id::key) {
-            if !source.cache.get(&key).is_some_and(|pod| pod.has_patched_tolerations()) {
-                source.cache.forget(&key);
-            }
+            // By now the name may belong to a new pod on another node, as a StatefulSet's does after a move.
+            source
+                .cache
+                .forget_if(&key, |pod| pod.node.as_deref() == Some(id.name()) && !pod.has_patched_tolerations());
         }
     }
 }

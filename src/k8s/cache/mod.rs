@@ -203,7 +203,9 @@ impl<T: View> Cache<T> {
     }
 
     /// Drops an object that `decode` would no longer keep. Subscribers see a deletion.
-    pub fn forget(&self, key: &ObjectKey) {
-        self.store.forget(key);
+    ///
+    /// `is_unwanted` judges the object with the watch held back, so a successor of the same name is not dropped unseen.
+    pub fn forget_if(&self, key: &ObjectKey, is_unwanted: impl FnOnce(&T) -> bool) {
+        self.store.forget_if(key, is_unwanted);
     }
 }

@@ -147,8 +147,11 @@ impl<T: View> Store<T> {
         }
     }
 
-    pub fn forget(&self, key: &ObjectKey) {
-        self.apply(&mut self.progress.lock(), key, None);
+    pub fn forget_if(&self, key: &ObjectKey, is_unwanted: impl FnOnce(&T) -> bool) {
+        let mut progress = self.progress.lock();
+        if self.get(key).is_some_and(|object| is_unwanted(&object)) {
+            self.apply(&mut progress, key, None);
+        }
     }
 
     fn apply(&self, progress: &mut Progress<T>, key: &ObjectKey, json: Option<&str>) {
@@ -329,6 +332,17 @@ mod tests {
         cache.watch_event(&object("a", 11, 1));
         cache.watch_event(&object("a", 12, 2));
         assert_eq!(cache.take_changes(), ["a:1>2"]);
+    }
+
+    #[test]
+    fn forgetting_an_object_spares_the_one_that_has_replaced_it() {
+        let cache = Fixture::new();
+        let key = ObjectKey::global("a");
+        cache.watch_event(&object("a", 11, 2));
+        cache.store.forget_if(&key, |value| *value == 1);
+        assert_eq!(cache.take_changes(), ["a:1>2"]);
+        cache.store.forget_if(&key, |value| *value == 2);
+        assert_eq!(cache.take_changes(), ["a:2>-"]);
     }
 
     #[test]
