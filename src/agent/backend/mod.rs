@@ -24,9 +24,6 @@ use super::{
 };
 use crate::{api, wellknown::flannel::Mac};
 
-/// The link alias that marks the agent's devices, even if they are renamed. It is a stored format.
-const ALIAS: &str = "moorline";
-
 /// The defaults describe a backend that has no tunnel device.
 pub trait Backend: Send {
     /// The value of the annotation `backend-type`. Nodes route only to peers with the same value.

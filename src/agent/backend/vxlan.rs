@@ -4,12 +4,12 @@ use std::{io, net::IpAddr};
 
 use ipnet::IpNet;
 use rtnetlink::{
-    LinkUnspec, LinkVxlan,
+    LinkVxlan,
     packet_core::{NLM_F_CREATE, NLM_F_EXCL},
     packet_route::RouteNetlinkMessage as Message,
 };
 
-use super::{ALIAS, Backend, Datapath, Tunnel};
+use super::{Backend, Datapath, Tunnel};
 use crate::{
     agent::{
         desired::{Endpoint, NodeConfig, Peer, TunnelMacs},
@@ -18,7 +18,7 @@ use crate::{
         netlink::{
             Netlink,
             entry::Entry,
-            link,
+            link::{self, ALIAS},
             snapshot::{self, Link, Snapshot, VxlanAttributes},
         },
     },
@@ -152,7 +152,7 @@ impl Device {
             }
             None => self.create(netlink).map_err(failed)?,
         };
-        let link_changed = self.update(netlink, &link).map_err(failed)?;
+        let link_changed = link::repair(netlink, &link, self.mtu, Some(self.mac)).map_err(failed)?;
         let address_changed = link::ensure_addresses(netlink, snapshot, link.index, &[self.address]).map_err(failed)?;
         Ok((link.index, link_changed || address_changed))
     }
@@ -170,25 +170,6 @@ impl Device {
         netlink.request(Message::NewLink(device), NLM_F_CREATE | NLM_F_EXCL)?;
         let created = snapshot::read_links(netlink)?.into_iter().find(|link| link.name == self.name);
         created.ok_or_else(|| io::Error::other("another program removed it at once"))
-    }
-
-    /// Corrects what can change without creating the device again. Returns whether anything differed.
-    fn update(&self, netlink: &mut Netlink, link: &Link) -> io::Result<bool> {
-        let (has_alias, has_mac) = (is_own_device(link), link.mac == Some(self.mac));
-        if link.up && has_alias && has_mac && link.controller.is_none() && link.mtu == self.mtu {
-            return Ok(false);
-        }
-        let mut change = LinkUnspec::new_with_index(link.index).up().mtu(self.mtu).nocontroller();
-        // Setting an alias always causes a link event. If this request fails, that event would retry it without pause.
-        if !has_alias {
-            change = change.alias(ALIAS);
-        }
-        // Setting a MAC address flushes the neighbour table, even if the address stays the same.
-        if !has_mac {
-            change = change.address(self.mac.into());
-        }
-        netlink.request(Message::SetLink(change.build()), 0)?;
-        Ok(true)
     }
 }
 

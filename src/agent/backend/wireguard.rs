@@ -3,9 +3,8 @@
 use std::{collections::BTreeSet, net::IpAddr};
 
 use ipnet::IpNet;
-use rtnetlink::{LinkUnspec, packet_route::RouteNetlinkMessage as Message};
 
-use super::{ALIAS, Backend, Datapath, Tunnel};
+use super::{Backend, Datapath, Tunnel};
 use crate::{
     agent::{
         desired::{Endpoint, NodeConfig, Peer, TunnelMacs},
@@ -14,7 +13,7 @@ use crate::{
         netlink::{
             Netlink,
             entry::Entry,
-            link,
+            link::{self, ALIAS},
             snapshot::{Link, Snapshot},
         },
         uplink::{self, LastUplinks, Uplink},
@@ -83,14 +82,7 @@ impl Backend for Wireguard {
         let missing = || HostError::new(AgentReason::KernelError, format!("the device {DEVICE} is missing"));
         let (link, mtu) = (snapshot.link_named(DEVICE).ok_or_else(missing)?, datapath.uplink.pod_mtu);
         let failed = |error| HostError::kernel(&format!("set up the device {DEVICE}"), &error);
-        let link_differs = !link.up || link.alias != ALIAS || link.controller.is_some() || link.mtu != mtu;
-        if link_differs {
-            let change = LinkUnspec::new_with_index(link.index).up().mtu(mtu).nocontroller();
-            // Setting an alias always causes a link event. If this request fails, that event would retry it without
-            // pause.
-            let change = if link.alias == ALIAS { change } else { change.alias(ALIAS) };
-            netlink.request(Message::SetLink(change.build()), 0).map_err(failed)?;
-        }
+        let link_differs = link::repair(netlink, link, mtu, None).map_err(failed)?;
         let addresses_differ =
             link::ensure_addresses(netlink, snapshot, link.index, &self.addresses).map_err(failed)?;
         datapath.tunnel = Some(Tunnel { index: link.index, mac: None });
@@ -106,7 +98,7 @@ impl Backend for Wireguard {
         let of_family = data.addresses.iter().filter(|address| Family::of(**address) == datapath.family());
         let mut direct = of_family.filter_map(|address| datapath.direct_route(endpoint.subnet, *address));
         let direct = direct.next().filter(|_| self.neighbours.contains(&data.public_key));
-        Ok(vec![direct.or(self.blocking_route(datapath, endpoint.subnet)).ok_or("has no tunnel to lead into")?])
+        Ok(vec![direct.or_else(|| self.blocking_route(datapath, endpoint.subnet)).ok_or("has no tunnel to lead into")?])
     }
 
     /// The engine drops the packets for a subnet whose key it does not know.

@@ -16,7 +16,13 @@ use super::{
     Netlink, address_family,
     snapshot::{Address, Link, Snapshot},
 };
-use crate::agent::{error::HostError, family::Family};
+use crate::{
+    agent::{error::HostError, family::Family},
+    wellknown::flannel::Mac,
+};
+
+/// The link alias that marks the agent's devices, even if they are renamed. It is a stored format.
+pub const ALIAS: &str = "moorline";
 
 pub fn remove(netlink: &mut Netlink, link: &Link) -> Result<(), HostError> {
     let request = Message::DelLink(LinkUnspec::new_with_index(link.index).build());
@@ -27,6 +33,25 @@ pub fn remove(netlink: &mut Netlink, link: &Link) -> Result<(), HostError> {
 pub fn clear_alias(netlink: &mut Netlink, link: &Link) -> Result<(), HostError> {
     let request = Message::SetLink(LinkUnspec::new_with_index(link.index).alias("").build());
     netlink.request(request, 0).map_err(|error| HostError::kernel(&format!("hand over {}", link.name), &error))
+}
+
+/// Corrects what can change without creating a tunnel device again. Returns whether anything differed.
+pub fn repair(netlink: &mut Netlink, link: &Link, mtu: u32, mac: Option<Mac>) -> io::Result<bool> {
+    let (has_alias, new_mac) = (link.alias == ALIAS, mac.filter(|mac| link.mac != Some(*mac)));
+    if link.up && has_alias && new_mac.is_none() && link.controller.is_none() && link.mtu == mtu {
+        return Ok(false);
+    }
+    let mut change = LinkUnspec::new_with_index(link.index).up().mtu(mtu).nocontroller();
+    // Setting an alias always causes a link event. If this request fails, that event would retry it without pause.
+    if !has_alias {
+        change = change.alias(ALIAS);
+    }
+    // Setting a MAC address flushes the neighbour table, even if the address stays the same.
+    if let Some(mac) = new_mac {
+        change = change.address(mac.into());
+    }
+    netlink.request(Message::SetLink(change.build()), 0)?;
+    Ok(true)
 }
 
 /// Makes `addresses` the link's only global addresses. Returns whether anything had to change.
