@@ -1483,7 +1483,6 @@ spec:
         description: Keeps a local copy on each selected node of everything that the node needs to run while disconnected.
         properties:
           spec:
-            default: {}
             description: Which nodes get a local copy, and what goes into it besides their pods.
             properties:
               autonomy:
@@ -1582,6 +1581,9 @@ spec:
                     rule: has(self.name) != has(self.selector)
                 maxItems: 64
                 type: array
+              inClusterAPI:
+                description: Lets pods read the node's copy at the Service kubernetes while the node is offline, with their own token and CA.
+                type: boolean
               namespaceLimitMiB:
                 description: The maximum size, in MiB, of one namespace's objects in each operator replica. The default is 256. The largest value among all EdgeSyncs applies.
                 format: int64
@@ -1743,6 +1745,20 @@ spec:
                     type: object
                     x-kubernetes-map-type: atomic
                 type: object
+              site:
+                description: Groups the nodes into sites, whose nodes keep each other's endpoints current without the cloud. By default, there are no sites.
+                properties:
+                  topologyKey:
+                    description: The key of a Node label. Edge nodes with the same value of it are a site. Choose a key under node-restriction.kubernetes.io/, which a kubelet cannot set.
+                    maxLength: 317
+                    minLength: 1
+                    pattern: ^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                    type: string
+                required:
+                - topologyKey
+                type: object
+            required:
+            - inClusterAPI
             type: object
           status:
             default:
@@ -1849,7 +1865,16 @@ spec:
                 description: The generation of the spec that this status describes.
                 format: int64
                 type: integer
+              unregistered:
+                description: The first 1,000 nodes that call the hub although their Node does not exist. Every EdgeSync has the same list.
+                items:
+                  maxLength: 253
+                  type: string
+                maxItems: 1000
+                type: array
             type: object
+        required:
+        - spec
         title: EdgeSync
         type: object
     served: true

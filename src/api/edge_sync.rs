@@ -55,6 +55,14 @@ pub struct EdgeSyncSpec {
     /// Keeps the nodes' pods from being evicted during an outage.
     #[serde(default)]
     pub autonomy: Autonomy,
+    /// Groups the nodes into sites, whose nodes keep each other's endpoints current without the cloud. By default,
+    /// there are no sites.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub site: Option<SiteGrouping>,
+    /// Lets pods read the node's copy at the Service kubernetes while the node is offline, with their own token and CA.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not", rename = "inClusterAPI")]
+    #[schemars(!default)]
+    pub in_cluster_api: bool,
     /// The maximum size, in MiB, of one namespace's objects in each operator replica. The default is 256.
     /// The largest value among all EdgeSyncs applies.
     #[serde(default, skip_serializing_if = "Option::is_none", rename = "namespaceLimitMiB")]
@@ -69,6 +77,16 @@ fn default_node_selector() -> LabelSelector {
         values: None,
     };
     LabelSelector { match_expressions: Some(vec![has_edge_role]), match_labels: None }
+}
+
+/// Which nodes form a site.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct SiteGrouping {
+    /// The key of a Node label. Edge nodes with the same value of it are a site. Choose a key under
+    /// node-restriction.kubernetes.io/, which a kubelet cannot set.
+    #[schemars(length(min = 1, max = 317), pattern(schema::LABEL_KEY))]
+    pub topology_key: String,
 }
 
 /// Selects Services. Each is copied with its EndpointSlices.
@@ -149,6 +167,10 @@ pub struct EdgeSyncStatus {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 32))]
     pub lagging: Vec<LaggingNode>,
+    /// The first 1,000 nodes that call the hub although their Node does not exist. Every EdgeSync has the same list.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 1000), inner(length(max = 253)))]
+    pub unregistered: Vec<String>,
     /// Ready is True when the EdgeSync is valid and being served. InSync is True when every selected node is in sync.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(schema_with = "schema::conditions")]

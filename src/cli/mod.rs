@@ -4,10 +4,12 @@ mod agent;
 mod coredns;
 mod daemon;
 mod edge;
+mod edge_setup;
 mod manifests;
 mod operator;
 mod plan;
 mod status;
+mod tunnel;
 mod uninstall;
 
 use std::{
@@ -29,6 +31,7 @@ use crate::{
 const EXAMPLES: &str = "Examples:
   moorline status                  What is wrong in the cluster, and what to do about it
   moorline status shop-17          One node's subnet, names and edge copy
+  moorline edge enable             On a node: make it able to run and reboot offline
   moorline plan                    What would change at each DNS provider
   moorline uninstall --dry-run     What an uninstall would remove
   source <(moorline completions bash)";
@@ -50,7 +53,9 @@ enum Command {
     /// Run the node agent, which sets up routes, firewall rules and CNI files from the SubnetLeases
     Agent(agent::AgentArgs),
     /// Run the edge daemon, which keeps a copy of this node's objects and serves it as a local Kubernetes API
-    Edge(edge::EdgeArgs),
+    Edge(Box<edge::EdgeArgs>),
+    /// Run beside an API server, so that kubectl logs, exec and port-forward reach edge nodes behind NAT
+    Tunnel(tunnel::TunnelArgs),
     /// Show the cluster's problems and resources, or one node's subnets, DNS names and edge copy
     Status(status::StatusArgs),
     /// Show what would change at each DNS provider
@@ -118,7 +123,8 @@ fn run(Cli { command, cluster }: Cli) -> Result<ExitCode, Error> {
         match command {
             Command::Operator(args) => operator::run(*args, &cluster).await,
             Command::Agent(args) => agent::run(args, &cluster).await,
-            Command::Edge(args) => edge::run(args, &cluster).await,
+            Command::Edge(args) => edge::run(*args, &cluster).await,
+            Command::Tunnel(args) => tunnel::run(args, &cluster).await,
             Command::Plan(args) => plan::run(args, &cluster).await,
             Command::Coredns(args) => coredns::run(args, &cluster).await,
             Command::Manifests(args) => manifests::run(&args, &cluster),

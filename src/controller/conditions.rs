@@ -13,6 +13,7 @@ pub const READY: &str = "Ready";
 // The operator writes these condition types, and agents or `moorline status` act on them.
 pub const ANNOUNCED: &str = "Announced";
 pub const CONNECTED: &str = "Connected";
+pub const EDGE_PROBLEM: &str = "MoorlineEdgeProblem";
 pub const EDGE_SYNCED: &str = "MoorlineEdgeSynced";
 pub const EXPIRED: &str = "Expired";
 pub const EXHAUSTED: &str = "Exhausted";

@@ -46,6 +46,11 @@ impl Health {
         self.0.lock().problems.keys().find(|(level, _)| *level == Level::Error).map(|(_, message)| message.clone())
     }
 
+    /// The first error, or else what a normal start waits for.
+    pub fn first_problem_or_wait(&self) -> Option<String> {
+        self.0.lock().problems.keys().next().map(|(_, message)| message.clone())
+    }
+
     /// The error says what is awaited and why.
     pub fn readiness(&self) -> Result<(), String> {
         let state = self.0.lock();

@@ -84,6 +84,12 @@ impl Budget {
     }
 }
 
+impl Charge {
+    pub fn budget(&self) -> &Budget {
+        &self.budget
+    }
+}
+
 impl Drop for Charge {
     fn drop(&mut self) {
         let state = &mut *self.budget.0.lock();

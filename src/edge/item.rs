@@ -14,6 +14,7 @@ use super::{
     protocol::Delta,
     references::{self, checked_id},
     resource::{CSI_NODE, VOLUME, VOLUME_ATTACHMENT, VOLUME_CLAIM},
+    site::{self, SITE_POD},
 };
 use crate::k8s::{
     key::ObjectKey,
@@ -34,10 +35,12 @@ pub struct Item {
     pub object: Object,
     /// The node of a Pod or of a VolumeAttachment.
     pub node: Option<Arc<str>>,
-    /// The objects that a node needs along with this one.
+    /// The objects that a node needs along with this one. For an RBAC binding, its subjects.
     pub references: Vec<Id>,
-    /// The Service of an EndpointSlice, or the claim of a PersistentVolume.
+    /// The Service of an EndpointSlice, the claim of a PersistentVolume, or the role of an RBAC binding.
     pub parent: Option<Id>,
+    /// Whether this is a Service of which edge nodes use only their own site's endpoints.
+    pub is_site_local: bool,
     /// The difference from the previous version. It is computed once for all nodes that have that version.
     pub delta: OnceLock<Delta>,
     /// Set only on the hub, and only for a namespaced object.
@@ -52,7 +55,15 @@ impl PartialEq for Item {
 
 impl From<Object> for Item {
     fn from(object: Object) -> Self {
-        Self { object, node: None, references: Vec::new(), parent: None, delta: OnceLock::new(), charge: None }
+        Self {
+            object,
+            node: None,
+            references: Vec::new(),
+            parent: None,
+            is_site_local: false,
+            delta: OnceLock::new(),
+            charge: None,
+        }
     }
 }
 
@@ -93,6 +104,14 @@ impl Item {
         self
     }
 
+    /// Charges an object that was made from this one to the same budget.
+    pub fn charge_derived(&self, derived: Self, kind: &Kind, key: &ObjectKey, replaced: Option<&Self>) -> Self {
+        match &self.charge {
+            Some(charge) => derived.charge_to(charge.budget(), kind, key, replaced),
+            None => derived,
+        }
+    }
+
     pub fn has_patched_tolerations(&self) -> bool {
         str::from_utf8(self.object.json()).is_ok_and(|json| json.contains(ORIGINAL_TOLERATIONS))
     }
@@ -112,10 +131,11 @@ impl Item {
         } else {
             (Vec::new(), None)
         };
-        let is_assigned = *kind == *kind::POD || *kind == VOLUME_ATTACHMENT;
+        let is_assigned = *kind == *kind::POD || *kind == SITE_POD || *kind == VOLUME_ATTACHMENT;
+        let is_site_local = *kind == *kind::SERVICE && site::is_site_local(&value);
         let node = if is_assigned { spec["nodeName"].as_str().map(Arc::from) } else { None };
         let object = Object::new(kind, value).ok_or_else(|| serde_json::Error::missing_field("metadata.name"))?;
-        Ok(Self { node, references, parent, ..object.into() })
+        Ok(Self { node, references, parent, is_site_local, ..object.into() })
     }
 }
 

@@ -8,18 +8,25 @@
 //! ```
 
 mod budget;
+mod certificate;
+pub mod containerd;
 mod controllers;
-mod hub;
+mod credential;
+pub mod hub;
 mod item;
 pub mod node;
 pub mod object;
 mod origin;
+mod pod_access;
 pub mod protocol;
 mod references;
 pub mod resource;
+pub mod setup;
+mod site;
 mod spec;
 mod status;
 mod tolerations;
+pub mod tunnel;
 
 use std::sync::Arc;
 

@@ -128,6 +128,17 @@ impl Object {
         Self::from_json(format!(r#"{{"metadata":{metadata},{}"#, rest.strip_prefix('{')?).into())
     }
 
+    /// An object of one of the kinds that exist only in copies. `fields` are all of its fields but `metadata`.
+    pub fn internal(kind: &Kind, key: &ObjectKey, fields: &impl Serialize) -> Option<(Id, Self)> {
+        let mut value = serde_json::to_value(fields).ok()?;
+        value["metadata"] = serde_json::to_value(key).ok()?;
+        Some((Id::of(kind, key), Self::new(kind, value)?))
+    }
+
+    pub fn empty() -> Self {
+        Self { hash: 0, json: Bytes::from_static(br#"{"metadata":{}}"#) }
+    }
+
     /// Takes JSON that is already canonical.
     pub fn from_json(json: Vec<u8>) -> Option<Self> {
         let digest = ring::digest::digest(&ring::digest::SHA256, &json);
@@ -141,10 +152,7 @@ impl Object {
         let mut value = Value::Null;
         value["metadata"] = serde_json::to_value(key).unwrap_or_default();
         value["metadata"]["labels"] = serde_json::to_value(labels).unwrap_or_default();
-        Self {
-            hash: self.hash,
-            json: Self::new(kind, value).map_or(Bytes::from_static(br#"{"metadata":{}}"#), |stub| stub.json),
-        }
+        Self { hash: self.hash, ..Self::new(kind, value).unwrap_or_else(Self::empty) }
     }
 
     pub fn json(&self) -> &[u8] {
@@ -172,9 +180,14 @@ impl Object {
         self.read::<Named>().metadata
     }
 
-    /// A text search that avoids decoding the pods and endpoints of other nodes.
+    /// The nodes that a pod or the endpoints of a slice are on. A text search avoids decoding those of other nodes.
+    pub fn node_names(&self) -> impl Iterator<Item = &str> {
+        let after_key = str::from_utf8(&self.json).unwrap_or_default().split(r#""nodeName":""#).skip(1);
+        after_key.filter_map(|rest| Some(rest.split_once('"')?.0))
+    }
+
     pub fn mentions_node(&self, node: &str) -> bool {
-        str::from_utf8(&self.json).is_ok_and(|json| json.contains(&format!(r#""nodeName":"{node}""#)))
+        self.node_names().any(|name| name == node)
     }
 
     pub fn labels(&self) -> Labels {
@@ -198,6 +211,13 @@ pub fn text(value: &Value) -> &str {
 /// Empty if the value is not a list.
 pub fn elements(value: &Value) -> std::slice::Iter<'_, Value> {
     value.as_array().map(|list| list.iter()).unwrap_or_default()
+}
+
+/// Removes every other field of an object.
+pub fn keep_fields(value: &mut Value, fields: &[&str]) {
+    if let Some(map) = value.as_object_mut() {
+        map.retain(|field, _| fields.contains(&field.as_str()));
+    }
 }
 
 /// Whether a Pod's or a Node's status has the condition Ready=True.

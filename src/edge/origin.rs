@@ -6,7 +6,6 @@
 use std::fmt;
 
 use k8s_openapi::jiff::Timestamp;
-use serde::Serialize;
 
 use super::object::{Id, Object};
 use crate::k8s::{
@@ -50,12 +49,6 @@ impl Origin {
 
     /// The origin as an object. All of its content is in the id, since a node's inventory has only ids and hashes.
     pub fn object(&self) -> Option<(Id, Object)> {
-        #[derive(Serialize)]
-        struct Named {
-            metadata: ObjectKey,
-        }
-        let key = ObjectKey::global(self.to_string());
-        let id = Id::of(&ORIGIN, &key);
-        Some((id, Object::new(&ORIGIN, serde_json::to_value(Named { metadata: key }).ok()?)?))
+        Object::internal(&ORIGIN, &ObjectKey::global(self.to_string()), &())
     }
 }

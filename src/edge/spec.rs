@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::pod_access::Coverage;
 use crate::{
     api::{EdgeSyncSpec, ExtraObjects},
     k8s::{
@@ -18,18 +19,29 @@ pub struct ValidSpec {
     pub services: Selector,
     pub backend_pods: bool,
     pub extra: Vec<ExtraObjects>,
+    pub site_label: Option<String>,
+    /// Set with `inClusterAPI`. It lacks the extra objects, whose kinds have yet to be discovered.
+    pub coverage: Option<Coverage>,
 }
 
 impl ValidSpec {
     /// The error is a message for the `Ready` condition.
     pub fn parse(sync: &view::EdgeSync) -> Result<Self, String> {
-        let EdgeSyncSpec { node_selector, services, extra, .. } = sync.spec.as_ref().map_err(Clone::clone)?;
+        let EdgeSyncSpec { node_selector, services, extra, site, in_cluster_api, .. } =
+            sync.spec.as_ref().map_err(Clone::clone)?;
+        let coverage = in_cluster_api.then(|| Coverage {
+            namespace_selector: services.namespace_selector.clone(),
+            has_all_services: Selector::new(services.selector.as_ref()) == Ok(Selector::default()),
+            extra: Vec::new(),
+        });
         Ok(Self {
             namespaces: Selector::new(services.namespace_selector.as_ref())?,
             services: Selector::new(services.selector.as_ref())?,
             nodes: Selector::new(Some(node_selector))?,
             backend_pods: services.backend_pods,
             extra: extra.clone(),
+            site_label: site.as_ref().map(|site| site.topology_key.clone()),
+            coverage,
         })
     }
 }

@@ -5,6 +5,7 @@
 mod annotations;
 mod dns;
 mod edge;
+mod sites;
 mod wireguard;
 
 use std::sync::Arc;
@@ -13,6 +14,7 @@ pub use annotations::annotations;
 pub use dns::{dns_packets, markers, names};
 pub use edge::{bodies, frames, selectors};
 use serde_json::Value;
+pub use sites::{log_lines, site_messages, tunnel_requests};
 pub use wireguard::{probes, relay_frames};
 
 /// The input's first lines, and empty ones if it has too few.

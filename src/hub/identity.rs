@@ -51,7 +51,9 @@ impl Identity {
         let clients = ClusterClients::verifier(client_authorities)?;
         let authority = Authority { certificate: pem_field(secret, "tls.crt"), key: pem_field(secret, "tls.key") };
         let mut config = authority.server(vec![HUB_NAME.into()], clients)?;
-        config.alpn_protocols.extend(Service::Relay.alpn().map(Vec::from));
+        config
+            .alpn_protocols
+            .extend([Service::Relay, Service::EdgeStream].into_iter().filter_map(Service::alpn).map(Vec::from));
         Ok(Self {
             acceptor: Arc::new(config).into(),
             trust: trust(secret, settings),

@@ -49,13 +49,18 @@ type Handler = Arc<dyn Fn(Connection) -> BoxFuture<'static, ()> + Send + Sync>;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Service {
     EdgeSync,
+    EdgeStream,
     Relay,
 }
 
 impl Service {
-    /// Edge nodes offer no ALPN protocol.
+    /// The sessions of edge nodes offer no ALPN protocol.
     fn alpn(self) -> Option<&'static [u8]> {
-        (self == Self::Relay).then_some(b"moorline-relay/1")
+        match self {
+            Self::EdgeSync => None,
+            Self::EdgeStream => Some(b"moorline-stream/1"),
+            Self::Relay => Some(b"moorline-relay/1"),
+        }
     }
 }
 
@@ -114,9 +119,14 @@ impl HubServer {
         let _ = self.is_active.subscribe().wait_for(|is_active| *is_active).await;
     }
 
+    /// Where other replicas reach this one. Empty until the hub listens.
+    pub fn own_address(&self) -> String {
+        self.address.get().map(ToString::to_string).unwrap_or_default()
+    }
+
     /// The leader's address, unless this replica is the leader.
     pub fn leader_elsewhere<'a>(&self, identity: &'a Identity) -> Option<&'a HubUrl> {
-        let own: Option<HubUrl> = self.address.get().and_then(|address| address.to_string().parse().ok());
+        let own: Option<HubUrl> = self.own_address().parse().ok();
         identity.leader.as_ref().filter(|leader| Some(*leader) != own.as_ref())
     }
 
@@ -167,8 +177,9 @@ impl HubServer {
         let stream = Box::new(identity.acceptor.accept(stream).await.ok()?);
         let service = match stream.get_ref().1.alpn_protocol() {
             protocol if protocol == Service::Relay.alpn() => Service::Relay,
-            _ if self.serves_edge => Service::EdgeSync,
-            _ => return None,
+            _ if !self.serves_edge => return None,
+            protocol if protocol == Service::EdgeStream.alpn() => Service::EdgeStream,
+            _ => Service::EdgeSync,
         };
         // A service registers its handler only once its caches have synced.
         let mut handlers = self.handlers.subscribe();

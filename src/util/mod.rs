@@ -5,6 +5,7 @@ pub mod error;
 pub mod files;
 pub mod jitter;
 pub mod multimap;
+pub mod process;
 pub mod proxy;
 pub mod round_robin;
 pub mod text;

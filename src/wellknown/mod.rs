@@ -5,6 +5,7 @@ pub mod claim;
 pub mod flannel;
 pub mod hub;
 pub mod path_report;
+pub mod site;
 pub mod wireguard;
 
 /// The Service in front of the built-in DNS server.

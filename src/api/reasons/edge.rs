@@ -15,6 +15,8 @@ pub enum EdgeSyncReason {
     ExtraUnknown,
     ExtraUnavailable,
     ExtraRefused,
+    RBACForbidden,
+    SiteTooLarge,
     Deleting,
     // The condition `InSync`, while no node lags.
     InSync,
@@ -42,6 +44,16 @@ pub enum EdgeNodeReason {
     Refused,
 }
 
+/// The reasons of a Node's condition `MoorlineEdgeProblem`, which the edge daemon writes. The most urgent comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, IntoStaticStr, EnumString, VariantNames)]
+pub enum EdgeProblemReason {
+    CertificateNotRenewed,
+    InClusterAPIUnavailable,
+    SitePortUnavailable,
+    NeighbourUnreachable,
+    ImagesNotPinned,
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -51,7 +63,8 @@ mod tests {
         assert_eq!(
             EdgeSyncReason::VARIANTS.join(" "),
             "Serving Invalid WatchFailed Throttled NamespaceOverLimit ExtraForbidden ExtraUnknown ExtraUnavailable \
-             ExtraRefused Deleting InSync NoNodes NotReady Syncing Behind StoreFailed Disconnected NoHubURL"
+             ExtraRefused RBACForbidden SiteTooLarge Deleting InSync NoNodes NotReady Syncing Behind StoreFailed \
+             Disconnected NoHubURL"
         );
         assert_eq!(
             EdgeNodeReason::VARIANTS.join(" "),

@@ -26,7 +26,7 @@ use crate::{
 };
 
 /// The exit code when problems are listed. 1 means an error, and 2 wrong arguments.
-const HAS_PROBLEMS: u8 = 3;
+pub const HAS_PROBLEMS: u8 = 3;
 
 #[derive(Args)]
 #[command(
@@ -64,7 +64,9 @@ pub async fn run(args: StatusArgs, cluster: &ClusterArgs) -> Result<ExitCode, Er
         (None, Some(name)) => {
             let key = ObjectKey::global(name.trim().trim_start_matches("node/").to_lowercase());
             let snapshot = read(cluster, Some(&key)).await?;
-            if snapshot.nodes.is_empty() && snapshot.leases.is_empty() {
+            let mut unregistered = snapshot.edge_syncs.iter().flat_map(|sync| &sync.status.unregistered);
+            if snapshot.nodes.is_empty() && snapshot.leases.is_empty() && !unregistered.any(|name| **name == *key.name)
+            {
                 return Err(format!("there is no node named {key}; `kubectl get nodes` lists them").into());
             }
             let has_paths = snapshot

@@ -1,6 +1,6 @@
 //! Finds the problems in a snapshot of the cluster.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Condition, jiff::Timestamp};
 use serde::Serialize;
@@ -15,7 +15,9 @@ use crate::{
         },
     },
     controller::{
-        conditions::{self, CONNECTED, EDGE_SYNCED, EXHAUSTED, EXPIRED, FOREIGN_ALLOCATOR, READY, Status},
+        conditions::{
+            self, CONNECTED, EDGE_PROBLEM, EDGE_SYNCED, EXHAUSTED, EXPIRED, FOREIGN_ALLOCATOR, READY, Status,
+        },
         election,
     },
     edge,
@@ -136,7 +138,21 @@ pub fn of_edge_nodes(snapshot: &Snapshot) -> Vec<Problem> {
             }
         }
     }
+    // A daemon can withdraw its own condition only while it is online.
+    let is_in_sync = |node: &&Node| node.condition(EDGE_SYNCED).is_some_and(|synced| synced.status == "True");
+    let in_sync = snapshot.nodes.iter().filter(is_in_sync);
+    problems.extend(in_sync.filter_map(|node| of_node_condition(node, EDGE_PROBLEM, "False")));
     problems
+}
+
+/// The nodes that call the hub although their Node does not exist.
+pub fn of_unregistered_nodes(snapshot: &Snapshot) -> Vec<Problem> {
+    let message = "The node runs `moorline edge`, but its Node does not exist. To bring it back, restart its kubelet \
+                   and label the new Node. To retire it, run `moorline edge disable` on it.";
+    let mut names: BTreeSet<&str> =
+        snapshot.edge_syncs.iter().flat_map(|sync| &sync.status.unregistered).map(String::as_str).collect();
+    snapshot.nodes.iter().for_each(|node| _ = names.remove(&*node.view.name));
+    names.into_iter().map(|name| Problem::new(&kind::NODE.name, name, "NodeDeleted", message)).collect()
 }
 
 fn of_node_condition(node: &Node, type_: &str, healthy_status: &str) -> Option<Problem> {

@@ -146,6 +146,7 @@ impl Report {
             problems::of_resources(&kind::DNS_BINDING, &snapshot.bindings),
             problems::of_resources(&kind::EDGE_SYNC, &snapshot.edge_syncs),
             problems::of_edge_nodes(snapshot),
+            problems::of_unregistered_nodes(snapshot),
         ];
         Self {
             node: None,
@@ -204,13 +205,17 @@ impl Report {
             });
             has_node_as_source || !binding.status.records.is_empty()
         });
+        let mut unregistered = problems::of_unregistered_nodes(&snapshot);
+        unregistered.retain(|problem| *problem.name == *node.name);
         snapshot.edge_syncs.retain(|sync| sync.spec.as_ref().is_ok_and(|spec| selects(Some(&spec.node_selector))));
         for sync in &mut snapshot.edge_syncs {
+            sync.status.unregistered.clear();
             sync.status.lagging.retain(|lagging| *lagging.name == *node.name);
         }
         (snapshot.config, snapshot.pools, snapshot.providers) = Default::default();
 
         let mut report = Self { node: Some(node.name.to_string()), edge_copy, ..Self::of_cluster(&snapshot) };
+        report.problems.extend(unregistered);
         if exists && !node.ready {
             let message = "The Node is not Ready, so DNS names that follow readiness leave it out. \
                            Check its kubelet and its network.";

@@ -4,7 +4,7 @@
 //! - Writes: an EdgeSync's finalizer and status, and the UIDs of deleted EdgeSyncs on the hub's Secret.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
     time::Duration,
 };
@@ -26,7 +26,7 @@ use crate::{
     },
     edge::{
         hub::{Hub, Name},
-        protocol::SyncState,
+        protocol::{Cause, SyncState},
         status::{node_counts::NodeCountGauges, outages::Outages},
     },
     k8s::{key::ObjectKey, view},
@@ -35,6 +35,9 @@ use crate::{
 const IN_SYNC: &str = "InSync";
 /// The most nodes that `status.lagging` lists.
 pub const MAX_LAGGING: usize = 32;
+/// The most nodes that `status.unregistered` lists.
+const MAX_UNREGISTERED: usize = 1000;
+const UNREGISTERED_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 /// Turns a burst of session changes into one reconcile.
 const DEBOUNCE: Duration = Duration::from_millis(300);
 /// However much the sessions flap, the status of one generation is written at most this often.
@@ -53,6 +56,7 @@ pub struct EdgeSyncReconciler {
     deleting_since: Mutex<HashMap<ObjectKey, Instant>>,
     /// The state of each connected node. It is computed once for all EdgeSyncs, and reset when a session changes.
     sync_states: Mutex<Option<Arc<BTreeMap<String, SyncState>>>>,
+    unregistered: Mutex<Vec<String>>,
 }
 
 impl Reconciler for EdgeSyncReconciler {
@@ -70,6 +74,7 @@ impl Reconciler for EdgeSyncReconciler {
             Watch::objects(&hub.syncs, queue),
             Watch::channel(hub.sessions.local.subscribe(), enqueue_all),
             Watch::channel(hub.sessions.remote.subscribe(), enqueue_all),
+            Watch::task(self.follow_unregistered(enqueue_all)),
             Watch::channel(hub.readiness.subscribe(), enqueue_all),
             Watch::channel(hub.operator.settings.clone(), enqueue_all),
         ]
@@ -115,8 +120,31 @@ impl EdgeSyncReconciler {
         gauges: NodeCountGauges,
         writer: Writer,
     ) -> Self {
-        let (last_written, deleting_since, sync_states) = Default::default();
-        Self { hub, tolerations, outages, gauges, writer, last_written, deleting_since, sync_states }
+        let (last_written, deleting_since, sync_states, unregistered) = Default::default();
+        Self { hub, tolerations, outages, gauges, writer, last_written, deleting_since, sync_states, unregistered }
+    }
+
+    /// Keeps track of the nodes that the hub refuses and that have no Node, on which a condition could say so.
+    async fn follow_unregistered(&self, on_change: impl Fn()) {
+        let (hub, mut absences) = (&self.hub, self.hub.sessions.absences.subscribe());
+        loop {
+            let is_unregistered = |node: &str, cause| {
+                let is_refused = !matches!(cause, Cause::Stopped | Cause::Closed | Cause::Silent);
+                is_refused && hub.nodes().all.get(&ObjectKey::global(node)).is_none()
+            };
+            let refused = hub.sessions.recent_absences().into_iter();
+            let nodes: BTreeSet<_> =
+                refused.filter(|(node, (cause, _))| is_unregistered(node, *cause)).map(|(node, _)| node).collect();
+            let nodes: Vec<_> = nodes.into_iter().take(MAX_UNREGISTERED).collect();
+            if std::mem::replace(&mut *self.unregistered.lock(), nodes.clone()) != nodes {
+                on_change();
+            }
+            tokio::time::sleep(UNREGISTERED_CHECK_INTERVAL).await;
+            // An absence expires without a change.
+            if nodes.is_empty() {
+                let _ = absences.changed().await;
+            }
+        }
     }
 
     /// Removes the finalizer once the other controllers have cleaned up the EdgeSync's pods and Nodes.
@@ -153,7 +181,16 @@ impl EdgeSyncReconciler {
             }
         }
         let (generation, ready) = (readiness.generation, readiness.condition);
-        Some(Observed { generation, ready, nodes, sync_states, outage_starts, has_hub_url: hub.has_url() })
+        let unregistered = self.unregistered.lock().clone();
+        Some(Observed {
+            generation,
+            ready,
+            nodes,
+            sync_states,
+            outage_starts,
+            unregistered,
+            has_hub_url: hub.has_url(),
+        })
     }
 
     /// How long the rate limit delays a write. The first status of a new generation is never delayed.
@@ -179,11 +216,12 @@ struct Observed {
     sync_states: Arc<BTreeMap<String, SyncState>>,
     /// When each of the first [`MAX_LAGGING`] nodes that are out of sync fell out of sync.
     outage_starts: Vec<Timestamp>,
+    unregistered: Vec<String>,
     has_hub_url: bool,
 }
 
 fn plan(previous: &EdgeSyncStatus, observed: Observed, now: Timestamp) -> EdgeSyncStatus {
-    let Observed { generation, ready, nodes, sync_states, outage_starts, has_hub_url } = observed;
+    let Observed { generation, ready, nodes, sync_states, outage_starts, unregistered, has_hub_url } = observed;
     let mut counts = NodeCounts::default();
     let mut lags = Vec::new();
     for node in &nodes {
@@ -220,6 +258,7 @@ fn plan(previous: &EdgeSyncStatus, observed: Observed, now: Timestamp) -> EdgeSy
         observed_generation: Some(generation),
         nodes: counts,
         lagging: lagging.collect(),
+        unregistered,
         conditions: conditions::build(&previous.conditions, generation, now, [(READY, ready), (IN_SYNC, in_sync)]),
     }
 }
@@ -258,6 +297,7 @@ mod tests {
             nodes: (100..200).map(|n| n.to_string().into()).collect(),
             sync_states: Arc::new([("100".into(), SyncState::InSync), ("101".into(), SyncState::Behind)].into()),
             outage_starts: vec![EPOCH; 99],
+            unregistered: Vec::new(),
             has_hub_url: true,
         }
     }

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    sync::Arc,
+    sync::{Arc, LazyLock},
 };
 
 use serde_json::Value;
@@ -12,7 +12,7 @@ use crate::{
     api::ExtraObjects,
     edge::{
         item::{Item, Items},
-        object::{Id, elements, text, within},
+        object::{Id, Object, elements, text, within},
         references::checked_id,
         resource::{self, CSI_DRIVER, DESCRIPTION, RUNTIME_CLASS, Resource},
     },
@@ -29,8 +29,17 @@ pub enum Table {
     Main,
     /// All pods, trimmed, for `spec.services.backendPods`.
     BackendPods,
+    /// Roles and their bindings, trimmed, for `spec.inClusterAPI`. They are not sent as they are.
+    Rbac,
     /// The objects of one entry of `spec.extra`.
     Extra(u64),
+}
+
+/// Stands for an EndpointSlice of a site-local Service in a shared set. Each site has its own version of that slice.
+static PER_SITE: LazyLock<Arc<Item>> = LazyLock::new(|| Arc::new(Object::empty().into()));
+
+pub fn is_per_site(item: &Arc<Item>) -> bool {
+    Arc::ptr_eq(item, &PER_SITE)
 }
 
 /// What one EdgeSync sends to all of its nodes.
@@ -42,6 +51,10 @@ pub struct ShareRules {
     pub extras: Vec<Table>,
     /// The entries of `spec.extra` that could not be listed. Nodes keep the objects that they have of those.
     pub unreadable: Vec<ExtraObjects>,
+    /// Set with `spec.inClusterAPI`.
+    pub coverage: Option<(Id, Arc<Item>)>,
+    /// Whether the nodes get the RBAC rules of their pods' service accounts.
+    pub read_rules: bool,
 }
 
 impl ShareRules {
@@ -167,20 +180,33 @@ impl Catalog {
     }
 
     pub fn all_shared(&self, rules: &ShareRules) -> Items {
-        let ids = self.tables.values().flat_map(Items::keys);
+        let ids = self.tables.values().flat_map(Items::keys).chain(rules.coverage.iter().map(|(id, _)| id));
         ids.filter_map(|id| Some((id.clone(), self.shared(rules, id)?.clone()))).collect()
     }
 
     /// The version of an object that `rules` send, if they select it.
-    pub fn shared(&self, rules: &ShareRules, id: &Id) -> Option<&Arc<Item>> {
+    pub fn shared<'a>(&'a self, rules: &'a ShareRules, id: &Id) -> Option<&'a Arc<Item>> {
+        if let Some((_, coverage)) = rules.coverage.as_ref().filter(|(coverage_id, _)| coverage_id == id) {
+            return Some(coverage);
+        }
         if let Some(extra) = rules.extras.iter().find_map(|table| self.get(*table, id)) {
             return Some(extra);
         }
         if id.is(&POD) {
-            let is_backend = rules.backend_pods && self.slices_of_pod.get(id).any(|slice| self.in_scope(rules, slice));
+            let is_sent_to_all = |slice| self.in_scope(rules, slice) && !self.is_site_local_slice(slice);
+            let is_backend = rules.backend_pods && self.slices_of_pod.get(id).any(is_sent_to_all);
             return if is_backend { self.get(Table::BackendPods, id) } else { None };
         }
-        if self.in_scope(rules, id) { self.get(Table::Main, id) } else { None }
+        match self.in_scope(rules, id) {
+            true if self.is_site_local_slice(id) => Some(&PER_SITE),
+            true => self.get(Table::Main, id),
+            false => None,
+        }
+    }
+
+    pub fn is_site_local_slice(&self, id: &Id) -> bool {
+        let service = self.get(Table::Main, id).and_then(|slice| self.get(Table::Main, slice.parent.as_ref()?));
+        service.is_some_and(|service| service.is_site_local)
     }
 
     /// The API server's Service, the cluster's DNS and their Namespaces are in scope whatever the selectors say.

@@ -16,6 +16,7 @@ use crate::{
     api::{ExtraObjects, reasons::edge::EdgeSyncReason as Reason},
     edge::{
         item::Item,
+        pod_access::Collection,
         resource::{self, Resource, TRUST_BUNDLE_VERSIONS, TRUST_BUNDLES},
     },
     k8s::{
@@ -44,7 +45,8 @@ pub fn implicit_entries() -> [ExtraObjects; 3] {
 }
 
 pub enum Outcome {
-    Served,
+    /// The entry has all objects of this collection, unless it names one or has a selector.
+    Served(Collection),
     /// The entry yields no objects.
     Rejected(Ready),
     /// The entry's objects are unknown, so nodes keep the ones that they have.
@@ -57,7 +59,7 @@ enum State {
     Pending,
     /// Still pending, and the last attempt failed.
     Retrying(ApiError),
-    Served,
+    Served(Collection),
     Failed(Ready),
 }
 
@@ -81,7 +83,7 @@ impl ExtraSource {
     /// `None` while the nodes should wait for this entry.
     pub fn outcome(&self) -> Option<Outcome> {
         let cause = match &*self.state.borrow() {
-            State::Served => return Some(Outcome::Served),
+            State::Served(collection) => return Some(Outcome::Served(collection.clone())),
             // A lost permission or a deleted CRD says nothing about the objects that the nodes have.
             State::Failed(failure @ Ready { reason: Reason::ExtraForbidden | Reason::ExtraUnknown, .. })
                 if !implicit_entries().contains(&self.entry) =>
@@ -117,6 +119,7 @@ async fn discover_and_watch(hub: Arc<Hub>, entry: ExtraObjects, table: Table, st
     };
     let kind = resource.kind();
     let namespace = if resource.namespaced { entry.namespace } else { None };
+    let collection = Collection { resource: resource.name(), namespace: namespace.clone() };
     // A built-in kind shares the existing watch. Another kind is watched in its namespace, so a Role is enough.
     let is_built_in = resource::built_in_kind(&resource.name()).is_some();
     let scope = if is_built_in { scope_of(&kind) } else { Scope::all(&kind).in_namespace(namespace.as_deref()) };
@@ -144,7 +147,7 @@ async fn discover_and_watch(hub: Arc<Hub>, entry: ExtraObjects, table: Table, st
         match last_error.borrow_and_update().clone() {
             Some(ApiError::Forbidden(_)) => set(State::Failed(forbidden(&kind))),
             Some(ApiError::KindMissing(_)) => set(State::Failed(unknown(&kind.api_version, &kind.name))),
-            _ if is_synced => set(State::Served),
+            _ if is_synced => set(State::Served(collection.clone())),
             Some(error) => set(State::Retrying(error)),
             None => {}
         }

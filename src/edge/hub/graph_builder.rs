@@ -16,7 +16,8 @@ use super::{
     Hub, Name,
     catalog::{ShareRules, Table},
     extra::{self, ExtraSource, Outcome},
-    graph::CacheState,
+    graph::{CacheState, Membership},
+    rbac::RbacSources,
     readiness::{self, HubProblems, Readiness, Ready},
     sources::Sources,
 };
@@ -25,8 +26,10 @@ use crate::{
     edge::{
         budget::DEFAULT_LIMIT_MIB,
         item::Item,
-        object::Id,
+        object::{Id, Object},
         origin::Origin,
+        pod_access::COVERAGE,
+        site::Member,
         spec::{ValidSpec, may_change_selection, spec_changed},
     },
     k8s::{
@@ -34,6 +37,8 @@ use crate::{
         error::ApiError,
         key::ObjectKey,
         kind,
+        selector::Selector,
+        view,
     },
 };
 
@@ -50,6 +55,8 @@ pub struct GraphBuilder {
     syncs: BTreeMap<Name, SyncEntry>,
     extras: Vec<ExtraSource>,
     last_extra_table: u64,
+    /// Runs while some EdgeSync has `inClusterAPI`.
+    rbac: Option<RbacSources>,
     throttled_since: Option<Instant>,
     pending: Arc<Mutex<PendingChanges>>,
     _subscriptions: [Subscription; 2],
@@ -89,7 +96,8 @@ impl GraphBuilder {
         let on_node = hub.nodes().all.subscribe({
             let (hub, pending) = (hub.clone(), pending.clone());
             move |change| {
-                if may_change_selection(&change) {
+                let member = |node: &Arc<view::Node>| Member::of(node);
+                if may_change_selection(&change) || change.old.map(member) != change.new.map(member) {
                     pending.lock().nodes.insert(change.key.name.clone());
                     hub.wake_graph_builder.notify_one();
                 }
@@ -103,6 +111,7 @@ impl GraphBuilder {
             syncs: BTreeMap::new(),
             extras: Vec::new(),
             last_extra_table: 0,
+            rbac: None,
             throttled_since: None,
             pending,
             _subscriptions: [on_sync, on_node],
@@ -140,7 +149,7 @@ impl GraphBuilder {
             self.load_syncs();
             pending.nodes.extend(self.hub.nodes().all.all().iter().map(|node| node.name.clone()));
         }
-        let problems = self.check_watches();
+        let mut problems = self.check_watches();
         let cache_state = self.cache_state(&problems);
         if cache_state == CacheState::Stale {
             // An outage of the whole API server does not count against an extra kind's timeout.
@@ -155,10 +164,13 @@ impl GraphBuilder {
             let (syncs, origins) = self.selection(node);
             selection_changed |= graph.set_selection(node, syncs);
             graph.set_origins(node, origins);
+            graph.set_membership(node, self.membership(node));
         }
+        graph.update_sites();
+        problems.over_limit = problems.over_limit.or_else(|| readiness::sites_too_large(&graph.sites.too_large));
         let mut readiness = BTreeMap::new();
         for (name, sync) in &self.syncs {
-            let (rules, sources) = sync.spec.as_ref().and_then(|spec| self.share_rules(spec)).unzip();
+            let (rules, sources) = sync.spec.as_ref().and_then(|spec| self.share_rules(name, spec)).unzip();
             if let Some(rules) = rules {
                 graph.set_share_rules(name, rules);
             }
@@ -243,8 +255,20 @@ impl GraphBuilder {
         (syncs, origins)
     }
 
+    /// The node's place in a site. If several EdgeSyncs would put it into one, the first by name decides.
+    fn membership(&self, node: &Name) -> Option<Membership> {
+        let node = self.hub.nodes().all.get(&ObjectKey::global(node.clone()))?;
+        let specs = self.syncs.values().filter_map(|sync| sync.spec.as_ref());
+        let site = specs.filter(|spec| spec.nodes.matches(&node.labels)).find_map(|spec| {
+            let label = spec.site_label.as_ref()?;
+            node.labels.get(label).filter(|value| !value.is_empty()).map(|value| format!("{label}={value}"))
+        })?;
+        let (_, member) = Member::of(&node).object(&node.name)?;
+        Some(Membership { site: site.into(), node_created: node.created, member: Arc::new(member.into()) })
+    }
+
     /// A spec's rules, and the condition of its sources. `None` until each of those has synced or failed.
-    fn share_rules(&self, spec: &ValidSpec) -> Option<(ShareRules, Ready)> {
+    fn share_rules(&self, name: &Name, spec: &ValidSpec) -> Option<(ShareRules, Ready)> {
         if !self.sources.is_synced() || (spec.backend_pods && !self.sources.are_backend_pods_synced()) {
             return None;
         }
@@ -254,11 +278,18 @@ impl GraphBuilder {
             backend_pods: spec.backend_pods,
             ..ShareRules::default()
         };
-        let mut first_failure = None;
+        let (mut first_failure, mut coverage) = (None, spec.coverage.clone());
         for entry in spec.extra.iter().chain(&extra::implicit_entries()) {
             let source = self.extras.iter().find(|source| source.entry == *entry)?;
             let failure = match source.outcome()? {
-                Outcome::Served => None,
+                Outcome::Served(collection) => {
+                    let is_whole =
+                        entry.name.is_none() && Selector::new(entry.selector.as_ref()) == Ok(Selector::default());
+                    if let Some(coverage) = coverage.as_mut().filter(|_| is_whole) {
+                        coverage.extra.push(collection);
+                    }
+                    None
+                }
                 Outcome::Rejected(failure) => Some(failure),
                 Outcome::Unreadable(failure) => {
                     rules.unreadable.push(entry.clone());
@@ -271,6 +302,13 @@ impl GraphBuilder {
             }
             rules.extras.push(source.table);
         }
+        if let Some(coverage) = coverage {
+            let rbac_failure = self.rbac.as_ref()?.outcome()?.err();
+            let coverage = Object::internal(&COVERAGE, &ObjectKey::global(name.clone()), &coverage);
+            rules.coverage = coverage.map(|(id, object)| (id, Arc::new(object.into())));
+            rules.read_rules = rbac_failure.is_none();
+            first_failure = first_failure.or(rbac_failure);
+        }
         let serving = || Ready::new_true(EdgeSyncReason::Serving, "The hub serves the selected nodes.");
         Some((rules, first_failure.unwrap_or_else(serving)))
     }
@@ -281,6 +319,13 @@ impl GraphBuilder {
         let needs_backend_pods =
             specs().any(|spec| spec.backend_pods) || rules_in_use.iter().any(|rules| rules.backend_pods);
         self.sources.watch_backend_pods(needs_backend_pods);
+        let needs_rbac =
+            specs().any(|spec| spec.coverage.is_some()) || rules_in_use.iter().any(|rules| rules.read_rules);
+        if needs_rbac && self.rbac.is_none() {
+            self.rbac = Some(RbacSources::start(&self.hub));
+        } else if !needs_rbac && self.rbac.take().is_some() {
+            self.hub.graph.lock().drop_rbac();
+        }
         let implicit = extra::implicit_entries();
         for entry in specs().flat_map(|spec| &spec.extra).chain(&implicit) {
             if !self.extras.iter().any(|source| source.entry == *entry) {

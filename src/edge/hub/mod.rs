@@ -7,8 +7,11 @@
 //!                   │              ▼ needed objects        ▼
 //!                   └──────── graph_builder             registry ──▶ replicas ──▶ the leader's controllers
 //! ```
+//!
+//! Apart from the sessions, it carries streams: [`calls`] to kubelets, and [`reads`] for nodes that have no copy.
 
 mod batch;
+mod calls;
 mod catalog;
 mod connection;
 mod deleted_syncs;
@@ -20,7 +23,9 @@ mod needed;
 mod nodes;
 mod origin_state;
 mod outbox;
+mod rbac;
 mod readiness;
+pub mod reads;
 mod registry;
 mod replicas;
 mod restore;
@@ -79,6 +84,7 @@ pub struct Hub {
     frame_memory: Semaphore,
     wake_graph_builder: Notify,
     token_reviewer: token_review::TokenReviewer,
+    waiting_callers: calls::WaitingCallers,
     metrics: HubMetrics,
 }
 
@@ -114,6 +120,7 @@ impl Hub {
             frame_memory: Semaphore::new(MAX_BUFFERED_FRAME_BYTES),
             wake_graph_builder: Notify::new(),
             token_reviewer: Default::default(),
+            waiting_callers: Default::default(),
             metrics,
         }
     }
@@ -134,8 +141,10 @@ impl Hub {
     }
 
     pub fn start_serving(self: &Arc<Self>) {
-        let hub = self.clone();
-        self.server.handle(Service::EdgeSync, move |connection| connection::serve(hub.clone(), connection));
+        for service in [Service::EdgeSync, Service::EdgeStream] {
+            let hub = self.clone();
+            self.server.handle(service, move |connection| connection::serve(hub.clone(), connection));
+        }
     }
 
     pub async fn report_to_leader(&self) {

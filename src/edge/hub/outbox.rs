@@ -8,7 +8,12 @@ use std::{
 use tokio::sync::Notify;
 
 use super::batch::{RoundRobin, Update};
-use crate::edge::{item::Item, object::Id, origin::ORIGIN};
+use crate::edge::{
+    item::Item,
+    object::Id,
+    origin::ORIGIN,
+    protocol::stream::{MAX_STREAMS_PER_NODE, Ticket},
+};
 
 pub struct Outbox {
     /// Wakes the session.
@@ -19,6 +24,8 @@ pub struct Outbox {
     /// still bring them back.
     pub unexplained: BTreeSet<Id>,
     pub round_robin: RoundRobin,
+    /// The callers that wait for a stream to the node's kubelet.
+    pub calls: Vec<Ticket>,
 }
 
 /// Says whether a node keeps the objects whose absence is unexplained.
@@ -33,7 +40,16 @@ pub struct Retention {
 
 impl Outbox {
     pub fn new(session: Arc<Notify>, dirty: BTreeMap<Id, Option<u64>>) -> Self {
-        Self { session, dirty, unexplained: BTreeSet::new(), round_robin: RoundRobin::default() }
+        Self { session, dirty, unexplained: BTreeSet::new(), round_robin: RoundRobin::default(), calls: Vec::new() }
+    }
+
+    pub fn queue_call(&mut self, ticket: Ticket) {
+        // While a session is stuck, the oldest callers have long given up.
+        if self.calls.len() >= MAX_STREAMS_PER_NODE {
+            self.calls.remove(0);
+        }
+        self.calls.push(ticket);
+        self.session.notify_one();
     }
 
     /// False if a later session of the same node has taken over.

@@ -1,9 +1,16 @@
 //! Decides an EdgeSync's `Ready` condition.
 
+use std::collections::BTreeSet;
+
+use super::Name;
 use crate::{
-    api::reasons::edge::EdgeSyncReason as Reason, controller::conditions::ConditionUpdate, edge::budget::Budget,
+    api::reasons::edge::EdgeSyncReason as Reason,
+    controller::conditions::ConditionUpdate,
+    edge::{budget::Budget, site::MAX_LINKED_NODES},
     k8s::error::ApiError,
 };
+
+const MAX_NAMED_SITES: usize = 8;
 
 pub type Ready = ConditionUpdate<Reason>;
 
@@ -19,6 +26,7 @@ pub struct HubProblems {
     pub watch_error: Option<ApiError>,
     /// The API server has been answering 429 for long enough to report it.
     pub is_long_throttled: bool,
+    /// A namespace or a site is over its limit.
     pub over_limit: Option<Ready>,
 }
 
@@ -56,6 +64,19 @@ pub fn over_limit(budget: &Budget) -> Option<Ready> {
         namespaces.join(", ")
     );
     Some(Ready::new_false(Reason::NamespaceOverLimit, message))
+}
+
+pub fn sites_too_large(sites: &BTreeSet<Name>) -> Option<Ready> {
+    if sites.is_empty() {
+        return None;
+    }
+    let named: Vec<&str> = sites.iter().take(MAX_NAMED_SITES).map(|site| &**site).collect();
+    let message = format!(
+        "These sites have more than {MAX_LINKED_NODES} nodes: {}. Only the oldest {MAX_LINKED_NODES} of each keep each \
+         other's endpoints current offline. Split the site by giving its nodes different values of that label.",
+        named.join(", ")
+    );
+    Some(Ready::new_false(Reason::SiteTooLarge, message))
 }
 
 #[cfg(test)]

@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use tokio::{sync::watch, time::Instant};
 
 use crate::edge::protocol::{Absence, Cause, Report, SyncState};
@@ -24,15 +25,30 @@ pub struct SessionRegistry {
     pub remote: watch::Sender<HashMap<u64, Report>>,
     /// Those that this replica has seen. On the leader, also those that the other replicas report.
     pub absences: watch::Sender<Absences>,
+    /// For each node with a session on this replica, the ID of its latest session and whether that takes calls.
+    latest: Mutex<HashMap<String, (u64, bool)>>,
     next_id: AtomicU64,
 }
 
 impl SessionRegistry {
-    pub fn register(&self, node: &str) -> Registration<'_> {
+    pub fn register(&self, node: &str, takes_calls: bool) -> Registration<'_> {
         let id = self.next_id();
+        self.latest.lock().insert(node.into(), (id, takes_calls));
         self.local.send_modify(|local| _ = local.insert(id, (node.into(), SyncState::Syncing)));
         self.absences.send_if_modified(|absences| absences.remove(node).is_some());
         Registration { registry: self, id }
+    }
+
+    /// Whether the node's daemon can open a stream to its kubelet. `None` if it has no session on this replica.
+    pub fn takes_calls(&self, node: &str) -> Option<bool> {
+        self.latest.lock().get(node).map(|(_, takes_calls)| *takes_calls)
+    }
+
+    /// The addresses of the other replicas on which the node has a session. Only the leader knows them.
+    pub fn replicas_with(&self, node: &str) -> Vec<String> {
+        let remote = self.remote.borrow();
+        let reports = remote.values().filter(|report| report.sessions.contains_key(node) && !report.address.is_empty());
+        reports.map(|report| report.address.clone()).collect()
     }
 
     pub fn record_absence(&self, node: &str, cause: Cause) {
@@ -71,13 +87,13 @@ impl SessionRegistry {
     }
 
     /// What this replica tells the leader.
-    pub fn report(&self) -> Report {
+    pub fn report(&self, address: String) -> Report {
         let absences = self.recent_absences().into_iter().map(|(node, (cause, at))| {
             let milliseconds_ago = at.elapsed().as_millis().try_into().unwrap_or(u32::MAX);
             (node, Absence { cause: cause.into(), milliseconds_ago })
         });
         let sessions = self.local_states().into_iter().map(|(node, state)| (node, state.into()));
-        Report { sessions: sessions.collect(), absences: absences.collect() }
+        Report { sessions: sessions.collect(), absences: absences.collect(), address }
     }
 
     /// The state of each node that is connected to any replica.
@@ -132,6 +148,11 @@ impl Registration<'_> {
 
 impl Drop for Registration<'_> {
     fn drop(&mut self) {
-        self.registry.local.send_modify(|local| _ = local.remove(&self.id));
+        self.registry.local.send_modify(|local| {
+            let (Some((node, _)), mut latest) = (local.remove(&self.id), self.registry.latest.lock()) else { return };
+            if latest.get(&node).is_some_and(|(id, _)| *id == self.id) {
+                latest.remove(&node);
+            }
+        });
     }
 }

@@ -3,7 +3,7 @@
 
 use std::{convert::Infallible, time::Duration};
 
-use super::{Hub, registry::SessionRegistry};
+use super::Hub;
 use crate::{
     daemon::health::Problem,
     edge::protocol::{self, AcceptedStream, HEARTBEAT, Hello, ToHub, ToNode, VERSION, frame},
@@ -39,7 +39,7 @@ pub async fn report_to_leader(hub: &Hub) {
         let report = async {
             match identity.as_deref() {
                 Some(identity) if let Some(leader) = hub.server.leader_elsewhere(identity) => {
-                    report_with_retries(&hub.sessions, identity, leader, &mut problem).await;
+                    report_with_retries(hub, identity, leader, &mut problem).await;
                 }
                 _ => std::future::pending().await,
             }
@@ -51,9 +51,9 @@ pub async fn report_to_leader(hub: &Hub) {
     }
 }
 
-async fn report_with_retries(sessions: &SessionRegistry, identity: &Identity, leader: &HubUrl, problem: &mut Problem) {
+async fn report_with_retries(hub: &Hub, identity: &Identity, leader: &HubUrl, problem: &mut Problem) {
     for failures in 1.. {
-        let Err(error) = send_reports(sessions, identity, leader, problem).await;
+        let Err(error) = send_reports(hub, identity, leader, problem).await;
         if failures % FAILURES_PER_WARNING == 0 {
             problem.set(Some(format!(
                 "cannot report to the leader at {leader} ({error}), so EdgeSyncs do not count this replica's nodes; \
@@ -65,7 +65,7 @@ async fn report_with_retries(sessions: &SessionRegistry, identity: &Identity, le
 }
 
 async fn send_reports(
-    sessions: &SessionRegistry,
+    hub: &Hub,
     identity: &Identity,
     leader: &HubUrl,
     problem: &mut Problem,
@@ -73,6 +73,7 @@ async fn send_reports(
     let hello = Hello { versions: vec![VERSION], replica_key: identity.replica_key.clone(), ..Hello::default() };
     // No proxy: replicas reach each other at pod addresses, which NO_PROXY could not list in advance.
     let mut stream = protocol::dial(&Dialer::direct(), leader, &identity.trust.authorities, None, &hello).await?;
+    let sessions = &hub.sessions;
     let (mut local, mut absences) = (sessions.local.subscribe(), sessions.absences.subscribe());
     local.mark_changed();
     loop {
@@ -85,7 +86,8 @@ async fn send_reports(
             local.mark_unchanged();
             absences.mark_unchanged();
         }
-        frame::send(&mut stream, &ToHub { report: has_changed.then(|| sessions.report()), ..ToHub::default() }).await?;
+        let report = has_changed.then(|| sessions.report(hub.server.own_address()));
+        frame::send(&mut stream, &ToHub { report, ..ToHub::default() }).await?;
         if let Some(refusal) = frame::receive::<ToNode>(&mut stream, frame::MAX_HELLO_BYTES).await?.refusal {
             return Err(refusal.message.into());
         }

@@ -23,7 +23,7 @@ use crate::{
     edge::{
         budget::Budget,
         item::{Item, ORIGINAL_TOLERATIONS},
-        object::Id,
+        object::{Id, keep_fields},
         resource::{self, CSI_DRIVER, RESOURCE_CLAIM, RUNTIME_CLASS, VOLUME_ATTACHMENT},
     },
     k8s::{
@@ -256,11 +256,6 @@ fn node_of_pod(json: &str) -> serde_json::Result<String> {
 
 /// Keeps only a pod's names, labels, addresses, ports and readiness.
 fn trimmed_pod(json: &str) -> serde_json::Result<Item> {
-    fn keep(value: &mut Value, fields: &[&str]) {
-        if let Some(map) = value.as_object_mut() {
-            map.retain(|field, _| fields.contains(&field.as_str()));
-        }
-    }
     let mut pod: Value = serde_json::from_str(json)?;
     for (path, fields) in [
         ("", &["metadata", "spec", "status"][..]),
@@ -269,15 +264,15 @@ fn trimmed_pod(json: &str) -> serde_json::Result<Item> {
         ("/status", &["phase", "podIP", "podIPs", "hostIP", "hostIPs", "conditions"]),
     ] {
         if let Some(part) = pod.pointer_mut(path) {
-            keep(part, fields);
+            keep_fields(part, fields);
         }
     }
     if let Some(Value::Array(containers)) = pod.pointer_mut("/spec/containers") {
-        containers.iter_mut().for_each(|container| keep(container, &["name", "ports"]));
+        containers.iter_mut().for_each(|container| keep_fields(container, &["name", "ports"]));
     }
     if let Some(Value::Array(conditions)) = pod.pointer_mut("/status/conditions") {
         conditions.retain(|condition| condition["type"] == "Ready");
-        conditions.iter_mut().for_each(|condition| keep(condition, &["type", "status"]));
+        conditions.iter_mut().for_each(|condition| keep_fields(condition, &["type", "status"]));
     }
     Item::new(&POD, pod)
 }

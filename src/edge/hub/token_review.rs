@@ -1,4 +1,4 @@
-//! Authenticates a node's bearer token with a TokenReview.
+//! Authenticates a bearer token with a TokenReview.
 
 use std::time::Duration;
 
@@ -29,9 +29,9 @@ impl Default for TokenReviewer {
 }
 
 impl TokenReviewer {
-    /// The node that a token belongs to. This retries for as long as the API server answers 429. A TokenReview
+    /// The user that a token belongs to. This retries for as long as the API server answers 429. A TokenReview
     /// stores nothing, so any replica may create one.
-    pub async fn node_of(&self, cluster: &Cluster, token: &str) -> Result<Option<String>, ApiError> {
+    pub async fn user_of(&self, cluster: &Cluster, token: &str) -> Result<Option<UserInfo>, ApiError> {
         let _permit = self.permits.acquire().await;
         let spec = TokenReviewSpec { token: token.to_owned().into(), audiences: None };
         let review = TokenReview { spec, ..TokenReview::default() };
@@ -43,16 +43,15 @@ impl TokenReviewer {
                 Err(error) => return Err(error),
             }
         };
-        let user = response.status.filter(|status| status.authenticated == Some(true)).and_then(|status| status.user);
-        let Some(UserInfo { username: Some(name), groups: Some(groups), .. }) = user else { return Ok(None) };
-        Ok(tls::node_of(&name, groups.iter().map(String::as_str)))
+        Ok(response.status.filter(|status| status.authenticated == Some(true)).and_then(|status| status.user))
     }
 
     /// Returns when the token is no longer known to be the node's.
     pub async fn until_invalid(&self, cluster: &Cluster, token: &str, node: &str) {
         loop {
             tokio::time::sleep(jittered(REVIEW_INTERVAL)).await;
-            if !Box::pin(self.node_of(cluster, token)).await.is_ok_and(|owner| owner.as_deref() == Some(node)) {
+            let user = Box::pin(self.user_of(cluster, token)).await.ok().flatten();
+            if user.as_ref().and_then(tls::node_of).as_deref() != Some(node) {
                 return;
             }
         }

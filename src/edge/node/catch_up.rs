@@ -9,7 +9,7 @@ use serde_json::Value;
 use tokio::time::Instant;
 
 use super::{
-    Node,
+    Node, api,
     overrides::{LocalOverrides, PodOverride},
     upstream::Connectivity,
 };
@@ -32,7 +32,7 @@ pub async fn run(node: &Node) {
     loop {
         node.upstream.wait_for(Connectivity::Up).await;
         tokio::select! {
-            () = release_overrides(node) => {}
+            _ = async { tokio::join!(release_overrides(node), api::repeat_registration(node)) } => {}
             () = node.upstream.wait_for(Connectivity::Down) => {}
         }
         node.store.edit_overrides(LocalOverrides::hold_ready_pods);

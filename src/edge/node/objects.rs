@@ -1,14 +1,17 @@
-//! The copied objects without local overrides, and indexes from this node's pods to their Services and endpoints.
+//! The copied objects without local overrides, and indexes from the site's pods to their Services and endpoints.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::IpAddr};
 
-use serde::{Deserialize, de::IgnoredAny};
+use k8s_openapi::api::discovery::v1::EndpointConditions;
+use serde::Deserialize;
 use serde_json::Value;
 
+use super::overrides::PodState;
 use crate::{
     edge::{
         item::SERVICE_NAME_LABEL,
-        object::{Id, Object, within},
+        object::{Id, Object, text, within},
+        site::{MEMBER, Member, SITE_POD},
     },
     k8s::{
         kind::{ENDPOINT_SLICE, POD, SERVICE},
@@ -21,36 +24,66 @@ pub type Objects = BTreeMap<Id, Object>;
 /// `None` deletes the object.
 pub type Changes = BTreeMap<Id, Option<Object>>;
 
+/// The linked nodes of this node's site, including this one, by name.
+pub type Members = BTreeMap<String, Member>;
+
 /// Decodes the pods that are scheduled on `node`. The copy can also hold other nodes' pods, as backends of Services.
 pub fn own_pods<'a>(objects: &'a Objects, node: &'a str) -> impl Iterator<Item = (&'a Id, Value)> {
     let candidates = within(objects, &POD, None).filter(move |(_, pod)| pod.mentions_node(node));
     candidates.map(|(id, pod)| (id, pod.read::<Value>())).filter(move |(_, pod)| pod["spec"]["nodeName"] == node)
 }
 
+#[derive(Default)]
 pub struct ClusterObjects {
     pub node: String,
     objects: Objects,
-    own_pods: BTreeMap<Id, OwnPod>,
+    pub members: Members,
+    pub own_pods: BTreeMap<Id, IndexedPod>,
+    /// Each is under the id that the pod itself would have.
+    pub neighbour_pods: BTreeMap<Id, IndexedPod>,
     /// The key is the Service's namespace and then its selector's sorted terms, each followed by a NUL.
     services_by_selector: MultiMap<String, Id>,
     endpoints_by_pod: MultiMap<Id, EndpointRef>,
 }
 
-pub struct OwnPod {
+pub struct IndexedPod {
+    pub object: Object,
     pub uid: String,
+    pub node: String,
+    pub labels: Labels,
     pub is_terminating: bool,
+    pub is_host_network: bool,
+    /// What the cluster says of one of this node's own pods.
+    pub in_cluster: PodState,
 }
 
-/// Where one of the cluster's EndpointSlices lists one of this node's pods.
+impl IndexedPod {
+    fn new(object: &Object) -> Self {
+        let pod: Value = object.read();
+        Self {
+            object: object.clone(),
+            uid: text(&pod["metadata"]["uid"]).into(),
+            node: text(&pod["spec"]["nodeName"]).into(),
+            labels: Labels::deserialize(&pod["metadata"]["labels"]).unwrap_or_default(),
+            is_terminating: !pod["metadata"]["deletionTimestamp"].is_null(),
+            is_host_network: pod["spec"]["hostNetwork"] == true,
+            in_cluster: PodState::from_status(&pod["status"]),
+        }
+    }
+}
+
+/// Where one of the cluster's EndpointSlices lists a pod of this node or of a neighbour.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct EndpointRef {
     pub slice: Id,
     pub service: String,
     pub address_type: String,
     pub pod_uid: Option<String>,
+    /// `None` unless the endpoint is both ready and serving.
+    pub ready_at: Option<IpAddr>,
 }
 
-/// The few fields of a Pod, a Service or an EndpointSlice that are indexed.
+/// The few fields of a Service or an EndpointSlice that are indexed.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct IndexedFields {
@@ -63,15 +96,12 @@ struct IndexedFields {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Metadata {
-    uid: String,
     labels: Option<Labels>,
-    deletion_timestamp: Option<IgnoredAny>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
-    node_name: String,
     selector: Option<Labels>,
 }
 
@@ -80,6 +110,8 @@ struct Spec {
 struct Endpoint {
     node_name: Option<String>,
     target_ref: Option<TargetRef>,
+    addresses: Vec<String>,
+    conditions: EndpointConditions,
 }
 
 #[derive(Default, Deserialize)]
@@ -96,9 +128,7 @@ fn with_term(key: &str, (label, value): (&String, &String)) -> String {
 
 impl ClusterObjects {
     pub fn new(node: &str, objects: Objects) -> Self {
-        let (own_pods, services_by_selector, endpoints_by_pod) = Default::default();
-        let mut indexed =
-            Self { node: node.into(), objects: Objects::new(), own_pods, services_by_selector, endpoints_by_pod };
+        let mut indexed = Self { node: node.into(), ..Self::default() };
         for (id, object) in objects {
             indexed.set(&id, Some(object));
         }
@@ -113,8 +143,13 @@ impl ClusterObjects {
         self.objects.get(id)
     }
 
-    pub fn own_pod(&self, id: &Id) -> Option<&OwnPod> {
-        self.own_pods.get(id)
+    /// A pod of this node, or else of a neighbour.
+    pub fn site_pod(&self, id: &Id) -> Option<&IndexedPod> {
+        self.own_pods.get(id).or_else(|| self.neighbour_pods.get(id))
+    }
+
+    fn is_in_site(&self, node: &str) -> bool {
+        node == self.node || self.members.contains_key(node)
     }
 
     pub fn endpoints_of(&self, pod: &Id) -> impl Iterator<Item = &EndpointRef> + use<'_> {
@@ -140,6 +175,9 @@ impl ClusterObjects {
     }
 
     pub fn set(&mut self, id: &Id, new: Option<Object>) {
+        if id.is(&MEMBER) {
+            self.set_member(id.name(), new.as_ref().map(Object::read));
+        }
         if let Some(old) = self.objects.remove(id) {
             self.update_indexes(id, &old, false);
         }
@@ -149,18 +187,36 @@ impl ClusterObjects {
         }
     }
 
+    /// The endpoints on a node are indexed only while it is in the site.
+    fn set_member(&mut self, name: &str, member: Option<Member>) {
+        let mut slices = Vec::new();
+        if self.members.contains_key(name) != member.is_some() {
+            let on_node = within(&self.objects, &ENDPOINT_SLICE, None).filter(|(_, slice)| slice.mentions_node(name));
+            slices.extend(on_node.map(|(id, slice)| (id.clone(), slice.clone())));
+        }
+        slices.iter().for_each(|(id, slice)| self.update_indexes(id, slice, false));
+        match member {
+            Some(member) => self.members.insert(name.into(), member),
+            None => self.members.remove(name),
+        };
+        slices.iter().for_each(|(id, slice)| self.update_indexes(id, slice, true));
+    }
+
     fn update_indexes(&mut self, id: &Id, object: &Object, is_added: bool) {
         if id.is(&SERVICE) {
             self.index_service(id, object.read(), is_added);
         } else if id.is(&POD) && !is_added {
             self.own_pods.remove(id);
         } else if id.is(&POD) && object.mentions_node(&self.node) {
-            let IndexedFields { metadata, spec, .. } = object.read();
-            if spec.node_name == self.node {
-                let is_terminating = metadata.deletion_timestamp.is_some();
-                self.own_pods.insert(id.clone(), OwnPod { uid: metadata.uid, is_terminating });
+            let pod = IndexedPod::new(object);
+            if pod.node == self.node {
+                self.own_pods.insert(id.clone(), pod);
             }
-        } else if id.is(&ENDPOINT_SLICE) && object.mentions_node(&self.node) {
+        } else if id.is(&SITE_POD) && !is_added {
+            self.neighbour_pods.remove(&Id::of(&POD, &id.key()));
+        } else if id.is(&SITE_POD) {
+            self.neighbour_pods.insert(Id::of(&POD, &id.key()), IndexedPod::new(object));
+        } else if id.is(&ENDPOINT_SLICE) && object.node_names().any(|node| self.is_in_site(node)) {
             self.index_slice(id, object.read(), is_added);
         }
     }
@@ -178,13 +234,15 @@ impl ClusterObjects {
     fn index_slice(&mut self, id: &Id, slice: IndexedFields, is_added: bool) {
         let service = slice.metadata.labels.unwrap_or_default().get(SERVICE_NAME_LABEL).cloned().unwrap_or_default();
         for endpoint in slice.endpoints.into_iter().flatten() {
-            if endpoint.node_name.is_some_and(|node| node != self.node) {
+            if endpoint.node_name.is_some_and(|node| !self.is_in_site(&node)) {
                 continue;
             }
             let Some(target) = endpoint.target_ref else { continue };
             let pod = Id::new(&POD, id.namespace(), &target.name);
             let (service, address_type) = (service.clone(), slice.address_type.clone());
-            let endpoint = EndpointRef { slice: id.clone(), service, address_type, pod_uid: target.uid };
+            let is_ready = ![endpoint.conditions.ready, endpoint.conditions.serving].contains(&Some(false));
+            let ready_at = endpoint.addresses.first().filter(|_| is_ready).and_then(|address| address.parse().ok());
+            let endpoint = EndpointRef { slice: id.clone(), service, address_type, pod_uid: target.uid, ready_at };
             if is_added {
                 self.endpoints_by_pod.insert(pod, endpoint);
             } else {

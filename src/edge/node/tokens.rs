@@ -2,8 +2,9 @@
 //!
 //! The kubelet keeps tokens only in memory, so without these it could start no pod after a reboot while offline.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use k8s_openapi::api::authentication::v1::{BoundObjectReference, TokenRequest, TokenRequestSpec};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -31,6 +32,8 @@ use crate::{
 };
 
 const DEFAULT_EXPIRATION_SECONDS: i64 = 3600;
+/// A pod may still present a token that the kubelet has since replaced, which it does every 48 minutes.
+const REPLACED_TOKENS_PER_POD: usize = 8;
 
 /// What a TokenRequest asks for. Requests with equal keys can share a token. The field names are a stored format.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -66,7 +69,7 @@ impl TokenKey {
     }
 
     /// The tokens that the kubelet will ask for when it starts this pod.
-    fn needed_by(pod: &Value) -> Vec<Self> {
+    pub fn needed_by(pod: &Value) -> Vec<Self> {
         let metadata = &pod["metadata"];
         if is_mirror(pod) || is_finished(&pod["status"]) || !metadata["deletionTimestamp"].is_null() {
             return Vec::new();
@@ -87,16 +90,75 @@ impl TokenKey {
     }
 }
 
-pub struct TokenCache(Mutex<Vec<(TokenKey, String)>>);
+/// The field names are a stored format.
+#[derive(Default, Serialize, Deserialize)]
+struct Replaced {
+    /// By pod UID, the digests of the tokens for the API server that were replaced, the latest last.
+    digests: BTreeMap<String, Vec<String>>,
+}
+
+#[derive(Default)]
+struct Tokens {
+    latest: Vec<(TokenKey, String)>,
+    replaced: Replaced,
+}
+
+impl Tokens {
+    /// A token that names no audience is for the API server, and so shows which audiences that server has.
+    fn is_for_api_server(&self, key: &TokenKey) -> bool {
+        let mut defaults = self.latest.iter().filter(|(key, _)| key.audiences.is_empty());
+        key.audiences.is_empty()
+            || defaults
+                .next()
+                .and_then(|(_, token)| audiences_in(token))
+                .is_some_and(|of_server| key.audiences.iter().any(|audience| of_server.contains(audience)))
+    }
+}
+
+/// The token came from the API server, so its signature needs no check.
+fn audiences_in(token: &str) -> Option<Vec<String>> {
+    #[derive(Deserialize)]
+    struct Claims {
+        aud: Vec<String>,
+    }
+    let claims = BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?;
+    serde_json::from_slice::<Claims>(&claims).ok().map(|claims| claims.aud)
+}
+
+fn digest_of(token: &str) -> String {
+    BASE64_URL_SAFE_NO_PAD.encode(ring::digest::digest(&ring::digest::SHA256, token.as_bytes()))
+}
+
+/// The pod that a token was fetched for.
+pub struct TokenOwner {
+    pub account: ObjectKey,
+    pub pod: String,
+    pub pod_uid: String,
+}
+
+pub struct TokenCache(Mutex<Tokens>);
 
 impl TokenCache {
     pub fn load(store: &Store) -> Self {
-        Self(Mutex::new(store.note(Note::Tokens).and_then(|note| serde_json::from_str(&note).ok()).unwrap_or_default()))
+        Self(Mutex::new(Tokens {
+            latest: store.json_note(Note::Tokens),
+            replaced: store.json_note(Note::TokenDigests),
+        }))
     }
 
     /// Returns an expired token too: the pod needs one to start, and only the API server checks the expiry.
     pub fn get(&self, key: &TokenKey) -> Option<String> {
-        self.0.lock().iter().find(|(saved, _)| saved == key).map(|(_, token)| token.clone())
+        self.0.lock().latest.iter().find(|(saved, _)| saved == key).map(|(_, token)| token.clone())
+    }
+
+    /// `None` unless this node has fetched the token, and the token is meant for the API server.
+    pub fn owner_of(&self, token: &str) -> Option<TokenOwner> {
+        let (digest, tokens) = (digest_of(token), self.0.lock());
+        let was_replaced =
+            |key: &TokenKey| tokens.replaced.digests.get(&key.pod_uid).is_some_and(|digests| digests.contains(&digest));
+        let is_latest = |key, latest| digest_of(latest) == digest && tokens.is_for_api_server(key);
+        let (key, _) = tokens.latest.iter().find(|(key, latest)| was_replaced(key) || is_latest(key, latest))?;
+        Some(TokenOwner { account: key.account.clone(), pod: key.pod.clone(), pod_uid: key.pod_uid.clone() })
     }
 
     /// Saves the token in the API server's response to a TokenRequest. A node without a copy saves none.
@@ -105,16 +167,29 @@ impl TokenCache {
             && store.has_copy()
         {
             self.edit(store, |tokens| {
-                tokens.retain(|(saved, _)| *saved != key);
-                tokens.push((key, status.token));
+                let is_for_api_server = tokens.is_for_api_server(&key);
+                for (_, old) in tokens.latest.extract_if(.., |(saved, _)| *saved == key).filter(|_| is_for_api_server) {
+                    let digests = tokens.replaced.digests.entry(key.pod_uid.clone()).or_default();
+                    digests.push(digest_of(&old));
+                    digests.drain(..digests.len().saturating_sub(REPLACED_TOKENS_PER_POD));
+                }
+                tokens.latest.push((key, status.token));
             });
         }
     }
 
-    fn edit(&self, store: &Store, edit: impl FnOnce(&mut Vec<(TokenKey, String)>)) {
+    fn retain_pods(&self, store: &Store, uids: &BTreeSet<String>) {
+        self.edit(store, |tokens| {
+            tokens.latest.retain(|(key, _)| uids.contains(&key.pod_uid));
+            tokens.replaced.digests.retain(|uid, _| uids.contains(uid));
+        });
+    }
+
+    fn edit(&self, store: &Store, edit: impl FnOnce(&mut Tokens)) {
         let mut tokens = self.0.lock();
         edit(&mut tokens);
-        store.set_note(Note::Tokens, serde_json::to_string(&*tokens).unwrap_or_default());
+        store.set_json_note(Note::TokenDigests, &tokens.replaced);
+        store.set_json_note(Note::Tokens, &tokens.latest);
     }
 }
 
@@ -129,7 +204,7 @@ pub async fn run_prefetcher(node: &Node) {
                 needed.extend(TokenKey::needed_by(&pod));
             }
         });
-        node.tokens.edit(&node.store, |tokens| tokens.retain(|(key, _)| pod_uids.contains(&key.pod_uid)));
+        node.tokens.retain_pods(&node.store, &pod_uids);
         let mut has_all = true;
         for key in needed.into_iter().filter(|key| node.tokens.get(key).is_none()) {
             if node.upstream.is(Connectivity::Down) || fetch(node, key).await.is_err() {

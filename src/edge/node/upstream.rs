@@ -38,6 +38,9 @@ pub enum Connectivity {
 
 pub struct Upstream {
     pub connectivity: watch::Sender<Connectivity>,
+    /// Whether the API server answered the last probe, even if only to refuse the node's credential. `None` before the
+    /// first probe. Subscribers are woken by every probe.
+    pub answers: watch::Sender<Option<bool>>,
     auth: Arc<Authenticator>,
     cluster: RwLock<Cluster>,
     probe_requested: Notify,
@@ -49,7 +52,14 @@ impl Upstream {
         let cluster = Cluster::new(auth.credential.borrow().config.clone(), namespace)?.into();
         let reachable = metrics.register("edge_api_reachable", "Whether the API server answers", Gauge::default());
         let connectivity = watch::Sender::new(Connectivity::Unknown);
-        Ok(Self { connectivity, auth, cluster, probe_requested: Notify::new(), reachable })
+        Ok(Self {
+            connectivity,
+            answers: watch::Sender::default(),
+            auth,
+            cluster,
+            probe_requested: Notify::new(),
+            reachable,
+        })
     }
 
     pub fn cluster(&self) -> Cluster {
@@ -62,6 +72,10 @@ impl Upstream {
 
     pub async fn wait_for(&self, wanted: Connectivity) {
         let _ = self.connectivity.subscribe().wait_for(|current| *current == wanted).await;
+    }
+
+    pub fn is_offline(&self) -> bool {
+        *self.answers.borrow() == Some(false)
     }
 
     pub fn request_probe(&self) {
@@ -117,7 +131,11 @@ pub async fn run_prober(node: &Node) {
     let mut backoff = MIN_BACKOFF;
     loop {
         credential.mark_unchanged();
-        if let Err(error) = upstream.probe(&node.name).await {
+        let outcome = upstream.probe(&node.name).await;
+        let answers = outcome.as_ref().err().is_none_or(|error| error.downcast_ref() == Some(&ApiError::Unauthorized));
+        node.store.edit_circumstances(|circumstances| circumstances.is_offline = !answers);
+        upstream.answers.send_replace(Some(answers));
+        if let Err(error) = outcome {
             upstream.set(Connectivity::Down);
             problem.set(Some(format!("offline: {error}")));
             tokio::time::sleep(jittered(backoff)).await;

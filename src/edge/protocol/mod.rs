@@ -17,13 +17,14 @@ mod delta;
 mod dial;
 pub mod digest;
 pub mod frame;
+pub mod stream;
 #[cfg(test)]
 mod tests;
 
 use std::{collections::BTreeMap, time::Duration};
 
 pub use delta::Delta;
-pub use dial::dial;
+pub use dial::{dial, hub_urls};
 use prost::{Enumeration, Message};
 
 pub use crate::{
@@ -34,7 +35,9 @@ pub use crate::{
 pub const VERSION: u32 = 1;
 /// Counts the compatible additions to [`VERSION`]. Each side uses one only if its peer's revision has it too. The first
 /// release sends 0.
-pub const REVISION: u32 = 1;
+pub const REVISION: u32 = 2;
+/// From this revision on, a node reads `calls` and `incomplete`.
+pub const CALLS_REVISION: u32 = 2;
 pub const HEARTBEAT: Duration = Duration::from_secs(8);
 
 #[derive(Clone, PartialEq, Message)]
@@ -56,6 +59,9 @@ pub struct Hello {
     /// The copy's origins and its kube-system. The hub decides from them whether an unselected node erases its copy.
     #[prost(message, optional, tag = "6")]
     pub provenance: Option<Inventory>,
+    /// Only on a connection for a [`stream`].
+    #[prost(oneof = "stream::Request", tags = "7, 8, 9")]
+    pub request: Option<stream::Request>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -96,6 +102,9 @@ pub struct Report {
     /// The nodes that the replica has recently lost or refused.
     #[prost(btree_map = "string, message", tag = "2")]
     pub absences: BTreeMap<String, Absence>,
+    /// Where the leader reaches the replica.
+    #[prost(string, tag = "3")]
+    pub address: String,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -122,6 +131,8 @@ pub enum Cause {
     /// No EdgeSync selects the node, but a restore may be under way.
     AwaitingRestore = 6,
     HubNotReady = 7,
+    /// Only in an [`Absence`]. The node itself is told `Credential`.
+    CertificateExpired = 8,
 }
 
 /// How current a connected node is, from worst to best.
@@ -152,6 +163,12 @@ pub struct ToNode {
     /// Only with `commit`. The node is still not in sync after this transaction.
     #[prost(bool, tag = "7")]
     pub more: bool,
+    /// Only with `commit`. Each `<apiVersion>/<plural>/<namespace>` of which the node still lacks an object.
+    #[prost(string, repeated, tag = "8")]
+    pub incomplete: Vec<String>,
+    /// Asks the node to open a [`stream`] to its kubelet for each of these.
+    #[prost(message, repeated, tag = "9")]
+    pub calls: Vec<stream::Ticket>,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -35,7 +35,7 @@ async fn version_1_is_stable_byte_for_byte() {
         differing: vec![3],
         changes: vec![Change { id: "i".into(), json: "j".into(), delta: Some(Delta { base: 4, zstd: "z".into() }) }],
         commit: true,
-        more: false,
+        ..ToNode::default()
     };
     let body = b"\x0a\x04\x08\x01\x10\x02\x12\x05\x0a\x01m\x10\x01\x1a\x06\x0a\x01c\x12\x01u\x22\x01\x03\
                  \x2a\x14\x0a\x01i\x12\x01j\x1a\x0c\x09\x04\0\0\0\0\0\0\0\x12\x01z\x30\x01";

@@ -2,8 +2,9 @@
 
 pub mod clients;
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
+use k8s_openapi::api::authentication::v1::UserInfo;
 use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyPair};
 use rustls::{
     RootCertStore, ServerConfig,
@@ -31,7 +32,7 @@ fn params(common_name: &str, names: Vec<String>) -> Result<CertificateParams, Er
 }
 
 /// Uses P-256, as the kubelet does. Every handshake signs and verifies with these keys, so they must be fast.
-fn new_key() -> Result<KeyPair, rcgen::Error> {
+pub fn new_key() -> Result<KeyPair, rcgen::Error> {
     KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
 
@@ -81,18 +82,27 @@ pub fn roots(pem: &str) -> RootCertStore {
 }
 
 /// The name of the node, if Kubernetes would treat this user as a node.
-pub fn node_of<'a>(user: &str, mut groups: impl Iterator<Item = &'a str>) -> Option<String> {
-    let name = user.strip_prefix("system:node:").filter(|name| !name.is_empty() && !name.contains('/'))?;
-    groups.any(|group| group == "system:nodes").then(|| name.into())
+pub fn node_of(user: &UserInfo) -> Option<String> {
+    let name = user.username.as_ref()?.strip_prefix("system:node:");
+    let name = name.filter(|name| !name.is_empty() && !name.contains('/'))?;
+    user.groups.iter().flatten().any(|group| group == "system:nodes").then(|| name.into())
 }
 
-/// The node that a client certificate names, and the certificate's expiry in Unix seconds.
-pub fn node_in(certificate: &CertificateDer) -> Option<(String, i64)> {
+/// The user that a client certificate names, and when the certificate is valid, in Unix seconds.
+pub fn user_in(certificate: &CertificateDer) -> Option<(UserInfo, Range<i64>)> {
     let (_, parsed) = X509Certificate::from_der(certificate).ok()?;
     // Of several common names, the API server reads the last.
-    let user = parsed.subject().iter_common_name().last()?.as_str().ok()?;
-    let node = node_of(user, parsed.subject().iter_organization().filter_map(|group| group.as_str().ok()))?;
-    Some((node, parsed.validity().not_after.timestamp()))
+    let name = parsed.subject().iter_common_name().last()?.as_str().ok()?;
+    let groups = parsed.subject().iter_organization().filter_map(|group| group.as_str().ok());
+    let groups = groups.chain(["system:authenticated"]).map(String::from).collect();
+    let user = UserInfo { username: Some(name.into()), groups: Some(groups), ..UserInfo::default() };
+    Some((user, parsed.validity().not_before.timestamp()..parsed.validity().not_after.timestamp()))
+}
+
+/// Like [`user_in`], for a certificate that names a node.
+pub fn node_in(certificate: &CertificateDer) -> Option<(String, Range<i64>)> {
+    let (user, validity) = user_in(certificate)?;
+    Some((node_of(&user)?, validity))
 }
 
 /// Compares digests, so that the time that the comparison takes reveals nothing about the secrets.

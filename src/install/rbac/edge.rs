@@ -33,6 +33,12 @@ pub fn grants() -> Vec<Grant> {
                 rule("node.k8s.io", &["runtimeclasses"], &["list", "watch"]),
                 rule("resource.k8s.io", &["resourceclaims"], &["list", "watch"]),
                 rule("storage.k8s.io", &["csidrivers", "csinodes", "volumeattachments"], &["list", "watch"]),
+                rule(
+                    "rbac.authorization.k8s.io",
+                    &["clusterrolebindings", "clusterroles", "rolebindings", "roles"],
+                    &["list", "watch"],
+                ),
+                rule("authorization.k8s.io", &["subjectaccessreviews"], &["create"]),
                 rule("authentication.k8s.io", &["tokenreviews"], &["create"]),
             ],
             in_own_namespace: vec![

@@ -17,7 +17,10 @@ use tokio::time::Instant;
 use super::{AGENT, finalizers, pod};
 use crate::{
     api::{DeletionPolicy, DnsConfig, MoorlineConfigSpec},
-    controller::{conditions::EDGE_SYNCED, election, events},
+    controller::{
+        conditions::{EDGE_PROBLEM, EDGE_SYNCED},
+        election, events,
+    },
     k8s::{
         cache::{Scope, list},
         cluster::Cluster,
@@ -241,14 +244,16 @@ impl Uninstall<'_> {
 
     /// The operator removes these conditions when the last EdgeSync is deleted, but it may not have been running.
     async fn remove_edge_conditions(&self) -> Result<(), ApiError> {
-        let mut nodes = list::<NodeConditions, _>(self.cluster, &Scope::all(&kind::NODE)).await?;
-        nodes.retain(|node| node.find(EDGE_SYNCED).is_some());
-        if !nodes.is_empty() {
-            (self.announce)(&format!("remove the condition {EDGE_SYNCED} from {} of the Nodes", nodes.len()));
-        }
-        let removal = NodeConditionChange::remove(EDGE_SYNCED);
-        for node in nodes {
-            self.client().write(patch_node_status(&node.key, PatchMetadata::default(), Some(&removal))?).await?;
+        let nodes = list::<NodeConditions, _>(self.cluster, &Scope::all(&kind::NODE)).await?;
+        for type_ in [EDGE_SYNCED, EDGE_PROBLEM] {
+            let nodes: Vec<_> = nodes.iter().filter(|node| node.find(type_).is_some()).collect();
+            if !nodes.is_empty() {
+                (self.announce)(&format!("remove the condition {type_} from {} of the Nodes", nodes.len()));
+            }
+            let removal = NodeConditionChange::remove(type_);
+            for node in nodes {
+                self.client().write(patch_node_status(&node.key, PatchMetadata::default(), Some(&removal))?).await?;
+            }
         }
         Ok(())
     }

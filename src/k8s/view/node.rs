@@ -15,7 +15,7 @@ use crate::{
     util::text::clipped,
     wellknown::{
         agent_report::{self, AgentReport},
-        flannel,
+        flannel, site,
     },
 };
 
@@ -44,6 +44,7 @@ pub struct Node {
     /// Why the agent keeps new pods off the node. The reason lacks the prefix `Moorline`.
     pub agent_fault: Option<Box<agent_report::ReportedFault>>,
     pub agent_report: Option<Arc<AgentReport>>,
+    pub site_announcement: Option<Box<site::Announcement>>,
 }
 
 impl Node {
@@ -115,6 +116,8 @@ impl From<Raw> for Node {
         let runs_flannel = network.is_some_and(|condition| condition.reason.starts_with("Flannel"));
         let report = if runs_flannel { None } else { metadata.annotations.get(agent_report::ANNOTATION) };
         let agent_report = report.and_then(|text| AgentReport::parse(text)).map(Arc::new);
+        let site_announcement =
+            metadata.annotations.get(site::ANNOTATION).and_then(|text| site::Announcement::parse(text));
         // Kubernetes' own taints come and go with the node's health.
         let is_set_by_hand =
             |taint: &Taint| taint.effect != "PreferNoSchedule" && !taint.key.starts_with("node.kubernetes.io/");
@@ -124,6 +127,7 @@ impl From<Raw> for Node {
             has_agent_condition: agent_reason.is_some(),
             agent_fault,
             agent_report,
+            site_announcement: site_announcement.map(Box::new),
             name: metadata.key.name,
             uid: metadata.uid,
             created: metadata.created,

@@ -333,6 +333,11 @@ spec:
       - path: extra
         displayName: extra
         description: Objects to copy in addition to those that the nodes' pods refer to.
+      - path: inClusterAPI
+        displayName: inClusterAPI
+        description: Lets pods read the node's copy at the Service kubernetes while the node is offline, with their own token and CA.
+        x-descriptors:
+        - urn:alm:descriptor:com.tectonic.ui:booleanSwitch
       - path: namespaceLimitMiB
         displayName: namespaceLimitMiB
         description: The maximum size, in MiB, of one namespace's objects in each operator replica. The default is 256. The largest value among all EdgeSyncs applies.
@@ -342,6 +347,9 @@ spec:
       - path: services
         displayName: services
         description: Selects the Services that are copied to the nodes. By default, all Services. default/kubernetes and the cluster's DNS are always copied.
+      - path: site
+        displayName: site
+        description: Groups the nodes into sites, whose nodes keep each other's endpoints current without the cloud. By default, there are no sites.
       statusDescriptors:
       - path: conditions
         displayName: conditions
@@ -357,6 +365,9 @@ spec:
       - path: observedGeneration
         displayName: observedGeneration
         description: The generation of the spec that this status describes.
+      - path: unregistered
+        displayName: unregistered
+        description: The first 1,000 nodes that call the hub although their Node does not exist. Every EdgeSync has the same list.
     - name: moorlineconfigs.moorline.dev
       kind: MoorlineConfig
       version: v1alpha1
@@ -902,6 +913,22 @@ spec:
           verbs:
           - list
           - watch
+        - apiGroups:
+          - rbac.authorization.k8s.io
+          resources:
+          - clusterrolebindings
+          - clusterroles
+          - rolebindings
+          - roles
+          verbs:
+          - list
+          - watch
+        - apiGroups:
+          - authorization.k8s.io
+          resources:
+          - subjectaccessreviews
+          verbs:
+          - create
         - apiGroups:
           - authentication.k8s.io
           resources:

@@ -41,13 +41,15 @@ pub struct Observed {
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum RefusedFor {
     BadCredential,
+    ExpiredCertificate,
     AwaitingRestore,
     NotSelected,
     HubNotReady,
 }
 
 impl RefusedFor {
-    const ALL: [Self; 4] = [Self::BadCredential, Self::AwaitingRestore, Self::NotSelected, Self::HubNotReady];
+    const ALL: [Self; 5] =
+        [Self::BadCredential, Self::ExpiredCertificate, Self::AwaitingRestore, Self::NotSelected, Self::HubNotReady];
 
     /// A Node's condition has no other field that could carry the variant to the next leader, so these messages are
     /// a stored format.
@@ -57,14 +59,18 @@ impl RefusedFor {
                 "The hub does not accept the node's credential, which has expired, was revoked or does not match \
                  --node-name. See `journalctl -u moorline-edge` on the node."
             }
+            Self::ExpiredCertificate => {
+                "The node's certificate has expired. Make a bootstrap token with `kubeadm token create`, and run \
+                 `moorline edge renew` with it on the node."
+            }
             Self::AwaitingRestore => {
                 "No EdgeSync selects the node. It keeps its copy, since the EdgeSync or the node's labels may not have \
                  been restored yet. Restore them. If the node is to leave the edge, stop `moorline edge` and remove \
                  its state folder."
             }
             Self::NotSelected => {
-                "The node runs `moorline edge`, but no EdgeSync selects it, so its kube-proxy and CoreDNS get no \
-                 Services. Label the node, apply an EdgeSync, or stop the service."
+                "The node runs `moorline edge`, but no EdgeSync selects it, so it cannot run offline, and without its \
+                 label its pods have no DNS server. Label the node, apply an EdgeSync, or run `moorline edge disable`."
             }
             Self::HubNotReady => {
                 "The hub cannot serve the node, since it cannot read all that the node needs. See Ready in \
@@ -95,7 +101,9 @@ impl CurrentCondition {
     /// Whether the condition already says why nothing is heard from the node.
     fn explains_silence(self) -> bool {
         let is_down = matches!(self.reason, Some(Reason::DaemonStopped | Reason::ConnectionClosed | Reason::LinkLost));
-        !self.is_true && (is_down || self.refused_for == Some(RefusedFor::BadCredential))
+        let is_locked_out =
+            matches!(self.refused_for, Some(RefusedFor::BadCredential | RefusedFor::ExpiredCertificate));
+        !self.is_true && (is_down || is_locked_out)
     }
 }
 
@@ -180,6 +188,7 @@ fn diagnose(current: Option<CurrentCondition>, observed: Observed) -> Option<(Co
         // The hub has already waited out the read timeout.
         Absent(Cause::Silent) => (Reason::LinkLost, link_lost, SHORT_GRACE),
         Absent(Cause::Credential) => return Some((RefusedFor::BadCredential.condition(), RESTART_GRACE)),
+        Absent(Cause::CertificateExpired) => return Some((RefusedFor::ExpiredCertificate.condition(), RESTART_GRACE)),
         Absent(Cause::HubNotReady) => return Some((RefusedFor::HubNotReady.condition(), RECONNECT_GRACE)),
         Absent(cause @ (Cause::Unknown | Cause::NotSelected | Cause::AwaitingRestore)) => match current {
             Some(current) if current.explains_silence() => return None,

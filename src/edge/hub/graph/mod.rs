@@ -2,9 +2,11 @@
 //!
 //! A node's set has two parts. Its *own* objects are its pods and what they refer to. Each EdgeSync that selects the
 //! node adds a *shared set*, with Services and extra objects. A shared set is stored once, however many nodes get it,
-//! and a session stores only the ids that have changed.
+//! and a session stores only the ids that have changed. The nodes of a [`site`] share a set in the same way.
 
 mod node;
+mod read_rules;
+mod site;
 #[cfg(test)]
 mod tests;
 
@@ -15,6 +17,9 @@ use std::{
 
 use node::NodeEntry;
 pub use node::Transaction;
+use read_rules::RuleResolver;
+pub use site::Membership;
+use site::Sites;
 use tokio::sync::Notify;
 
 use super::{
@@ -28,8 +33,9 @@ use crate::{
     edge::{
         item::{Item, Items},
         object::Id,
-        protocol::{Cause, Delta, Inventory, Refusal, digest},
+        protocol::{Cause, Delta, Inventory, Refusal, digest, stream::Ticket},
     },
+    k8s::kind::{ENDPOINT_SLICE, POD},
     util::multimap::MultiMap,
 };
 
@@ -54,16 +60,27 @@ pub struct Graph {
     pub needed: NeededObjects,
     /// Whether the API server answers a watch or a list with 429.
     pub is_throttled: bool,
+    pub sites: Sites,
     cache_state: CacheState,
     shared: SharedSets,
+    rule_resolver: RuleResolver,
     nodes: HashMap<Name, NodeEntry>,
     nodes_by_sync: MultiMap<Name, Name>,
     /// The nodes whose own objects must be computed again.
     outdated: BTreeSet<Name>,
 }
 
-/// By the name of the EdgeSync.
-type SharedSets = BTreeMap<Name, SharedSet>;
+#[derive(Default)]
+struct SharedSets {
+    by_sync: BTreeMap<Name, SharedSet>,
+    by_site: HashMap<Name, Items>,
+}
+
+impl SharedSets {
+    fn in_site(&self, site: &str, id: &Id) -> Option<&Arc<Item>> {
+        self.by_site.get(site)?.get(id)
+    }
+}
 
 struct SharedSet {
     rules: ShareRules,
@@ -105,6 +122,14 @@ impl Graph {
     /// Adds, updates or deletes an object. Returns whether there is work for [`Self::recompute_outdated`].
     pub fn put(&mut self, table: Table, id: &Id, new: Option<Arc<Item>>) -> bool {
         let old = self.catalog.get(table, id).cloned();
+        if table == Table::Rbac {
+            self.catalog.put(table, id, new.clone());
+            for subject in self.rule_resolver.update(&self.catalog, id, old.as_deref(), new.as_deref()) {
+                let holders = self.nodes.iter().filter(|(_, node)| node.has_own(&subject));
+                self.outdated.extend(holders.map(|(name, _)| name.clone()));
+            }
+            return !self.outdated.is_empty();
+        }
         if let (Some(old), Some(new)) = (&old, &new)
             && !(old.is_stub() || new.is_stub())
             && let Some(delta) = Delta::between(&old.object, &new.object)
@@ -117,15 +142,23 @@ impl Graph {
             let affected = assigned_to.chain(self.needed.nodes(id));
             self.outdated.extend(affected.filter(|node| self.nodes.contains_key(node)));
         }
-        for id in self.catalog.put(table, id, new) {
-            self.update_shared_sets(&id);
+        for affected in self.catalog.put(table, id, new) {
+            self.update_shared_sets(&affected);
+            if table == Table::Main && (affected.is(&ENDPOINT_SLICE) || (affected == *id && id.is(&POD))) {
+                self.derive(&affected);
+            }
         }
         !self.outdated.is_empty()
     }
 
+    pub fn drop_rbac(&mut self) {
+        self.catalog.drop_table(Table::Rbac);
+        self.rule_resolver = RuleResolver::default();
+    }
+
     fn update_shared_sets(&mut self, id: &Id) {
         let mut changes = Vec::new();
-        for (sync, set) in &self.shared {
+        for (sync, set) in &self.shared.by_sync {
             let item = self.catalog.shared(&set.rules, id);
             if item != set.items.get(id) {
                 changes.push((sync.clone(), item.cloned()));
@@ -133,7 +166,7 @@ impl Graph {
         }
         for (sync, item) in changes {
             self.mark_dirty_on_selected_nodes(&sync, std::slice::from_ref(id));
-            let Some(set) = self.shared.get_mut(&sync) else { continue };
+            let Some(set) = self.shared.by_sync.get_mut(&sync) else { continue };
             match item {
                 Some(item) => set.items.insert(id.clone(), item),
                 None => set.items.remove(id),
@@ -151,25 +184,32 @@ impl Graph {
 
     /// Builds an EdgeSync's shared set. Call this only once every table that the rules read has synced.
     pub fn set_share_rules(&mut self, sync: &Name, rules: ShareRules) {
-        let old = self.shared.get(sync);
+        let old = self.shared.by_sync.get(sync);
         if old.is_none_or(|old| old.rules != rules) {
             let items = self.catalog.all_shared(&rules);
             let changed = changed_ids(old.map(|old| &old.items), &items);
+            if old.is_some_and(|old| old.rules.read_rules) != rules.read_rules {
+                self.outdated.extend(self.nodes_by_sync.get(sync).cloned());
+            }
             self.mark_dirty_on_selected_nodes(sync, &changed);
-            self.shared.insert(sync.clone(), SharedSet { rules, items });
+            self.shared.by_sync.insert(sync.clone(), SharedSet { rules, items });
         }
     }
 
     /// Drops the shared sets of EdgeSyncs that are gone, and returns the rules of the rest.
     pub fn prune_shared_sets(&mut self, exists: impl Fn(&str) -> bool) -> Vec<ShareRules> {
-        self.shared.retain(|sync, _| exists(sync) || self.nodes_by_sync.count(sync) > 0);
-        self.shared.values().map(|set| set.rules.clone()).collect()
+        self.shared.by_sync.retain(|sync, _| exists(sync) || self.nodes_by_sync.count(sync) > 0);
+        self.shared.by_sync.values().map(|set| set.rules.clone()).collect()
     }
 
     /// Sets the EdgeSyncs that select a node. Returns whether they have changed.
     pub fn set_selection(&mut self, name: &Name, syncs: BTreeSet<Name>) -> bool {
         if self.nodes.get(name).map_or(syncs.is_empty(), |node| node.syncs == syncs) {
             return false;
+        }
+        let is_new = !self.nodes.contains_key(name);
+        if syncs.is_empty() {
+            self.leave_site(name);
         }
         let mut node = self.nodes.remove(name).unwrap_or_else(|| NodeEntry::new(name.clone()));
         node.syncs.iter().for_each(|sync| self.nodes_by_sync.remove(sync, name));
@@ -181,7 +221,7 @@ impl Graph {
         }
         if node.outbox.is_some() {
             let gained_or_lost: Vec<_> =
-                node.syncs.symmetric_difference(&syncs).filter_map(|sync| self.shared.get(sync)).collect();
+                node.syncs.symmetric_difference(&syncs).filter_map(|sync| self.shared.by_sync.get(sync)).collect();
             for id in gained_or_lost.iter().flat_map(|set| set.items.keys()) {
                 node.mark_unexplained(&self.shared, id);
             }
@@ -189,6 +229,9 @@ impl Graph {
         node.syncs = syncs;
         self.nodes.insert(name.clone(), node);
         self.outdated.insert(name.clone());
+        if is_new {
+            self.enter_site(name);
+        }
         true
     }
 
@@ -209,7 +252,7 @@ impl Graph {
     pub fn recompute_outdated(&mut self) {
         for name in std::mem::take(&mut self.outdated) {
             if let Some(node) = self.nodes.get_mut(&name) {
-                node.recompute_own(&self.catalog, &mut self.needed, &self.shared);
+                node.recompute_own(&self.catalog, &mut self.needed, &self.shared, &mut self.rule_resolver);
             }
         }
     }
@@ -266,6 +309,7 @@ impl Graph {
         inventory: &mut Inventory,
         retention: &Retention,
     ) -> Result<Option<Transaction>, Refusal> {
+        let is_site_loading = self.is_site_loading(name);
         let (node, shared) = self.selected_node(name)?;
         let outbox = node.outbox.take_if(|outbox| outbox.belongs_to(session));
         let mut outbox = outbox.ok_or_else(|| Refusal::new("another session of this node has begun"))?;
@@ -274,7 +318,8 @@ impl Graph {
             outbox.unexplained.insert(id.clone());
             outbox.dirty.insert(id, Some(hash));
         }
-        let transaction = node.is_complete(shared).then(|| node.next_transaction(shared, &mut outbox, retention));
+        let transaction =
+            node.is_complete(shared).then(|| node.next_transaction(shared, &mut outbox, retention, is_site_loading));
         node.outbox = Some(outbox);
         Ok(transaction)
     }
@@ -300,6 +345,21 @@ impl Graph {
         if let Some(node) = self.nodes.get_mut(name) {
             node.disk = None;
         }
+    }
+
+    /// Has the node's session ask it to call back. Returns false if the node has no session on this replica.
+    pub fn queue_call(&mut self, name: &str, ticket: Ticket) -> bool {
+        let Some(outbox) = self.nodes.get_mut(name).and_then(|node| node.outbox.as_mut()) else { return false };
+        outbox.queue_call(ticket);
+        true
+    }
+
+    pub fn take_calls(&mut self, name: &str, session: &Arc<Notify>) -> Vec<Ticket> {
+        let outbox = self.nodes.get_mut(name).and_then(|node| node.outbox.as_mut());
+        outbox
+            .filter(|outbox| outbox.belongs_to(session))
+            .map(|outbox| std::mem::take(&mut outbox.calls))
+            .unwrap_or_default()
     }
 
     pub fn detach(&mut self, name: &str, session: &Arc<Notify>) {

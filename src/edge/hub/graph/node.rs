@@ -8,20 +8,22 @@ use std::{
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use tokio::time::Instant;
 
-use super::{SharedSet, SharedSets, changed_ids};
+use super::{Membership, RuleResolver, SharedSet, SharedSets, changed_ids};
 use crate::{
     edge::{
         hub::{
             Name,
             batch::{self, Backlog, Limits, TRANSACTION_BYTES, Update},
-            catalog::{Catalog, Table},
+            catalog::{Catalog, Table, is_per_site},
             disk_space::DiskSpace,
             needed::{NeededObjects, pods_of},
             outbox::{Outbox, Retention},
         },
         item::{self, Item, Items, Reached},
-        object::Id,
-        resource::{DESCRIPTION, VOLUME, VOLUME_CLAIM},
+        object::{Id, within},
+        pod_access::{READ_RULES, subjects_of},
+        resource::{DESCRIPTION, SERVICE_ACCOUNT, VOLUME, VOLUME_CLAIM},
+        site::SITE_POD,
     },
     k8s::kind::{ENDPOINT_SLICE, POD},
 };
@@ -41,6 +43,9 @@ pub struct NodeEntry {
     /// The namespaces in which `own` has the stub of a pod or of a claim. A stub's references are unknown.
     unknown_references: BTreeSet<String>,
     pub origins: Vec<(Id, Arc<Item>)>,
+    pub membership: Option<Membership>,
+    /// Whether the node is told of the others in its site, and they of it.
+    pub is_linked: bool,
     /// This outlives a session, since a node of release 0.1 abandons a transaction only by reconnecting.
     pub disk: Option<DiskSpace>,
     /// Present while the node has a session on this replica.
@@ -55,6 +60,8 @@ pub struct Transaction {
     pub is_first_copy: bool,
     /// When to retry what did not fit on the node's disk.
     pub retry_at: Option<Instant>,
+    /// The lists of which the node will still lack an object. See `ToNode::incomplete`.
+    pub incomplete: BTreeSet<String>,
 }
 
 impl NodeEntry {
@@ -63,7 +70,16 @@ impl NodeEntry {
     }
 
     fn shared_sets<'a>(&'a self, shared: &'a SharedSets) -> impl Iterator<Item = &'a SharedSet> {
-        self.syncs.iter().filter_map(|sync| shared.get(sync))
+        self.syncs.iter().filter_map(|sync| shared.by_sync.get(sync))
+    }
+
+    /// A node that is in no site counts as a site of its own.
+    pub(super) fn site(&self) -> &Name {
+        self.membership.as_ref().map_or(&self.name, |membership| &membership.site)
+    }
+
+    pub(super) fn has_own(&self, id: &Id) -> bool {
+        self.own.as_ref().is_some_and(|own| own.contains_key(id))
     }
 
     /// The version of an object that the node should have.
@@ -74,13 +90,20 @@ impl NodeEntry {
         if let Some((_, origin)) = self.origins.iter().find(|(origin_id, _)| origin_id == id) {
             return Some(origin);
         }
-        let item = self.shared_sets(shared).find_map(|set| set.items.get(id))?;
+        let item = match self.shared_sets(shared).find_map(|set| set.items.get(id)) {
+            Some(item) if is_per_site(item) => shared.in_site(self.site(), id)?,
+            Some(item) => item,
+            // A site's slice is sent only if an EdgeSync sends its Service.
+            None if self.is_linked && !id.is(&ENDPOINT_SLICE) => shared.in_site(self.site(), id)?,
+            None => return None,
+        };
         // The kubelet would run a shared version of its own pod, which may be trimmed or lack its Secrets.
         (item.node.as_ref() != Some(&self.name)).then_some(item)
     }
 
     pub(super) fn hashes(&self, shared: &SharedSets) -> HashMap<Id, u64> {
         let sets = self.own.iter().chain(self.shared_sets(shared).map(|set| &set.items));
+        let sets = sets.chain(shared.by_site.get(self.site()));
         let ids = sets.flat_map(Items::keys).chain(self.origins.iter().map(|(id, _)| id));
         ids.filter_map(|id| Some((id.clone(), self.get(shared, id)?.object.hash))).collect()
     }
@@ -108,6 +131,11 @@ impl NodeEntry {
         }
     }
 
+    /// Call this before the node enters or leaves a site.
+    pub(super) fn mark_site_dirty(&mut self, shared: &SharedSets, site: &str) {
+        shared.by_site.get(site).into_iter().flat_map(Items::keys).for_each(|id| self.mark_dirty(shared, id));
+    }
+
     pub fn wake_session(&self) {
         if let Some(outbox) = &self.outbox {
             outbox.session.notify_one();
@@ -115,7 +143,13 @@ impl NodeEntry {
     }
 
     /// Follows the references from the node's pods, and registers the objects that this needs.
-    pub(super) fn recompute_own(&mut self, catalog: &Catalog, needed: &mut NeededObjects, shared: &SharedSets) {
+    pub(super) fn recompute_own(
+        &mut self,
+        catalog: &Catalog,
+        needed: &mut NeededObjects,
+        shared: &SharedSets,
+        rule_resolver: &mut RuleResolver,
+    ) {
         let pods = pods_of(&self.name);
         // Waiting until all of the node's pods are known lets one list fetch everything that they refer to.
         let assigned = needed.is_fetched(&pods).then(|| catalog.on_node(&self.name).cloned());
@@ -131,14 +165,20 @@ impl NodeEntry {
         let is_fetching = !fetching.is_empty();
         let own = match &self.own {
             _ if !is_fetching => Some(found),
-            Some(old) => update_fetched_namespaces(old, &found, &fetching),
+            Some(old) => Some(update_fetched_namespaces(old, &found, &fetching).unwrap_or_else(|| old.clone())),
             None => None,
         };
         if self.is_fetching != is_fetching {
             self.is_fetching = is_fetching;
             self.wake_session();
         }
-        let Some(own) = own else { return };
+        let Some(mut own) = own else { return };
+        own.retain(|id, _| !id.is(&READ_RULES));
+        if self.shared_sets(shared).any(|set| set.rules.read_rules) {
+            let accounts = within(&own, &SERVICE_ACCOUNT, None);
+            let subjects: BTreeSet<Id> = accounts.flat_map(|(id, _)| subjects_of(&id.key())).collect();
+            own.extend(subjects.into_iter().filter_map(|id| Some((id.clone(), rule_resolver.rules_of(catalog, &id)?))));
+        }
         for id in changed_ids(self.own.as_ref(), &own) {
             self.mark_dirty(shared, &id);
         }
@@ -152,8 +192,11 @@ impl NodeEntry {
         shared: &SharedSets,
         outbox: &mut Outbox,
         retention: &Retention,
+        is_site_loading: bool,
     ) -> Transaction {
-        let is_unreadable = |id: &Id| self.shared_sets(shared).any(|set| set.rules.may_be_unreadable(id));
+        let is_unreadable = |id: &Id| {
+            (is_site_loading && id.is(&SITE_POD)) || self.shared_sets(shared).any(|set| set.rules.may_be_unreadable(id))
+        };
         let is_superseded = |id: &Id| self.is_superseded_slice(shared, id);
         let pending = outbox.take_updates(retention, is_unreadable, is_superseded, |id| self.get(shared, id));
         // Every copy includes the description of the kind Pod, so a node that lacks it has no copy yet.
@@ -175,11 +218,14 @@ impl NodeEntry {
         }
         let batch = batch::plan(pending, limits, |id| self.get(shared, id));
         outbox.round_robin = batch.round_robin;
+        let missing = batch.deferred.iter().filter(|update| update.old_hash.is_none());
+        let incomplete = missing.map(|update| format!("{}/{}", update.id.resource(), update.id.namespace())).collect();
         outbox.dirty.extend(batch.deferred.into_iter().map(|update| (update.id, update.old_hash)));
         Transaction {
             updates: batch.updates,
             backlog: Backlog { is_incomplete: batch.backlog.is_incomplete || self.is_fetching, ..batch.backlog },
             is_first_copy,
+            incomplete,
             retry_at: if batch.backlog.is_disk_full { self.disk.map(|disk| disk.retry_at) } else { None },
         }
     }
@@ -193,10 +239,10 @@ impl NodeEntry {
         // Kubernetes names a slice `<service>-<suffix>`.
         let Some((service, _)) = id.name().rsplit_once('-') else { return false };
         let prefix = Id::new(&ENDPOINT_SLICE, id.namespace(), service);
-        let mut siblings = self.shared_sets(shared).flat_map(|set| {
+        let siblings = self.shared_sets(shared).flat_map(|set| {
             set.items.range::<Id, _>(&prefix..).take_while(|(other, _)| other.as_str().starts_with(prefix.as_str()))
         });
-        siblings.any(|(_, slice)| {
+        siblings.filter_map(|(id, _)| self.get(shared, id)).any(|slice| {
             slice.parent.as_ref().is_some_and(|parent| parent.name() == service)
                 && !slice.object.read::<EndpointSlice>().endpoints.is_empty()
         })

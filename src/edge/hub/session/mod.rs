@@ -4,7 +4,7 @@
 mod transaction;
 mod unselected;
 
-use std::{convert::Infallible, io, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, convert::Infallible, io, sync::Arc, time::Duration};
 
 use k8s_openapi::jiff::Timestamp;
 use tokio::{
@@ -25,8 +25,8 @@ use crate::{
     edge::{
         origin::Origin,
         protocol::{
-            AcceptedStream, Cause, Hello, Inventory, REVISION, Refusal, SyncState, ToHub, ToNode, Trust, VERSION,
-            Welcome, digest, frame,
+            AcceptedStream, CALLS_REVISION, Cause, Hello, Inventory, REVISION, Refusal, SyncState, ToHub, ToNode,
+            Trust, VERSION, Welcome, digest, frame,
         },
     },
     hub::identity::Identity,
@@ -168,7 +168,7 @@ impl Session<'_> {
         drop(digest);
         hub.metrics.sessions.inc();
         let _attached = AttachGuard { hub, node, wake: self.wake.clone() };
-        let registration = hub.sessions.register(node);
+        let registration = hub.sessions.register(node, self.revision >= CALLS_REVISION);
 
         let mut inventory = self.request_inventory(differing).await?;
         let mut provenance = Provenance::new(&inventory);
@@ -192,7 +192,10 @@ impl Session<'_> {
         let mut was_disk_full = false;
         let mut lagging_since = None;
         let mut incomplete_since = None;
+        // What the node was last told that it lacks.
+        let mut known_gaps = BTreeSet::new();
         loop {
+            self.send_calls().await?;
             let Some(transaction) = self.next_transaction(inventory)? else {
                 if incomplete_since.get_or_insert_with(Instant::now).elapsed() > BEHIND_AFTER {
                     // Without a session, the node watches its pods at the API server. That beats waiting here, unless
@@ -207,16 +210,22 @@ impl Session<'_> {
             };
             incomplete_since = None;
             let (backlog, retry_at) = (transaction.backlog, transaction.retry_at);
-            let has_work = owes_commit || !transaction.updates.is_empty() || (was_disk_full && !backlog.is_disk_full);
+            // The gaps matter to a node only before it is sent changes that came after the missing objects.
+            let has_closed_gap = self.revision >= CALLS_REVISION && !known_gaps.is_subset(&transaction.incomplete);
+            let has_work = owes_commit
+                || !transaction.updates.is_empty()
+                || (was_disk_full && !backlog.is_disk_full)
+                || has_closed_gap;
             let behind_at = *lagging_since.get_or_insert_with(Instant::now) + BEHIND_AFTER;
             if has_work {
-                let started = Instant::now();
+                let (started, gaps) = (Instant::now(), transaction.incomplete.clone());
                 // Boxed, so that an idle session does not reserve the memory of this future.
                 let outcome = Box::pin(self.transact(transaction, registration, behind_at)).await?;
                 was_disk_full = outcome == Outcome::Discarded || backlog.is_disk_full;
                 if outcome == Outcome::Discarded {
                     continue;
                 }
+                known_gaps = gaps;
                 // The initial sync and the later parts of a backlog would distort the lag.
                 if !owes_commit {
                     self.hub.metrics.lag.observe(started.elapsed().as_secs_f64());
@@ -237,6 +246,11 @@ impl Session<'_> {
                 self.idle(retry_at.or(will_fall_behind.then_some(behind_at))).await?;
             }
         }
+    }
+
+    async fn send_calls(&mut self) -> io::Result<()> {
+        let calls = self.hub.graph.lock().take_calls(self.node, &self.wake);
+        if calls.is_empty() { Ok(()) } else { Box::pin(self.send(ToNode { calls, ..ToNode::default() })).await }
     }
 
     /// Both steps run under one lock, so that no EdgeSync can vanish after it was decided what the node retains.
@@ -260,7 +274,8 @@ impl Session<'_> {
             updates.push(Update { id, old_hash: None, item: Some(Arc::new(object.into())) });
         }
         let backlog = Backlog { has_more: true, ..Backlog::default() };
-        let transaction = Transaction { updates, backlog, is_first_copy: false, retry_at: None };
+        let transaction =
+            Transaction { updates, backlog, is_first_copy: false, retry_at: None, incomplete: BTreeSet::new() };
         self.transact(transaction, registration, Instant::now() + BEHIND_AFTER).await.map(drop)
     }
 

@@ -47,12 +47,12 @@ impl<'a> Session<'a> {
         transaction: Transaction,
         registration: &Registration<'_>,
     ) -> Result<Outcome, SessionEnd> {
-        let Transaction { updates, backlog, is_first_copy, .. } = transaction;
+        let Transaction { updates, backlog, is_first_copy, incomplete, .. } = transaction;
         let disk_bytes = updates.iter().map(Update::disk_bytes).sum();
         let old_hashes: Vec<_> = updates.iter().map(|update| (update.id.clone(), update.old_hash)).collect();
         let origins = updates.iter().filter(|update| update.id.is(&ORIGIN));
         let origins: Vec<_> = origins.map(|update| (update.id.clone(), update.item.is_some())).collect();
-        self.send_changes(updates, backlog.has_more || backlog.is_disk_full).await?;
+        self.send_changes(updates, backlog.has_more || backlog.is_disk_full, Vec::from_iter(incomplete)).await?;
 
         let is_reply = |message: &ToHub| message.stored || message.store_failed || message.discarded;
         loop {
@@ -85,7 +85,7 @@ impl<'a> Session<'a> {
     }
 
     /// Splits the updates into frames, the last of which commits. `more` says that the node is still not in sync then.
-    async fn send_changes(&mut self, updates: Vec<Update>, more: bool) -> io::Result<()> {
+    async fn send_changes(&mut self, updates: Vec<Update>, more: bool, mut incomplete: Vec<String>) -> io::Result<()> {
         let mut updates = updates.into_iter();
         loop {
             let (mut in_frame, mut bytes) = (Vec::new(), 0);
@@ -98,7 +98,9 @@ impl<'a> Session<'a> {
             let mut memory = self.reserve_memory(bytes).await?;
             let commit = updates.len() == 0;
             let changes = in_frame.into_iter().map(to_change).collect();
-            let frame = frame::encode(&ToNode { changes, commit, more: commit && more, ..ToNode::default() });
+            let incomplete = if commit { std::mem::take(&mut incomplete) } else { Vec::new() };
+            let frame =
+                frame::encode(&ToNode { changes, commit, more: commit && more, incomplete, ..ToNode::default() });
             if let Some(memory) = &mut memory {
                 // Release what compression has saved before waiting for the link.
                 drop(memory.split(bytes.saturating_sub(frame.len())));

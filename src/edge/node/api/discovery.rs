@@ -11,6 +11,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{
 
 use super::{
     forward::{self, Timeout},
+    openapi,
     request::LocalRequest,
     response::{self, ApiResult, Reason, StatusError},
 };
@@ -25,6 +26,10 @@ pub async fn serve(node: &Node, caller: Caller, request: &LocalRequest) -> ApiRe
     {
         return Ok(response);
     }
+    serve_from_copy(node, caller, request)
+}
+
+pub fn serve_from_copy(node: &Node, caller: Caller, request: &LocalRequest) -> ApiResult {
     let resources: Vec<Resource> = node.store.view().resources().values().cloned().collect();
     if resources.is_empty() {
         return Err(StatusError::unavailable());
@@ -40,6 +45,10 @@ pub async fn serve(node: &Node, caller: Caller, request: &LocalRequest) -> ApiRe
             Ok(response::json(ok, response::full_body(version)))
         }
         ["healthz" | "livez" | "readyz"] => Ok(http::Response::new(response::full_body("ok"))),
+        ["openapi", "v3"] => Ok(response::object(ok, &openapi::index())),
+        ["openapi", "v3", rest @ ..] => {
+            Ok(response::object(ok, &openapi::document(&rest.join("/")).ok_or_else(unknown_path)?))
+        }
         ["api"] => Ok(response::object(ok, &APIVersions { versions: vec!["v1".into()], ..APIVersions::default() })),
         ["apis"] => Ok(response::object(ok, &APIGroupList { groups: groups(&resources) })),
         ["apis", name] => match groups(&resources).iter().find(|group| group.name == *name) {
@@ -89,6 +98,8 @@ fn resource_list(resources: &[Resource], group_version: String) -> Option<APIRes
         kind: resource.object_kind.clone(),
         namespaced: resource.namespaced,
         short_names: Some(resource.short_names.clone()),
+        // For `kubectl get all`.
+        categories: ["v1/pods", "v1/services"].contains(&&*resource.name()).then(|| vec!["all".into()]),
         verbs: ["get", "list", "watch"].map(String::from).into(),
         ..APIResource::default()
     };

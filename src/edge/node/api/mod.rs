@@ -4,11 +4,19 @@
 //! |---|---|
 //! | A get, list or watch of a copied kind | The copy: [`read`], [`watch`] |
 //! | Discovery, `/version`, health checks | The API server if possible, else the copy: [`discovery`] |
+//! | A pod's log | The kubelet's files: [`logs`] |
+//! | A reader's request on a node without a copy | The API server or the hub: [`uncopied`] |
 //! | Anything else | The API server if possible, else a stand-in for what the kubelet needs: [`proxy`] |
+//!
+//! Pods come in on another port, and [`in_cluster`] serves them.
 
 pub mod body;
 mod discovery;
 mod forward;
+mod in_cluster;
+pub mod log_file;
+mod logs;
+mod openapi;
 mod proxy;
 mod read;
 mod render;
@@ -17,14 +25,18 @@ mod response;
 pub mod select;
 mod selector_syntax;
 mod server;
+pub mod status;
 mod status_patch;
 mod strategic_merge;
 mod table;
+mod uncopied;
 mod watch;
 
 use std::sync::Arc;
 
 use http::{Method, StatusCode};
+pub use in_cluster::serve_pods;
+pub use proxy::{KubeletActivity, repeat_registration};
 use request::{LocalRequest, Target};
 use response::{ApiResult, Reason, StatusError};
 use select::Filter;
@@ -36,10 +48,13 @@ use crate::{
         object::Id,
         resource::{self, Resource},
     },
-    k8s::kind::{ENDPOINT_SLICE, NAMESPACE, NODE, SERVICE, SERVICE_CIDR},
+    k8s::kind::{ENDPOINT_SLICE, NAMESPACE, NODE, POD, SERVICE, SERVICE_CIDR},
 };
 
 async fn route(node: &Arc<Node>, caller: Caller, request: &LocalRequest) -> ApiResult {
+    if caller == Caller::Kubelet && request.uri.path() == status::PATH {
+        return Ok(response::object(StatusCode::OK, &status::gather(node)));
+    }
     let Some(target) = Target::parse(request.uri.path()) else {
         return discovery::serve(node, caller, request).await;
     };
@@ -49,14 +64,16 @@ async fn route(node: &Arc<Node>, caller: Caller, request: &LocalRequest) -> ApiR
             "reader.kubeconfig may only read Services, EndpointSlices, Namespaces, ServiceCIDRs and this Node";
         return Err(StatusError::new(Reason::Forbidden, message));
     }
+    if request.method == Method::GET && target.is(&POD) && target.subresource.as_deref() == Some("log") {
+        return logs::serve(node, request, &target);
+    }
     let copied = node.store.view().resources().get(&target.resource()).cloned();
     match (copied, caller) {
         (Some(resource), _) if is_read && !prefers_upstream(node, &target) => {
             read_copy(node, caller, request, &target, resource).await
         }
         (_, Caller::Kubelet) => proxy::serve(node, request, &target).await,
-        // A forwarded request runs under the node's credential, which may see more than a reader.
-        (_, Caller::Reader) => Err(StatusError::unavailable()),
+        (_, Caller::Reader) => uncopied::serve(node, request, &target).await,
     }
 }
 

@@ -1,9 +1,12 @@
 //! Serves the requests that the copy cannot answer.
 //!
 //! They go to the API server. While it is unreachable, those that the kubelet depends on are answered locally. None is
-//! replayed later: the kubelet sends again whatever still matters once it sees the cluster's state.
+//! replayed later, except its registration: the kubelet sends all else again once it sees the cluster's state.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
+};
 
 use http::{Method, StatusCode, header};
 use k8s_openapi::{
@@ -15,6 +18,8 @@ use k8s_openapi::{
     jiff::{SignedDuration, Timestamp},
 };
 
+use parking_lot::Mutex;
+
 use super::{
     body,
     forward::{self, Timeout},
@@ -24,16 +29,50 @@ use super::{
     status_patch,
 };
 use crate::{
+    controller::queue::backoff,
     edge::{
         node::{Node, tokens::TokenKey, upstream::NODE_LEASE_NAMESPACE},
         resource::{CSI_NODE, SERVICE_ACCOUNT},
     },
-    k8s::kind::{EVENT, Kind, LEASE, NODE, POD},
+    k8s::{
+        error::ErrorClass,
+        key::ObjectKey,
+        kind::{EVENT, Kind, LEASE, NODE, POD},
+        view::MetadataOnly,
+    },
 };
 
 static CORE_EVENT: Kind = Kind::new("v1", "Event", "events");
 /// The lifetime that is claimed for a saved token. It is short, so that the kubelet soon asks for a new token.
 const SAVED_TOKEN_LIFETIME: SignedDuration = SignedDuration::from_secs(60);
+
+#[derive(Default)]
+pub struct KubeletActivity {
+    /// Counts the writes to the node's Lease, which show that a kubelet runs through the local API.
+    pub heartbeats: AtomicU64,
+    /// A registration that was answered offline with "already exists".
+    unsent_registration: Mutex<Option<LocalRequest>>,
+}
+
+/// A kubelet registers only once. If its Node was deleted during the outage, the offline answer was wrong.
+pub async fn repeat_registration(node: &Node) {
+    for failures in 0.. {
+        let Some(request) = node.kubelet.unsent_registration.lock().clone() else { return };
+        let is_settled = match node.upstream.cluster().get::<MetadataOnly>(&NODE, &ObjectKey::global(&*node.name)).await {
+            Ok(Some(_)) => true,
+            Ok(None) => forward::buffered(node, &request).await.is_some_and(|response| {
+                tracing::info!(status = %response.status(), "the Node was deleted during the outage; registered it again");
+                response.status() != StatusCode::TOO_MANY_REQUESTS && !response.status().is_server_error()
+            }),
+            Err(_) => false,
+        };
+        if is_settled {
+            node.kubelet.unsent_registration.lock().take();
+        } else {
+            tokio::time::sleep(backoff(ErrorClass::Transient, failures)).await;
+        }
+    }
+}
 
 /// A request that can be answered offline.
 #[derive(Clone, Copy)]
@@ -72,6 +111,9 @@ impl KubeletRequest {
 
 pub async fn serve(node: &Arc<Node>, request: &LocalRequest, target: &Target) -> ApiResult {
     let kind = KubeletRequest::classify(node, request, target);
+    if matches!(kind, Some(KubeletRequest::Echo)) && target.is(&LEASE) {
+        node.kubelet.heartbeats.fetch_add(1, Ordering::Relaxed);
+    }
     if let Some(translated) = forward::translate_version(node, request, target).await?
         && let Some(response) = serve_online(node, &translated, target, kind).await
     {
@@ -79,6 +121,7 @@ pub async fn serve(node: &Arc<Node>, request: &LocalRequest, target: &Target) ->
     }
     match kind {
         Some(kind) if node.store.has_copy() => serve_offline(node, request, target, kind),
+        None if request.method != Method::GET => Err(StatusError::read_only()),
         _ => Err(StatusError::unavailable()),
     }
 }
@@ -109,16 +152,19 @@ async fn serve_online(
         }
         Some(_) => forward::streamed(node, request, Timeout::Short).await,
         None if request.query.watch => {
-            let response = forward::streamed(node, request, Timeout::Default).await?;
-            // Ending the watch when the copy arrives moves its client over to the copy before any outage.
-            Some(response.map(|body| response::body_until(body, wait_until_copied(node.clone(), target.resource()))))
+            Some(until_copied(node, target, forward::streamed(node, request, Timeout::Default).await?))
         }
         None => forward::streamed(node, request, Timeout::Default).await,
     }
 }
 
-async fn wait_until_copied(node: Arc<Node>, resource: String) {
-    let _ = node.store.changes().wait_for(|()| node.store.view().resources().contains_key(&resource)).await;
+/// Ends a watch when the copy arrives, which moves its client over to the copy before any outage.
+pub fn until_copied(node: &Arc<Node>, target: &Target, watch: ApiResponse) -> ApiResponse {
+    let (node, resource) = (node.clone(), target.resource());
+    let is_copied = async move {
+        let _ = node.store.changes().wait_for(|()| node.store.view().resources().contains_key(&resource)).await;
+    };
+    watch.map(|body| response::body_until(body, is_copied))
 }
 
 fn serve_offline(node: &Node, request: &LocalRequest, target: &Target, kind: KubeletRequest) -> ApiResult {
@@ -135,6 +181,7 @@ fn serve_offline(node: &Node, request: &LocalRequest, target: &Target, kind: Kub
             status_patch::apply_offline(node, request, target)
         }
         KubeletRequest::RegisterNode => {
+            *node.kubelet.unsent_registration.lock() = Some(request.clone());
             Err(StatusError::new(Reason::AlreadyExists, format!("nodes \"{}\" already exists", node.name)))
         }
         KubeletRequest::GetLease => Ok(response::object(StatusCode::OK, &Lease { metadata, spec: None })),

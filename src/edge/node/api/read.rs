@@ -50,7 +50,8 @@ pub fn list(node: &Node, resource: &Resource, filter: &Filter, request: &LocalRe
         objects.into_iter().filter(|(id, served)| *id.as_str() > *last_id && filter.matches(id, &served.object));
     let limit = if query.limit == 0 { usize::MAX } else { query.limit };
     let page: Vec<_> = matching.by_ref().take(limit).collect();
-    let mut metadata = ListMeta { resource_version: Some(version.to_string()), ..ListMeta::default() };
+    let mut metadata =
+        ListMeta { resource_version: Some(renderer.shown_version(version).to_string()), ..ListMeta::default() };
     if matching.next().is_some() {
         metadata.continue_ = page.last().map(|(id, _)| BASE64_URL_SAFE_NO_PAD.encode(format!("{version} {id}")));
     }

@@ -45,6 +45,7 @@ impl Format {
 pub struct Renderer {
     pub resource: Resource,
     format: Format,
+    version_offset: u64,
 }
 
 /// An object or a list that has only a type and metadata.
@@ -70,7 +71,12 @@ impl Renderer {
             None if accept.contains("protobuf") => Format::Object,
             None => return Err(StatusError::new(Reason::NotAcceptable, "the local API answers in JSON")),
         };
-        Ok(Self { resource: resource.clone(), format })
+        Ok(Self { resource: resource.clone(), format, version_offset: request.query.version_offset })
+    }
+
+    /// A version as this client sees it. It is never 0, which means "any version" in a request.
+    pub fn shown_version(&self, version: u64) -> u64 {
+        version.saturating_sub(self.version_offset).max(1)
     }
 
     /// The API version and the kind of a single object in this format.
@@ -86,7 +92,10 @@ impl Renderer {
     pub fn write_object(&self, served: &VersionedObject, out: &mut Vec<u8>) {
         if let Format::Table { .. } = self.format {
             self.write_list_start(
-                ListMeta { resource_version: Some(served.version.to_string()), ..ListMeta::default() },
+                ListMeta {
+                    resource_version: Some(self.shown_version(served.version).to_string()),
+                    ..ListMeta::default()
+                },
                 out,
             );
             self.write_item(served, out);
@@ -115,6 +124,7 @@ impl Renderer {
 
     /// Writes one element of a list.
     pub fn write_item(&self, served: &VersionedObject, out: &mut Vec<u8>) {
+        let served = &VersionedObject { version: self.shown_version(served.version), object: served.object.clone() };
         match self.format {
             Format::Object => served.object.write(served.version, out),
             Format::Metadata => write_metadata(served, out),

@@ -44,6 +44,8 @@ pub struct Query {
     pub timeout: Option<Duration>,
     pub include_object: String,
     pub dry_run: bool,
+    /// How much lower the resource versions that this client sees are than the copy's own.
+    pub version_offset: u64,
 }
 
 impl Query {
@@ -77,7 +79,10 @@ impl Query {
     pub fn version(&self) -> Result<Option<u64>, StatusError> {
         match self.resource_version.as_str() {
             "" | "0" => Ok(None),
-            text => text.parse().map(Some).map_err(|_| StatusError::bad_request("resourceVersion must be a number")),
+            text => match text.parse::<u64>() {
+                Ok(version) => Ok(Some(version.saturating_add(self.version_offset))),
+                Err(_) => Err(StatusError::bad_request("resourceVersion must be a number")),
+            },
         }
     }
 }
@@ -85,8 +90,8 @@ impl Query {
 /// The object or the collection that a path names.
 #[derive(Debug, PartialEq)]
 pub struct Target {
-    group_version: String,
-    plural: String,
+    pub group_version: String,
+    pub plural: String,
     pub namespace: Option<String>,
     pub name: Option<String>,
     pub subresource: Option<String>,

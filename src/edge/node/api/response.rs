@@ -112,6 +112,10 @@ impl StatusError {
         Self::new(Reason::ServiceUnavailable, message)
     }
 
+    pub fn read_only() -> Self {
+        Self::new(Reason::ServiceUnavailable, "this node cannot reach the API server, and its own copy is read-only")
+    }
+
     /// Passes on a 429 that the API server gave to a request of the daemon's own. `headers` are that response's.
     pub fn throttled(headers: &HeaderMap) -> Self {
         let seconds = headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());

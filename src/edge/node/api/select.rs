@@ -54,7 +54,11 @@ impl Filter {
 
     /// The name, if the request selects a single object, as the kubelet's lists and watches of Secrets do.
     pub fn required_name(&self) -> Option<&str> {
-        self.fields.iter().filter(|field| field.key == "metadata.name").find_map(Requirement::required_value)
+        self.required_field("metadata.name")
+    }
+
+    pub fn required_field(&self, path: &str) -> Option<&str> {
+        self.fields.iter().filter(|field| field.key == path).find_map(Requirement::required_value)
     }
 
     /// Decodes the object only if its id is not enough to decide.

@@ -2,6 +2,7 @@
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
+use futures::FutureExt;
 use http::{HeaderMap, Request, header};
 use http_body_util::{BodyExt, Limited};
 use hyper::{body::Incoming, service::service_fn};
@@ -10,9 +11,8 @@ use hyper_util::{
     server::conn::auto,
 };
 use parking_lot::Mutex;
-use rustls::pki_types::CertificateDer;
 use tokio::net::{TcpListener, TcpStream};
-use tokio_rustls::TlsAcceptor;
+use tokio_rustls::{TlsAcceptor, server::TlsStream};
 
 use super::{
     request::LocalRequest,
@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     daemon::accept::{Limits, Unauthenticated, accept},
-    edge::node::{Node, auth::Presented},
+    edge::{credential::Presented, node::Node},
 };
 
 const LIMITS: Limits = Limits { connections: 1024, unauthenticated: 256, grace: Duration::from_secs(1) };
@@ -38,49 +38,61 @@ pub async fn serve(node: Arc<Node>, listeners: Vec<TcpListener>, acceptor: TlsAc
     futures::future::join_all(listeners.into_iter().map(|listener| accept(listener, LIMITS, serve))).await;
 }
 
-struct Peer {
-    certificate: Option<CertificateDer<'static>>,
-    /// The connection's place among the unauthenticated ones. `None` once a request has authenticated.
-    unauthenticated: Arc<Mutex<Option<Unauthenticated>>>,
-}
+/// A connection's place among the unauthenticated ones. `None` once a request has authenticated.
+pub type Admission = Arc<Mutex<Option<Unauthenticated>>>;
 
 async fn serve_connection(node: Arc<Node>, acceptor: TlsAcceptor, stream: TcpStream, unauthenticated: Unauthenticated) {
-    let unauthenticated = Arc::new(Mutex::new(Some(unauthenticated)));
-    let serve = async {
+    while_admitted(unauthenticated, async |admission| {
         let Ok(stream) = acceptor.accept(stream).await else { return };
-        let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first).cloned();
-        let peer = Arc::new(Peer { certificate, unauthenticated: unauthenticated.clone() });
-        let service = service_fn(move |request| {
-            let (node, peer) = (node.clone(), peer.clone());
-            async move {
-                Ok::<_, Infallible>(handle(&node, &peer, request).await.unwrap_or_else(StatusError::into_response))
-            }
-        });
-        let mut builder = auto::Builder::new(TokioExecutor::new());
-        builder
-            .http1()
-            .timer(TokioTimer::new())
-            .header_read_timeout(IDLE_TIMEOUT)
-            .max_buf_size(MAX_HEAD_BYTES as usize);
-        (builder.http2().timer(TokioTimer::new()).keep_alive_interval(IDLE_TIMEOUT))
-            .max_concurrent_streams(MAX_STREAMS)
-            .max_header_list_size(MAX_HEAD_BYTES);
-        let _ = builder.serve_connection(TokioIo::new(stream), service).await;
-    };
+        let certificate = Arc::new(stream.get_ref().1.peer_certificates().and_then(<[_]>::first).cloned());
+        let serve = move |request| {
+            let (node, certificate, admission) = (node.clone(), certificate.clone(), admission.clone());
+            async move { handle(&node, certificate.as_deref(), &admission, request).await }
+        };
+        serve_http(stream, serve).await;
+    })
+    .await;
+}
+
+/// Runs `serve`, but ends it early if no request authenticates in time.
+pub async fn while_admitted(unauthenticated: Unauthenticated, serve: impl AsyncFnOnce(Admission)) {
+    let admission = Arc::new(Mutex::new(Some(unauthenticated)));
     let authentication_timeout = async {
         tokio::time::sleep(DEADLINE).await;
-        if unauthenticated.lock().is_none() {
+        if admission.lock().is_none() {
             std::future::pending::<()>().await;
         }
     };
     tokio::select! {
-        () = serve => {}
+        () = serve(admission.clone()) => {}
         () = authentication_timeout => {}
     }
 }
 
+pub async fn serve_http<F>(stream: TlsStream<TcpStream>, handle: impl Fn(Request<Incoming>) -> F + Send + 'static)
+where
+    F: Future<Output = ApiResult> + Send + 'static,
+{
+    let respond = |result: ApiResult| Ok::<_, Infallible>(result.unwrap_or_else(StatusError::into_response));
+    let service = service_fn(move |request| handle(request).map(respond));
+    let mut builder = auto::Builder::new(TokioExecutor::new());
+    builder.http1().timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(MAX_HEAD_BYTES as usize);
+    (builder.http2().timer(TokioTimer::new()).keep_alive_interval(IDLE_TIMEOUT))
+        .max_concurrent_streams(MAX_STREAMS)
+        .max_header_list_size(MAX_HEAD_BYTES);
+    let _ = builder.serve_connection(TokioIo::new(stream), service).await;
+}
+
+/// Ignoring the header would run the request with more rights than the caller asked for.
+pub fn refuse_impersonation(headers: &HeaderMap) -> Result<(), StatusError> {
+    if headers.contains_key("impersonate-user") {
+        return Err(StatusError::new(Reason::Forbidden, "the local API allows no impersonation"));
+    }
+    Ok(())
+}
+
 /// Empty if the request has no bearer token.
-fn bearer_token(headers: &HeaderMap) -> &str {
+pub fn bearer_token(headers: &HeaderMap) -> &str {
     let authorization = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
     match authorization.and_then(|value| value.split_once(' ')) {
         Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => token.trim(),
@@ -88,18 +100,20 @@ fn bearer_token(headers: &HeaderMap) -> &str {
     }
 }
 
-async fn handle(node: &Arc<Node>, peer: &Peer, request: Request<Incoming>) -> ApiResult {
+async fn handle(
+    node: &Arc<Node>,
+    certificate: Option<&[u8]>,
+    admission: &Admission,
+    request: Request<Incoming>,
+) -> ApiResult {
     let (head, body) = request.into_parts();
-    let presented = Presented { certificate: peer.certificate.as_deref(), token: bearer_token(&head.headers) };
+    let presented = Presented { certificate, token: bearer_token(&head.headers) };
     let Some(caller) = node.auth.authenticate(presented).await else {
         let message = "use kubelet.kubeconfig or reader.kubeconfig from the state folder of `moorline edge`";
         return Err(StatusError::new(Reason::Unauthorized, message));
     };
-    peer.unauthenticated.lock().take();
-    // Ignoring the header would run the request with more rights than the caller asked for.
-    if head.headers.contains_key("impersonate-user") {
-        return Err(StatusError::new(Reason::Forbidden, "the local API allows no impersonation"));
-    }
+    admission.lock().take();
+    refuse_impersonation(&head.headers)?;
     let body = match tokio::time::timeout(DEADLINE, Limited::new(body, MAX_BODY_BYTES).collect()).await {
         Ok(Ok(body)) => body.to_bytes(),
         Ok(Err(_)) => return Err(StatusError::new(Reason::RequestEntityTooLarge, "a body may have at most 3 MiB")),

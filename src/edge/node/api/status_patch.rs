@@ -44,8 +44,8 @@ pub fn record_accepted(node: &Node, request: &LocalRequest, target: &Target) {
         let old = old.filter(|old| old.uid == new.uid);
         if let Some(old) = old {
             // Unless this patch says so, "not ready" may only be what the cluster concluded from the outage.
-            if old.ready && !sets_readiness && !new.addresses.is_empty() {
-                new.ready = true;
+            if old.state.ready && !sets_readiness && !new.state.addresses.is_empty() {
+                new.state.ready = true;
             }
             new.status.clone_from(&old.status);
         }

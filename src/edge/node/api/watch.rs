@@ -52,7 +52,7 @@ pub fn serve(node: Arc<Node>, resource: Resource, filter: Filter, request: &Loca
     if !view.resources().contains_key(&resource.name()) {
         return Err(StatusError::unavailable());
     }
-    let requested_version = query.version()?;
+    let requested_version = query.version()?.map(|version| view.resumed_version(&resource.name(), version));
     let mut version = requested_version.unwrap_or(view.version());
     let mut pending = VecDeque::new();
     if query.send_initial_events.unwrap_or(requested_version.is_none()) && version <= view.version() {
@@ -143,7 +143,8 @@ impl Watcher {
                 self.renderer.write_object(object, out);
             }
             WatchEvent::Bookmark { version, ends_initial_events } => {
-                let mut metadata = ObjectMeta { resource_version: Some(version.to_string()), ..ObjectMeta::default() };
+                let resource_version = Some(self.renderer.shown_version(*version).to_string());
+                let mut metadata = ObjectMeta { resource_version, ..ObjectMeta::default() };
                 if *ends_initial_events {
                     metadata.annotations = Some([("k8s.io/initial-events-end".into(), "true".into())].into());
                 }

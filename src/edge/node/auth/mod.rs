@@ -1,7 +1,6 @@
-//! Authenticates the callers of the local API, and writes the two kubeconfigs that they use.
+//! Authenticates the callers of the local API, and writes the kubeconfigs that they use.
 
 mod any_certificate;
-mod credential;
 
 use std::{
     net::{Ipv4Addr, SocketAddr},
@@ -10,12 +9,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use any_certificate::AnyCertificate;
+pub use any_certificate::AnyCertificate;
 use base64::{
     Engine,
     prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD},
 };
-pub use credential::{Credential, Presented};
 use kube::config::{AuthInfo, Cluster, Context, Kubeconfig, NamedAuthInfo, NamedCluster, NamedContext};
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -23,19 +21,22 @@ use tokio_rustls::TlsAcceptor;
 
 use super::state_dir::StateDir;
 use crate::{
+    edge::credential::{Credential, Presented},
     hub::tls::{self, Authority},
     util::error::Error,
 };
 
 const POINTS_AT_ITSELF: &str = "the kubeconfig points at the local API itself; pass one that points at the API server";
-/// The name of the cluster, the user and the context in both kubeconfigs.
+/// The name of the cluster, the user and the context in each kubeconfig.
 const CONTEXT: &str = "moorline-edge";
+/// For a kubelet that leaves the rotation of the node's certificate to the daemon. Its token never expires.
+pub const LOCAL_KUBECONFIG: &str = "kubelet-local.kubeconfig";
 /// How long a replaced credential is still accepted. The kubelet looks for a new certificate every 10 seconds.
 const ROTATION_OVERLAP: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Caller {
-    /// Presented the node's own credential.
+    /// Presented the node's own credential, or the token in [`LOCAL_KUBECONFIG`].
     Kubelet,
     /// Presented the token in `reader.kubeconfig`, as kube-proxy and CoreDNS do.
     Reader,
@@ -50,12 +51,13 @@ pub struct Authenticator {
     reload_lock: tokio::sync::Mutex<()>,
     kubeconfig: Option<PathBuf>,
     state_dir: StateDir,
-    authority: Authority,
+    pub authority: Authority,
     reader_token: String,
+    kubelet_token: String,
 }
 
 /// Loads the local API's CA, or generates a new CA if the saved one is missing or unusable.
-fn load_authority(state_dir: &StateDir) -> Result<Authority, Error> {
+pub fn load_authority(state_dir: &StateDir) -> Result<Authority, Error> {
     let saved = state_dir.read("local-ca.crt").zip(state_dir.read("local-ca.key"));
     let authority = match saved.map(|(certificate, key)| Authority { certificate, key }) {
         Some(saved) if saved.server(Vec::new(), Arc::new(AnyCertificate)).is_ok() => saved,
@@ -71,6 +73,7 @@ impl Authenticator {
         state_dir: &StateDir,
         kubeconfig: Option<PathBuf>,
         credential: Credential,
+        authority: Authority,
         addresses: &[SocketAddr],
     ) -> Result<Self, Error> {
         let mut address = *addresses.first().ok_or("give --listen an address")?;
@@ -81,7 +84,6 @@ impl Authenticator {
         if credential.has_server(&local_url) {
             return Err(POINTS_AT_ITSELF.into());
         }
-        let authority = load_authority(state_dir)?;
         let auth = Self {
             credential: watch::Sender::new(Arc::new(credential)),
             local_url,
@@ -90,10 +92,18 @@ impl Authenticator {
             kubeconfig,
             state_dir: state_dir.clone(),
             reader_token: BASE64_URL_SAFE_NO_PAD.encode(authority.derive_secret("reader")),
+            kubelet_token: BASE64_URL_SAFE_NO_PAD.encode(authority.derive_secret("kubelet")),
             authority,
         };
-        let reader = AuthInfo { token: Some(auth.reader_token.clone().into()), ..AuthInfo::default() };
-        auth.write_kubeconfig("reader.kubeconfig", reader)?;
+        for (file, token) in [("reader.kubeconfig", &auth.reader_token), (LOCAL_KUBECONFIG, &auth.kubelet_token)] {
+            let written =
+                auth.write_kubeconfig(file, AuthInfo { token: Some(token.clone().into()), ..AuthInfo::default() });
+            match written {
+                // A folder of release 0.1 lacks this file, and an upgraded daemon must start on a full disk too.
+                Err(error) if file == LOCAL_KUBECONFIG => tracing::warn!(%error, "cannot write {file}"),
+                written => written?,
+            }
+        }
         auth.write_kubelet_kubeconfig()?;
         Ok(auth)
     }
@@ -107,7 +117,8 @@ impl Authenticator {
     }
 
     pub async fn authenticate(&self, presented: Presented<'_>) -> Option<Caller> {
-        if self.credential.borrow().matches(presented) || self.matches_previous(presented) {
+        let is_local_token = tls::same_secret(presented.token.as_bytes(), self.kubelet_token.as_bytes());
+        if is_local_token || self.credential.borrow().matches(presented) || self.matches_previous(presented) {
             return Some(Caller::Kubelet);
         }
         if tls::same_secret(presented.token.as_bytes(), self.reader_token.as_bytes()) {
@@ -122,7 +133,7 @@ impl Authenticator {
             LOGGED.call_once(|| {
                 tracing::error!(
                     "the node's certificate has expired, and a kubelet that rotates certificates does not present an \
-                     expired one; restart the kubelet with --rotate-certificates=false until the certificate is renewed"
+                     expired one; run `moorline edge enable`, which gives the kubelet a credential that does not expire"
                 );
             });
         }

@@ -2,9 +2,16 @@
 
 mod session;
 
-use std::{sync::atomic::Ordering, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use k8s_openapi::{api::core::v1::ConfigMap, jiff::Timestamp};
+use parking_lot::Mutex;
 use prometheus_client::metrics::gauge::Gauge;
 use tokio::{io::AsyncRead, time::Instant};
 use tokio_util::sync::CancellationToken;
@@ -12,18 +19,22 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Node, direct_sync,
     overrides::LocalOverrides,
+    state_dir::StateDir,
     upstream::{Connectivity, SHORT_TIMEOUT},
 };
 use crate::{
     daemon::{health::Problem, metrics::Metrics},
     edge::{
+        credential::NO_HUB_URL,
         object::Id,
         origin::{ORIGIN, kube_system},
-        protocol::{self, Cause, Hello, HubStream, Inventory, REVISION, ToNode, Trust, VERSION, Welcome, frame},
+        protocol::{
+            Cause, Hello, HubStream, Inventory, ToNode, Trust, VERSION, Welcome, frame, hub_urls, stream::Request,
+        },
     },
     k8s::kind::CONFIG_MAP,
     settings::HubUrl,
-    util::{dialer::Dialer, error::Error},
+    util::error::Error,
     wellknown::hub::TRUST_CONFIG_MAP,
 };
 
@@ -36,12 +47,49 @@ const SLOW_API_BACKOFF: Duration = Duration::from_secs(60);
 /// This many origins fit into a Hello that also has a token.
 const MAX_ORIGINS: usize = 24;
 
-pub async fn run(node: &Node, hubs: &[HubUrl], metrics: &Metrics, stop: &CancellationToken) {
+/// How the node finds the hub and recognises it.
+pub struct HubAddress {
+    /// The URLs from `--hub`, which take the place of those in `trust`.
+    from_flag: Vec<HubUrl>,
+    /// The hub's CAs and URLs, as last learned.
+    trust: Mutex<Option<Trust>>,
+    /// The URL of the latest session.
+    last_good: Mutex<Option<HubUrl>>,
+    pub has_refused_as_unselected: AtomicBool,
+}
+
+impl HubAddress {
+    pub fn load(state_dir: &StateDir, from_flag: Vec<HubUrl>) -> Self {
+        let trust = state_dir.read(TRUST_FILE).and_then(|saved| serde_json::from_str(&saved).ok());
+        Self {
+            from_flag,
+            trust: Mutex::new(trust),
+            last_good: Mutex::default(),
+            has_refused_as_unselected: false.into(),
+        }
+    }
+
+    fn trust(&self) -> Result<Trust, Error> {
+        let unknown =
+            "the ConfigMap moorline-hub does not exist; check that the operator runs, and that --namespace is its own";
+        Ok(self.trust.lock().clone().ok_or(unknown)?)
+    }
+}
+
+/// Opens a stream through the hub, apart from the session.
+pub async fn open_stream(node: &Node, request: Request) -> Result<HubStream, Error> {
+    let (trust, last_good) = (node.hub.trust()?, node.hub.last_good.lock().clone());
+    let mut urls = hub_urls(&node.hub.from_flag, &trust);
+    urls.sort_by_key(|url| Some(url) != last_good.as_ref());
+    let hello = Hello { node: node.name.clone(), request: Some(request), ..Hello::default() };
+    let credential = node.auth.credential.borrow().clone();
+    credential.dial_any(&urls, &trust.authorities, hello).await
+}
+
+pub async fn run(node: &Arc<Node>, metrics: &Metrics, stop: &CancellationToken) {
     let connected: Gauge = metrics.register("edge_hub_connected", "Whether the hub's stream is up", Gauge::default());
     let mut client = HubClient {
         node,
-        hubs,
-        trust: node.state_dir.read(TRUST_FILE).and_then(|saved| serde_json::from_str(&saved).ok()),
         problem: node.health.problem(),
         backoff: Duration::ZERO,
         hub_revision: 0,
@@ -76,11 +124,7 @@ fn inventory(hashes: Vec<(Id, u64)>) -> Inventory {
 }
 
 struct HubClient<'a> {
-    node: &'a Node,
-    /// The URLs from `--hub`, which take the place of those in `trust`.
-    hubs: &'a [HubUrl],
-    /// The hub's CAs and URLs, as last learned.
-    trust: Option<Trust>,
+    node: &'a Arc<Node>,
     problem: Problem,
     backoff: Duration,
     hub_revision: u32,
@@ -122,22 +166,14 @@ impl HubClient<'_> {
     async fn try_connect(&mut self, is_retry: bool) -> Result<HubStream, Error> {
         // The last attempt may have failed because the hub has a new CA or new URLs.
         let can_refresh = self.node.upstream.is(Connectivity::Up) && self.next_trust_refresh <= Instant::now();
-        if self.trust.is_none() || (is_retry && can_refresh) {
+        if self.node.hub.trust().is_err() || (is_retry && can_refresh) {
             self.refresh_trust().await?;
         }
-        let trust = self.trust.clone().ok_or(
-            "the ConfigMap moorline-hub does not exist; check that the operator runs, and that --namespace is its own",
-        )?;
-        let mut urls = self.hubs.to_vec();
+        let trust = self.node.hub.trust()?;
+        let urls = hub_urls(&self.node.hub.from_flag, &trust);
         if urls.is_empty() {
-            urls.extend(trust.urls.iter().filter_map(|url| url.parse().ok()));
+            return Err(NO_HUB_URL.into());
         }
-        if urls.is_empty() {
-            return Err(
-                "the hub's address is not known; set spec.edge.hubURLs in the MoorlineConfig, or pass --hub".into()
-            );
-        }
-        fastrand::shuffle(&mut urls);
         let mut failures = Vec::new();
         for url in urls {
             match self.handshake(&url, &trust).await {
@@ -155,14 +191,15 @@ impl HubClient<'_> {
         let cluster = self.node.upstream.cluster();
         let key = cluster.own_key(TRUST_CONFIG_MAP);
         // A busy API server must not keep a node from a hub that the node already knows.
-        let timeout = if self.trust.is_some() { SHORT_TIMEOUT } else { Duration::MAX };
+        let is_known = self.node.hub.trust().is_ok();
+        let timeout = if is_known { SHORT_TIMEOUT } else { Duration::MAX };
         match tokio::time::timeout(timeout, cluster.get::<ConfigMap>(&CONFIG_MAP, &key)).await {
             Ok(Ok(config_map)) => {
                 if let Some(trust) = config_map.and_then(|config_map| Trust::from_data(&config_map.data?)) {
                     self.save_trust(trust);
                 }
             }
-            Ok(Err(error)) if self.trust.is_none() => return Err(format!("cannot learn the hub's CA: {error}").into()),
+            Ok(Err(error)) if !is_known => return Err(format!("cannot learn the hub's CA: {error}").into()),
             Ok(Err(_)) => {}
             Err(_elapsed) => self.next_trust_refresh = Instant::now() + SLOW_API_BACKOFF,
         }
@@ -173,27 +210,18 @@ impl HubClient<'_> {
         if let Err(error) = self.node.state_dir.write(TRUST_FILE, &serde_json::to_string(&trust).unwrap_or_default()) {
             tracing::warn!(%error, "cannot save the hub's CA and URLs");
         }
-        self.trust = Some(trust);
+        *self.node.hub.trust.lock() = Some(trust);
     }
 
     /// Sends the Hello, and waits for the Welcome.
     async fn handshake(&mut self, url: &HubUrl, trust: &Trust) -> Result<HubStream, Error> {
-        let credential = self.node.auth.reload().await;
-        let certificate = credential.client_certificate();
-        let hello = Hello {
-            versions: vec![VERSION],
-            node: self.node.name.clone(),
-            token: if certificate.is_some() { String::new() } else { credential.token.clone() },
-            revision: REVISION,
-            provenance: Some(self.provenance()),
-            ..Hello::default()
-        };
-        let dialer = Dialer::for_cluster(&credential.config);
-        let mut stream = protocol::dial(&dialer, url, &trust.authorities, certificate, &hello).await?;
+        let hello = Hello { node: self.node.name.clone(), provenance: Some(self.provenance()), ..Hello::default() };
+        let mut stream = self.node.auth.reload().await.dial(url, &trust.authorities, hello).await?;
         let Some(Welcome { version: VERSION, time, revision, .. }) = self.receive(&mut stream).await?.welcome else {
             return Err(frame::malformed("no welcome").into());
         };
         self.hub_revision = revision;
+        *self.node.hub.last_good.lock() = Some(url.clone());
         self.node.store.observe_hub_time(time);
         let skew = Duration::from_micros(time.abs_diff(Timestamp::now().as_microsecond().unsigned_abs()));
         if skew > CLOCK_SKEW_WARNING {
@@ -217,6 +245,8 @@ impl HubClient<'_> {
     /// Reads one message, and handles the two fields that any message may have: a refusal, and new CAs or URLs.
     async fn receive(&mut self, stream: &mut (impl AsyncRead + Unpin)) -> Result<ToNode, Error> {
         let mut message: ToNode = frame::receive(stream, frame::MAX_BYTES).await?;
+        let is_unselected = message.refusal.as_ref().is_some_and(|refusal| refusal.cause() == Cause::NotSelected);
+        self.node.hub.has_refused_as_unselected.store(is_unselected, Ordering::Relaxed);
         if let Some(refusal) = message.refusal.take() {
             if refusal.not_selected {
                 self.node.store.clear();

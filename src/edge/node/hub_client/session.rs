@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use super::{HubClient, inventory};
 use crate::{
     edge::{
-        node::objects::Changes,
+        node::{calls, objects::Changes},
         object::{Id, Object},
         protocol::{Change, HEARTBEAT, HubStream, ToHub, ToNode, digest, frame},
     },
@@ -56,7 +56,8 @@ impl HubClient<'_> {
         sender.send(ToHub { digest, ..ToHub::default() }).await?;
         let mut transaction = Changes::new();
         loop {
-            let ToNode { differing, changes, commit, more, .. } = self.receive(&mut reader).await?;
+            let ToNode { differing, changes, commit, more, incomplete, calls, .. } = self.receive(&mut reader).await?;
+            calls.into_iter().for_each(|ticket| calls::answer(self.node, ticket));
             if !differing.is_empty() {
                 let hashes = store.hashes(|id| differing.contains(&digest::bucket(id)));
                 sender.send(ToHub { inventory: Some(inventory(hashes)), ..ToHub::default() }).await?;
@@ -67,7 +68,7 @@ impl HubClient<'_> {
                 transaction.insert(id, object);
             }
             if commit {
-                let is_stored = self.commit(&std::mem::take(&mut transaction), sender).await?;
+                let is_stored = self.commit(&std::mem::take(&mut transaction), &incomplete, sender).await?;
                 if is_stored && !more && store.has_copy() {
                     self.mark_in_sync();
                 }
@@ -84,8 +85,8 @@ impl HubClient<'_> {
     }
 
     /// Returns whether the transaction was stored. If it does not fit it is discarded, so that smaller ones can follow.
-    async fn commit(&mut self, changes: &Changes, sender: &Sender) -> Result<bool, Error> {
-        while let Err(error) = self.node.store.commit(changes) {
+    async fn commit(&mut self, changes: &Changes, incomplete: &[String], sender: &Sender) -> Result<bool, Error> {
+        while let Err(error) = self.node.store.commit_leaving(changes, incomplete.iter().cloned().collect()) {
             self.mark_out_of_sync();
             self.problem.set(Some(error.to_string()));
             // A hub at revision 0 cannot take a transaction back, so the node has to keep trying.

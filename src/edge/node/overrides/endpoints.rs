@@ -1,6 +1,6 @@
-//! Does the EndpointSlice controller's work for this node's pods, from their local overrides.
+//! Does the EndpointSlice controller's work for the site's pods, from what this node knows of them.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::net::IpAddr;
 
 use k8s_openapi::{
     api::{
@@ -11,21 +11,23 @@ use k8s_openapi::{
 };
 use serde_json::Value;
 
-use super::pod::PodOverride;
+use super::{Overlay, pod::PodState};
 use crate::{
     edge::{
         item::SERVICE_NAME_LABEL,
-        node::objects::ClusterObjects,
+        node::objects::{ClusterObjects, IndexedPod},
         object::{Id, Object, elements, text},
     },
     k8s::kind::{ENDPOINT_SLICE, POD, SERVICE},
 };
 
-fn family(address: &IpAddr) -> &'static str {
+pub const MANAGED_BY: (&str, &str) = ("endpointslice.kubernetes.io/managed-by", "edge.moorline.dev");
+
+pub fn family(address: &IpAddr) -> &'static str {
     if address.is_ipv4() { "IPv4" } else { "IPv6" }
 }
 
-fn conditions(local: &PodOverride, terminating: bool, service: &Service) -> EndpointConditions {
+fn conditions(local: &PodState, terminating: bool, service: &Service) -> EndpointConditions {
     let publishes_unready = service.spec.as_ref().is_some_and(|spec| spec.publish_not_ready_addresses == Some(true));
     let ready = !local.addresses.is_empty() && (publishes_unready || (local.ready && !terminating));
     EndpointConditions { ready: Some(ready), serving: Some(local.ready), terminating: Some(terminating) }
@@ -33,11 +35,8 @@ fn conditions(local: &PodOverride, terminating: bool, service: &Service) -> Endp
 
 /// Applies the overrides to one of the cluster's EndpointSlices. Returns the result and the pods whose endpoints
 /// changed, or `None` if no endpoint did.
-pub fn corrected_slice(
-    cluster: &ClusterObjects,
-    overrides: &BTreeMap<Id, PodOverride>,
-    slice_id: &Id,
-) -> Option<(Object, Vec<Id>)> {
+pub fn corrected_slice(overlay: Overlay, slice_id: &Id) -> Option<(Object, Vec<Id>)> {
+    let cluster = overlay.cluster;
     let namespace = slice_id.namespace();
     let mut slice: Value = cluster.get(slice_id)?.read();
     let service_id = Id::new(&SERVICE, namespace, text(&slice["metadata"]["labels"][SERVICE_NAME_LABEL]));
@@ -46,8 +45,8 @@ pub fn corrected_slice(
     let mut corrected = Vec::new();
     for endpoint in slice.get_mut("endpoints").and_then(Value::as_array_mut).into_iter().flatten() {
         let id = Id::new(&POD, namespace, text(&endpoint["targetRef"]["name"]));
-        let (Some(local), Some(pod)) = (overrides.get(&id), cluster.own_pod(&id)) else { continue };
-        if pod.uid != local.uid || endpoint["targetRef"]["uid"].as_str().is_some_and(|uid| uid != local.uid) {
+        let Some((pod, local)) = overlay.state_of(&id) else { continue };
+        if endpoint["targetRef"]["uid"].as_str().is_some_and(|uid| uid != pod.uid) {
             continue;
         }
         let address = local.addresses.iter().find(|address| family(address) == address_type);
@@ -59,6 +58,18 @@ pub fn corrected_slice(
         return None;
     }
     Some((Object::new(&ENDPOINT_SLICE, slice)?, corrected))
+}
+
+/// The slices that may be wrong about a pod. Those that list a ready pod at its address need not even be decoded.
+pub fn doubtful_slices<'a>(overlay: Overlay<'a>, id: &Id) -> impl Iterator<Item = &'a Id> + use<'a> {
+    let known = overlay.state_of(id);
+    let doubtful = overlay.cluster.endpoints_of(id).filter(move |endpoint| {
+        known.is_some_and(|(pod, local)| {
+            let is_listed_right = endpoint.ready_at.is_some_and(|address| local.addresses.contains(&address));
+            !(is_listed_right && local.ready && !pod.is_terminating)
+        })
+    });
+    doubtful.map(|endpoint| &endpoint.slice)
 }
 
 /// Returns whether the endpoint changed.
@@ -78,22 +89,18 @@ fn correct_endpoint(endpoint: &mut Value, address: Option<&IpAddr>, conditions: 
 
 /// Makes an EndpointSlice for each Service and address family in which the cluster does not list the pod. That happens
 /// when the pod gets its first address during an outage.
-pub fn local_slices(cluster: &ClusterObjects, id: &Id, local: &PodOverride, pod: &Value) -> Vec<(Id, Object)> {
+pub fn local_slices(cluster: &ClusterObjects, id: &Id, pod: &IndexedPod, local: &PodState) -> Vec<(Id, Object)> {
     let mut slices = Vec::new();
-    if !local.reported {
-        return slices;
-    }
-    let labels = cluster.get(id).map(Object::labels).unwrap_or_default();
-    for service_id in cluster.services_selecting(id.namespace(), &labels) {
-        let service: Service = cluster.get(service_id).map(Object::read).unwrap_or_default();
+    for service_id in cluster.services_selecting(id.namespace(), &pod.labels) {
         for address in &local.addresses {
             let is_listed = cluster.endpoints_of(id).any(|endpoint| {
                 endpoint.service == service_id.name()
                     && endpoint.address_type == family(address)
-                    && endpoint.pod_uid.as_ref().is_none_or(|uid| *uid == local.uid)
+                    && endpoint.pod_uid.as_ref().is_none_or(|uid| *uid == pod.uid)
             });
             if !is_listed {
-                slices.extend(local_slice(&service, id, local, pod, address, &cluster.node));
+                let service: Service = cluster.get(service_id).map(Object::read).unwrap_or_default();
+                slices.extend(local_slice(&service, id, pod, local, address));
             }
         }
     }
@@ -104,33 +111,33 @@ pub fn local_slices(cluster: &ClusterObjects, id: &Id, local: &PodOverride, pod:
 fn local_slice(
     service: &Service,
     id: &Id,
-    local: &PodOverride,
-    pod: &Value,
+    indexed: &IndexedPod,
+    local: &PodState,
     address: &IpAddr,
-    node: &str,
 ) -> Option<(Id, Object)> {
     let (service_name, spec) = (service.metadata.name.as_ref()?, service.spec.as_ref()?);
     if !spec.ip_families.iter().flatten().any(|served| served == family(address)) {
         return None;
     }
+    let pod: &Value = &indexed.object.read();
     let mut labels = service.metadata.labels.clone().unwrap_or_default();
     labels.insert(SERVICE_NAME_LABEL.into(), service_name.clone());
-    labels.insert("endpointslice.kubernetes.io/managed-by".into(), "edge.moorline.dev".into());
+    labels.insert(MANAGED_BY.0.into(), MANAGED_BY.1.into());
     if spec.cluster_ip.as_deref() == Some("None") {
         labels.insert("service.kubernetes.io/headless".into(), String::new());
     }
-    let name = format!("{service_name}-{}-{}", local.uid, family(address).to_lowercase());
+    let name = format!("{service_name}-{}-{}", indexed.uid, family(address).to_lowercase());
     let is_in_subdomain = pod["spec"]["subdomain"] == **service_name;
     let endpoint = Endpoint {
         addresses: vec![address.to_string()],
-        conditions: Some(conditions(local, !pod["metadata"]["deletionTimestamp"].is_null(), service)),
+        conditions: Some(conditions(local, indexed.is_terminating, service)),
         hostname: if is_in_subdomain { pod["spec"]["hostname"].as_str().map(Into::into) } else { None },
-        node_name: Some(node.into()),
+        node_name: Some(indexed.node.clone()),
         target_ref: Some(ObjectReference {
             kind: Some("Pod".into()),
             namespace: Some(id.namespace().into()),
             name: Some(id.name().into()),
-            uid: Some(local.uid.clone()),
+            uid: Some(indexed.uid.clone()),
             ..ObjectReference::default()
         }),
         ..Endpoint::default()

@@ -3,31 +3,29 @@
 //!
 //! During an outage the cluster marks the node's pods unready, and after a reboot the pods have new addresses of which
 //! the cluster knows nothing. The local API therefore serves the Pods, the Node and the EndpointSlices with the
-//! kubelet's own reports applied, so that Services keep working on the node.
+//! kubelet's own reports applied, so that Services keep working on the node. The reports of the other nodes of its site
+//! correct their pods' endpoints in the same way.
 
 mod endpoints;
+mod in_cluster_api;
+mod overlay;
 mod pod;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::{collections::BTreeMap, time::Duration};
 
-pub use pod::PodOverride;
+pub use overlay::{Circumstances, Overlay, OverriddenObjects};
+pub use pod::{PodOverride, PodState, PodStates};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::objects::{ClusterObjects, Objects, own_pods};
-use crate::{
-    edge::object::{Id, Object, is_finished},
-    k8s::kind::{Kind, NODE, POD},
-};
+use super::objects::ClusterObjects;
+use crate::edge::object::{Id, is_finished};
 
 /// No override is removed sooner, because the cluster may still be marking the pods unready when the link returns.
 const MIN_HOLD: Duration = Duration::from_secs(10);
 /// For an override that the kubelet has not confirmed. A kubelet that disagrees with the cluster reports that within
-/// seconds, so after this long the cluster is right.
-const MAX_UNREPORTED_HOLD: Duration = Duration::from_secs(45);
+/// seconds, or within the minute for which its watches back off after the daemon was down.
+const MAX_UNREPORTED_HOLD: Duration = Duration::from_secs(75);
 const MAX_REPORTED_HOLD: Duration = Duration::from_secs(300);
 
 /// The field names are a stored format.
@@ -36,6 +34,9 @@ const MAX_REPORTED_HOLD: Duration = Duration::from_secs(300);
 pub struct LocalOverrides {
     pub pods: BTreeMap<Id, PodOverride>,
     pub node_status: Option<Value>,
+    /// The boot of the machine in which the pods had these addresses.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub boot_id: String,
 }
 
 impl LocalOverrides {
@@ -45,12 +46,38 @@ impl LocalOverrides {
 
     /// Adds an override for each ready pod that has none, before the cluster mistakes the outage for a pod failure.
     pub fn hold_ready_pods(&mut self, cluster: &ClusterObjects) {
-        for (id, pod) in own_pods(cluster.all(), &cluster.node) {
-            let observed = PodOverride::from_pod(&pod);
-            if observed.ready && self.pods.get(id).is_none_or(|existing| existing.uid != observed.uid) {
-                self.pods.insert(id.clone(), observed);
+        for (id, pod) in &cluster.own_pods {
+            if pod.in_cluster.ready && self.pods.get(id).is_none_or(|existing| existing.uid != pod.uid) {
+                let held =
+                    PodOverride { uid: pod.uid.clone(), state: pod.in_cluster.clone(), ..PodOverride::default() };
+                self.pods.insert(id.clone(), held);
             }
         }
+    }
+
+    /// After a reboot no pod has an address until the kubelet reports one, and its old address may go to another pod.
+    /// Returns whether the machine has rebooted.
+    pub fn observe_boot(&mut self, cluster: &ClusterObjects, boot_id: &str) -> bool {
+        let last_boot = std::mem::replace(&mut self.boot_id, boot_id.into());
+        if last_boot.is_empty() || last_boot == boot_id {
+            return false;
+        }
+        for (id, pod) in &cluster.own_pods {
+            let local = self.pods.remove(id).filter(|local| local.uid == pod.uid).unwrap_or_default();
+            let (uid, state) = (pod.uid.clone(), PodState::default());
+            self.pods.insert(id.clone(), PodOverride { uid, state, reported: false, ..local });
+        }
+        true
+    }
+
+    /// What this node tells its neighbours.
+    pub fn pod_states(&self, cluster: &ClusterObjects) -> PodStates {
+        let states = cluster.own_pods.iter().map(|(id, pod)| {
+            let local = self.pods.get(id).filter(|local| local.uid == pod.uid);
+            (&pod.uid, local.map_or(&pod.in_cluster, |local| &local.state))
+        });
+        let with_address = states.filter(|(_, state)| !state.addresses.is_empty());
+        with_address.map(|(uid, state)| (uid.clone(), state.clone())).collect()
     }
 
     /// Stops overriding statuses, so that the kubelet sees the cluster's again and sends whatever differs. Also drops
@@ -77,86 +104,14 @@ impl LocalOverrides {
         if in_sync_for < MIN_HOLD {
             return;
         }
-        let stale_endpoints = self.apply(cluster).pods_with_stale_endpoints;
+        let overlay = Overlay { cluster, overrides: self, circumstances: &Circumstances::default() };
+        let stale_endpoints = OverriddenObjects::new(overlay).pods_with_stale_endpoints;
         self.pods.retain(|id, local| {
-            let cluster_differs =
-                stale_endpoints.contains(id) || local.find_pod(id, cluster).is_some_and(|pod| !local.agrees_with(&pod));
+            let pod = cluster.own_pods.get(id).filter(|pod| pod.uid == local.uid);
+            let cluster_differs = stale_endpoints.contains(id) || pod.is_some_and(|pod| pod.in_cluster != local.state);
             let max_hold = if local.reported { MAX_REPORTED_HOLD } else { MAX_UNREPORTED_HOLD };
             local.status.is_some() || (cluster_differs && in_sync_for < max_hold)
         });
-    }
-
-    pub fn apply(&self, cluster: &ClusterObjects) -> OverriddenObjects {
-        let mut overridden = OverriddenObjects::default();
-        let mut slices = BTreeSet::new();
-        for id in self.pods.keys() {
-            overridden.add_pod(self, cluster, id);
-            slices.extend(cluster.endpoints_of(id).map(|endpoint| &endpoint.slice));
-        }
-        for slice in slices {
-            overridden.add_slice(self, cluster, slice);
-        }
-        let node_id = Id::new(&NODE, "", &cluster.node);
-        if let (Some(node), Some(status)) = (cluster.get(&node_id), &self.node_status) {
-            overridden.add_with_status(&NODE, &node_id, node.read(), status);
-        }
-        overridden
-    }
-}
-
-/// The result of applying the overrides: objects that are served in place of the cluster's, or in addition to them.
-#[derive(Default)]
-pub struct OverriddenObjects {
-    pub objects: Objects,
-    /// The pods that the cluster's EndpointSlices describe wrongly or leave out.
-    pods_with_stale_endpoints: BTreeSet<Id>,
-    /// For each pod, the EndpointSlices that exist only on this node.
-    local_slices: BTreeMap<Id, Vec<Id>>,
-}
-
-impl OverriddenObjects {
-    /// Recomputes only what depends on one pod's override. Returns the ids of the objects that may have changed.
-    pub fn update_pod(&mut self, overrides: &LocalOverrides, cluster: &ClusterObjects, pod: &Id) -> Vec<Id> {
-        let mut affected = self.local_slices.remove(pod).unwrap_or_default();
-        affected.push(pod.clone());
-        affected.extend(cluster.endpoints_of(pod).map(|endpoint| endpoint.slice.clone()));
-        for id in &affected {
-            self.objects.remove(id);
-        }
-        self.add_pod(overrides, cluster, pod);
-        for endpoint in cluster.endpoints_of(pod) {
-            self.add_slice(overrides, cluster, &endpoint.slice);
-        }
-        affected.extend(self.local_slices.get(pod).into_iter().flatten().cloned());
-        affected
-    }
-
-    fn add_pod(&mut self, overrides: &LocalOverrides, cluster: &ClusterObjects, id: &Id) {
-        let Some(local) = overrides.pods.get(id) else { return };
-        let Some(pod) = local.find_pod(id, cluster) else { return };
-        for (slice_id, slice) in endpoints::local_slices(cluster, id, local, &pod) {
-            self.pods_with_stale_endpoints.insert(id.clone());
-            self.local_slices.entry(id.clone()).or_default().push(slice_id.clone());
-            self.objects.insert(slice_id, slice);
-        }
-        if let Some(status) = &local.status {
-            self.add_with_status(&POD, id, pod, status);
-        }
-    }
-
-    fn add_slice(&mut self, overrides: &LocalOverrides, cluster: &ClusterObjects, id: &Id) {
-        if let Some((slice, pods)) = endpoints::corrected_slice(cluster, &overrides.pods, id) {
-            self.pods_with_stale_endpoints.extend(pods);
-            self.objects.insert(id.clone(), slice);
-        }
-    }
-
-    fn add_with_status(&mut self, kind: &Kind, id: &Id, mut object: Value, status: &Value) {
-        let Some(fields) = object.as_object_mut() else { return };
-        fields.insert("status".into(), status.clone());
-        if let Some(object) = Object::new(kind, object) {
-            self.objects.insert(id.clone(), object);
-        }
     }
 }
 
@@ -165,6 +120,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::{edge::object::Object, k8s::kind::POD};
 
     fn cluster_with(status: Value) -> ClusterObjects {
         let metadata = json!({"namespace": "shop", "name": "a", "uid": "u"});
@@ -181,8 +137,8 @@ mod tests {
         for (ready_in_cluster, reported, seconds, is_held) in [
             ("True", false, 9, true),
             ("True", false, 10, false),
-            ("False", false, 44, true),
-            ("False", false, 45, false),
+            ("False", false, 74, true),
+            ("False", false, 75, false),
             ("False", true, 299, true),
             ("False", true, 300, false),
         ] {

@@ -1,6 +1,6 @@
 //! The override of one pod.
 
-use std::net::IpAddr;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -10,13 +10,31 @@ use crate::edge::{
     object::{Id, elements, is_finished, is_ready, text},
 };
 
+/// What an endpoint says of a pod. The field names are a stored format.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PodState {
+    pub addresses: Vec<IpAddr>,
+    pub ready: bool,
+}
+
+/// The pods of one node, by UID.
+pub type PodStates = BTreeMap<String, PodState>;
+
+impl PodState {
+    pub fn from_status(status: &Value) -> Self {
+        let addresses = addresses(status);
+        Self { ready: is_ready(status) && !addresses.is_empty(), addresses }
+    }
+}
+
 /// What this node knows of one of its pods. The field names are a stored format.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PodOverride {
     pub uid: String,
-    pub addresses: Vec<IpAddr>,
-    pub ready: bool,
+    #[serde(flatten)]
+    pub state: PodState,
     /// True if the kubelet reported these values, and false if they were taken from the copy when the outage began.
     pub reported: bool,
     /// A status to serve in place of the one in the copy.
@@ -29,14 +47,8 @@ pub struct PodOverride {
 impl PodOverride {
     /// Takes the addresses and the readiness from the pod's status.
     pub fn from_pod(pod: &Value) -> Self {
-        let addresses = addresses(&pod["status"]);
-        let ready = is_ready(&pod["status"]) && !addresses.is_empty();
-        Self { uid: text(&pod["metadata"]["uid"]).into(), addresses, ready, ..Self::default() }
-    }
-
-    pub fn agrees_with(&self, pod: &Value) -> bool {
-        let observed = Self::from_pod(pod);
-        self.addresses == observed.addresses && self.ready == observed.ready
+        let state = PodState::from_status(&pod["status"]);
+        Self { uid: text(&pod["metadata"]["uid"]).into(), state, ..Self::default() }
     }
 
     /// Decodes the overridden pod. `None` if the pod was deleted, or replaced by another with the same name.

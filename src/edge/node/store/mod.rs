@@ -11,12 +11,14 @@ use std::collections::BTreeSet;
 use disk::{Disk, Notes};
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use prometheus_client::metrics::gauge::Gauge;
+use serde::{Serialize, de::DeserializeOwned};
 use tokio::{sync::watch, task::block_in_place};
 use view::View;
 
 use super::{
-    objects::{Changes, ClusterObjects, Objects},
-    overrides::{LocalOverrides, OverriddenObjects, PodOverride},
+    objects::{Changes, ClusterObjects, Members, Objects},
+    overrides::{Circumstances, LocalOverrides, Overlay, OverriddenObjects, PodOverride, PodStates},
+    site::Neighbours,
     state_dir::StateDir,
 };
 use crate::{daemon::metrics::Metrics, edge::object::Id, util::error::Error};
@@ -31,7 +33,11 @@ pub enum Note {
     ResourceVersion,
     Overrides,
     Tokens,
+    TokenDigests,
     ServerVersion,
+    Neighbours,
+    Incomplete,
+    Checkpoint,
 }
 
 impl Note {
@@ -41,7 +47,11 @@ impl Note {
             Self::ResourceVersion => "resourceVersion",
             Self::Overrides => "overlay",
             Self::Tokens => "tokens",
+            Self::TokenDigests => "tokenDigests/1",
             Self::ServerVersion => "serverVersion",
+            Self::Neighbours => "neighbours/1",
+            Self::Incomplete => "incomplete/1",
+            Self::Checkpoint => "checkpoint/1",
         }
     }
 }
@@ -52,6 +62,7 @@ pub struct Store {
     view: RwLock<View>,
     changed: watch::Sender<()>,
     own_pods_changed: watch::Sender<()>,
+    members: watch::Sender<Members>,
     held_pods: Gauge,
     damaged_objects: Gauge,
 }
@@ -61,13 +72,18 @@ struct State {
     cluster: ClusterObjects,
     notes: Notes,
     overrides: LocalOverrides,
-    /// Always the result of applying `overrides` to `cluster`.
+    circumstances: Circumstances,
+    /// Always what follows from `cluster`, `overrides` and `circumstances`.
     overridden: OverriddenObjects,
 }
 
+/// The default stands in for a note that is missing or unreadable.
+fn decode_note<T: DeserializeOwned + Default>(notes: &Notes, note: Note) -> T {
+    notes.get(note.name()).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
+}
+
 fn load_overrides(notes: &Notes) -> LocalOverrides {
-    let saved = notes.get(Note::Overrides.name()).and_then(|json| serde_json::from_str(json).ok());
-    let mut overrides: LocalOverrides = saved.unwrap_or_default();
+    let mut overrides: LocalOverrides = decode_note(notes, Note::Overrides);
     for (name, json) in notes {
         if let Some(id) = name.strip_prefix(POD_NOTE_PREFIX)
             && let Ok(local) = serde_json::from_str(json)
@@ -79,18 +95,30 @@ fn load_overrides(notes: &Notes) -> LocalOverrides {
 }
 
 impl Store {
-    pub fn open(state_dir: &StateDir, node: &str, metrics: &Metrics) -> Result<Self, Error> {
+    pub fn open(
+        state_dir: &StateDir,
+        node: &str,
+        boot_id: &str,
+        mut circumstances: Circumstances,
+        metrics: &Metrics,
+    ) -> Result<Self, Error> {
         let (disk, objects, notes) = Disk::open(state_dir, node)?;
         let cluster = ClusterObjects::new(node, objects);
         let mut overrides = load_overrides(&notes);
         // To the cluster, the time for which the daemon was down was an outage.
         overrides.hold_ready_pods(&cluster);
-        let overridden = overrides.apply(&cluster);
+        // After a reboot the kubelet starts pods at once, and it takes seconds to find out that the uplink is dead.
+        circumstances.is_offline = overrides.observe_boot(&cluster, boot_id);
+        circumstances.neighbours = decode_note::<Neighbours>(&notes, Note::Neighbours).words();
+        let overridden =
+            OverriddenObjects::new(Overlay { cluster: &cluster, overrides: &overrides, circumstances: &circumstances });
 
         let last_version = notes.get(Note::ResourceVersion.name()).and_then(|version| version.parse().ok());
         let served = cluster.all().iter().chain(&overridden.objects).map(|(id, object)| (id.clone(), object.clone()));
         let mut view = View::new(last_version.unwrap_or(0), served);
         view.damaged = disk.damaged().map(|(id, _)| id.clone()).collect();
+        view.incomplete = decode_note(&notes, Note::Incomplete);
+        view.resume_from(decode_note(&notes, Note::Checkpoint));
         let gauge = |name, help, value: usize| {
             let gauge: Gauge = metrics.register(name, help, Gauge::default());
             gauge.set(value as i64);
@@ -99,7 +127,8 @@ impl Store {
         let store = Self {
             held_pods: gauge("edge_held_pods", "Pods whose endpoints this node overrides", overrides.pods.len()),
             damaged_objects: gauge("edge_damaged_objects", "Objects whose files cannot be read", view.damaged.len()),
-            state: State { disk, cluster, notes, overrides, overridden }.into(),
+            members: watch::Sender::new(cluster.members.clone()),
+            state: State { disk, cluster, notes, overrides, circumstances, overridden }.into(),
             view: view.into(),
             changed: watch::Sender::default(),
             own_pods_changed: watch::Sender::default(),
@@ -126,6 +155,16 @@ impl Store {
         self.own_pods_changed.subscribe()
     }
 
+    pub fn members(&self) -> watch::Receiver<Members> {
+        self.members.subscribe()
+    }
+
+    /// The addresses and the readiness of this node's pods.
+    pub fn pod_states(&self) -> PodStates {
+        let state = block_in_place(|| self.state.lock());
+        state.overrides.pod_states(&state.cluster)
+    }
+
     /// Reads the cluster's objects, without the overrides.
     pub fn with_objects<T>(&self, read: impl FnOnce(&Objects) -> T) -> T {
         read(self.state.lock().cluster.all())
@@ -141,19 +180,37 @@ impl Store {
 
     /// Applies changes from the cluster atomically. They are served only once they are on disk.
     pub fn commit(&self, changes: &Changes) -> Result<(), Error> {
-        if changes.is_empty() {
+        let incomplete = self.view().incomplete.clone();
+        self.commit_leaving(changes, incomplete)
+    }
+
+    /// Like [`Self::commit`], and records with the changes which lists still lack an object.
+    pub fn commit_leaving(&self, changes: &Changes, incomplete: BTreeSet<String>) -> Result<(), Error> {
+        let has_same_gaps = self.view().incomplete == incomplete;
+        if changes.is_empty() && has_same_gaps {
             return Ok(());
         }
         block_in_place(|| {
             let state = &mut *self.state.lock();
-            self.write(state, changes, &[])?;
+            if has_same_gaps {
+                self.write(state, changes, &[])?;
+            } else {
+                let (name, old_notes) = (Note::Incomplete.name(), state.notes.clone());
+                state.notes.insert(name.into(), serde_json::to_string(&incomplete)?);
+                self.write(state, changes, &[name]).inspect_err(|_| state.notes = old_notes)?;
+                self.view.write().incomplete.extend(incomplete.iter().cloned());
+            }
             let mut affects_own_pod = false;
             for (id, object) in changes {
-                let was_own_pod = state.cluster.own_pod(id).is_some();
+                let was_own_pod = state.cluster.own_pods.contains_key(id);
                 state.cluster.set(id, object.clone());
-                affects_own_pod |= was_own_pod || state.cluster.own_pod(id).is_some();
+                affects_own_pod |= was_own_pod || state.cluster.own_pods.contains_key(id);
             }
             self.reapply_overrides(state, changes);
+            self.view.write().incomplete = incomplete;
+            if *self.members.borrow() != state.cluster.members {
+                self.members.send_replace(state.cluster.members.clone());
+            }
             if affects_own_pod {
                 self.own_pods_changed.send_replace(());
             }
@@ -175,6 +232,17 @@ impl Store {
         })
     }
 
+    pub fn edit_circumstances(&self, edit: impl FnOnce(&mut Circumstances)) {
+        block_in_place(|| {
+            let state = &mut *self.state.lock();
+            let before = state.circumstances.clone();
+            edit(&mut state.circumstances);
+            if state.circumstances != before {
+                self.reapply_overrides(state, &Changes::new());
+            }
+        });
+    }
+
     /// Sets one pod's override, at a cost that does not depend on the size of the copy. `update` is given the current
     /// override, and returns `None` to change nothing.
     pub fn override_pod(&self, id: &Id, update: impl FnOnce(Option<&PodOverride>) -> Option<PodOverride>) {
@@ -186,13 +254,30 @@ impl Store {
             state.notes.insert(name.clone(), serde_json::to_string(&new).unwrap_or_default());
             state.overrides.pods.insert(id.clone(), new);
             self.save_notes(state, &[&name]);
-            let affected = state.overridden.update_pod(&state.overrides, &state.cluster, id);
+            let State { cluster, overrides, circumstances, overridden, .. } = state;
+            let affected = overridden.update_pod(Overlay { cluster, overrides, circumstances }, id);
             self.update_view(state, affected);
         });
     }
 
     pub fn note(&self, note: Note) -> Option<String> {
         self.state.lock().notes.get(note.name()).cloned()
+    }
+
+    pub fn json_note<T: DeserializeOwned + Default>(&self, note: Note) -> T {
+        decode_note(&self.state.lock().notes, note)
+    }
+
+    pub fn set_json_note(&self, note: Note, value: &impl Serialize) {
+        self.set_note(note, serde_json::to_string(value).unwrap_or_default());
+    }
+
+    /// Lets watches resume after the daemon's next start.
+    pub fn save_checkpoint(&self) {
+        if self.has_copy() {
+            let checkpoint = self.view().checkpoint();
+            self.set_json_note(Note::Checkpoint, &checkpoint);
+        }
     }
 
     pub fn set_note(&self, note: Note, text: String) {
@@ -221,7 +306,10 @@ impl Store {
                 return;
             }
             state.cluster = ClusterObjects::new(&state.cluster.node, Objects::new());
-            (state.overrides, state.overridden) = Default::default();
+            let boot_id = std::mem::take(&mut state.overrides.boot_id);
+            (state.overrides, state.overridden) =
+                (LocalOverrides { boot_id, ..Default::default() }, Default::default());
+            self.members.send_replace(Members::new());
             state.notes.retain(|name, _| name == Note::ServerVersion.name());
             self.held_pods.set(0);
             self.damaged_objects.set(0);
@@ -232,7 +320,7 @@ impl Store {
             if let Err(error) = state.disk.erase() {
                 tracing::warn!(%error, "cannot remove the store; remove the folder `store` by hand");
             }
-            self.save_notes(state, &[]);
+            self.save_overrides(state);
         });
     }
 
@@ -259,7 +347,9 @@ impl Store {
     }
 
     fn reapply_overrides(&self, state: &mut State, changes: &Changes) {
-        let before = std::mem::replace(&mut state.overridden, state.overrides.apply(&state.cluster));
+        let State { cluster, overrides, circumstances, overridden, .. } = state;
+        let before =
+            std::mem::replace(overridden, OverriddenObjects::new(Overlay { cluster, overrides, circumstances }));
         let affected = changes.keys().chain(before.objects.keys()).chain(state.overridden.objects.keys());
         self.update_view(state, affected.cloned().collect());
     }

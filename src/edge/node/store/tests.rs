@@ -2,7 +2,10 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::{
-    edge::object::{Object, READS},
+    edge::{
+        node::overrides::PodState,
+        object::{Object, READS},
+    },
     k8s::kind::{ENDPOINT_SLICE, Kind, POD, SERVICE},
 };
 
@@ -32,12 +35,25 @@ fn site(pods: usize, services: usize) -> Changes {
 fn report(store: &Store, pod: usize, host: u8) {
     let addresses = if host == 0 { Vec::new() } else { vec![[10, 0, 0, host].into()] };
     let status = Some(json!({"phase": "Running", "podIP": host}));
-    let local = PodOverride { uid: pod.to_string(), addresses, ready: true, reported: true, status, delivered: false };
+    let local = PodOverride {
+        uid: pod.to_string(),
+        state: PodState { addresses, ready: true },
+        reported: true,
+        status,
+        delivered: false,
+    };
     store.override_pod(&Id::new(&POD, "shop", &pod.to_string()), |_| Some(local));
 }
 
 fn open(scratch: &tempfile::TempDir) -> Store {
-    Store::open(&StateDir::open(scratch.path()).unwrap(), "n", &Metrics::default()).unwrap()
+    Store::open(
+        &StateDir::open(scratch.path()).unwrap(),
+        "n",
+        "first boot",
+        Circumstances::default(),
+        &Metrics::default(),
+    )
+    .unwrap()
 }
 
 #[test]

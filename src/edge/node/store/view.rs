@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use k8s_openapi::jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
 use crate::{
     edge::{
@@ -68,7 +69,22 @@ impl History {
     }
 }
 
+/// For each kind, what was served when the daemon stopped. The field names are a stored format.
+pub type Checkpoint = BTreeMap<String, Unchanged>;
+
+#[derive(Serialize, Deserialize)]
+pub struct Unchanged {
+    /// A client at any version from `since` to `until` has the objects whose hashes add up to `sum`.
+    since: u64,
+    until: u64,
+    sum: u64,
+}
+
 pub struct View {
+    /// Each `<apiVersion>/<plural>/<namespace>` of which the hub has not been able to send every object.
+    pub incomplete: BTreeSet<String>,
+    /// The kinds that were the same at this start as at the last stop.
+    resumable: Checkpoint,
     /// Objects that exist, but whose files cannot be read.
     pub damaged: BTreeSet<Id>,
     objects: BTreeMap<Id, VersionedObject>,
@@ -86,6 +102,8 @@ impl View {
         let version = now.max(last_version.saturating_add(RESTART_GAP)).max(MIN_LOCAL_VERSION);
         let objects = objects.map(|(id, object)| (id, VersionedObject { version, object })).collect();
         let mut view = Self {
+            incomplete: BTreeSet::new(),
+            resumable: Checkpoint::new(),
             damaged: BTreeSet::new(),
             objects,
             resources: BTreeMap::new(),
@@ -113,6 +131,39 @@ impl View {
 
     pub fn version(&self) -> u64 {
         self.version
+    }
+
+    /// The version at which the daemon started, or got its copy.
+    pub fn first_version(&self) -> u64 {
+        self.first_version
+    }
+
+    fn sum_of_hashes(&self, resource: &Resource) -> u64 {
+        self.within(&resource.kind(), None).fold(0, |sum, (_, served)| sum.wrapping_add(served.object.hash))
+    }
+
+    pub fn checkpoint(&self) -> Checkpoint {
+        let unchanged = |(name, resource): (&String, &Resource)| {
+            let history = self.histories.get(name);
+            let last_change =
+                history.map(|history| history.events.back().map_or(history.compacted, |last| last.version));
+            let since = last_change.unwrap_or(self.first_version);
+            (name.clone(), Unchanged { since, until: self.version, sum: self.sum_of_hashes(resource) })
+        };
+        self.resources.iter().map(unchanged).collect()
+    }
+
+    /// Call this before any change. A client that gets a 410 backs off for up to a minute before it lists again, and a
+    /// kubelet does not see for that long that the cluster takes its Node for not ready.
+    pub fn resume_from(&mut self, mut checkpoint: Checkpoint) {
+        checkpoint.retain(|name, then| self.resources.get(name).is_some_and(|now| self.sum_of_hashes(now) == then.sum));
+        self.resumable = checkpoint;
+    }
+
+    /// Translates a version from before the daemon's start, if a watch at that version has missed nothing since.
+    pub fn resumed_version(&self, resource: &str, version: u64) -> u64 {
+        let is_current = self.resumable.get(resource).is_some_and(|then| (then.since..=then.until).contains(&version));
+        if is_current { self.first_version } else { version }
     }
 
     pub fn advance_to(&mut self, version: u64) {

@@ -51,7 +51,7 @@ fn a_store_of_version_1_is_read() {
 fn a_foreign_store_is_set_aside_until_the_copy_is_dropped() {
     for (format, node) in [("2", "shop-1"), ("1", "shop-2")] {
         let (_scratch, folder) = sample(format);
-        let store = Store::open(&folder, node, &Default::default()).unwrap();
+        let store = Store::open(&folder, node, "", Default::default(), &Default::default()).unwrap();
         assert!(store.with_objects(|objects| objects.is_empty()));
         assert!(folder.path("damaged.redb").exists());
         assert!(!folder.path("store/6a3ab93ba31557ca.json").exists());

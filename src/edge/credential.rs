@@ -1,17 +1,22 @@
-//! The node's own credential, read from the kubelet's kubeconfig.
+//! The credential in a kubeconfig, with which a node or the tunnel authenticates to the hub.
 
-use std::path::Path;
+use std::{ops::Range, path::Path};
 
 use rustls::pki_types::{PrivateKeyDer, pem::PemObject};
 
+use super::protocol::{self, Hello, HubStream, REVISION, VERSION};
 use crate::{
     hub::{dial::ClientCertificate, tls},
     k8s::{
         client::Login,
         kubeconfig::{self, InlineSecrets},
     },
-    util::error::Error,
+    settings::HubUrl,
+    util::{dialer::Dialer, error::Error},
 };
+
+pub const NO_HUB_URL: &str =
+    "the hub's address is not known; set spec.edge.hubURLs in the MoorlineConfig, or pass --hub";
 
 pub struct Credential {
     pub config: kube::Config,
@@ -53,8 +58,28 @@ impl Credential {
         (!chain.is_empty()).then_some((chain, key))
     }
 
-    /// The node that the client certificate names, and the certificate's expiry in Unix seconds.
-    fn certified_node(&self) -> Option<(String, i64)> {
+    /// Connects to a hub, and sends `hello` with this credential.
+    pub async fn dial(&self, url: &HubUrl, authorities: &str, hello: Hello) -> Result<HubStream, Error> {
+        let certificate = self.client_certificate();
+        let token = if certificate.is_some() { String::new() } else { self.token.clone() };
+        let hello = Hello { versions: vec![VERSION], revision: REVISION, token, ..hello };
+        protocol::dial(&Dialer::for_cluster(&self.config), url, authorities, certificate, &hello).await
+    }
+
+    /// Like [`Self::dial`], to the first of `urls` that answers.
+    pub async fn dial_any(&self, urls: &[HubUrl], authorities: &str, hello: Hello) -> Result<HubStream, Error> {
+        let mut failure = Error::from(NO_HUB_URL);
+        for url in urls {
+            match self.dial(url, authorities, hello.clone()).await {
+                Ok(stream) => return Ok(stream),
+                Err(error) => failure = format!("the hub at {url} cannot be reached: {error}").into(),
+            }
+        }
+        Err(failure)
+    }
+
+    /// The node that the client certificate names, and when the certificate is valid, in Unix seconds.
+    pub fn certified_node(&self) -> Option<(String, Range<i64>)> {
         tls::certificates(&self.certificate).first().and_then(tls::node_in)
     }
 
@@ -73,7 +98,8 @@ impl Credential {
     }
 
     pub fn has_expired(&self) -> bool {
-        self.certified_node().is_some_and(|(_, expiry)| expiry < k8s_openapi::jiff::Timestamp::now().as_second())
+        self.certified_node()
+            .is_some_and(|(_, validity)| validity.end < k8s_openapi::jiff::Timestamp::now().as_second())
     }
 
     pub fn has_server(&self, url: &str) -> bool {
