@@ -7,4 +7,4 @@ set -euo pipefail
 [ "$(uname -s)" = Linux ] && [ "$(id -u)" -eq 0 ] || exit 0
 have kubelet || conda_env kubernetes kubernetes-server=1.34 kubernetes-client=1.34 etcd ||
   say "The tests with real kubelets will be skipped until kubelet and kube-scheduler are on PATH."
-debian_packages containerd=containerd runc=runc busybox=busybox-static iptables=iptables
+debian_packages containerd=containerd runc=runc busybox=busybox-static iptables=iptables systemctl=systemd

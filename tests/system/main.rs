@@ -8,6 +8,7 @@ mod delegation;
 mod install;
 mod lab;
 mod network;
+mod sites;
 mod upgrade;
 mod wireguard;
 mod worker;

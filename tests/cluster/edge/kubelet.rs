@@ -10,7 +10,7 @@ use support::{
     wait,
 };
 
-use super::site::*;
+use super::{client::version_of, site::*};
 
 const CERTIFICATES: &str = "/apis/certificates.k8s.io/v1beta1";
 
@@ -58,4 +58,48 @@ fn a_first_start_logs_no_error() {
     for log in [edge.process.log(), operator.process.log()] {
         assert!(!log.contains("ERROR"), "{log}");
     }
+}
+
+#[test]
+fn kubectl_on_an_offline_node_explains_itself() {
+    let mut site = Site::start();
+    add_pod(&site.cluster, "till", NODE, &json!({}));
+    site.local.wait_for_names(PODS, &["till"]);
+    site.edge.set_uplink(State::Cut);
+    site.edge.restart();
+    assert_eq!(site.edge.kubectl("get all -o name"), "pod/till\nservice/kubernetes\n");
+    assert!(site.edge.kubectl("explain pod.spec.containers.image").contains("Container image name"));
+    assert!(site.edge.kubectl("explain endpointslices.endpoints").contains("addresses"));
+    for write in [&format!("cordon {NODE}"), "delete pod till"] {
+        assert!(site.edge.try_kubectl(write).unwrap_err().contains("its own copy is read-only"), "{write}");
+    }
+}
+
+#[test]
+fn a_forced_pull_is_lifted_only_while_offline() {
+    let site = Site::start();
+    let container = json!({"name": "main", "image": "example.com/app", "imagePullPolicy": "Always"});
+    add_pod(&site.cluster, "till", NODE, &json!({"containers": [container]}));
+    for (uplink, policy) in [(State::Up, "Always"), (State::Cut, "IfNotPresent"), (State::Up, "Always")] {
+        site.edge.set_uplink(uplink);
+        site.wait_for_value(&format!("{PODS}/till"), "/spec/containers/0/imagePullPolicy", &json!(policy));
+    }
+}
+
+#[test]
+fn a_watch_resumes_after_a_clean_stop_unless_it_has_missed_something() {
+    let mut site = Site::start();
+    let too_early = version_of(&site.local.get(SERVICES));
+    add_service(&site.cluster, "default", "seen", &json!({}));
+    site.local.wait_for_names(SERVICES, &["kubernetes", "seen"]);
+    let current = version_of(&site.local.get(SERVICES));
+    site.edge.process.stop();
+    add_service(&site.cluster, "default", "meanwhile", &json!({}));
+    site.edge.restart();
+    site.local.watch(&format!("{SERVICES}?watch=1&resourceVersion={current}")).wait_for(&["ADDED meanwhile"]);
+    site.local.watch(&format!("{SERVICES}?watch=1&resourceVersion={too_early}")).wait_for(&["ERROR"]);
+
+    // The checkpoint is still on disk, but no longer describes the copy.
+    site.edge.restart();
+    site.local.watch(&format!("{SERVICES}?watch=1&resourceVersion={current}")).wait_for(&["ERROR"]);
 }

@@ -3,10 +3,10 @@
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 use support::{
-    cluster::{API, Cluster, condition, text},
+    cluster::{API, Cluster, condition, items, text},
     edge::Edge,
     operator::Operator,
-    wait,
+    programs, wait,
 };
 
 use super::client::Client;
@@ -162,4 +162,14 @@ pub fn add_unreadable_edge_sync(cluster: &Cluster) {
     cluster.patch(definition, &json!({"spec": {"versions": versions}}));
     let manifest = "{apiVersion: moorline.dev/v1alpha1, kind: EdgeSync, metadata: {name: bad}, spec: {autonomy: long}}";
     wait::until_ok("the looser schema", || cluster.try_apply(&format!("---\n{manifest}")));
+}
+
+/// What `moorline status` lists, each as its name and its reason.
+pub fn status_problems(cluster: &Cluster, arguments: &[&str]) -> Vec<String> {
+    let mut status = programs::moorline();
+    status.args(["status", "-o", "json", "--kubeconfig"]).arg(&cluster.admin_kubeconfig).args(arguments);
+    let report: Value = serde_json::from_slice(&status.output().unwrap().stdout).unwrap_or_default();
+    items(&report["problems"])
+        .map(|problem| format!("{} {}", text(&problem["name"]), text(&problem["reason"])))
+        .collect()
 }

@@ -63,12 +63,15 @@ impl ControlPlane {
         let folder = tempfile::Builder::new().prefix("moorline-").tempdir().unwrap();
         let authority = Authority::new("test cluster");
         let serving = authority.server(&["127.0.0.1", "localhost", "10.96.0.1", &options.ip.to_string()]);
+        let kubelet_client = authority.client("kube-apiserver-kubelet-client", "none");
         let accounts = rcgen::KeyPair::generate().unwrap();
         for (name, content) in [
             ("ca.crt", authority.pem()),
             ("ca.key", authority.key_pem()),
             ("server.crt", serving.certificate),
             ("server.key", serving.key),
+            ("kubelet-client.crt", kubelet_client.certificate),
+            ("kubelet-client.key", kubelet_client.key),
             ("accounts.key", accounts.serialize_pem()),
             ("accounts.pub", accounts.public_key_pem()),
             ("audit.yaml", AUDIT_POLICY.into()),

@@ -32,7 +32,12 @@ impl Edge {
     /// Starts the daemon for a node that an EdgeSync selects, and waits until the daemon has its copy.
     #[track_caller]
     pub fn start(cluster: &Cluster, operator: &Operator, node: &str) -> Self {
-        let edge = Self::launch(cluster, operator, node, |server| cluster.node_kubeconfig(node, server));
+        Self::start_with(cluster, operator, node, &[])
+    }
+
+    #[track_caller]
+    pub fn start_with(cluster: &Cluster, operator: &Operator, node: &str, flags: &[String]) -> Self {
+        let edge = Self::launch_with(cluster, operator, node, flags, |server| cluster.node_kubeconfig(node, server));
         edge.wait_for_copy();
         edge
     }
@@ -43,6 +48,17 @@ impl Edge {
         cluster: &Cluster,
         operator: &Operator,
         node: &str,
+        kubeconfig: impl FnOnce(&str) -> PathBuf,
+    ) -> Self {
+        Self::launch_with(cluster, operator, node, &[], kubeconfig)
+    }
+
+    #[track_caller]
+    fn launch_with(
+        cluster: &Cluster,
+        operator: &Operator,
+        node: &str,
+        flags: &[String],
         kubeconfig: impl FnOnce(&str) -> PathBuf,
     ) -> Self {
         let (hub_link, api_link) = (Link::to(operator.hub), Link::to(cluster.plane.address));
@@ -60,7 +76,7 @@ impl Edge {
             format!("--listen={address}"),
             format!("--metrics-listen={metrics}"),
         ]);
-        let process = run(&mut command, &state_dir);
+        let process = run(command.args(flags), &state_dir);
         Self { process, hub_link, api_link, address, metrics, state_dir, command }
     }
 

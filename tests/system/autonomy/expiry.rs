@@ -6,7 +6,7 @@ use support::{cluster::API, operator::Operator, programs, wait};
 use super::shop::{NAME, Shop};
 use crate::{
     lab,
-    worker::{self, BUSYBOX, wait_for_pod},
+    worker::{self, BUSYBOX, kubeadm, wait_for_pod},
 };
 
 #[test]
@@ -30,7 +30,7 @@ fn pods_start_offline_with_an_expired_certificate() {
         wait_for_pod(&cluster, "default", "till");
 
         shop.worker.machine.drop_uplink();
-        shop.expire_its_certificate(&cluster);
+        kubeadm::expire_certificate(&cluster, &shop.worker);
         shop.rotates_certificates = false;
         shop.reboot();
         wait::until_eq("the running containers", || shop.worker.containers("till").len(), 1);

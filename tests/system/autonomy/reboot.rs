@@ -16,7 +16,7 @@ use support::{
 use super::shop::{NAME, Shop};
 use crate::{
     lab,
-    worker::{self, BUSYBOX, wait_for_pod},
+    worker::{self, BUSYBOX, kubeadm, wait_for_pod},
 };
 
 const PODS: &str = "/api/v1/namespaces/default/pods";
@@ -95,7 +95,9 @@ fn start_workloads(cluster: &Cluster, shop: &Shop) -> Value {
     add_pod("job", "echo ran >>/node/runs; until [ -e /node/finish ]; do sleep 0.5; done", "Never");
     let [till, ..] = ["till", "customer", "job"].map(|name| wait_for_pod(cluster, "default", name));
     wait_for_the_secret_through_its_service(shop);
-    wait::until("the kubelet to rotate its certificate through the local API", || shop.has_rotated_its_certificate());
+    wait::until("the kubelet to rotate its certificate through the local API", || {
+        kubeadm::has_new_certificate(&shop.worker)
+    });
     till
 }
 

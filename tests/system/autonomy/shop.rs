@@ -1,22 +1,15 @@
-//! A real node, set up as docs/guides/edge.md says.
+//! A real node, set up by the manual steps in docs/guides/edge.md.
 
-use std::{fs, os::unix::fs::symlink, path::PathBuf};
+use std::{fs, path::PathBuf};
 
-use serde_json::json;
-use support::{
-    authority::{Authority, Credential},
-    cluster::Cluster,
-    process::Process,
-    programs, project_path, wait,
-};
+use support::{cluster::Cluster, process::Process, programs, project_path};
 
 use crate::{
     lab::Machine,
-    worker::{Image, Worker},
+    worker::{Worker, kubeadm},
 };
 
 pub const NAME: &str = "shop";
-const CURRENT_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
 
 pub struct Shop {
     services: Vec<Process>,
@@ -40,8 +33,8 @@ impl Shop {
         let mut worker = Worker::new(cluster, machine);
         worker.join(cluster, &[]);
         cluster.kubectl(&format!("label node {NAME} node-role.kubernetes.io/edge="));
-        write_kubeadms_files(cluster, &worker);
-        install_add_ons(cluster, &worker);
+        kubeadm::write_files(cluster, &worker);
+        kubeadm::install_add_ons(cluster, &[&worker]);
         let (agent_kubeconfig, logs) = (cluster.account_kubeconfig("moorline-agent"), cluster.plane.folder().into());
         let mut shop = Self { services: Vec::new(), worker, agent_kubeconfig, logs, rotates_certificates: true };
         shop.start_services();
@@ -73,71 +66,10 @@ impl Shop {
         self.start_services();
     }
 
-    pub fn has_rotated_its_certificate(&self) -> bool {
-        fs::read_link(self.worker.path(CURRENT_CERTIFICATE)).is_ok_and(|target| !target.ends_with("first.pem"))
-    }
-
-    /// Replaces the kubelet's certificate with one that has expired.
-    pub fn expire_its_certificate(&self, cluster: &Cluster) {
-        let current = self.worker.path(CURRENT_CERTIFICATE);
-        fs::write(current.with_file_name("expired.pem"), certificate_and_key(cluster, -1)).unwrap();
-        fs::remove_file(&current).unwrap();
-        symlink("expired.pem", current).unwrap();
-    }
-
     /// Runs kubectl on the node, against the local API.
     pub fn kubectl(&self, arguments: &str) -> Result<String, String> {
         let mut kubectl = self.worker.command("kubectl");
         kubectl.args(["--kubeconfig=/var/lib/moorline/edge/kubelet.kubeconfig", "--cache-dir=/run/kubectl"]);
         crate::lab::output_of(kubectl.args(arguments.split(' ')))
     }
-}
-
-fn certificate_and_key(cluster: &Cluster, years_left: i32) -> String {
-    let mut params = Authority::client_params(&format!("system:node:{NAME}"), "system:nodes");
-    let year = k8s_openapi::jiff::Timestamp::now().to_zoned(k8s_openapi::jiff::tz::TimeZone::UTC).year();
-    params.not_after = rcgen::date_time_ymd(i32::from(year) + years_left, 1, 1);
-    let Credential { certificate, key } = cluster.plane.authority.issue(&params);
-    certificate + &key
-}
-
-fn write_kubeadms_files(cluster: &Cluster, worker: &Worker) {
-    let kubeconfig = json!({
-        "apiVersion": "v1", "kind": "Config", "current-context": "default",
-        "contexts": [{"name": "default", "context": {"cluster": "default", "user": "default"}}],
-        "clusters": [{"name": "default", "cluster": {"server": cluster.plane.url(), "certificate-authority": "/etc/ca.crt"}}],
-        "users": [{"name": "default", "user": {"client-certificate": CURRENT_CERTIFICATE, "client-key": CURRENT_CERTIFICATE}}],
-    });
-    for (path, content) in [
-        ("/var/lib/kubelet/pki/first.pem", certificate_and_key(cluster, 2)),
-        ("/etc/kubernetes/kubelet.conf", kubeconfig.to_string()),
-    ] {
-        fs::create_dir_all(worker.path(path).parent().unwrap()).unwrap();
-        fs::write(worker.path(path), content).unwrap();
-    }
-    symlink("first.pem", worker.path(CURRENT_CERTIFICATE)).unwrap();
-    let role = "system:certificates.k8s.io:certificatesigningrequests:selfnodeclient";
-    cluster.kubectl(&format!("create clusterrolebinding rotation --clusterrole={role} --group=system:nodes"));
-}
-
-/// Applies config/edge, with images made from this machine's programs under the names that it gives.
-fn install_add_ons(cluster: &Cluster, worker: &Worker) {
-    let manifests = cluster.kubectl("kustomize config/edge");
-    for (program, helpers) in [("kube-proxy", &["nft"][..]), ("coredns", &[])] {
-        let mut names = manifests.lines().filter_map(|line| line.trim().strip_prefix("image: "));
-        let image = Image::new(names.find(|name| name.contains(program)).unwrap());
-        helpers.iter().chain([&program]).for_each(|program| _ = image.add_program(program));
-        worker.import(&image.finish(&[program]));
-    }
-    // These would change settings of the whole machine.
-    let last = "- --proxy-mode=nftables\n";
-    let harmless = [
-        "conntrack-max-per-core",
-        "conntrack-tcp-timeout-established",
-        "conntrack-tcp-timeout-close-wait",
-        "oom-score-adj",
-    ];
-    let flags = harmless.iter().fold(last.to_owned(), |flags, flag| format!("{flags}        - --{flag}=0\n"));
-    assert!(manifests.contains(last));
-    wait::until_ok("the add-ons", || cluster.try_apply(&manifests.replace(last, &flags)));
 }

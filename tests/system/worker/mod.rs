@@ -4,6 +4,8 @@
 //! switching it off ends its pods too. Its disk survives that.
 
 mod image;
+pub mod kubeadm;
+mod systemd;
 
 use std::{
     fs,
@@ -24,23 +26,26 @@ use crate::lab::{self, Machine, output_of};
 /// The address that kubelets give pods as their name server.
 pub const CLUSTER_DNS: &str = "10.96.0.10";
 
-/// Runs as the node's first process, in its disk's folder. The kubelet gets stand-ins for the
-/// kernel settings that it would change for the whole machine.
+/// Runs as the node's first process, in its disk's folder. The kubelet and systemd get stand-ins for the
+/// kernel settings that they would change for the whole machine.
 const BOOT: &str = r#"set -e
 for kept in alternatives ld.so.cache os-release passwd group protocols services nsswitch.conf hosts; do
   [ -e "etc/$kept" ] || [ ! -e "/etc/$kept" ] || cp -RP "/etc/$kept" etc/
 done
 for folder in etc opt var/lib var/log; do mount --bind "$folder" "/$folder"; done
 mount -t tmpfs tmpfs /run
-for setting in vm/overcommit_memory vm/panic_on_oom kernel/panic kernel/panic_on_oops \
+mount --bind /proc/sys/fs /proc/sys/fs -o ro
+cat /proc/sys/kernel/random/uuid | tee boot_id >/run/boot_id
+mount --bind /run/boot_id /proc/sys/kernel/random/boot_id
+for setting in vm/overcommit_memory vm/panic_on_oom kernel/panic kernel/panic_on_oops kernel/core_pattern \
   kernel/keys/root_maxkeys kernel/keys/root_maxbytes; do
   [ -e "/proc/sys/$setting" ] || continue
   cat "/proc/sys/$setting" >"/run/${setting##*/}"
   mount --bind "/run/${setting##*/}" "/proc/sys/$setting"
 done
 mount --make-rshared /
-containerd --config /etc/containerd.toml &
-wait"#;
+"#;
+const WITHOUT_SYSTEMD: &str = "containerd --config /etc/containerd.toml & wait";
 
 /// Whether this machine can run workers. If not, the test is skipped loudly.
 #[track_caller]
@@ -68,11 +73,22 @@ pub struct Worker {
     pub kubelet: Option<Process>,
     system: Option<Process>,
     disk: PathBuf,
+    /// The control group of a node whose first process is systemd.
+    control_group: Option<systemd::ControlGroup>,
 }
 
 impl Worker {
     /// Boots a node with containerd, the busybox image, and neither a kubelet nor a CNI plugin.
     pub fn new(cluster: &Cluster, machine: &Machine) -> Self {
+        Self::boot(cluster, machine, None)
+    }
+
+    /// Like [`Self::new`], with a real systemd that knows only the units in the node's own `/etc/systemd/system`.
+    pub fn with_systemd(cluster: &Cluster, machine: &Machine) -> Self {
+        Self::boot(cluster, machine, Some(systemd::ControlGroup::new()))
+    }
+
+    fn boot(cluster: &Cluster, machine: &Machine, control_group: Option<systemd::ControlGroup>) -> Self {
         let (name, disk) = (machine.name.clone(), cluster.plane.folder().join(format!("disk-{}", machine.name)));
         for folder in ["etc/cni/net.d", "opt/cni/bin", "var/lib", "var/log"] {
             fs::create_dir_all(disk.join(folder)).unwrap();
@@ -104,7 +120,10 @@ impl Worker {
         ] {
             fs::write(disk.join("etc").join(file), content).unwrap();
         }
-        let mut worker = Self { name, machine: machine.clone(), kubelet: None, system: None, disk };
+        let mut worker = Self { name, machine: machine.clone(), kubelet: None, system: None, disk, control_group };
+        if worker.control_group.is_some() {
+            systemd::write_base_units(&worker);
+        }
         worker.power_on();
         worker.import(&Image::new(BUSYBOX).finish(&["sleep", "1000000"]));
         worker
@@ -116,6 +135,7 @@ impl Worker {
     }
 
     pub fn power_on(&mut self) {
+        let init = self.control_group.as_ref().map_or(WITHOUT_SYSTEMD.into(), systemd::ControlGroup::start_systemd);
         let mut boot = self.machine.command("unshare");
         boot.current_dir(&self.disk).args([
             "--mount-proc",
@@ -125,12 +145,14 @@ impl Worker {
             "--kill-child",
             "sh",
             "-c",
-            BOOT,
+            &format!("{BOOT}{init}"),
         ]);
         let mut system = Process::start("containerd", &self.disk, &mut boot);
         system.lines_on_failure = 10;
-        system.wait_for_log("containerd successfully booted");
         self.system = Some(system);
+        // Until the node has its own /run, the command would find the lab's, which has no containerd either.
+        wait::until("the node to boot", || self.first_process().is_some());
+        wait::until_ok("containerd", || output_of(self.command("ctr").args(["--connect-timeout=1s", "version"])));
     }
 
     /// Kills everything on the node at once, and clears its `/run` and its kernel's network state.
@@ -150,6 +172,9 @@ impl Worker {
         let containers: Vec<_> = tasks.into_iter().flatten().flatten().map(|task| task.file_name()).collect();
         (self.system, self.kubelet) = (None, None);
         wait::until("the node's processes to end", || fs::read_link(format!("/proc/{first}/root")).is_err());
+        if let Some(group) = &self.control_group {
+            group.clean_up(&fs::read_to_string(self.disk.join("boot_id")).unwrap());
+        }
         // Control groups belong to the real machine, and no one else would remove them.
         let controllers = fs::read_dir("/sys/fs/cgroup").into_iter().flatten().flatten().map(|entry| entry.path());
         for hierarchy in controllers.chain(["/sys/fs/cgroup".into()]) {
@@ -172,6 +197,23 @@ impl Worker {
         ]);
         command.arg(programs::find(program).unwrap_or_else(|| program.into()));
         command
+    }
+
+    /// Runs a command line on the node, split at spaces.
+    pub fn try_run(&self, line: &str) -> Result<String, String> {
+        let mut words = line.split(' ');
+        output_of(self.command(words.next().unwrap()).args(words))
+    }
+
+    #[track_caller]
+    pub fn run(&self, line: &str) -> String {
+        self.try_run(line).unwrap_or_else(|error| panic!("{line} on {}: {error}", self.name))
+    }
+
+    /// Writes a file on the node, and its folders.
+    pub fn write(&self, on_node: &str, content: &str) {
+        fs::create_dir_all(self.path(on_node).parent().unwrap()).unwrap();
+        fs::write(self.path(on_node), content).unwrap();
     }
 
     pub fn import(&self, image: &Image) {
@@ -249,6 +291,11 @@ impl Drop for Worker {
                 self.name,
                 lines[lines.len().saturating_sub(40)..].join("\n")
             );
+        }
+        for unit in ["kubelet", "moorline-edge", "moorline-agent"].iter().filter(|_| std::thread::panicking()) {
+            let Ok(log) = fs::read_to_string(self.path(&format!("/var/log/{unit}.log"))) else { continue };
+            let lines: Vec<_> = log.lines().collect();
+            eprintln!("--- the end of {unit} on {}\n{}", self.name, lines[lines.len().saturating_sub(20)..].join("\n"));
         }
         self.kill_all();
     }
