@@ -61,7 +61,6 @@ pub struct EdgeSyncSpec {
     pub site: Option<SiteGrouping>,
     /// Lets pods read the node's copy at the Service kubernetes while the node is offline, with their own token and CA.
     #[serde(default, skip_serializing_if = "std::ops::Not::not", rename = "inClusterAPI")]
-    #[schemars(!default)]
     pub in_cluster_api: bool,
     /// The maximum size, in MiB, of one namespace's objects in each operator replica. The default is 256.
     /// The largest value among all EdgeSyncs applies.

@@ -1474,6 +1474,7 @@ spec:
         description: Keeps a local copy on each selected node of everything that the node needs to run while disconnected.
         properties:
           spec:
+            default: {}
             description: Which nodes get a local copy, and what goes into it besides their pods.
             properties:
               autonomy:
@@ -1748,8 +1749,6 @@ spec:
                 required:
                 - topologyKey
                 type: object
-            required:
-            - inClusterAPI
             type: object
           status:
             default:
@@ -1864,8 +1863,6 @@ spec:
                 maxItems: 1000
                 type: array
             type: object
-        required:
-        - spec
         title: EdgeSync
         type: object
     served: true
