@@ -38,7 +38,7 @@ const EXAMPLES: &str = "Examples:
 
 /// Pod subnets, DNS names and edge autonomy for Kubernetes nodes.
 #[derive(Parser)]
-#[command(name = "moorline", version, after_help = EXAMPLES)]
+#[command(name = "moorline", version, after_help = EXAMPLES, args_override_self = true)]
 struct Cli {
     #[command(subcommand)]
     command: Command,

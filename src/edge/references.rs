@@ -28,6 +28,17 @@ pub fn is_mirror(pod: &Value) -> bool {
 }
 
 pub fn of_pod(pod: &Value) -> Vec<Id> {
+    find(pod, true)
+}
+
+/// The objects without which the kubelet does not start the pod.
+pub fn required_by_pod(pod: &Value) -> Vec<Id> {
+    let mut required = find(pod, false);
+    required.retain(|id| !id.is(&SERVICE_ACCOUNT));
+    required
+}
+
+fn find(pod: &Value, with_optional: bool) -> Vec<Id> {
     // A node can create mirror pods itself, so they grant no access.
     if is_mirror(pod) {
         return Vec::new();
@@ -36,7 +47,10 @@ pub fn of_pod(pod: &Value) -> Vec<Id> {
     let mut found = Vec::new();
     let mut add = |kind: &Kind, name: &Value| found.extend(checked_id(kind, text(&metadata["namespace"]), text(name)));
     add(&SERVICE_ACCOUNT, &spec["serviceAccountName"]);
-    elements(&spec["imagePullSecrets"]).for_each(|secret| add(&SECRET, &secret["name"]));
+    let name_in = |reference: &Value, field: &str| {
+        if with_optional || reference["optional"] != true { reference[field].clone() } else { Value::Null }
+    };
+    elements(&spec["imagePullSecrets"]).filter(|_| with_optional).for_each(|secret| add(&SECRET, &secret["name"]));
     for claim in elements(&spec["resourceClaims"]).chain(elements(&pod["status"]["resourceClaimStatuses"])) {
         add(&RESOURCE_CLAIM, &claim["resourceClaimName"]);
     }
@@ -45,23 +59,23 @@ pub fn of_pod(pod: &Value) -> Vec<Id> {
         ["containers", "initContainers", "ephemeralContainers"].iter().flat_map(|list| elements(&spec[list]))
     {
         for source in elements(&container["envFrom"]) {
-            add(&CONFIG_MAP, &source["configMapRef"]["name"]);
-            add(&SECRET, &source["secretRef"]["name"]);
+            add(&CONFIG_MAP, &name_in(&source["configMapRef"], "name"));
+            add(&SECRET, &name_in(&source["secretRef"], "name"));
         }
         for variable in elements(&container["env"]) {
-            add(&CONFIG_MAP, &variable["valueFrom"]["configMapKeyRef"]["name"]);
-            add(&SECRET, &variable["valueFrom"]["secretKeyRef"]["name"]);
+            add(&CONFIG_MAP, &name_in(&variable["valueFrom"]["configMapKeyRef"], "name"));
+            add(&SECRET, &name_in(&variable["valueFrom"]["secretKeyRef"], "name"));
         }
     }
     for volume in elements(&spec["volumes"]) {
-        add(&CONFIG_MAP, &volume["configMap"]["name"]);
-        add(&SECRET, &volume["secret"]["secretName"]);
+        add(&CONFIG_MAP, &name_in(&volume["configMap"], "name"));
+        add(&SECRET, &name_in(&volume["secret"], "secretName"));
         add(&SECRET, &volume["azureFile"]["secretName"]);
         add(&SECRET, &volume["csi"]["nodePublishSecretRef"]["name"]);
         DRIVERS_WITH_SECRET_REF.iter().for_each(|driver| add(&SECRET, &volume[driver]["secretRef"]["name"]));
         for source in elements(&volume["projected"]["sources"]) {
-            add(&CONFIG_MAP, &source["configMap"]["name"]);
-            add(&SECRET, &source["secret"]["name"]);
+            add(&CONFIG_MAP, &name_in(&source["configMap"], "name"));
+            add(&SECRET, &name_in(&source["secret"], "name"));
         }
         add(&VOLUME_CLAIM, &volume["persistentVolumeClaim"]["claimName"]);
         if volume["ephemeral"].is_object() {
@@ -106,6 +120,15 @@ mod tests {
         let status = json!({"extendedResourceClaimStatus": {"resourceClaimName": "gpu"}});
         let pod = json!({"metadata": {"namespace": "shop"}, "status": status});
         assert_eq!(of_pod(&pod), [Id::new(&RESOURCE_CLAIM, "shop", "gpu")]);
+    }
+
+    #[test]
+    fn an_optional_reference_is_not_required() {
+        let volumes = [("a", true), ("b", false)]
+            .map(|(name, optional)| json!({"configMap": {"name": name, "optional": optional}}));
+        let spec = json!({"volumes": volumes, "serviceAccountName": "c", "imagePullSecrets": [{"name": "d"}]});
+        let pod = json!({"metadata": {"namespace": "shop"}, "spec": spec});
+        assert_eq!((of_pod(&pod).len(), required_by_pod(&pod)), (4, vec![Id::new(&CONFIG_MAP, "shop", "b")]));
     }
 
     #[test]

@@ -4,6 +4,7 @@ pub mod dialer;
 pub mod error;
 pub mod files;
 pub mod jitter;
+pub mod keyed_limit;
 pub mod multimap;
 pub mod process;
 pub mod proxy;

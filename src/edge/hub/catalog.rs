@@ -159,6 +159,9 @@ impl Catalog {
         if id.is(&NAMESPACE) {
             let services = self.tables.get(&table).into_iter().flat_map(|main| within(main, &SERVICE, Some(id.name())));
             services.for_each(|(service, _)| self.mark_service_affected(service, &mut affected));
+            let slices =
+                self.tables.get(&table).into_iter().flat_map(|main| within(main, &ENDPOINT_SLICE, Some(id.name())));
+            affected.extend(slices.map(|(slice, _)| slice.clone()));
         } else if id.is(&SERVICE) {
             self.mark_service_affected(id, &mut affected);
         }
@@ -193,7 +196,10 @@ impl Catalog {
             return Some(extra);
         }
         if id.is(&POD) {
-            let is_sent_to_all = |slice| self.in_scope(rules, slice) && !self.is_site_local_slice(slice);
+            let is_sent_to_all = |slice| {
+                let service = self.get(Table::Main, slice).and_then(|slice| slice.parent.as_ref());
+                service.is_some_and(|service| self.in_scope(rules, service)) && !self.is_site_local_slice(slice)
+            };
             let is_backend = rules.backend_pods && self.slices_of_pod.get(id).any(is_sent_to_all);
             return if is_backend { self.get(Table::BackendPods, id) } else { None };
         }
@@ -217,7 +223,15 @@ impl Catalog {
             rules.namespaces.matches(&namespace.map(|namespace| namespace.object.labels()).unwrap_or_default())
         };
         if id.is(&ENDPOINT_SLICE) {
-            item.parent.as_ref().is_some_and(|service| self.in_scope(rules, service))
+            match item.parent.as_ref().filter(|service| self.get(Table::Main, service).is_some()) {
+                Some(service) => self.in_scope(rules, service),
+                // Only a pod's list has a use for a slice without a Service, but that list must be whole.
+                None => {
+                    rules.coverage.is_some()
+                        && rules.services == Selector::default()
+                        && namespace_matches(id.namespace())
+                }
+            }
         } else if id.is(&SERVICE) {
             let labels = item.object.labels();
             let is_dns = ["kube-dns", "coredns"].contains(&id.name())

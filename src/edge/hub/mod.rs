@@ -60,6 +60,7 @@ use crate::{
     hub::{HubServer, Service},
     k8s::{cache::Cache, view},
     operator::Operator,
+    util::keyed_limit::KeyedLimit,
 };
 
 /// Limits the large frames of all sessions together, since one large object may go to thousands of nodes at once.
@@ -85,6 +86,8 @@ pub struct Hub {
     wake_graph_builder: Notify,
     token_reviewer: token_review::TokenReviewer,
     waiting_callers: calls::WaitingCallers,
+    /// By node.
+    open_reads: KeyedLimit<String>,
     metrics: HubMetrics,
 }
 
@@ -121,6 +124,7 @@ impl Hub {
             wake_graph_builder: Notify::new(),
             token_reviewer: Default::default(),
             waiting_callers: Default::default(),
+            open_reads: KeyedLimit::new(reads::MAX_PER_NODE),
             metrics,
         }
     }

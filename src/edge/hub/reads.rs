@@ -3,6 +3,8 @@
 //! Kubernetes lets every node list Services and get their Endpoints. The hub gives such a node the same facts in the
 //! kinds that those programs read, so that no node needs a wider role.
 
+use std::time::Duration;
+
 use http::Request;
 use http_body_util::BodyExt;
 use kube::client::Body;
@@ -26,6 +28,10 @@ use crate::{
     util::error::Error,
 };
 
+/// kube-proxy and CoreDNS need five between them.
+pub const MAX_PER_NODE: usize = 16;
+/// A read is authorized only when it starts. client-go ends its watches sooner.
+const MAX_AGE: Duration = Duration::from_secs(660);
 const PASSED_PARAMETERS: [&str; 9] = [
     "allowWatchBookmarks",
     "continue",
@@ -50,6 +56,8 @@ pub async fn serve(hub: &Hub, stream: &mut AcceptedStream, node: &str, read: Rea
     if hub.nodes().all.get(&ObjectKey::global(node)).is_none() {
         return Err(Reply::error(format!("the Node {node} does not exist; restart the kubelet to register it")));
     }
+    let too_many = || Reply::error(format!("this node already has {MAX_PER_NODE} reads open"));
+    let _permit = hub.open_reads.try_acquire(node.into()).ok_or_else(too_many)?;
     let request = Request::get(path).body(Body::empty()).map_err(Reply::error)?;
     let (head, body) = hub.operator.cluster.send(request).await.map_err(Reply::error)?.into_parts();
     let (mut from_node, mut to_node) = tokio::io::split(stream);
@@ -58,7 +66,7 @@ pub async fn serve(hub: &Hub, stream: &mut AcceptedStream, node: &str, read: Rea
         pass_body(kind, body, &mut to_node).await
     };
     tokio::select! {
-        _ = pass_on => {}
+        _ = tokio::time::timeout(MAX_AGE, pass_on) => {}
         // The node sends nothing, so this ends when its client has gone.
         _ = from_node.read_u8() => {}
     }

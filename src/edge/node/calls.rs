@@ -1,11 +1,12 @@
 //! Answers the hub's calls, by connecting each to this node's kubelet and to nothing else.
 
 use std::{
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
     sync::Arc,
 };
 
 use k8s_openapi::api::core::v1 as corev1;
+use nix::ifaddrs::{InterfaceAddress, getifaddrs};
 use tokio::{io::copy_bidirectional, net::TcpStream, sync::OwnedSemaphorePermit};
 
 use super::{Node, hub_client};
@@ -39,7 +40,12 @@ async fn connect(node: &Node, ticket: Ticket, permit: Option<OwnedSemaphorePermi
 
 /// Whether an address is one of this machine's. The Node's addresses may be out of date, and by now a neighbour's.
 pub fn is_local(address: IpAddr) -> bool {
-    UdpSocket::bind((address, 0)).is_ok()
+    let own = |interface: InterfaceAddress| {
+        let address = interface.address?;
+        address.as_sockaddr_in().map(|v4| IpAddr::from(v4.ip())).or(address.as_sockaddr_in6().map(|v6| v6.ip().into()))
+    };
+    // Binding to the address would prove nothing under `ip_nonlocal_bind`.
+    address.is_loopback() || getifaddrs().into_iter().flatten().filter_map(own).any(|own| own == address)
 }
 
 async fn dial_kubelet(node: &Node) -> Result<TcpStream, String> {

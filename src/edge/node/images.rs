@@ -37,13 +37,13 @@ pub async fn keep_pinned(node: &Node, containerd: Containerd) {
     loop {
         tokio::time::sleep(DEBOUNCE).await;
         changes.mark_unchanged();
-        // An image is there only once it has been pulled, which the pod's status shows by the image's ID.
+        // A new container may mean a new pull, and containerd drops an image's labels when it pulls it again.
         let (mut wanted, mut pulled) = (BTreeSet::new(), BTreeSet::new());
         node.store.with_objects(|objects| {
             for (_, pod) in own_pods(objects, &node.name) {
                 wanted.extend(images_of(&pod));
                 let statuses = ["initContainerStatuses", "containerStatuses"].map(|list| &pod["status"][list]);
-                pulled.extend(statuses.into_iter().flat_map(elements).map(|status| status["imageID"].to_string()));
+                pulled.extend(statuses.into_iter().flat_map(elements).map(|status| status["containerID"].to_string()));
             }
         });
         let state = Some((wanted.clone(), pulled));

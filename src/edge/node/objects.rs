@@ -79,8 +79,9 @@ pub struct EndpointRef {
     pub service: String,
     pub address_type: String,
     pub pod_uid: Option<String>,
-    /// `None` unless the endpoint is both ready and serving.
-    pub ready_at: Option<IpAddr>,
+    pub address: Option<IpAddr>,
+    /// Whether the endpoint is both ready and serving.
+    pub is_ready: bool,
 }
 
 /// The few fields of a Service or an EndpointSlice that are indexed.
@@ -241,8 +242,9 @@ impl ClusterObjects {
             let pod = Id::new(&POD, id.namespace(), &target.name);
             let (service, address_type) = (service.clone(), slice.address_type.clone());
             let is_ready = ![endpoint.conditions.ready, endpoint.conditions.serving].contains(&Some(false));
-            let ready_at = endpoint.addresses.first().filter(|_| is_ready).and_then(|address| address.parse().ok());
-            let endpoint = EndpointRef { slice: id.clone(), service, address_type, pod_uid: target.uid, ready_at };
+            let address = endpoint.addresses.first().and_then(|address| address.parse().ok());
+            let endpoint =
+                EndpointRef { slice: id.clone(), service, address_type, pod_uid: target.uid, address, is_ready };
             if is_added {
                 self.endpoints_by_pod.insert(pod, endpoint);
             } else {

@@ -171,7 +171,10 @@ impl TokenCache {
                 for (_, old) in tokens.latest.extract_if(.., |(saved, _)| *saved == key).filter(|_| is_for_api_server) {
                     let digests = tokens.replaced.digests.entry(key.pod_uid.clone()).or_default();
                     digests.push(digest_of(&old));
-                    digests.drain(..digests.len().saturating_sub(REPLACED_TOKENS_PER_POD));
+                    // The first is kept, because some clients read their token only once.
+                    if digests.len() > REPLACED_TOKENS_PER_POD {
+                        digests.remove(1);
+                    }
                 }
                 tokens.latest.push((key, status.token));
             });

@@ -49,12 +49,14 @@ pub struct ServiceChange {
     enables: bool,
     /// Set if the service is to be restarted although its files are right.
     is_outdated: bool,
+    /// What `systemctl` does to the service in that case, or if its files change.
+    verb: &'static str,
 }
 
 impl ServiceChange {
     pub fn new(unit: Unit, mut files: Vec<File>) -> Self {
         files.retain(|file| file.before != file.after);
-        Self { unit, files, enables: false, is_outdated: false }
+        Self { unit, files, enables: false, is_outdated: false, verb: "restart" }
     }
 
     pub fn enabled_at_boot(self) -> Self {
@@ -63,6 +65,10 @@ impl ServiceChange {
 
     pub fn restarting_if(self, is_outdated: bool) -> Self {
         Self { is_outdated, ..self }
+    }
+
+    pub fn stopping(self) -> Self {
+        Self { verb: "stop", ..self }
     }
 
     fn restarts(&self) -> bool {
@@ -81,7 +87,7 @@ impl ServiceChange {
             }
         }
         for (verb, is_needed) in
-            [("daemon-reload", self.restarts()), ("enable", self.enables), ("restart", self.restarts())]
+            [("daemon-reload", self.restarts()), ("enable", self.enables), (self.verb, self.restarts())]
         {
             let arguments: &[&str] = if verb == "daemon-reload" { &[verb] } else { &[verb, name] };
             if is_needed {

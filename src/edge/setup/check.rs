@@ -56,6 +56,7 @@ struct KubeletFacts {
     uses_local_api: bool,
     /// A kubelet that rotates its certificate stops presenting it when it expires.
     needs_valid_certificate: bool,
+    cluster_dns: Option<String>,
 }
 
 pub async fn run(kubelet_unit: Option<&str>) -> Result<Report, Error> {
@@ -68,6 +69,7 @@ pub async fn run(kubelet_unit: Option<&str>) -> Result<Report, Error> {
         starts_at_boot: kubelet.unit.is_enabled(),
         uses_local_api: kubelet.uses_local_api(),
         needs_valid_certificate: kubelet.rotates_certificates(),
+        cluster_dns: kubelet.cluster_dns(),
     };
     let findings = judge(&Observed {
         // The kubelet's drop-in starts the daemon too.
@@ -115,6 +117,13 @@ fn judge(observed: &Observed) -> Vec<Finding> {
         judge_certificate(&mut findings, daemon, observed);
         if daemon.has_copy {
             judge_add_ons(&mut findings, daemon);
+            if let (Some(local), Ok(kubelet)) = (&daemon.edge_dns, &observed.kubelet)
+                && kubelet.cluster_dns.as_ref() != Some(local)
+            {
+                let message =
+                    format!("The kubelet does not give pods the node's own DNS server, {local}. {RUN_ENABLE}");
+                findings.add(Level::Failure, "services", message);
+            }
             judge_pods(&mut findings, daemon, &observed.images);
         }
     }
@@ -210,7 +219,12 @@ mod tests {
         Observed {
             daemon_starts_at_boot: true,
             daemon: Ok(daemon),
-            kubelet: Ok(KubeletFacts { starts_at_boot: true, uses_local_api: true, needs_valid_certificate: false }),
+            kubelet: Ok(KubeletFacts {
+                starts_at_boot: true,
+                uses_local_api: true,
+                needs_valid_certificate: false,
+                cluster_dns: None,
+            }),
             images: Ok(["kube-proxy".into(), "coredns".into()].into()),
             now: 0,
         }
@@ -219,7 +233,8 @@ mod tests {
     #[test]
     fn each_weakness_is_named_at_its_level() {
         type Weaken = fn(&mut Observed);
-        let cases: [(Weaken, &str); 9] = [
+        let cases: [(Weaken, &str); 10] = [
+            (|node| node.daemon.as_mut().unwrap().edge_dns = Some("10.96.0.11".into()), "Failure services"),
             (|_| {}, ""),
             (|node| node.daemon_starts_at_boot = false, "Failure daemon"),
             (|node| node.daemon.as_mut().unwrap().has_copy = false, "Failure copy"),

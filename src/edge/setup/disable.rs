@@ -10,18 +10,17 @@ use super::{
     daemon_unit,
     kubelet::{self, DROP_IN, Kubelet},
     node_name,
-    systemd::{Unit, systemctl},
-    upstream_kubeconfig,
+    systemd::{Flags, Unit, systemctl},
+    upstream_kubeconfig, withdraw_report,
 };
 use crate::{
-    controller::conditions::EDGE_PROBLEM,
     edge::{containerd::Containerd, credential::Credential, node::NODE_LEASE_NAMESPACE},
     k8s::{
         cluster::Cluster,
         error::ApiError,
         key::ObjectKey,
-        kind::LEASE,
-        patch::{NodeConditionChange, PatchMetadata, patch_node_status},
+        kind::{LEASE, NODE},
+        view::MetadataOnly,
     },
     util::error::Error,
     wellknown::site,
@@ -34,33 +33,36 @@ pub async fn run(common: &Common, force: bool) -> Result<(), Error> {
         (common.say)("This is no edge node. Nothing was changed.");
         return Ok(());
     }
-    let name = unit.name.clone();
-    let running = Kubelet::of(Unit::show(&name)?).ok();
-    let kubeconfig = upstream_kubeconfig(common.kubeconfig.as_deref(), running.as_ref(), &flags)?;
-    let credential = Credential::load(Some(&kubeconfig)).await?;
-    let (node, cluster) = (node_name(&credential, running.as_ref())?, Cluster::new(credential.config, "")?.retrying());
-    if !force && let Err(error) = last_heartbeat(&cluster, &node).await {
-        return Err(format!(
-            "the kubelet could start no pod without its copy, because {error}. To go on anyway, pass --force"
-        )
-        .into());
-    }
+    let running = Kubelet::of(Unit::show(&unit.name)?).ok();
+    let online = match Online::connect(common, running.as_ref(), &flags).await {
+        Ok(online) => Some(online),
+        Err(_) if force => None,
+        Err(error) => {
+            let cause = format!("the kubelet could start no pod without its copy, because {error}");
+            return Err(format!("{cause}. To go on anyway, pass --force").into());
+        }
+    };
+    let is_deleted = online.as_ref().is_some_and(|online| !online.has_node);
+    let online = online.filter(|online| online.has_node);
 
-    let is_switched = running.as_ref().is_some_and(Kubelet::uses_local_api);
-    let change = ServiceChange::new(unit, vec![File::text(drop_in, None)]).restarting_if(is_switched);
+    let name = unit.name.clone();
+    let change = ServiceChange::new(unit, vec![File::text(drop_in, None)]);
+    let change = match &running {
+        // A restarted kubelet would register the deleted Node again.
+        _ if is_deleted => change.stopping(),
+        running => change.restarting_if(running.as_ref().is_some_and(Kubelet::uses_local_api)),
+    };
     all_or_nothing(common, async |applied| {
         applied.apply(change, common)?;
-        if common.dry_run {
-            return Ok(());
-        }
-        let before = if force { None } else { last_heartbeat(&cluster, &node).await? };
+        let Some(online) = online.as_ref().filter(|_| !common.dry_run) else { return Ok(()) };
+        let before = online.last_heartbeat().await?;
         let is_back = async || {
             if Kubelet::of(Unit::show(&name)?)?.uses_local_api() {
                 return Err(
                     format!("another file points the kubelet at the local API; see `systemctl cat {name}`").into()
                 );
             }
-            if !force && last_heartbeat(&cluster, &node).await? == before {
+            if !force && online.last_heartbeat().await? == before {
                 return Err(format!("the kubelet has not renewed its Lease; see `journalctl -u {name}`").into());
             }
             Ok(())
@@ -81,7 +83,15 @@ pub async fn run(common: &Common, force: bool) -> Result<(), Error> {
     {
         (common.say)(&format!("Warning: the node's images stay pinned: {error}"));
     }
-    if !force && let Err(error) = withdraw_report(&cluster, &node).await {
+    let Some(Online { cluster, node, .. }) = online else {
+        (common.say)(if is_deleted {
+            "Done. The Node was deleted, so the kubelet is stopped. Run `kubeadm reset`, or it registers again at boot."
+        } else {
+            "Done. If the Node still exists, remove its edge label."
+        });
+        return Ok(());
+    };
+    if let Err(error) = withdraw_report(&cluster, &node).await {
         (common.say)(&format!("Warning: the Node keeps the annotation {}: {error}", site::ANNOTATION));
     }
     (common.say)(&format!(
@@ -91,9 +101,26 @@ pub async fn run(common: &Common, force: bool) -> Result<(), Error> {
     Ok(())
 }
 
-async fn last_heartbeat(cluster: &Cluster, node: &str) -> Result<Option<MicroTime>, ApiError> {
-    let lease = cluster.get::<Lease>(&LEASE, &ObjectKey::new(NODE_LEASE_NAMESPACE, node)).await?;
-    Ok(lease.and_then(|lease| lease.spec?.renew_time))
+/// A node whose credential the API server accepts.
+struct Online {
+    cluster: Cluster,
+    node: String,
+    has_node: bool,
+}
+
+impl Online {
+    async fn connect(common: &Common, kubelet: Option<&Kubelet>, daemon: &Flags) -> Result<Self, Error> {
+        let kubeconfig = upstream_kubeconfig(common.kubeconfig.as_deref(), kubelet, daemon)?;
+        let credential = Credential::load(Some(&kubeconfig)).await?;
+        let (node, cluster) = (node_name(&credential, kubelet)?, Cluster::new(credential.config, "")?.retrying());
+        let has_node = cluster.get::<MetadataOnly>(&NODE, &ObjectKey::global(&*node)).await?.is_some();
+        Ok(Self { cluster, node, has_node })
+    }
+
+    async fn last_heartbeat(&self) -> Result<Option<MicroTime>, ApiError> {
+        let lease = self.cluster.get::<Lease>(&LEASE, &ObjectKey::new(NODE_LEASE_NAMESPACE, &*self.node)).await?;
+        Ok(lease.and_then(|lease| lease.spec?.renew_time))
+    }
 }
 
 fn remove_daemon(daemon: &Unit) -> Result<(), Error> {
@@ -109,11 +136,4 @@ fn remove_daemon(daemon: &Unit) -> Result<(), Error> {
     removed(STATE_DIR.as_ref(), fs::remove_dir_all(STATE_DIR))?;
     removed(&daemon.file(), fs::remove_file(daemon.file()))?;
     systemctl(&["daemon-reload"]).map(drop)
-}
-
-/// The node's neighbours would otherwise take its silence for its death.
-async fn withdraw_report(cluster: &Cluster, node: &str) -> Result<String, ApiError> {
-    let metadata = PatchMetadata { annotations: [(site::ANNOTATION, None)].into(), ..PatchMetadata::default() };
-    let removal = NodeConditionChange::remove(EDGE_PROBLEM);
-    cluster.call(patch_node_status(&ObjectKey::global(node), metadata, Some(&removal))?).await
 }

@@ -3,10 +3,13 @@
 use std::{
     fs,
     net::IpAddr,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
 use k8s_openapi::api::core::v1::Service;
+use kube::api::DeleteParams;
+use serde_json::Value;
 
 use super::{
     Common, EDGE_LABEL, STATE_DIR,
@@ -15,11 +18,22 @@ use super::{
     kubelet::{self, DROP_IN, Kubelet},
     node_name,
     systemd::{Flags, Unit, quoted},
-    upstream_kubeconfig,
+    upstream_kubeconfig, withdraw_report,
 };
 use crate::{
-    edge::{certificate, containerd::Containerd, credential::Credential},
-    k8s::{cluster::Cluster, key::ObjectKey, kind::SERVICE},
+    edge::{
+        certificate,
+        containerd::Containerd,
+        credential::Credential,
+        node::api::status::{edge_dns_service, is_reader},
+        object::{elements, text},
+    },
+    k8s::{
+        cluster::Cluster,
+        key::ObjectKey,
+        kind::{POD, SERVICE},
+        request::ApiRequest,
+    },
     settings::HubUrl,
     util::{error::Error, files::folder_of},
 };
@@ -37,9 +51,10 @@ pub async fn run(common: &Common, hubs: &[HubUrl], cluster_dns: Option<IpAddr>) 
         kubelet.unit.name,
         kubeconfig.display()
     ));
+    let cluster = Cluster::new(credential.config.clone(), "")?.retrying();
     let cluster_dns = match cluster_dns {
         Some(given) => Some(given),
-        None => find_cluster_dns(common, &credential, &kubelet).await?,
+        None => find_cluster_dns(common, &cluster, &kubelet).await?,
     };
     let unit_file = DaemonSettings::find(common, &kubelet, &credential, &node, &kubeconfig)?
         .with_hubs(hubs, &daemon.command_line())
@@ -52,10 +67,11 @@ pub async fn run(common: &Common, hubs: &[HubUrl], cluster_dns: Option<IpAddr>) 
     let (was_switched, kubelet_unit) = (kubelet.uses_local_api(), kubelet.unit.name.clone());
     let lacks_local_credential = !kubelet.has_local_credential();
     let had_state = Path::new(STATE_DIR).exists();
+    let outdated_readers = if had_state { Vec::new() } else { running_readers(&cluster, &node).await? };
 
     let outcome = all_or_nothing(common, async |applied| {
         // A daemon that was started by hand from an older binary lacks the files that the kubelet is about to need.
-        let is_outdated = daemon_status().await.is_err();
+        let is_outdated = daemon_status().await.is_err() || runs_replaced_binary(&daemon);
         applied.apply(ServiceChange::new(daemon, daemon_files).enabled_at_boot().restarting_if(is_outdated), common)?;
         if !common.dry_run {
             common.wait_for("the node's copy", async || has_usable_copy(&node, was_switched).await).await?;
@@ -67,12 +83,23 @@ pub async fn run(common: &Common, hubs: &[HubUrl], cluster_dns: Option<IpAddr>) 
         let before = daemon_status().await?.kubelet_heartbeats;
         common.wait_for("the kubelet to use the local API", async || is_switched(&kubelet_unit, before).await).await
     });
-    outcome.await.inspect_err(|_| {
-        // The copy holds Secrets.
+    if let Err(error) = outcome.await {
         if !had_state && !common.dry_run {
+            // The copy holds Secrets.
             let _ = fs::remove_dir_all(STATE_DIR);
         }
-    })?;
+        if !common.dry_run {
+            // A daemon that is still running, and is new enough, writes its report again.
+            let _ = withdraw_report(&cluster, &node).await;
+        }
+        return Err(error);
+    }
+    for pod in outdated_readers {
+        (common.say)(&format!("Delete the pod {pod}, which holds the credential of an earlier daemon"));
+        if !common.dry_run {
+            cluster.call(ApiRequest::delete(&POD, &pod, &DeleteParams::default())?).await?;
+        }
+    }
     (common.say)(if common.dry_run {
         "Nothing was changed."
     } else {
@@ -82,14 +109,27 @@ pub async fn run(common: &Common, hubs: &[HubUrl], cluster_dns: Option<IpAddr>) 
     Ok(())
 }
 
+/// The node's kube-proxy and CoreDNS read their kubeconfig only when they start.
+async fn running_readers(cluster: &Cluster, node: &str) -> Result<Vec<ObjectKey>, Error> {
+    let selector = format!("spec.nodeName={node},status.phase=Running");
+    let query = form_urlencoded::Serializer::new(String::new()).append_pair("fieldSelector", &selector).finish();
+    let listed = cluster.get_path(&POD, &format!("{}?{query}", POD.collection_path(None))).await;
+    let list: Value = serde_json::from_str(&listed?)?;
+    // A pod without an owner would not come back.
+    let readers =
+        elements(&list["items"]).filter(|pod| is_reader(pod) && pod["metadata"]["ownerReferences"].is_array());
+    Ok(readers.map(|pod| ObjectKey::new(text(&pod["metadata"]["namespace"]), text(&pod["metadata"]["name"]))).collect())
+}
+
+/// Whether another tool has installed a new binary since the daemon started.
+fn runs_replaced_binary(daemon: &Unit) -> bool {
+    let inode = |path: &str| fs::metadata(path).ok().map(|file| file.ino());
+    daemon.main_process().is_some_and(|process| inode(&format!("/proc/{process}/exe")) != inode(BINARY))
+}
+
 /// `None` leaves the kubelet's setting as it is.
-async fn find_cluster_dns(
-    common: &Common,
-    credential: &Credential,
-    kubelet: &Kubelet,
-) -> Result<Option<IpAddr>, Error> {
-    let cluster = Cluster::new(credential.config.clone(), "")?.retrying();
-    match cluster.get::<Service>(&SERVICE, &ObjectKey::new("kube-system", "edge-dns")).await {
+async fn find_cluster_dns(common: &Common, cluster: &Cluster, kubelet: &Kubelet) -> Result<Option<IpAddr>, Error> {
+    match cluster.get::<Service>(&SERVICE, &edge_dns_service()).await {
         Ok(Some(service)) => Ok(service.spec.and_then(|spec| spec.cluster_ip?.parse().ok())),
         Ok(None) => {
             (common.say)(

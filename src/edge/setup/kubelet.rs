@@ -26,6 +26,8 @@ const KUBEADM_VARIABLE: &str = "KUBELET_KUBECONFIG_ARGS";
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Config {
+    #[serde(rename = "clusterDNS")]
+    cluster_dns: Vec<String>,
     container_runtime_endpoint: Option<String>,
     pod_logs_dir: Option<String>,
     rotate_certificates: bool,
@@ -105,6 +107,12 @@ impl Kubelet {
     pub fn rotates_certificates(&self) -> bool {
         let mut values = self.flags.0.iter().filter_map(|word| word.strip_prefix("--rotate-certificates"));
         values.next_back().map_or(self.config.rotate_certificates, |value| value != "=false")
+    }
+
+    /// The DNS server that pods ask first.
+    pub fn cluster_dns(&self) -> Option<String> {
+        let flag = self.flags.all("cluster-dns").first().and_then(|list| list.split(',').next());
+        flag.map(String::from).or_else(|| self.config.cluster_dns.first().cloned())
     }
 
     pub fn pod_logs_dir(&self) -> Option<&str> {

@@ -25,8 +25,17 @@ use super::{
     },
 };
 use crate::{
-    k8s::{cluster::Cluster, kind::NODE, kubeconfig},
+    controller::conditions::EDGE_PROBLEM,
+    k8s::{
+        cluster::Cluster,
+        error::ApiError,
+        key::ObjectKey,
+        kind::NODE,
+        kubeconfig,
+        patch::{NodeConditionChange, PatchMetadata, patch_node_status},
+    },
     util::error::Error,
+    wellknown::site,
 };
 
 /// The kube-proxy and CoreDNS in `config/edge` mount their kubeconfig from here.
@@ -100,4 +109,11 @@ async fn daemon_status() -> Result<DaemonStatus, Error> {
 
 fn daemon_unit() -> Result<Unit, Error> {
     Unit::show(SERVICE)
+}
+
+/// The node's neighbours would otherwise take its silence for its death.
+async fn withdraw_report(cluster: &Cluster, node: &str) -> Result<String, ApiError> {
+    let metadata = PatchMetadata { annotations: [(site::ANNOTATION, None)].into(), ..PatchMetadata::default() };
+    let removal = NodeConditionChange::remove(EDGE_PROBLEM);
+    cluster.call(patch_node_status(&ObjectKey::global(node), metadata, Some(&removal))?).await
 }

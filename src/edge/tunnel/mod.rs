@@ -58,6 +58,8 @@ use crate::{
 const RELOAD_INTERVAL: Duration = Duration::from_secs(10);
 /// How long a connection to a kubelet waits for the first list of Nodes.
 const SYNC_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a direct connection may take to a node that is probably behind NAT.
+const FALLBACK_TIMEOUT: Duration = Duration::from_secs(2);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Options {
@@ -221,14 +223,22 @@ impl Tunnel {
         match route::choose(node.as_deref(), target.port) {
             Route::ByName => Ok(Box::new(dial(&target.host, target.port).await?)),
             Route::Direct(addresses) => Ok(Box::new(dial_any(addresses, target.port).await?)),
-            Route::Hub(addresses) => match self.call(&connection, &target.host).await? {
-                (stream, reply) if reply.error.is_empty() => Ok(Box::new(stream)),
-                // A node of release 0.1 may be routable, as it had to be. But sites share addresses.
-                (_, reply) if reply.is_node_too_old && route::are_unique(addresses, &connection.nodes.all()) => {
-                    Ok(Box::new(dial_any(addresses, target.port).await.map_err(|_| reply.error)?))
+            Route::Hub(addresses) => {
+                let reply = match self.call(&connection, &target.host).await {
+                    Ok((stream, reply)) if reply.error.is_empty() => return Ok(Box::new(stream)),
+                    Ok((_, reply)) => reply,
+                    Err(error) => Reply::error(error),
+                };
+                // Such a node may be routable, as every node of release 0.1 had to be. But sites share addresses.
+                let has_no_tunnel = reply.is_node_too_old || node.as_ref().is_some_and(|node| node.is_unserved);
+                if has_no_tunnel
+                    && route::are_unique(addresses, &connection.nodes.all())
+                    && let Ok(Ok(stream)) = timeout(FALLBACK_TIMEOUT, dial_any(addresses, target.port)).await
+                {
+                    return Ok(Box::new(stream));
                 }
-                (_, reply) => Err(reply.error.into()),
-            },
+                Err(reply.error.into())
+            }
         }
     }
 

@@ -9,13 +9,18 @@ use k8s_openapi::api::core::v1::NodeDaemonEndpoints;
 use serde::Deserialize;
 
 use super::connect::Target;
-use crate::{controller::conditions::EDGE_SYNCED, edge::protocol::stream::DEFAULT_KUBELET_PORT, k8s::view};
+use crate::{
+    api::reasons::edge::EdgeNodeReason, controller::conditions::EDGE_SYNCED,
+    edge::protocol::stream::DEFAULT_KUBELET_PORT, k8s::view,
+};
 
 #[derive(PartialEq)]
 pub struct KubeletNode {
     pub addresses: Vec<IpAddr>,
     pub port: u16,
     pub is_edge: bool,
+    /// The hub refuses it, or has never heard of it. It may be an ordinary, routable node.
+    pub is_unserved: bool,
 }
 
 impl KubeletNode {
@@ -33,10 +38,14 @@ impl KubeletNode {
         let node: view::Node = serde_json::from_str(json)?;
         let endpoint = serde_json::from_str::<Endpoints>(json)?.status.daemon_endpoints.kubelet_endpoint;
         let port = endpoint.and_then(|endpoint| u16::try_from(endpoint.port).ok()).filter(|port| *port != 0);
+        let conditions: view::NodeConditions = serde_json::from_str(json)?;
+        let synced = conditions.find(EDGE_SYNCED);
+        let reason = synced.and_then(|condition| condition.reason.as_ref()?.parse().ok());
         Ok(Self {
             addresses: [node.internal_ips, node.external_ips].concat(),
             port: port.unwrap_or(DEFAULT_KUBELET_PORT),
-            is_edge: serde_json::from_str::<view::NodeConditions>(json)?.find(EDGE_SYNCED).is_some(),
+            is_edge: synced.is_some(),
+            is_unserved: matches!(reason, Some(EdgeNodeReason::Refused | EdgeNodeReason::NeverConnected)),
         })
     }
 }

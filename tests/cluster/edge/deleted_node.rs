@@ -21,14 +21,16 @@ fn readers_of_an_unselected_node_are_served_without_wider_rights() {
     assert_eq!(reader.names(SERVICES), ["kubernetes", "web"]);
     assert_eq!(reader.names("/api/v1/nodes"), [NODE]);
     assert!(reader.names(NAMESPACES).contains(&"default".into()));
-    let (slices, namespaces) =
-        (reader.watch(&format!("{SLICES}?watch=1")), reader.watch(&format!("{NAMESPACES}?watch=1")));
+    let (slices, namespaces) = (
+        reader.watch(&format!("{SLICES}?watch=1&resourceVersion=0")),
+        reader.watch(&format!("{NAMESPACES}?watch=1&resourceVersion=0")),
+    );
     add_slice(&site.cluster, "new", &[]);
     slices.wait_for(&["ADDED web", "ADDED new"]);
     wait::until("the Namespace", || namespaces.story().contains(&"ADDED default".into()));
     assert!(!json!([reader.get(NAMESPACES), namespaces.events()]).to_string().contains("owner"));
     for (path, expected) in
-        [(SECRETS.into(), 403), (format!("{SERVICES}/..%2Fsecrets"), 400), (format!("{NAMESPACES}/../services"), 400)]
+        [(SECRETS.into(), 403), (format!("{SERVICES}/..%2Fsecrets"), 404), (format!("{NAMESPACES}/../services"), 400)]
     {
         assert_eq!(reader.code(&path), expected, "{path}");
     }

@@ -42,6 +42,11 @@ impl Setting {
             add_pod(&cluster, name, NODE, &json!({"serviceAccountName": name, "volumes": volumes}));
         }
         cluster.kubectl("create role view --verb=get,list,watch --resource=services,configmaps,pods,endpointslices");
+        let rule = json!({"apiGroups": [""], "verbs": ["get"], "resources": ["*/status"]});
+        let roles = "/apis/rbac.authorization.k8s.io/v1/namespaces/default/roles";
+        cluster.create(roles, &json!({"metadata": {"name": "odd"}, "rules": [rule]}));
+        cluster.kubectl("create rolebinding odd --role=odd --serviceaccount=default:reader");
+        add_slice(&cluster, "without-service", &[]);
         cluster.kubectl("create rolebinding view --role=view --serviceaccount=default:reader");
         add_edge_sync(&cluster, "shops", spec);
         let (operator, port) = (Operator::start(&cluster, EDGE_ONLY), ports::reserve());
@@ -144,6 +149,10 @@ fn offline_a_pod_reads_what_rbac_allows_and_the_copy_has_in_full() {
         ("/apis/apps/v1/namespaces/default/deployments".into(), 403),
         ("/apis/edge.moorline.dev/v1/namespaces/default/readrules/nobody".into(), 403),
         ("/apis/apps/v1".into(), 503),
+        ("/openapi/v3/api/v1".into(), 503),
+        (format!("{SECRETS}/safe/status"), 503),
+        (format!("{SLICES}/without-service"), 200),
+        ("/api/discovery.k8s.io/namespaces/default/v1%2Fendpointslices".into(), 503),
         ("/moorline/v1/status".into(), 503),
     ] {
         assert_eq!(client.code(&path), expected, "{path}");
@@ -151,6 +160,11 @@ fn offline_a_pod_reads_what_rbac_allows_and_the_copy_has_in_full() {
     assert_eq!(client.write("PATCH", &format!("{PODS}/reader/status"), &json!({})).0, 503);
     let listed = kubectl_with(&setting.kubeconfig(&reader), &["get", "services", "-o", "name"], "");
     assert_eq!(listed.unwrap(), "service/kubernetes\nservice/web\n");
+
+    let watches: Vec<_> = (0..128).map(|_| client.watch(&format!("{SERVICES}?watch=1"))).collect();
+    assert_eq!([&reader, &nobody].map(|token| setting.client(token).code("/api")), [429, 200]);
+    drop(watches);
+    wait::until_eq("a read after the watches have ended", || client.code(SERVICES), 200);
 }
 
 #[test]
@@ -214,7 +228,11 @@ fn switching_it_on_breaks_no_pod_and_no_watch_outlives_an_outage() {
     wait::until("the watch to end", || watch.has_ended());
     wait::until_eq("the API server", || client.code(CONFIG_MAPS), 200);
     let last_seen = version_of(&watch.events()[0]["object"]);
-    client.watch(&format!("{SERVICES}?watch=1&resourceVersion={last_seen}")).wait_for_first("ERROR");
+    let resumed = client.watch(&format!("{SERVICES}?watch=1&resourceVersion={last_seen}"));
+    // A cluster as young as this one still has the whole history.
+    wait::until("a refusal or a replay", || {
+        resumed.story().iter().any(|event| ["ERROR", "ADDED new"].contains(&&**event))
+    });
     setting.reboot_offline();
     assert_eq!(setting.client(&token).code(SERVICES), 200);
 }

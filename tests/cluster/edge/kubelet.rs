@@ -70,7 +70,7 @@ fn kubectl_on_an_offline_node_explains_itself() {
     assert_eq!(site.edge.kubectl("get all -o name"), "pod/till\nservice/kubernetes\n");
     assert!(site.edge.kubectl("explain pod.spec.containers.image").contains("Container image name"));
     assert!(site.edge.kubectl("explain endpointslices.endpoints").contains("addresses"));
-    for write in [&format!("cordon {NODE}"), "delete pod till"] {
+    for write in [&format!("label node {NODE} a=b"), "delete pod till"] {
         assert!(site.edge.try_kubectl(write).unwrap_err().contains("its own copy is read-only"), "{write}");
     }
 }

@@ -100,7 +100,11 @@ fn offline_a_neighbour_speaks_for_its_own_pods_and_for_no_others() {
     a.wait_for("late", &["10.80.2.2"]);
     b.report("on-b", "10.80.2.3", false);
     a.wait_for("on-b", &[]);
-    // An address outside its own subnet is not believed, so the cloud's last word stands.
+    // An address outside its own subnet is not believed, and neither is the old one any longer.
+    b.report("on-b", "10.80.2.3", true);
+    a.wait_for("on-b", &["10.80.2.3"]);
+    b.report("on-b", "10.80.1.2", true);
+    a.wait_for("on-b", &[]);
     b.report("late", "10.80.1.2", true);
     a.wait_for("late", &[]);
     b.report("on-b", "10.80.2.4", true);

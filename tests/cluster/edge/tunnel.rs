@@ -121,6 +121,11 @@ fn no_node_captures_other_traffic_and_a_caller_needs_the_right() {
     assert_eq!(tunnel.who("127.0.0.1", cloud), "cloud's kubelet");
     assert_eq!(tunnel.who("cloud.invalid", cloud), "cloud's kubelet");
     assert!(tunnel.who("greedy", cloud).contains("is offline"));
+    add_node(&cluster, "unconverted", "127.0.0.2", cloud, true);
+    wait_for_synced(&cluster, "unconverted", "False/NeverConnected");
+    let routable = TcpListener::bind(("127.0.0.2", cloud)).unwrap();
+    assert!(tunnel.connect("unconverted", cloud).is_ok(), "its address is its own");
+    drop(routable);
 
     cluster.add_namespace("default");
     cluster.kubectl("create clusterrole nodes --verb=list,watch --resource=nodes,configmaps");

@@ -46,6 +46,8 @@ fn a_node_is_switched_over_and_back_while_its_pods_keep_running() {
         assert_eq!(pinned(&node), "");
         assert!(moorline(&node, "edge disable").unwrap().contains("no edge node"));
         assert_eq!(node.containers("till"), container);
+
+        enable_again_and_retire(&cluster, &node);
     });
 }
 
@@ -91,6 +93,24 @@ fn enable(cluster: &Cluster, node: &Worker) {
     add_pod(cluster, "unpulled", "shop", "", &absent);
     let expected = "default/unpulled would not start: the node lacks its image example.com/absent:1";
     wait::until("the check to fail", || moorline(node, "edge check").is_err_and(|report| report.contains(expected)));
+}
+
+fn enable_again_and_retire(cluster: &Cluster, node: &Worker) {
+    node.write(
+        "/etc/default/moorline-edge",
+        "MOORLINE_EDGE_FLAGS=--pin-images --kubeconfig=/etc/kubernetes/kubelet.conf\n",
+    );
+    let output = moorline(node, "edge enable").unwrap();
+    assert_eq!(output.matches("holds the credential of an earlier daemon").count(), 2, "{output}");
+
+    cluster.kubectl("delete node shop");
+    assert!(moorline(node, "edge disable").unwrap().contains("kubeadm reset"));
+    assert!(node.try_run("systemctl is-active kubelet").is_err() && cluster.get("/api/v1/nodes/shop").is_null());
+
+    node.write(MADE[1], "");
+    fs::remove_file(node.path("/etc/kubernetes/kubelet.conf")).unwrap();
+    moorline(node, "edge disable --force").unwrap();
+    assert_eq!(MADE.iter().find(|path| node.path(path).exists()), None);
 }
 
 fn survive_a_stopped_daemon(cluster: &Cluster, node: &Worker) {

@@ -308,12 +308,16 @@ impl Session<'_> {
         self.identity.borrow_and_update().as_ref().map(|identity| identity.trust.clone())
     }
 
-    /// Waits for a message for which `extract` returns a value, and answers heartbeats meanwhile.
+    /// Waits for a message for which `extract` returns a value, and answers heartbeats and sends calls meanwhile.
     async fn receive<T>(&mut self, extract: impl Fn(ToHub) -> Option<T>) -> io::Result<T> {
         loop {
-            match extract(self.input.recv().await.ok_or(io::ErrorKind::UnexpectedEof)?) {
-                Some(value) => return Ok(value),
-                None => self.send_heartbeat().await?,
+            tokio::select! {
+                message = self.input.recv() => match extract(message.ok_or(io::ErrorKind::UnexpectedEof)?) {
+                    Some(value) => return Ok(value),
+                    None => self.send_heartbeat().await?,
+                },
+                // No change is missed by this, because the session looks for work before it next waits for any.
+                () = self.wake.notified() => self.send_calls().await?,
             }
         }
     }

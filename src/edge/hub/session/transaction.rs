@@ -110,6 +110,7 @@ impl<'a> Session<'a> {
             if commit {
                 return Ok(());
             }
+            self.send_calls().await?;
             tokio::task::yield_now().await;
         }
     }

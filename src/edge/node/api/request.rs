@@ -103,6 +103,10 @@ impl Target {
         let parts: Vec<_> =
             path.trim_matches('/').split('/').map(|part| percent_decode_str(part).decode_utf8_lossy()).collect();
         let parts: Vec<&str> = parts.iter().map(|part| &**part).collect();
+        // An encoded slash could make one resource look like another to the checks.
+        if parts.iter().any(|part| part.contains('/')) {
+            return None;
+        }
         let (group_version, rest) = match parts.as_slice() {
             ["api", version, rest @ ..] => ((*version).to_owned(), rest),
             ["apis", group, version, rest @ ..] => (format!("{group}/{version}"), rest),

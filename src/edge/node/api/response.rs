@@ -1,6 +1,6 @@
 //! Builds responses, and errors in the form of a Kubernetes `Status`.
 
-use std::io;
+use std::{io, sync::Arc};
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
@@ -30,6 +30,22 @@ pub fn streamed_body(chunks: impl Stream<Item = Vec<u8>> + Send + 'static) -> Bo
 /// Ends the body early, and without an error, when `end` completes.
 pub fn body_until(body: Body, end: impl Future<Output = ()> + Send + 'static) -> Body {
     BodyExt::boxed_unsync(StreamBody::new(BodyStream::new(body).take_until(end)))
+}
+
+/// Keeps `guard` until the body has ended and the connection has sent all of it.
+pub fn holding(body: Body, guard: impl Send + Sync + 'static) -> Body {
+    struct Held<G> {
+        data: Bytes,
+        _guard: Arc<G>,
+    }
+    impl<G> AsRef<[u8]> for Held<G> {
+        fn as_ref(&self) -> &[u8] {
+            &self.data
+        }
+    }
+    let guard = Arc::new(guard);
+    body.map_frame(move |frame| frame.map_data(|data| Bytes::from_owner(Held { data, _guard: guard.clone() })))
+        .boxed_unsync()
 }
 
 pub fn json(status: StatusCode, body: Body) -> ApiResponse {

@@ -49,7 +49,7 @@ async fn serve_connection(node: Arc<Node>, acceptor: TlsAcceptor, stream: TcpStr
             let (node, certificate, admission) = (node.clone(), certificate.clone(), admission.clone());
             async move { handle(&node, certificate.as_deref(), &admission, request).await }
         };
-        serve_http(stream, serve).await;
+        serve_http(stream, MAX_STREAMS, serve).await;
     })
     .await;
 }
@@ -69,8 +69,11 @@ pub async fn while_admitted(unauthenticated: Unauthenticated, serve: impl AsyncF
     }
 }
 
-pub async fn serve_http<F>(stream: TlsStream<TcpStream>, handle: impl Fn(Request<Incoming>) -> F + Send + 'static)
-where
+pub async fn serve_http<F>(
+    stream: TlsStream<TcpStream>,
+    max_streams: u32,
+    handle: impl Fn(Request<Incoming>) -> F + Send + 'static,
+) where
     F: Future<Output = ApiResult> + Send + 'static,
 {
     let respond = |result: ApiResult| Ok::<_, Infallible>(result.unwrap_or_else(StatusError::into_response));
@@ -78,7 +81,7 @@ where
     let mut builder = auto::Builder::new(TokioExecutor::new());
     builder.http1().timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(MAX_HEAD_BYTES as usize);
     (builder.http2().timer(TokioTimer::new()).keep_alive_interval(IDLE_TIMEOUT))
-        .max_concurrent_streams(MAX_STREAMS)
+        .max_concurrent_streams(max_streams)
         .max_header_list_size(MAX_HEAD_BYTES);
     let _ = builder.serve_connection(TokioIo::new(stream), service).await;
 }

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, sync::atomic::Ordering};
 
+use k8s_openapi::api::core::v1::Service;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -11,7 +12,7 @@ use crate::{
         object::{Id, elements, is_finished, text},
         references,
     },
-    k8s::view,
+    k8s::{key::ObjectKey, kind::SERVICE, view},
 };
 
 pub const PATH: &str = "/moorline/v1/status";
@@ -33,6 +34,8 @@ pub struct DaemonStatus {
     /// In Unix seconds. `None` for a node that has a token.
     pub certificate_expiry: Option<i64>,
     pub has_agent: bool,
+    /// The address of the Service `kube-system/edge-dns`.
+    pub edge_dns: Option<String>,
     pub pods: Vec<PodStatus>,
 }
 
@@ -43,10 +46,18 @@ pub struct PodStatus {
     pub name: String,
     pub images: BTreeSet<String>,
     pub is_host_network: bool,
-    /// Whether it mounts `reader.kubeconfig`, as the node's kube-proxy and CoreDNS do.
     pub is_reader: bool,
     /// Why the kubelet could not start it offline, apart from its images.
     pub obstacles: Vec<String>,
+}
+
+pub fn edge_dns_service() -> ObjectKey {
+    ObjectKey::new("kube-system", "edge-dns")
+}
+
+/// Whether a pod mounts `reader.kubeconfig`, as the node's kube-proxy and CoreDNS do.
+pub fn is_reader(pod: &Value) -> bool {
+    elements(&pod["spec"]["volumes"]).any(|volume| text(&volume["hostPath"]["path"]).ends_with("reader.kubeconfig"))
 }
 
 pub fn gather(node: &Node) -> DaemonStatus {
@@ -54,7 +65,10 @@ pub fn gather(node: &Node) -> DaemonStatus {
         node.store.with_objects(|objects| own_pods(objects, &node.name).map(|(id, pod)| (id.clone(), pod)).collect());
     let pods =
         pods.iter().filter(|(_, pod)| !is_finished(&pod["status"]) && pod["metadata"]["deletionTimestamp"].is_null());
+    let edge_dns =
+        node.store.view().get(&Id::of(&SERVICE, &edge_dns_service())).map(|served| served.object.read::<Service>());
     DaemonStatus {
+        edge_dns: edge_dns.and_then(|service| service.spec?.cluster_ip),
         node: node.name.clone(),
         has_copy: node.store.has_copy(),
         is_in_sync: *node.in_sync.borrow(),
@@ -69,15 +83,19 @@ pub fn gather(node: &Node) -> DaemonStatus {
 }
 
 fn pod_status(node: &Node, id: &Id, pod: &Value) -> PodStatus {
-    let volumes = || elements(&pod["spec"]["volumes"]);
     let mut obstacles = Vec::new();
     if TokenKey::needed_by(pod).iter().any(|key| node.tokens.get(key).is_none()) {
         obstacles.push("its service account token has not been fetched yet".into());
     }
-    for damaged in references::of_pod(pod).iter().filter(|id| node.store.view().damaged.contains(*id)) {
-        obstacles.push(format!("the file of {damaged} is damaged"));
+    for id in references::required_by_pod(pod) {
+        let view = node.store.view();
+        if view.damaged.contains(&id) {
+            obstacles.push(format!("the file of {id} is damaged"));
+        } else if view.get(&id).is_none() {
+            obstacles.push(format!("the copy lacks {id}"));
+        }
     }
-    let mut sources = volumes().flat_map(|volume| elements(&volume["projected"]["sources"]));
+    let mut sources = elements(&pod["spec"]["volumes"]).flat_map(|volume| elements(&volume["projected"]["sources"]));
     if sources.any(|source| source["podCertificate"].is_object()) {
         obstacles.push("only the cluster can sign the certificate of its podCertificate volume".into());
     }
@@ -85,7 +103,7 @@ fn pod_status(node: &Node, id: &Id, pod: &Value) -> PodStatus {
         name: id.key().to_string(),
         images: images_of(pod),
         is_host_network: pod["spec"]["hostNetwork"] == true,
-        is_reader: volumes().any(|volume| text(&volume["hostPath"]["path"]).ends_with("reader.kubeconfig")),
+        is_reader: is_reader(pod),
         obstacles,
     }
 }

@@ -43,7 +43,7 @@ pub async fn serve(node: &Arc<Node>, request: &LocalRequest, target: &Target) ->
 /// The node's credential may read more than a reader, so the request is built anew from what was checked.
 fn rebuilt(node: &Node, request: &LocalRequest, target: &Target) -> Option<LocalRequest> {
     let segment = |text: &str| format!("/{}", utf8_percent_encode(text, NON_ALPHANUMERIC));
-    let is_valid = |text: &String| !text.contains('/') && !matches!(text.as_str(), "" | "." | "..");
+    let is_valid = |text: &String| !matches!(text.as_str(), "" | "." | "..");
     if !target.namespace.iter().chain(&target.name).all(is_valid) {
         return None;
     }

@@ -65,7 +65,8 @@ pub fn doubtful_slices<'a>(overlay: Overlay<'a>, id: &Id) -> impl Iterator<Item 
     let known = overlay.state_of(id);
     let doubtful = overlay.cluster.endpoints_of(id).filter(move |endpoint| {
         known.is_some_and(|(pod, local)| {
-            let is_listed_right = endpoint.ready_at.is_some_and(|address| local.addresses.contains(&address));
+            let is_listed_right =
+                endpoint.is_ready && endpoint.address.is_some_and(|address| local.addresses.contains(&address));
             !(is_listed_right && local.ready && !pod.is_terminating)
         })
     });

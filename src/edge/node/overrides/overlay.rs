@@ -1,6 +1,9 @@
 //! Computes the objects that the local API serves in place of the cluster's, or in addition to them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 use serde_json::Value;
 
@@ -49,7 +52,11 @@ impl<'a> Overlay<'a> {
         // The pod's node is looked up in the copy, so a neighbour can speak only for the pods that the cloud gave it.
         let (reported, member) = (self.circumstances.neighbours.get(&pod.node)?, self.cluster.members.get(&pod.node)?);
         let state = reported.get(&pod.uid).unwrap_or(&NO_ADDRESS);
-        state.addresses.iter().all(|address| member.owns(address, pod.is_host_network)).then_some((pod, state))
+        // Some network plugins give out addresses from outside the node's subnets, for which only the cloud can vouch.
+        let is_listed = |address| self.cluster.endpoints_of(id).any(|endpoint| endpoint.address == Some(address));
+        let is_credible = |address: &IpAddr| member.owns(address, pod.is_host_network) || is_listed(*address);
+        // Even so, the pod is no longer at its old address.
+        Some((pod, if state.addresses.iter().all(is_credible) { state } else { &NO_ADDRESS }))
     }
 }
 

@@ -26,7 +26,7 @@ const HEARTBEAT: Duration = Duration::from_millis(1500);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(3);
 const REDIAL_DELAY: Duration = Duration::from_secs(1);
 /// A neighbour needs one, and a few more while it and this node dial at once, or after it has rebooted.
-const MAX_LINKS_PER_NEIGHBOUR: usize = 4;
+pub const MAX_LINKS_PER_NEIGHBOUR: usize = 4;
 /// Limits the work that a neighbour can cause.
 const MIN_REPORT_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -34,26 +34,6 @@ type Stream = TlsStream<TcpStream>;
 
 fn is_member(members: &Members, name: &str, presented: &str) -> bool {
     members.get(name).and_then(|member| member.link.as_ref()).is_some_and(|link| link.fingerprint == presented)
-}
-
-/// Counts a link for as long as it lives.
-struct OpenLink<'a>(&'a Site, &'a str);
-
-impl<'a> OpenLink<'a> {
-    fn new(site: &'a Site, name: &'a str) -> Option<Self> {
-        let mut links = site.open_links.lock();
-        let count = links.entry(name.into()).or_default();
-        (*count < MAX_LINKS_PER_NEIGHBOUR).then(|| {
-            *count += 1;
-            Self(site, name)
-        })
-    }
-}
-
-impl Drop for OpenLink<'_> {
-    fn drop(&mut self) {
-        self.0.open_links.lock().entry(self.1.into()).and_modify(|count| *count -= 1);
-    }
 }
 
 pub async fn accept(site: Arc<Site>, stream: TcpStream, unauthenticated: Unauthenticated) {
@@ -74,7 +54,7 @@ pub async fn keep_dialling(site: Arc<Site>, name: String) {
     loop {
         let member = site.node.store.members().borrow().get(&name).cloned().unwrap_or_default();
         for address in member.addresses {
-            let is_linked = site.open_links.lock().get(&name).is_some_and(|count| *count > 0);
+            let is_linked = site.open_links.is_in_use(&name);
             let Some(link) = member.link.as_ref().filter(|_| !is_linked) else { break };
             let handshake = dial(&site, SocketAddr::new(address, link.port), &name, &link.fingerprint);
             match timeout(HANDSHAKE_TIMEOUT, handshake).await.unwrap_or_else(|_| Err("no answer in time".into())) {
@@ -119,7 +99,7 @@ async fn authenticate(site: &Site, stream: &mut Stream) -> Result<(String, Strin
 
 /// Runs until the link breaks, or the cloud says that the other side is no longer a member with this certificate.
 async fn run(site: &Site, stream: Stream, name: &str, fingerprint: &str) {
-    let Some(_link) = OpenLink::new(site, name) else { return };
+    let Some(_link) = site.open_links.try_acquire(name.into()) else { return };
     let ((reader, writer), mut members) = (tokio::io::split(stream), site.node.store.members());
     let error = tokio::select! {
         Err(error) = receive(site, reader, name) => error,

@@ -35,13 +35,15 @@ use crate::{
         listen::ListenAddress,
         metrics::Metrics,
     },
-    util::error::Error,
+    util::{error::Error, keyed_limit::KeyedLimit},
     wellknown::site::Announcement,
 };
 
 const LIMITS: Limits = Limits { connections: 256, unauthenticated: 64, grace: Duration::from_secs(1) };
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 const JUDGE_INTERVAL: Duration = Duration::from_millis(500);
+/// Applying a report costs as much as the site has pods, and a whole site may power on at once.
+const MIN_APPLY_INTERVAL: Duration = Duration::from_millis(250);
 /// For this long after a session has ended, the cloud's word still counts as current. A hub restarts in less.
 const HUB_GRACE: Duration = Duration::from_secs(30);
 /// By then the cloud would have noticed that the neighbour is down.
@@ -53,8 +55,8 @@ struct Site {
     own_report: watch::Sender<Report>,
     neighbours: Mutex<Neighbours>,
     has_news: Notify,
-    /// How many links there are to each neighbour.
-    open_links: Mutex<HashMap<String, usize>>,
+    /// By the neighbour's name.
+    open_links: KeyedLimit<String>,
 }
 
 /// A node opens its port, and announces it, only while it is in a site.
@@ -97,7 +99,7 @@ async fn take_part(node: &Arc<Node>, address: ListenAddress, linked: &Gauge) -> 
         own_report: watch::Sender::new(Report::new(fastrand::u64(1..), 0, &node.store.pod_states())),
         neighbours: Mutex::new(node.store.json_note(Note::Neighbours)),
         has_news: Notify::new(),
-        open_links: Mutex::default(),
+        open_links: KeyedLimit::new(link::MAX_LINKS_PER_NEIGHBOUR),
     });
     // The links get tasks of their own, so that a slow disk cannot hold up their heartbeats.
     let (for_listener, for_dialler) = (site.clone(), site.clone());
@@ -139,14 +141,14 @@ impl Site {
 
     async fn apply_words(&self, linked: &Gauge) {
         let (node, started) = (&self.node, Instant::now());
-        let (mut last_in_sync, mut unheard_since, mut has_news) = (started, HashMap::new(), true);
+        let (mut last_in_sync, mut unheard_since, mut has_news) = (None, HashMap::new(), true);
         loop {
             let (now, members) = (Instant::now(), node.store.members().borrow().clone());
             let is_in_sync = *node.in_sync.borrow();
             if is_in_sync {
-                last_in_sync = now;
+                last_in_sync = Some(now);
             }
-            let is_cloud_reachable = !node.upstream.is_offline() && now - last_in_sync < HUB_GRACE;
+            let is_cloud_reachable = !node.upstream.is_offline() && last_in_sync.is_some_and(|at| now - at < HUB_GRACE);
             let (words, has_lost_one) = {
                 let mut neighbours = self.neighbours.lock();
                 let has_lost_one = neighbours.judge(&members, is_cloud_reachable, started, now);
@@ -165,8 +167,11 @@ impl Site {
                 let note = serde_json::to_string(&*self.neighbours.lock()).unwrap_or_default();
                 node.store.set_note(Note::Neighbours, note);
             }
-            linked.set(self.open_links.lock().values().filter(|count| **count > 0).count() as i64);
+            linked.set(self.open_links.keys_in_use() as i64);
             self.track_unheard(&members, is_in_sync, &mut unheard_since, now);
+            if has_changed {
+                tokio::time::sleep(MIN_APPLY_INTERVAL).await;
+            }
             has_news = tokio::time::timeout(JUDGE_INTERVAL, self.has_news.notified()).await.is_ok();
         }
     }

@@ -9,7 +9,6 @@ mod offline;
 mod rbac;
 
 use std::{
-    collections::HashMap,
     net::{IpAddr, SocketAddr},
     sync::Arc,
     time::Duration,
@@ -17,7 +16,6 @@ use std::{
 
 use k8s_openapi::api::core::v1::Service;
 use offline::OfflineApi;
-use parking_lot::Mutex;
 use rustls::server::{Acceptor, WebPkiClientVerifier};
 use tokio::{io::copy_bidirectional, net::TcpStream, time::timeout};
 use tokio_rustls::{LazyConfigAcceptor, server::TlsStream};
@@ -35,12 +33,17 @@ use crate::{
         pod_access::COVERAGE,
     },
     k8s::{kind::SERVICE, view},
-    util::error::Error,
+    util::{
+        error::Error,
+        keyed_limit::{KeyedLimit, Permit},
+    },
 };
 
 const LIMITS: Limits = Limits { connections: 2048, unauthenticated: 256, grace: Duration::from_secs(1) };
 /// The pods on the host network share one address.
 const MAX_CONNECTIONS_PER_ADDRESS: usize = 256;
+/// client-go opens another connection when it needs more.
+const MAX_STREAMS: u32 = 100;
 /// Well below the 10 s that client-go allows for a TLS handshake.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
 const LISTEN_RETRY: Duration = Duration::from_secs(5);
@@ -49,7 +52,7 @@ const SERVICE_NAMES: [&str; 3] = ["kubernetes", "kubernetes.default", "kubernete
 struct PodServer {
     node: Arc<Node>,
     offline: OfflineApi,
-    connections: Mutex<HashMap<IpAddr, usize>>,
+    connections: KeyedLimit<IpAddr>,
 }
 
 pub async fn serve_pods(node: Arc<Node>, address: ListenAddress) {
@@ -63,8 +66,8 @@ pub async fn serve_pods(node: Arc<Node>, address: ListenAddress) {
         let problem =
             listener.as_ref().err().map(|error| format!("Pods cannot use the in-cluster API offline: {error}."));
         node.report.set_problem(InClusterAPIUnavailable, problem);
-        let server =
-            Arc::new(PodServer { node: node.clone(), offline: OfflineApi::default(), connections: Mutex::default() });
+        let connections = KeyedLimit::new(MAX_CONNECTIONS_PER_ADDRESS);
+        let server = Arc::new(PodServer { node: node.clone(), offline: OfflineApi::new(), connections });
         let serve = async {
             let Ok(listener) = listener else { return tokio::time::sleep(LISTEN_RETRY).await };
             let serve = |stream, peer, unauthenticated| server.clone().serve(stream, peer, unauthenticated);
@@ -77,32 +80,17 @@ pub async fn serve_pods(node: Arc<Node>, address: ListenAddress) {
     }
 }
 
-/// Counts a connection against its address for as long as it lives.
-struct Counted<'a>(&'a PodServer, IpAddr);
-
-impl Drop for Counted<'_> {
-    fn drop(&mut self) {
-        let mut connections = self.0.connections.lock();
-        connections.entry(self.1).and_modify(|count| *count -= 1);
-        connections.retain(|_, count| *count > 0);
-    }
-}
-
 impl PodServer {
     /// `None` for another machine, which must not get to the API server by way of this node's uplink.
-    fn admit(&self, address: IpAddr) -> Option<Counted<'_>> {
+    fn admit(&self, address: IpAddr) -> Option<Permit<IpAddr>> {
         let is_own = self.node.served_node::<view::Node>().pod_cidrs.iter().any(|subnet| subnet.contains(&address))
             || is_local(address)
             || self.node.store.pod_states().values().any(|pod| pod.addresses.contains(&address));
-        let mut connections = self.connections.lock();
-        (is_own && connections.get(&address).is_none_or(|count| *count < MAX_CONNECTIONS_PER_ADDRESS)).then(|| {
-            *connections.entry(address).or_default() += 1;
-            Counted(self, address)
-        })
+        self.connections.try_acquire(address).filter(|_| is_own)
     }
 
     async fn serve(self: Arc<Self>, mut stream: TcpStream, peer: SocketAddr, unauthenticated: Unauthenticated) {
-        let Some(_counted) = self.admit(peer.ip()) else { return };
+        let Some(_permit) = self.admit(peer.ip()) else { return };
         let (node, mut answers) = (&self.node, self.node.upstream.answers.subscribe());
         if !node.upstream.is_offline() {
             let cluster = node.upstream.cluster();
@@ -122,7 +110,7 @@ impl PodServer {
         let serve = while_admitted(unauthenticated, async move |admission| {
             let Ok(stream) = server.handshake(stream).await else { return };
             let handle = move |request| std::future::ready(server.offline.handle(&server.node, &admission, request));
-            serve_http(stream, handle).await;
+            serve_http(stream, MAX_STREAMS, handle).await;
         });
         tokio::select! {
             () = serve => {}

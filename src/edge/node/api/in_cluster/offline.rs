@@ -27,7 +27,7 @@ use crate::{
             api::{
                 discovery, read,
                 request::{LocalRequest, Target},
-                response::{ApiResult, Reason, StatusError},
+                response::{self, ApiResult, Reason, StatusError},
                 select::Filter,
                 server::{Admission, bearer_token, refuse_impersonation},
                 watch,
@@ -43,13 +43,18 @@ use crate::{
         kind::{NAMESPACE, POD, group_of},
         view::MetadataOnly,
     },
+    util::keyed_limit::KeyedLimit,
 };
 
 /// Beyond this, the record starts anew, which only makes some clients list again.
 const MAX_REMEMBERED_LISTS: usize = 16_384;
 
-#[derive(Default)]
+/// A response that a pod does not read takes up the daemon's memory.
+const MAX_OPEN_RESPONSES_PER_POD: usize = 128;
+
 pub struct OfflineApi {
+    /// By the pod's UID.
+    open_responses: KeyedLimit<String>,
     /// The lists that each pod has made in this outage, as hashes. Any other version is not from this copy.
     lists: Mutex<HashSet<u64>>,
     hasher: RandomState,
@@ -70,6 +75,11 @@ fn authenticate(node: &Node, token: &str) -> Option<TokenOwner> {
 }
 
 impl OfflineApi {
+    pub fn new() -> Self {
+        let open_responses = KeyedLimit::new(MAX_OPEN_RESPONSES_PER_POD);
+        Self { open_responses, lists: Mutex::default(), hasher: RandomState::new() }
+    }
+
     pub async fn forget_lists_when_online(&self, node: &Node) {
         let mut answers = node.upstream.answers.subscribe();
         while answers.changed().await.is_ok() {
@@ -92,17 +102,23 @@ impl OfflineApi {
             return Err(StatusError::read_only());
         }
         request.query.version_offset = node.store.view().first_version() - 1;
-        match Target::parse(request.uri.path()) {
+        let Some(permit) = self.open_responses.try_acquire(owner.pod_uid.clone()) else {
+            let message = format!("this pod already has {MAX_OPEN_RESPONSES_PER_POD} requests open");
+            return Err(StatusError::new(Reason::TooManyRequests, message));
+        };
+        let response = match Target::parse(request.uri.path()) {
             Some(target) => self.read(node, &owner, &request, &target),
+            // The node's schemas are not the cluster's, and are costly to build.
+            None if request.uri.path().contains("openapi") => Err(not_in_copy()),
             // A client would take NotFound to mean that the cluster lacks the API.
             None => discovery::serve_from_copy(node, Caller::Reader, &request).map_err(|_| not_in_copy()),
-        }
+        };
+        Ok(response?.map(|body| response::holding(body, permit)))
     }
 
     fn read(&self, node: &Arc<Node>, owner: &TokenOwner, request: &LocalRequest, target: &Target) -> ApiResult {
         let query = &request.query;
         let resource = node.store.view().resources().get(&target.resource()).cloned();
-        let is_plain = matches!(target.subresource.as_deref(), None | Some("status"));
         // The API server ignores `watch` in a request for one object.
         let is_watch = query.watch && target.name.is_none();
         // In an old form of a watch, its path starts with that word.
@@ -123,7 +139,7 @@ impl OfflineApi {
             "list"
         };
         authorize(node, owner, target, verb, filter.required_name())?;
-        if !is_plain || !completeness::is_whole(&node.store.view(), &node.name, &resource, &filter) {
+        if target.subresource.is_some() || !completeness::is_whole(&node.store.view(), &node.name, &resource, &filter) {
             return Err(not_in_copy());
         }
         if let Some(name) = &target.name {
