@@ -81,7 +81,8 @@ impl Shop<'_> {
         cluster.patch(&format!("{API}/edgesyncs/shops"), &json!({"spec": spec}));
         kubeadm::install_add_ons(cluster, &[&self.a, &self.b]);
         let kubectl = Image::new(KUBECTL);
-        kubectl.add_program("kubectl");
+        // kubectl needs the dynamic loader but no library, so `ldd` finds the loader only for the other program.
+        kubectl.add_program("kubectl").add_program("true");
         self.a.import(&kubectl.finish(&["sleep", "1000000"]));
         let agent = format!(
             "{} agent --kubeconfig={} --cni-plugin-source={}",

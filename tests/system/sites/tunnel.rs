@@ -47,6 +47,9 @@ fn kubectl_reaches_the_right_pod_behind_nat() {
         }
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().to_str().unwrap();
+        // For the node proxy, the API server insists that the name resolves. It does not use the address.
+        fs::write(format!("{path}/hosts"), "127.0.0.1 localhost\n192.0.2.1 a b cloud\n").unwrap();
+        lab::output_of(programs::command("mount").args(["--bind", &format!("{path}/hosts"), "/etc/hosts"])).unwrap();
         let cluster = Cluster::bare(&Options { api_server_flags: shipped_flags(path), ..lab.options() });
         let _cloud = start_cloud(&cluster, &["--controllers=edge"]);
         cluster.kubectl("apply -f config/tunnel/rbac.yaml");
