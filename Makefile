@@ -1,7 +1,10 @@
-.PHONY: help demo dev test bench chaos upgrade-test lint manifests
+.PHONY: help image demo dev test bench chaos upgrade-test lint manifests
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile
+
+image: ## Build the image without Docker; IMAGE=name pushes it, and ARCH="amd64 arm64" builds both
+	@scripts/image/build.sh
 
 demo: ## Show Moorline at work on a throw-away control plane
 	@scripts/setup/core.sh

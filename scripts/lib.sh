@@ -3,8 +3,18 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=$root/.cache
+# The image's files come from this release of Debian.
+debian_release=trixie
+# That of RHEL 8 and Debian 10.
+# shellcheck disable=SC2034 # The scripts in image/ use it.
+oldest_glibc=2.28
 
 say() { printf '%s\n' "$*" >&2; }
+
+fail() {
+  say "$*"
+  exit 1
+}
 
 have() { PATH=$PATH:/usr/sbin:/sbin command -v "$1" >/dev/null; }
 
@@ -23,6 +33,25 @@ conda_env() {
     fi
   done
   return 1
+}
+
+# pip_env NAME PACKAGE...: installs Python packages into the virtual environment .cache/NAME, once.
+pip_env() {
+  local prefix=$cache/$1
+  shift
+  [ "$(cat "$prefix/.packages" 2>/dev/null)" = "$*" ] && return
+  say "Getting $* with pip"
+  rm -rf "$prefix"
+  python3 -m venv "$prefix" && "$prefix/bin/pip" install --quiet "$@" >&2 && printf '%s\n' "$*" >"$prefix/.packages"
+}
+
+# debian_files FOLDER FLAG...: unpacks Debian packages into a new folder with mmdebstrap. This needs no root.
+debian_files() {
+  local folder=$1
+  shift
+  mkdir -p "$(dirname "$folder")"
+  mmdebstrap --quiet --mode=chrootless --variant=extract --skip=check/chrootless,check/qemu,cleanup/apt/cache "$@" \
+    "$debian_release" "$folder" >&2
 }
 
 # debian_packages PROGRAM=PACKAGE...: installs the packages of missing programs. Outside CI it only names them.
