@@ -6,9 +6,13 @@ help: ## List these targets
 image: ## Build the image without Docker; IMAGE=name pushes it, and ARCH="amd64 arm64" builds both
 	@scripts/image/build.sh
 
-demo: ## Show Moorline at work on a throw-away control plane
+demo: ## Show Moorline at work on a throw-away control plane; as root, with real packets too
+	@echo "[1/3] Getting etcd, kube-apiserver and kubectl"
 	@scripts/setup/core.sh
+	@[ "$$(id -u)" -ne 0 ] || scripts/setup/network.sh
+	@echo "[2/3] Building Moorline, which takes about five minutes on two cores the first time"
 	@cargo build --locked --bins --example demo
+	@echo "[3/3] Starting the demo"
 	@cargo run --locked --quiet --example demo -- $(DEMO_FLAGS)
 
 dev: ## Run the demo's cluster until Ctrl-C, and print its KUBECONFIG

@@ -3182,6 +3182,24 @@ spec:
       app.kubernetes.io/name: moorline
   unhealthyPodEvictionPolicy: AlwaysAllow
 ---
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  labels:
+    app.kubernetes.io/name: moorline
+  name: moorline-critical-pods
+  namespace: moorline-system
+spec:
+  hard:
+    pods: 1M
+  scopeSelector:
+    matchExpressions:
+    - operator: In
+      scopeName: PriorityClass
+      values:
+      - system-cluster-critical
+      - system-node-critical
+---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

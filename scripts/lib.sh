@@ -69,3 +69,13 @@ debian_packages() {
   "${as_root[@]}" apt-get update -qq >&2
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
 }
+
+# unconfine PROGRAM: has the tests run a copy of the program. AppArmor confines it by its path, and its profile
+# forbids the temporary folders that tests use.
+unconfine() {
+  local installed
+  installed=$(PATH=$PATH:/usr/sbin:/sbin command -v "$1") || return 0
+  cmp -s "$installed" "$cache/unconfined/bin/$1" && return
+  mkdir -p "$cache/unconfined/bin"
+  install "$installed" "$cache/unconfined/bin/$1"
+}

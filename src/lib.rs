@@ -6,6 +6,7 @@
 pub mod api;
 
 mod agent;
+mod check;
 mod cli;
 mod controller;
 mod daemon;

@@ -10,42 +10,18 @@ jobs:
   test:
     uses: ./.github/workflows/ci.yaml
 
-  build:
-    needs: test
-    strategy:
-      matrix:
-        include:
-          - {arch: amd64, runner: ubuntu-24.04}
-          - {arch: arm64, runner: ubuntu-24.04-arm}
-    runs-on: ${{ matrix.runner }}
-    permissions: {contents: read, packages: write}
-    env:
-      ARCH: ${{ matrix.arch }}
-    steps:
-      - uses: actions/checkout@v4
-      - uses: docker/login-action@v3
-        with: {registry: ghcr.io, username: "${{ github.actor }}", password: "${{ github.token }}"}
-      - name: Build and push the image
-        run: |
-          version=${GITHUB_REF_NAME#v}
-          image=ghcr.io/${GITHUB_REPOSITORY,,}:$version-$ARCH
-          docker build --tag "$image" .
-          test "$(docker run --rm "$image" --version)" = "moorline $version"
-          docker push "$image"
-          docker cp "$(docker create "$image"):/usr/local/bin/moorline" "moorline-linux-$ARCH"
-      - uses: actions/upload-artifact@v4
-        with: {name: "binary-${{ matrix.arch }}", path: "moorline-linux-*"}
-
   publish:
-    needs: build
+    needs: test
     runs-on: ubuntu-24.04
     permissions: {contents: write, packages: write}
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/download-artifact@v4
-        with: {path: dist, merge-multiple: true}
+      - uses: docker/setup-buildx-action@v3
+      # buildah reads Docker's credentials too.
       - uses: docker/login-action@v3
         with: {registry: ghcr.io, username: "${{ github.actor }}", password: "${{ github.token }}"}
+      - run: rustup toolchain install 1.95 --target aarch64-unknown-linux-gnu && rustup override set 1.95
+      - run: sudo apt-get update && sudo apt-get install --yes buildah debian-archive-keyring dpkg-dev mmdebstrap
       - name: Publish
         env:
           GH_TOKEN: ${{ github.token }}
@@ -53,11 +29,12 @@ jobs:
           version=${GITHUB_REF_NAME#v}
           repository=ghcr.io/${GITHUB_REPOSITORY,,}
           image=$repository:$version
-          docker buildx imagetools create --tag "$image" "$image-amd64" "$image-arm64"
-          docker run --rm --user "$(id -u)" --volume "$PWD:/project" "$image" manifests --dir /project --image "$image"
+          make image IMAGE="$image" ARCH="amd64 arm64"
+          mkdir dist && cp target/image/moorline-linux-* dist/
+          test "$(docker run --rm "$image" --version)" = "moorline $version"
+          dist/moorline-linux-amd64 manifests --image "$image"
           for part in bundle catalog; do
-            docker build --tag "$repository-$part:$version" "config/olm/$part"
-            docker push "$repository-$part:$version"
+            docker buildx build --platform linux/amd64,linux/arm64 --push --tag "$repository-$part:$version" "config/olm/$part"
           done
           sed -i "s|repository: \"\"|repository: $repository|" config/helm/moorline/values.yaml
           helm package config/helm/moorline --destination dist

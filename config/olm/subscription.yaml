@@ -5,6 +5,15 @@ metadata:
   name: moorline-system
   labels: {pod-security.kubernetes.io/enforce: privileged}
 ---
+# GKE admits the operator's and the agents' pods only with this quota, which a bundle cannot contain.
+apiVersion: v1
+kind: ResourceQuota
+metadata: {name: moorline-critical-pods, namespace: moorline-system}
+spec:
+  hard: {pods: 1M}
+  scopeSelector:
+    matchExpressions: [{scopeName: PriorityClass, operator: In, values: [system-cluster-critical, system-node-critical]}]
+---
 apiVersion: operators.coreos.com/v1alpha1
 kind: CatalogSource
 metadata: {name: moorline, namespace: moorline-system}

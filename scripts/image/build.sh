@@ -30,6 +30,7 @@ for arch in "${architectures[@]}"; do
   mkdir "$work/$arch"
   "$root/scripts/image/contents.sh" "$arch" "$work/$arch/contents"
   cp "$work/$arch/contents/usr/local/bin/moorline" "$output/moorline-linux-$arch"
+  [ "$arch" != "$(dpkg --print-architecture)" ] || ln -sf "moorline-linux-$arch" "$output/moorline"
   say "Packing the image for $arch"
   buildah build --quiet --isolation=chroot --platform="linux/$arch" --build-context="build=$work/$arch" \
     --manifest=moorline --file="$work/Dockerfile" "$work/empty" >/dev/null
@@ -41,4 +42,4 @@ say "Wrote $output/moorline.tar, and the binary for each architecture beside it.
 [ -n "${IMAGE:-}" ] || exit 0
 buildah manifest push --quiet --all "${push_flags[@]}" moorline "docker://$IMAGE" ||
   fail "Could not push $IMAGE. Log in with \`buildah login\`; for a registry without TLS, set PUSH_FLAGS=--tls-verify=false."
-say "Pushed $IMAGE. Install it with: moorline install --image $IMAGE"
+say "Pushed $IMAGE. Install it with: $output/moorline install --image $IMAGE"

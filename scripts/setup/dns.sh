@@ -7,6 +7,7 @@ set -euo pipefail
 
 debian_packages named=bind9 knotd=knot pdns_server=pdns-backend-sqlite3 pdnsutil=pdns-server sqlite3=sqlite3 \
   zonemaster-cli=zonemaster-cli
+unconfine named
 have coredns || conda_env coredns coredns || say "Some checks will be skipped until coredns is on PATH."
 have consul || conda_env consul consul || say "Some checks will be skipped until consul is on PATH."
 pip_env moto "moto[route53]>=5,<6" flask flask-cors ||

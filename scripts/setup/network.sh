@@ -8,4 +8,5 @@ set -euo pipefail
 debian_packages ip=iproute2 nft=nftables iptables=iptables ping=iputils-ping \
   nsenter=util-linux unshare=util-linux setpriv=util-linux mount=mount tcpdump=tcpdump wg=wireguard-tools \
   wireguard-go=wireguard-go microsocks=microsocks
+unconfine tcpdump
 conda_env cni cni-plugins || say "Could not get the CNI plugins from conda-forge, so the tests that need them will be skipped."

@@ -9,3 +9,4 @@ have kubelet || conda_env kubernetes kubernetes-server=1.34 kubernetes-client=1.
   say "The tests with real kubelets will be skipped until kubelet and kube-scheduler are on PATH."
 debian_packages containerd=containerd runc=runc busybox=busybox-static iptables=iptables systemctl=systemd \
   mmdebstrap=mmdebstrap dpkg-source=dpkg-dev buildah=buildah readelf=binutils docker-registry=docker-registry
+if have mmdebstrap && have dpkg-source; then "$root/scripts/image/base.sh" "$(dpkg --print-architecture)" >/dev/null; fi

@@ -43,6 +43,9 @@ pub struct NodeState {
     pub pod_mtu: Option<u32>,
     /// The CNI plugins that the agent has copied to this machine. Cleanup removes only these.
     pub installed_plugins: Vec<String>,
+    /// The SHA-256 of each of those, in base64.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub plugin_digests: BTreeMap<String, String>,
     #[serde(default, rename = "wireguard", skip_serializing_if = "Option::is_none")]
     pub findings: Option<Findings>,
     /// With wireguard, the subnets of peers that have left, if they lie in no pod range. Their machines may still run

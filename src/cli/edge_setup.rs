@@ -4,12 +4,9 @@ use std::{io::IsTerminal, net::IpAddr, process::ExitCode, time::Duration};
 
 use clap::{Args, Subcommand};
 
-use super::{ClusterArgs, Error, Output, print, status::HAS_PROBLEMS};
+use super::{ClusterArgs, Error, Output, console, print, status::HAS_PROBLEMS};
 use crate::{
-    edge::setup::{
-        self, Common,
-        check::{Finding, Level},
-    },
+    edge::setup::{self, Common},
     settings::HubUrl,
 };
 
@@ -100,7 +97,7 @@ pub async fn run(command: Command, cluster: &ClusterArgs) -> Result<ExitCode, Er
             match output {
                 Output::Json => say(&serde_json::to_string_pretty(&report)?),
                 Output::Text => {
-                    report.findings.iter().for_each(|finding| say(&line_of(finding)));
+                    report.findings.iter().for_each(|finding| console::write_finding(std::io::stdout(), finding));
                     let verdict = if report.would_survive { "would" } else { "would NOT" };
                     say(&format!("\nThis node {verdict} come back whole from a reboot while offline."));
                 }
@@ -111,15 +108,6 @@ pub async fn run(command: Command, cluster: &ClusterArgs) -> Result<ExitCode, Er
         }
     }
     Ok(ExitCode::SUCCESS)
-}
-
-fn line_of(Finding { level, message, .. }: &Finding) -> String {
-    let label = match level {
-        Level::Ok => "ok",
-        Level::Warning => "warning",
-        Level::Failure => "FAILS",
-    };
-    format!("{label:<8} {message}")
 }
 
 fn read_token() -> Result<String, Error> {

@@ -1,10 +1,13 @@
 //! The command line: one module for each subcommand, with its flags, its start-up and its output.
 
 mod agent;
+mod check;
+mod console;
 mod coredns;
 mod daemon;
 mod edge;
 mod edge_setup;
+mod install;
 mod manifests;
 mod operator;
 mod plan;
@@ -29,6 +32,8 @@ use crate::{
 };
 
 const EXAMPLES: &str = "Examples:
+  moorline install --image IMAGE   Install or upgrade; add --network or --edge
+  moorline check                   Prove the cluster end to end
   moorline status                  What is wrong in the cluster, and what to do about it
   moorline status shop-17          One node's subnet, names and edge copy
   moorline edge enable             On a node: make it able to run and reboot offline
@@ -48,6 +53,13 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Check the cluster, and install or upgrade Moorline
+    Install(install::InstallArgs),
+    /// Prove the pod network, Services, DNS names and edge copies end to end, with short-lived pods
+    Check(check::CheckArgs),
+    /// What the pods of `moorline check` run
+    #[command(hide = true)]
+    Probe(check::ProbeArgs),
     /// Run the controllers, the DNS server and the edge hub
     Operator(Box<operator::OperatorArgs>),
     /// Run the node agent, which sets up routes, firewall rules and CNI files from the SubnetLeases
@@ -62,9 +74,9 @@ enum Command {
     Plan(plan::PlanArgs),
     /// Make the cluster's CoreDNS forward the built-in zone, so that pods can resolve its names
     Coredns(coredns::CorednsArgs),
-    /// Generate crds/, docs/api.md and the generated files in config/
+    /// For developers: generate crds/, docs/api.md and the generated files in config/
     Manifests(manifests::ManifestsArgs),
-    /// Remove DNS records, finalizers and everything that the operator has created
+    /// Remove DNS records, finalizers and everything that the operator or `moorline install` has created
     Uninstall(uninstall::UninstallArgs),
     /// Print a completion script for a shell
     Completions {
@@ -78,6 +90,9 @@ struct ClusterArgs {
     /// The kubeconfig file [default: $KUBECONFIG, ~/.kube/config, or the pod's service account]
     #[arg(long, global = true, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context [default: its current context]
+    #[arg(long, global = true, value_name = "NAME")]
+    context: Option<String>,
     /// The operator's namespace
     #[arg(long, short, global = true, default_value = crate::install::NAMESPACE)]
     namespace: String,
@@ -91,7 +106,8 @@ enum Output {
 
 impl ClusterArgs {
     async fn connect(&self) -> Result<Cluster, KubeconfigError> {
-        Cluster::new(kubeconfig::load(self.kubeconfig.as_deref()).await?, &self.namespace)
+        let context = self.context.as_deref().map(str::trim).filter(|context| !context.is_empty());
+        Cluster::new(kubeconfig::load_context(self.kubeconfig.as_deref(), context).await?, &self.namespace)
     }
 }
 
@@ -121,6 +137,13 @@ fn run(Cli { command, cluster }: Cli) -> Result<ExitCode, Error> {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
     let result = runtime.block_on(async {
         match command {
+            Command::Edge(_) | Command::Tunnel(_) if cluster.context.is_some() => {
+                Err("this command uses its kubeconfig's current context; pass --kubeconfig in place of --context"
+                    .into())
+            }
+            Command::Install(args) => install::run(args, &cluster).await,
+            Command::Check(args) => check::run(args, &cluster).await,
+            Command::Probe(args) => check::probe(args).await,
             Command::Operator(args) => operator::run(*args, &cluster).await,
             Command::Agent(args) => agent::run(args, &cluster).await,
             Command::Edge(args) => edge::run(*args, &cluster).await,

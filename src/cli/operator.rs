@@ -2,7 +2,7 @@
 
 use std::{process::ExitCode, sync::Arc};
 
-use clap::{ArgAction, Args, ValueEnum};
+use clap::{ArgAction, Args, Parser, ValueEnum};
 use tokio::task::JoinSet;
 
 use super::{
@@ -121,4 +121,19 @@ pub async fn run(args: OperatorArgs, cluster: &ClusterArgs) -> Result<ExitCode, 
         return Err("a component stopped unexpectedly; restart the operator, and report this with the log above".into());
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Checks flags that are meant for the operator, so that a mistake does not first show in a crashing pod.
+pub fn check_flags(flags: &[String]) -> Result<(), Error> {
+    #[derive(Parser)]
+    #[command(name = "moorline operator", no_binary_name = true, args_override_self = true)]
+    struct Flags {
+        #[command(flatten)]
+        operator: OperatorArgs,
+    }
+    let parsed = Flags::try_parse_from(flags).map_err(|error| {
+        let cause = error.to_string().lines().next().unwrap_or_default().replace("error: ", "");
+        format!("{cause}; `moorline operator --help` lists the operator's flags")
+    })?;
+    Ok(parsed.operator.settings.checked().map(drop)?)
 }

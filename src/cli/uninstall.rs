@@ -11,12 +11,17 @@ use crate::{
 };
 
 #[derive(Args)]
-#[command(after_help = "Run this while the operator is still running, and then delete the installation:
-  moorline uninstall && kubectl delete -k config/default")]
+#[command(
+    after_help = "Run this while the operator is still running. It also deletes what `moorline install` has applied.
+If kubectl, Helm or OLM installed Moorline, delete the installation with that tool afterwards."
+)]
 pub struct UninstallArgs {
     /// Leave the DNS records at the providers
     #[arg(long)]
     keep_records: bool,
+    /// Also remove the pod network from the nodes, whose pods then lose their connections to other nodes
+    #[arg(long)]
+    clear_nodes: bool,
     /// Print the steps, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -32,7 +37,7 @@ pub struct UninstallArgs {
 }
 
 pub async fn run(args: UninstallArgs, cluster: &ClusterArgs) -> Result<ExitCode, Error> {
-    let UninstallArgs { keep_records, dry_run, timeout, force, yes } = args;
+    let UninstallArgs { keep_records, clear_nodes, dry_run, timeout, force, yes } = args;
     let cluster = cluster.connect().await?.retrying();
     if !(yes || dry_run) && std::io::stdin().is_terminal() {
         let records = if keep_records { "" } else { " and DNS records" };
@@ -43,12 +48,18 @@ pub async fn run(args: UninstallArgs, cluster: &ClusterArgs) -> Result<ExitCode,
         }
     }
     let announce = |step: &str| print(&format!("{}{step}\n", if dry_run { "would " } else { "" }));
-    let options = Options { keep_records, dry_run, force, timeout: timeout.into() };
-    Uninstall { cluster: &cluster, options, announce: &announce }.run().await?;
+    let options = Options { keep_records, clear_nodes, dry_run, force, timeout: timeout.into() };
+    let is_all_gone = Uninstall { cluster: &cluster, options, announce: &announce }.run().await?;
     if !dry_run {
+        print(if is_all_gone {
+            "\nMoorline is uninstalled.\n"
+        } else {
+            "\nNow delete the installation: `kubectl delete -k`, `helm uninstall`, or through OLM.\n"
+        });
+    }
+    if !dry_run && !clear_nodes {
         print(
-            "\nNow delete the installation: `kubectl delete -k`, `helm uninstall`, or through OLM.\n\
-             Nodes keep their podCIDRs and routes. To clear a node's network, run `moorline agent --cleanup` on that machine.\n",
+            "Nodes keep their podCIDRs and routes. To clear a node's network, run `moorline agent --cleanup` on that machine.\n",
         );
     }
     Ok(ExitCode::SUCCESS)

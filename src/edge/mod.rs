@@ -23,7 +23,7 @@ mod references;
 pub mod resource;
 pub mod setup;
 mod site;
-mod spec;
+pub mod spec;
 mod status;
 mod tolerations;
 pub mod tunnel;

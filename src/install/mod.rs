@@ -1,11 +1,13 @@
-//! Moorline's own installation: the MoorlineConfig and the objects that it owns, the manifests, and the uninstall.
+//! Moorline's own installation: the MoorlineConfig and the objects that it owns, the manifests, and the commands that
+//! install and uninstall.
 
 mod controllers;
 pub mod finalizers;
+pub mod installer;
 pub mod manifests;
 mod missing_config;
 mod owned;
-mod pod;
+pub mod pod;
 mod rbac;
 mod repeated_error;
 mod settings_check;
@@ -16,7 +18,7 @@ pub use uninstall::signal::UninstallSignal;
 
 pub const NAMESPACE: &str = "moorline-system";
 /// The name of the operator's Deployment and service account.
-const OPERATOR: &str = "moorline-operator";
+pub const OPERATOR: &str = "moorline-operator";
 /// The name of the agents' DaemonSet, service account and admission policy.
 const AGENT: &str = "moorline-agent";
 const HUB_SERVICE: &str = "moorline-hub";

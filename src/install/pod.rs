@@ -1,11 +1,11 @@
-//! The parts of a pod spec that the operator and the agents share.
+//! What Moorline's pods have in common.
 
 use std::collections::BTreeMap;
 
 use k8s_openapi::{
     api::core::v1::{
         Capabilities, Container, ContainerPort, EnvVar, EnvVarSource, HTTPGetAction, NodeAffinity, NodeSelector,
-        NodeSelectorRequirement, NodeSelectorTerm, ObjectFieldSelector, PodSpec, PodTemplateSpec, Probe,
+        NodeSelectorRequirement, NodeSelectorTerm, ObjectFieldSelector, Pod, PodSpec, PodTemplateSpec, Probe,
         SeccompProfile, SecurityContext,
     },
     apimachinery::pkg::{
@@ -58,16 +58,14 @@ pub fn port(name: &str, protocol: &str, number: i32) -> ContainerPort {
     }
 }
 
+/// An environment variable with the value of one of the pod's own fields.
+pub fn field_variable((name, path): (&str, &str)) -> EnvVar {
+    let field_ref = Some(ObjectFieldSelector { field_path: path.into(), api_version: None });
+    EnvVar { name: name.into(), value: None, value_from: Some(EnvVarSource { field_ref, ..EnvVarSource::default() }) }
+}
+
 /// A container that runs `moorline <command>`, with probes on its metrics port.
 pub fn container(command: &str, image: &str, metrics_port: i32, flags: &[&str]) -> Container {
-    let downward_api = |(name, path): (&str, &str)| {
-        let field_ref = Some(ObjectFieldSelector { field_path: path.into(), api_version: None });
-        EnvVar {
-            name: name.into(),
-            value: None,
-            value_from: Some(EnvVarSource { field_ref, ..EnvVarSource::default() }),
-        }
-    };
     let probe = |path: &str, period_seconds| Probe {
         http_get: Some(HTTPGetAction {
             path: Some(path.into()),
@@ -88,7 +86,7 @@ pub fn container(command: &str, image: &str, metrics_port: i32, flags: &[&str]) 
         args: Some(
             [command, "--namespace=$(POD_NAMESPACE)", &listen].iter().chain(flags).map(|word| (*word).into()).collect(),
         ),
-        env: Some(environment.map(downward_api).into()),
+        env: Some(environment.map(field_variable).into()),
         ports: Some(vec![port("metrics", "TCP", metrics_port)]),
         liveness_probe: Some(probe("/healthz", 20)),
         readiness_probe: Some(probe("/readyz", 5)),
@@ -114,4 +112,19 @@ pub fn required_node_affinity(requirements: Vec<NodeSelectorRequirement>) -> Nod
         required_during_scheduling_ignored_during_execution: Some(NodeSelector { node_selector_terms }),
         ..NodeAffinity::default()
     }
+}
+
+/// Why a pod cannot be scheduled or its container cannot run, if Kubernetes says so in its status.
+pub fn why_not_running(pod: &Pod) -> Option<String> {
+    let (name, status) = (pod.metadata.name.as_ref()?, pod.status.as_ref()?);
+    let mut conditions = status.conditions.iter().flatten();
+    if let Some(refusal) = conditions.find(|found| found.type_ == "PodScheduled" && found.status == "False") {
+        return Some(format!("The pod {name} cannot be scheduled: {}", refusal.message.as_ref()?));
+    }
+    status.container_statuses.iter().flatten().find_map(|container| {
+        let waiting = container.state.as_ref()?.waiting.as_ref()?;
+        let last_words = container.last_state.as_ref().and_then(|state| state.terminated.as_ref()?.message.as_ref());
+        let cause = last_words.or(waiting.message.as_ref())?.trim().lines().last()?;
+        Some(format!("The pod {name} is in {}: {cause}", waiting.reason.as_ref()?))
+    })
 }

@@ -41,7 +41,7 @@ pub enum ApiError {
     Unauthorized,
     #[error("permission is missing: {0}; {remedy}", remedy = remedy_for_refusal(.0))]
     Forbidden(String),
-    #[error("Moorline's CRDs are not installed; run `kubectl apply -f crds/`")]
+    #[error("Moorline's CRDs are not installed; run `moorline install`, or `kubectl apply -f crds/`")]
     CrdsMissing,
     #[error("the cluster does not serve {0}; install its CRD or upgrade the cluster")]
     KindMissing(String),

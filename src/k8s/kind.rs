@@ -7,7 +7,7 @@ use k8s_openapi::{
         admissionregistration::v1::{ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding},
         apps::v1::{DaemonSet, Deployment},
         coordination::v1::Lease,
-        core::v1::{ConfigMap, Namespace, Node, Pod, Secret, Service},
+        core::v1::{ConfigMap, Namespace, Node, Pod, PodTemplate, Secret, Service},
         discovery::v1::EndpointSlice,
         events::v1::Event,
     },
@@ -40,6 +40,7 @@ pub static LEASE: KindOf<Lease> = KindOf::new();
 pub static NAMESPACE: KindOf<Namespace> = KindOf::new();
 pub static NODE: KindOf<Node> = KindOf::new();
 pub static POD: KindOf<Pod> = KindOf::new();
+pub static POD_TEMPLATE: KindOf<PodTemplate> = KindOf::new();
 pub static SECRET: KindOf<Secret> = KindOf::new();
 pub static SERVICE: KindOf<Service> = KindOf::new();
 /// The oldest Kubernetes version that Moorline is built for has no Rust type for it.
@@ -65,8 +66,7 @@ pub struct KindOf<K>(LazyLock<Kind>, PhantomData<fn() -> K>);
 
 impl<K: Resource<DynamicType = ()>> KindOf<K> {
     pub const fn new() -> Self {
-        let kind = || Kind { api_version: K::api_version(&()), name: K::kind(&()), plural: K::plural(&()) };
-        Self(LazyLock::new(kind), PhantomData)
+        Self(LazyLock::new(Kind::of::<K>), PhantomData)
     }
 }
 
@@ -108,6 +108,10 @@ impl Kind {
     /// For a kind that has no Rust type. Otherwise use [`KindOf`].
     pub const fn new(api_version: &'static str, name: &'static str, plural: &'static str) -> Self {
         Self { api_version: Cow::Borrowed(api_version), name: Cow::Borrowed(name), plural: Cow::Borrowed(plural) }
+    }
+
+    pub fn of<K: Resource<DynamicType = ()>>() -> Self {
+        Self { api_version: K::api_version(&()), name: K::kind(&()), plural: K::plural(&()) }
     }
 
     pub fn group(&self) -> &str {

@@ -17,6 +17,8 @@ pub enum KubeconfigError {
     Unusable { path: String, cause: String },
     #[error("found no cluster (no ~/.kube/config); pass --kubeconfig, set KUBECONFIG, or run in a pod")]
     Missing,
+    #[error("the kubeconfig has no context named {0:?}; `kubectl config get-contexts` lists them")]
+    NoContext(String),
     #[error("cannot read this pod's service account ({0}); set automountServiceAccountToken, or pass --kubeconfig")]
     NoToken(String),
 }
@@ -37,6 +39,13 @@ impl InlineSecrets {
 
 /// Tries `path`, then `KUBECONFIG`, then `~/.kube/config`, and then the service account of the pod.
 pub async fn load(path: Option<&Path>) -> Result<kube::Config, KubeconfigError> {
+    load_context(path, None).await
+}
+
+/// Like [`load`], with `context` in place of the kubeconfig's current context.
+pub async fn load_context(path: Option<&Path>, context: Option<&str>) -> Result<kube::Config, KubeconfigError> {
+    // A pod's service account has no contexts, and is not the cluster that was asked for.
+    let in_pod = || if context.is_some() { Err(KubeconfigError::Missing) } else { in_pod() };
     let (named, kubeconfig) = match (path, std::env::var("KUBECONFIG")) {
         (Some(path), _) => (path.display().to_string(), read(path)),
         (None, Ok(paths)) if !paths.is_empty() => (paths.clone(), merged(&paths)),
@@ -48,7 +57,16 @@ pub async fn load(path: Option<&Path>) -> Result<kube::Config, KubeconfigError> 
             Some(read) => ("~/.kube/config".into(), read),
         },
     };
-    let config = async { select_context(kubeconfig?).await };
+    if let (Ok(kubeconfig), Some(context)) = (&kubeconfig, context)
+        && kubeconfig.contexts.iter().all(|known| known.name != context)
+    {
+        return Err(KubeconfigError::NoContext(context.into()));
+    }
+    let config = async {
+        let mut kubeconfig = kubeconfig?;
+        kubeconfig.current_context = context.map(String::from).or(kubeconfig.current_context);
+        select_context(kubeconfig).await
+    };
     config.await.map_err(|error| KubeconfigError::Unusable { path: named, cause: explain(&error) })
 }
 

@@ -3,6 +3,8 @@ image:
   repository: ""
   # Empty: the chart's appVersion.
   tag: ""
+  # Such as sha256:0123..., to pin the image. It wins over the tag.
+  digest: ""
   pullPolicy: IfNotPresent
   # Names of Secrets in the release's namespace, for the operator and the agents.
   pullSecrets: []
@@ -30,6 +32,12 @@ extraVolumes: []
 resources: {}
 nodeSelector: {}
 podAnnotations: {}
+podLabels: {}
+# Each of nodeAffinity, podAffinity and podAntiAffinity replaces the default of that name. The default nodeAffinity
+# keeps the operator off edge nodes, so repeat that in your own.
+affinity: {}
+# The operator's priority class. Empty: none.
+priorityClassName: system-cluster-critical
 # Added to the operator pod's default tolerations.
 tolerations: []
 

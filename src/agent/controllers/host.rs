@@ -71,6 +71,7 @@ pub struct HostReconciler {
     has_received_update: bool,
     /// The current config has been applied once, so any further change to the machine counts as a repair.
     is_applied: bool,
+    has_upgraded_plugins: bool,
 }
 
 impl HostReconciler {
@@ -110,6 +111,7 @@ impl HostReconciler {
             ruleset: Ruleset::default(),
             has_received_update: false,
             is_applied: false,
+            has_upgraded_plugins: false,
             options,
             channels,
             metrics,
@@ -360,6 +362,13 @@ impl HostReconciler {
             // The CNI configuration comes last, because it tells the kubelet that pods can start.
             if config.wireguard.is_none() || !self.errors.has(Subsystem::Nftables) {
                 let result = cni::ensure(paths, config, mtu, &mut self.state.installed_plugins);
+                let result = result.and_then(|changes| {
+                    if changes > 0 || !self.has_upgraded_plugins {
+                        cni::upgrade_plugins(paths, &mut self.state)?;
+                        self.has_upgraded_plugins = true;
+                    }
+                    Ok(changes)
+                });
                 let changes = self.errors.record(Subsystem::Cni, result);
                 self.count_repairs(Repair::File, changes);
             }

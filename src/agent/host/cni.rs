@@ -2,16 +2,18 @@
 
 use std::{
     fs::{self, File},
-    io,
+    io::{self, Read},
     os::unix::fs::{PermissionsExt, symlink},
     path::{Path, PathBuf},
 };
 
+use base64::{Engine, prelude::BASE64_STANDARD};
 use ipnet::IpNet;
+use ring::digest::{Context, SHA256};
 
 use super::files;
 use crate::{
-    agent::{Paths, desired::NodeConfig, error::HostError},
+    agent::{Paths, desired::NodeConfig, error::HostError, state::NodeState},
     api::reasons::agent::AgentReason,
     util::files::{folder_of, sync_folder},
 };
@@ -84,6 +86,40 @@ fn conflist(subnets: &[IpNet], mtu: u32) -> String {
 
 fn is_executable(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|file| file.is_file() && file.len() > 0 && file.permissions().mode() & 0o111 != 0)
+}
+
+/// Replaces the plugins that an earlier agent installed with this agent's. One that someone else has replaced since
+/// becomes the host's, and is left alone. Release 0.1 saved no digests, so its plugins are always replaced.
+pub fn upgrade_plugins(paths: &Paths, state: &mut NodeState) -> Result<(), HostError> {
+    for plugin in PLUGINS {
+        let path = paths.cni_bin_dir.join(plugin);
+        if !state.installed_plugins.iter().any(|installed| installed == plugin) {
+            continue;
+        }
+        let source = paths.cni_plugin_source.join(plugin);
+        let (Ok(found), Ok(new)) = (digest_of(&path), digest_of(&source)) else { continue };
+        if found != new && state.plugin_digests.remove(plugin).is_some_and(|saved| saved != found) {
+            state.installed_plugins.retain(|installed| installed != plugin);
+            continue;
+        }
+        if found != new {
+            files::replace(&path, 0o755, |file| io::copy(&mut File::open(&source)?, file).map(drop))?;
+            tracing::info!(plugin, "upgraded a CNI plugin");
+        }
+        state.plugin_digests.insert(plugin.into(), new);
+    }
+    Ok(())
+}
+
+/// Reads the file in pieces, because a plugin is large beside the rest of the agent's memory.
+fn digest_of(path: &Path) -> io::Result<String> {
+    let (mut file, mut piece, mut digest) = (File::open(path)?, [0; 16 << 10], Context::new(&SHA256));
+    loop {
+        match file.read(&mut piece)? {
+            0 => return Ok(BASE64_STANDARD.encode(digest.finish())),
+            length => digest.update(&piece[..length]),
+        }
+    }
 }
 
 fn copy_missing_plugins(paths: &Paths, installed: &mut Vec<String>) -> Result<usize, HostError> {

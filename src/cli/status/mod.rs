@@ -6,7 +6,7 @@ mod problems;
 mod report;
 mod text;
 
-use std::{io::IsTerminal, process::ExitCode};
+use std::process::ExitCode;
 
 use clap::Args;
 use report::{Report, Snapshot};
@@ -86,9 +86,8 @@ pub async fn run(args: StatusArgs, cluster: &ClusterArgs) -> Result<ExitCode, Er
             report
         }
     };
-    let wants_colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     print(&match args.output {
-        Output::Text => text::render(&report, wants_colour && std::io::stdout().is_terminal()),
+        Output::Text => text::render(&report, super::console::has_colour(&std::io::stdout())),
         Output::Json => serde_json::to_string_pretty(&report)? + "\n",
     });
     Ok(if report.problems.is_empty() { ExitCode::SUCCESS } else { HAS_PROBLEMS.into() })

@@ -5,6 +5,7 @@ use std::fmt::Display;
 use super::report::{Report, Row};
 use crate::{
     api::PoolUsage,
+    cli::console::{self, BOLD, GREEN, RED},
     wellknown::path_report::{PathReport, PeerPath},
 };
 
@@ -12,24 +13,14 @@ use crate::{
 const MAX_ROWS: usize = 20;
 const BAR_WIDTH: u64 = 20;
 
-// ANSI colour codes.
-const BOLD: &str = "1";
-const RED: &str = "31";
-const GREEN: &str = "32";
-
 struct Page {
     text: String,
     has_colour: bool,
 }
 
 impl Page {
-    /// Also replaces control characters, so that text from the cluster cannot send escape sequences to the terminal.
     fn paint(&self, colour: Option<&str>, text: &str) -> String {
-        let text = text.replace(char::is_control, " ");
-        match colour {
-            Some(colour) if self.has_colour => format!("\x1b[{colour}m{text}\x1b[0m"),
-            _ => text,
-        }
+        console::paint(colour.filter(|_| self.has_colour), text)
     }
 
     fn line(&mut self, indent: usize, colour: Option<&str>, text: &str) {

@@ -32,7 +32,7 @@ mod jobs;
 mod members;
 mod nodes;
 mod precedence;
-mod providers;
+pub mod providers;
 mod query;
 mod quota;
 mod refresh;

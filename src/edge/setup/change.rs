@@ -2,13 +2,11 @@
 
 use std::{fs, io::Write, path::PathBuf};
 
-use tokio::signal::unix::{SignalKind, signal};
-
 use super::{
     Common,
     systemd::{Unit, systemctl},
 };
-use crate::util::{error::Error, files};
+use crate::util::{error::Error, files, signals::interruption};
 
 pub struct File {
     path: PathBuf,
@@ -129,16 +127,11 @@ pub async fn all_or_nothing(
     common: &Common,
     work: impl AsyncFnOnce(&mut Applied) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    // A dropped SSH connection sends SIGHUP.
-    let [interrupt, terminate, hangup] =
-        [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()].map(signal);
-    let (mut interrupt, mut terminate, mut hangup) = (interrupt?, terminate?, hangup?);
+    let interrupted = interruption()?;
     let mut applied = Applied(Vec::new());
     let outcome = tokio::select! {
         outcome = work(&mut applied) => outcome,
-        _ = interrupt.recv() => Err("interrupted".into()),
-        _ = terminate.recv() => Err("interrupted".into()),
-        _ = hangup.recv() => Err("interrupted".into()),
+        () = interrupted => Err("interrupted".into()),
     };
     let Err(error) = outcome else { return Ok(()) };
     let mut undone = Ok(());

@@ -11,7 +11,10 @@ use super::{
 };
 use crate::{
     edge::{containerd::Containerd, node::api::status::DaemonStatus},
-    util::error::Error,
+    util::{
+        error::Error,
+        finding::{Finding, Findings, Level},
+    },
 };
 
 const DAY: i64 = 86_400;
@@ -22,23 +25,8 @@ const RUN_ENABLE: &str = "Run `moorline edge enable`.";
 #[serde(rename_all = "camelCase")]
 pub struct Report {
     pub would_survive: bool,
+    /// A subject is `daemon`, `copy`, `kubelet`, `certificate`, `services`, `network`, `images`, or a pod's key.
     pub findings: Vec<Finding>,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Finding {
-    pub level: Level,
-    /// `daemon`, `copy`, `kubelet`, `certificate`, `services`, `network`, `images`, or a pod's `<namespace>/<name>`.
-    pub subject: String,
-    pub message: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Level {
-    Ok,
-    Warning,
-    Failure,
 }
 
 struct Observed {
@@ -81,15 +69,6 @@ pub async fn run(kubelet_unit: Option<&str>) -> Result<Report, Error> {
         now: Timestamp::now().as_second(),
     });
     Ok(Report { would_survive: findings.iter().all(|finding| finding.level != Level::Failure), findings })
-}
-
-#[derive(Default)]
-struct Findings(Vec<Finding>);
-
-impl Findings {
-    fn add(&mut self, level: Level, subject: &str, message: impl Into<String>) {
-        self.0.push(Finding { level, subject: subject.into(), message: message.into() });
-    }
 }
 
 fn judge(observed: &Observed) -> Vec<Finding> {

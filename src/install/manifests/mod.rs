@@ -1,9 +1,9 @@
 //! Generates the manifests from the Rust types, so that kustomize, Helm and OLM cannot drift apart.
 
 mod olm;
-mod operator;
+pub(super) mod operator;
 mod reference;
-mod roles;
+pub(super) mod roles;
 
 use k8s_openapi::{
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
@@ -55,8 +55,9 @@ pub fn files(image: &str) -> Result<Vec<File>, serde_yaml::Error> {
 
     let unprunable_crds = documents(&definitions.each_ref().map(protected_from_pruning))?;
     let namespace = document(&operator::namespace())?;
-    let accounts_and_budget =
-        documents(&operator::service_accounts())? + &document(&operator::disruption_budget(Some(NAMESPACE)))?;
+    let accounts_and_budget = documents(&operator::service_accounts())?
+        + &document(&operator::disruption_budget(Some(NAMESPACE)))?
+        + &document(&operator::priority_quota())?;
     let deployment = document(&operator::deployment(image, false))?;
     let network_deployment = document(&operator::deployment(image, true))?;
     files.extend([
@@ -82,7 +83,7 @@ pub fn files(image: &str) -> Result<Vec<File>, serde_yaml::Error> {
 
 /// Tells Flux and Argo CD to leave the CRD in place when they prune the installation, as Helm does by default.
 /// With the operator gone, its objects' finalizers would keep a deleted CRD terminating for ever.
-fn protected_from_pruning(definition: &CustomResourceDefinition) -> CustomResourceDefinition {
+pub(super) fn protected_from_pruning(definition: &CustomResourceDefinition) -> CustomResourceDefinition {
     let annotations = [
         ("kustomize.toolkit.fluxcd.io/prune", "disabled"),
         ("argocd.argoproj.io/sync-options", "Prune=false,Delete=false"),

@@ -5,8 +5,9 @@ use k8s_openapi::{
         apps::v1::{Deployment, DeploymentSpec, DeploymentStrategy, RollingUpdateDeployment},
         core::v1::{
             Affinity, Container, Namespace, NodeAffinity, NodeSelectorRequirement, NodeSelectorTerm, PodAffinityTerm,
-            PodAntiAffinity, PodSpec, PreferredSchedulingTerm, ResourceRequirements, SecurityContext, ServiceAccount,
-            Toleration, WeightedPodAffinityTerm,
+            PodAntiAffinity, PodSpec, PreferredSchedulingTerm, ResourceQuota, ResourceQuotaSpec, ResourceRequirements,
+            ScopeSelector, ScopedResourceSelectorRequirement, SecurityContext, ServiceAccount, Toleration,
+            WeightedPodAffinityTerm,
         },
         policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec},
     },
@@ -17,7 +18,7 @@ use super::metadata;
 use crate::install::{AGENT, NAMESPACE, OPERATOR, pod};
 
 const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
-const EDGE: &str = "node-role.kubernetes.io/edge";
+pub const EDGE: &str = "node-role.kubernetes.io/edge";
 
 pub fn namespace() -> Namespace {
     let mut metadata = metadata(NAMESPACE, None);
@@ -39,6 +40,21 @@ pub fn disruption_budget(namespace: Option<&str>) -> PodDisruptionBudget {
         min_available: None,
     };
     PodDisruptionBudget { metadata: metadata(OPERATOR, namespace), spec: Some(spec), status: None }
+}
+
+/// GKE admits pods of the system's priority classes only into a namespace that has a quota for them.
+pub fn priority_quota() -> ResourceQuota {
+    let classes = ScopedResourceSelectorRequirement {
+        scope_name: "PriorityClass".into(),
+        operator: "In".into(),
+        values: Some(vec!["system-cluster-critical".into(), "system-node-critical".into()]),
+    };
+    let spec = ResourceQuotaSpec {
+        hard: Some([("pods".into(), Quantity("1M".into()))].into()),
+        scope_selector: Some(ScopeSelector { match_expressions: Some(vec![classes]) }),
+        scopes: None,
+    };
+    ResourceQuota { metadata: metadata("moorline-critical-pods", Some(NAMESPACE)), spec: Some(spec), status: None }
 }
 
 /// With `as_pod_network`, Moorline is the cluster's pod network, so the operator must start before there is one.

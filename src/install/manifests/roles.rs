@@ -39,13 +39,13 @@ fn role_ref(grant: &Grant, kind: &str) -> RoleRef {
     RoleRef { api_group: RBAC_GROUP.into(), kind: kind.into(), name: grant.name.into() }
 }
 
-fn cluster_wide(grant: &Grant) -> Option<(ClusterRole, ClusterRoleBinding)> {
+pub fn cluster_wide(grant: &Grant, namespace: &str) -> Option<(ClusterRole, ClusterRoleBinding)> {
     let (metadata, rules) = (metadata(grant.name, None), Some(grant.cluster_wide.clone()));
     let role = ClusterRole { metadata: metadata.clone(), rules, aggregation_rule: None };
     let binding = ClusterRoleBinding {
         metadata,
         role_ref: role_ref(grant, "ClusterRole"),
-        subjects: subjects(grant, Some(NAMESPACE)),
+        subjects: subjects(grant, Some(namespace)),
     };
     (!grant.cluster_wide.is_empty()).then_some((role, binding))
 }
@@ -60,7 +60,7 @@ pub fn namespaced(grant: &Grant, namespace: Option<&str>) -> Option<(Role, RoleB
 
 pub fn documents(grant: &Grant) -> Yaml {
     let mut yaml = String::new();
-    if let Some((role, binding)) = cluster_wide(grant) {
+    if let Some((role, binding)) = cluster_wide(grant, NAMESPACE) {
         yaml += &(document(&role)? + &document(&binding)?);
     }
     if let Some((role, binding)) = namespaced(grant, Some(NAMESPACE)) {

@@ -3,9 +3,12 @@
 //! 1. Delete the DnsProviders, DnsBindings and EdgeSyncs. The running operator finalizes them, which removes their
 //!    DNS records and tolerations.
 //! 2. Stop the operator's controllers, so that they recreate nothing.
-//! 3. Delete everything else directly.
+//! 3. Delete everything else directly. If asked to, clear the nodes once their agents have ended.
+//! 4. Delete what `moorline install` has applied.
 
 mod client;
+mod installation;
+mod nodes;
 pub(super) mod signal;
 
 use std::time::Duration;
@@ -46,6 +49,8 @@ struct SpecPatch<Spec> {
 pub struct Options {
     pub keep_records: bool,
     pub dry_run: bool,
+    /// Removes the pod network from the nodes too.
+    pub clear_nodes: bool,
     /// After a timeout, goes on and removes the finalizers that the operator has left.
     pub force: bool,
     /// How long each step waits for the operator or the agents.
@@ -72,6 +77,16 @@ pub enum Error {
          run this again when its node is up, or pass --force"
     )]
     AgentRunning(String),
+    #[error(
+        "{count} of the nodes could not be cleared, such as {example}; run this again when they are up, or pass --force \
+         and run `moorline agent --cleanup` on them later"
+    )]
+    NotCleared { count: usize, example: String },
+    #[error(
+        "the node {0} still runs `moorline edge`, and would lose its kube-proxy and its DNS server; run `moorline edge \
+         disable` on it, or pass --force"
+    )]
+    EdgeNodeInUse(String),
 }
 
 pub struct Uninstall<'a> {
@@ -82,9 +97,11 @@ pub struct Uninstall<'a> {
 }
 
 impl Uninstall<'_> {
-    pub async fn run(&self) -> Result<(), Error> {
+    /// Returns whether the installation itself was deleted too.
+    pub async fn run(&self) -> Result<bool, Error> {
         let our_label = format!("{}={}", MANAGED_BY.0, MANAGED_BY.1);
         self.check_namespace(&our_label).await?;
+        self.check_edge_nodes().await?;
         if self.options.keep_records {
             self.retain_records().await?;
         }
@@ -100,11 +117,18 @@ impl Uninstall<'_> {
             self.force_delete(&kind::DNS_BINDING, Scope::all).await?;
         }
 
+        if self.options.clear_nodes {
+            self.save_agents_template().await?;
+        }
         let ours = |kind: &Kind| Scope::all(kind).in_namespace(Some(&self.cluster.namespace)).with_labels(&our_label);
         for kind in [&*kind::DAEMON_SET, &*kind::SERVICE, &*kind::CONFIG_MAP, &*kind::SECRET] {
             self.force_delete(kind, ours).await?;
         }
         self.wait_for_agents_to_exit().await?;
+        if self.options.clear_nodes {
+            self.clear_nodes().await?;
+        }
+        self.delete_cleanup_objects().await?;
         for kind in [&*kind::SUBNET_LEASE, &*kind::SUBNET_POOL] {
             self.force_delete(kind, Scope::all).await?;
         }
@@ -116,7 +140,8 @@ impl Uninstall<'_> {
         let our_events = |kind: &Kind| Scope::all(kind).with_field("reportingController", events::REPORTER);
         self.force_delete(&kind::EVENT, our_events).await?;
         // This also removes the annotation that stopped the controllers, so that a later installation runs.
-        self.force_delete(&kind::MOORLINE_CONFIG, Scope::all).await
+        self.force_delete(&kind::MOORLINE_CONFIG, Scope::all).await?;
+        self.delete_installation().await
     }
 
     fn client(&self) -> Client<'_> {

@@ -86,6 +86,9 @@ fn hub_ca(objects: &[Value]) -> &Value {
 /// The two sets must have the same ids.
 fn lost_objects(released: &Value, local: &LocalApi) -> Vec<String> {
     let served = local.objects();
+    // These nodes are offline, where a pull could only keep a pod from starting.
+    let released = released.to_string().replace(r#""imagePullPolicy":"Always""#, r#""imagePullPolicy":"IfNotPresent""#);
+    let released: &Value = &serde_json::from_str(&released).unwrap();
     let mut breaks: Vec<_> =
         served.keys().filter(|id| released.get(id).is_none()).map(|id| format!("{id} should not be served")).collect();
     breaks.extend(compare::lost("the copy", released, &Value::Object(served)));

@@ -1,5 +1,6 @@
 mod annotations;
 mod builtin;
+mod check;
 mod cloudflare;
 mod conformance;
 mod consul;

@@ -30,7 +30,7 @@ fn readers_of_an_unselected_node_are_served_without_wider_rights() {
     wait::until("the Namespace", || namespaces.story().contains(&"ADDED default".into()));
     assert!(!json!([reader.get(NAMESPACES), namespaces.events()]).to_string().contains("owner"));
     for (path, expected) in
-        [(SECRETS.into(), 403), (format!("{SERVICES}/..%2Fsecrets"), 404), (format!("{NAMESPACES}/../services"), 400)]
+        [(SECRETS.into(), 403), (format!("{SERVICES}/..%2Fsecrets"), 503), (format!("{NAMESPACES}/../services"), 400)]
     {
         assert_eq!(reader.code(&path), expected, "{path}");
     }

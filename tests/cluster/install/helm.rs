@@ -162,6 +162,7 @@ fn a_release_works_in_any_namespace() {
     );
     assert!(roles().contains("moorline-subnet") && !cluster.kubectl("get dnsbindings -o name").is_empty());
 
+    assert!(moorline(&cluster, "install -n platform --image=x").1.contains("helm upgrade"));
     assert_eq!(moorline(&cluster, "uninstall -n platform").0, 0);
     run("uninstall moorline");
     wait::until_eq(
@@ -169,4 +170,46 @@ fn a_release_works_in_any_namespace() {
         || cluster.kubectl("get crds,deployments,services,serviceaccounts,leases -n platform -o name") + &roles(),
         "",
     );
+}
+
+#[test]
+fn the_chart_takes_the_usual_pod_settings() {
+    if !programs::needs(&["helm"]) {
+        return;
+    }
+    let digest = format!("sha256:{}", "0".repeat(64));
+    let values = format!(
+        "image.repository=x,image.tag=1,image.digest={digest},priorityClassName=mine,podLabels.team=a,\
+         podLabels.app\\.kubernetes\\.io/name=other,podAnnotations.note=b,extraEnv[0].name=C"
+    );
+    let (_, yaml) = helm(None, &format!("{TEMPLATE} --set {values} --set-json affinity.podAffinity={{}}"));
+    let template = &by_name(&yaml)["Deployment/moorline-operator"]["spec"]["template"];
+    for (pointer, expected) in [
+        ("/spec/containers/0/image", json!(format!("x:1@{digest}"))),
+        ("/spec/containers/0/env/3/name", json!("C")),
+        ("/spec/priorityClassName", json!("mine")),
+        ("/spec/affinity/podAffinity", json!({})),
+        ("/spec/affinity/nodeAffinity/preferredDuringSchedulingIgnoredDuringExecution/0/weight", json!(50)),
+        ("/metadata/labels/team", json!("a")),
+        ("/metadata/labels/app.kubernetes.io~1name", json!("moorline")),
+        ("/metadata/annotations/note", json!("b")),
+    ] {
+        assert_eq!(template.pointer(pointer), Some(&expected), "{pointer}");
+    }
+}
+
+/// `helm upgrade --reuse-values` puts the old chart's values in place of the new chart's defaults.
+#[test]
+fn the_chart_renders_the_same_from_a_release_s_values() {
+    if !programs::needs(&["helm"]) {
+        return;
+    }
+    for release in support::recording::releases() {
+        let folder = tempfile::tempdir().unwrap();
+        let chart = folder.path().join("chart");
+        assert!(programs::command("cp").arg("-R").arg(project_path(CHART)).arg(&chart).status().unwrap().success());
+        std::fs::copy(release.path("surface/helm/values.yaml"), chart.join("values.yaml")).unwrap();
+        let render = |chart: &str| helm(None, &format!("{} --set image.repository=x", TEMPLATE.replace(CHART, chart)));
+        assert_eq!(render(chart.to_str().unwrap()), (0, render(CHART).1));
+    }
 }

@@ -1,5 +1,6 @@
 //! The MoorlineConfig controller, the ways to install, the command line and monitoring.
 
+mod command;
 mod helm;
 mod monitoring;
 mod olm;

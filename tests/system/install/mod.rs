@@ -1,6 +1,9 @@
-//! Moorline installed as pods, on real kubelets that have no pod network.
+//! Moorline installed as pods, on real kubelets that have no pod network, as the README says.
 
-use std::{collections::BTreeSet, fs, path::Path};
+mod check;
+mod image;
+
+use std::{collections::BTreeSet, fs, process::Command};
 
 use serde_json::{Value, json};
 use support::{
@@ -12,31 +15,15 @@ use support::{
 use crate::{
     lab::{self, Machine, output_of},
     network::agent,
-    worker::{self, BUSYBOX, Image, Worker},
+    worker::{self, BUSYBOX, Worker, kubeadm},
 };
 
 const CONFIG: &str = "/apis/moorline.dev/v1alpha1/moorlineconfigs/default";
 
-/// An image like the one that the Dockerfile builds, under the name that the manifests use.
-fn image() -> Image {
-    let image = Image::new(concat!("localhost/moorline:", env!("CARGO_PKG_VERSION")));
-    image.add(Path::new(programs::moorline().get_program()), "/usr/local/bin/moorline").add_program("nft");
-    for plugin in ["bridge", "host-local", "loopback", "portmap"] {
-        image.add(&programs::cni_plugins().join(plugin), &format!("/usr/lib/moorline/cni/{plugin}"));
-    }
-    image.finish_as("65532:65532", &["moorline"])
-}
-
 fn start_kube_proxy(cluster: &Cluster, machine: &Machine) -> Process {
     let mut command = machine.command("kube-proxy");
     command.arg("--kubeconfig").arg(&cluster.admin_kubeconfig).arg(format!("--hostname-override={}", machine.name));
-    // Otherwise kube-proxy would change these sysctls for the whole host.
-    command.args([
-        "--conntrack-max-per-core=0",
-        "--conntrack-tcp-timeout-established=0",
-        "--conntrack-tcp-timeout-close-wait=0",
-    ]);
-    command.args(["--oom-score-adj=0", "--cluster-cidr=10.80.0.0/16"]);
+    command.args(kubeadm::HARMLESS_PROXY_FLAGS.split(' ')).arg("--cluster-cidr=10.244.0.0/16");
     let mut process = Process::start("kube-proxy", cluster.plane.folder(), &mut command);
     process.lines_on_failure = 5;
     process
@@ -72,38 +59,68 @@ fn metrics_in_use() -> BTreeSet<String> {
     words.filter(|word| word.starts_with("moorline_") && !of_failures.contains(word)).map(String::from).collect()
 }
 
+fn moorline_command(cluster: &Cluster, arguments: &str) -> Command {
+    let mut command = programs::moorline();
+    command.env("KUBECONFIG", &cluster.admin_kubeconfig).current_dir("/").args(arguments.split(' '));
+    command
+}
+
+/// What `moorline install --edge` reads from a kubeadm cluster. These run no pod.
+const ADD_ONS: &str = "
+{apiVersion: v1, kind: ConfigMap, metadata: {name: kube-proxy, namespace: kube-system}, data: {config.conf: 'mode: nftables'}}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata: {name: kube-proxy, namespace: kube-system}
+spec:
+  selector: {matchLabels: {app: proxy}}
+  template:
+    metadata: {labels: {app: proxy}}
+    spec: {nodeSelector: {runs: nowhere}, containers: [{name: kube-proxy, image: example.com/kube-proxy:test}]}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: coredns, namespace: kube-system, labels: {k8s-app: kube-dns}}
+spec:
+  replicas: 0
+  selector: {matchLabels: {app: dns}}
+  template:
+    metadata: {labels: {app: dns}}
+    spec: {containers: [{name: coredns, image: example.com/coredns:test}]}
+";
+
 #[test]
-fn config_network_works_from_install_to_uninstall() {
+fn from_make_image_through_check_and_back_to_nothing() {
     lab::run(|lab| {
-        if !(worker::can_run() && agent::can_run() && programs::needs(&["kube-proxy"])) {
+        if !(worker::can_run()
+            && agent::can_run()
+            && programs::needs(&["kube-proxy", "coredns", "systemctl"])
+            && image::can_build())
+        {
             return;
         }
         let cluster = Cluster::bare(&lab.options());
         let _controllers = worker::start_controllers(&cluster, &[]);
-        let image = image();
-        let nodes = ["a", "b"].map(|name| {
+        let _registry = image::build_and_push(cluster.plane.folder());
+        let moorline = |arguments: &str| output_of(&mut moorline_command(&cluster, arguments));
+        let mut nodes = ["a", "b"].map(|name| {
             let machine = lab.machine(name);
             let mut worker = Worker::new(&cluster, &machine);
-            worker.import(&image);
             worker.join(&cluster, &["--node-labels=site-kind=shop"]);
             (start_kube_proxy(&cluster, &machine), worker)
         });
-        let [(_, a), (_, b)] = &nodes;
+        let [(_, a), (proxy_of_b, b)] = &mut nodes;
+        let (a, b) = (&*a, &*b);
 
-        cluster.kubectl("apply -k config/network");
-        cluster.wait_for_crds();
-        cluster.apply("{apiVersion: moorline.dev/v1alpha1, kind: SubnetPool, metadata: {name: all}, spec: {cidrs: [10.80.0.0/16]}}");
-        cluster.kubectl(
-            "apply -f examples/dns-nodes.yaml -f examples/dns-provider-builtin.yaml -f examples/edge-sync.yaml",
-        );
-        wait::until_eq(
-            "the agents",
-            || cluster.get(CONFIG)["status"]["agents"].clone(),
-            json!({"desired": 2, "ready": 2, "updated": 2}),
-        );
-        cluster.wait_for_condition(CONFIG, "Ready", "True");
+        cluster.apply(ADD_ONS);
+        let install = |image: &str, more: &str| moorline(&format!("install --image {image} --network {more}"));
+        let unpulled = install(&format!("{}-typo", image::name()), "--timeout=15s").unwrap_err();
+        assert!(unpulled.contains("0 of 2 replicas") && unpulled.contains("-typo"), "{unpulled}");
+        let hubs = format!("--edge --hub-urls={},{}", a.machine.ipv4, b.machine.ipv4);
+        install(&image::name(), &hubs).unwrap();
+        assert_eq!(cluster.get(CONFIG)["status"]["agents"], json!({"desired": 2, "ready": 2, "updated": 2}));
+        cluster.kubectl("apply -f examples/dns-nodes.yaml -f examples/dns-provider-builtin.yaml");
         cluster.kubectl("wait --for=condition=Ready --timeout=2m nodes --all");
-        cluster.kubectl("rollout status --timeout=2m -n moorline-system deployment/moorline-operator");
 
         for node in ["a", "b"] {
             let serve = format!("echo from-{node} >/tmp/index.html && exec httpd -f -p 8080 -h /tmp");
@@ -148,8 +165,6 @@ fn config_network_works_from_install_to_uninstall() {
             },
             Vec::<String>::new(),
         );
-        let moorline =
-            |command| output_of(programs::moorline().env("KUBECONFIG", &cluster.admin_kubeconfig).arg(command));
         wait::until_ok("a clean status", || match moorline("status") {
             Ok(page) if page.contains("2 of 2 agents ready") => Ok(()),
             other => Err(other),
@@ -179,9 +194,38 @@ fn config_network_works_from_install_to_uninstall() {
         wait::until_eq("the new pod's MTU", || a.exec("later", "cat /sys/class/net/eth0/mtu"), Ok("1404\n".to_owned()));
         switch_to("vxlan");
 
-        moorline("uninstall").unwrap();
-        cluster.kubectl("delete -k config/network --timeout=2m");
+        let shop = Worker::with_systemd(&cluster, &lab.machine("shop"));
+        kubeadm::import_add_ons(&[&shop], ["example.com/kube-proxy:test", "example.com/coredns:test"]);
+        kubeadm::join(&cluster, &shop);
+        cluster.kubectl("label node shop node-role.kubernetes.io/edge=");
+        let on_shop =
+            |arguments| shop.run(&format!("{} edge {arguments}", programs::moorline().get_program().display()));
+        on_shop("enable");
+        cluster.kubectl("wait --for=condition=Ready --timeout=2m node/shop");
+        cluster.wait_for_condition(&format!("{API}/subnetleases/shop"), "Connected", "True/Connected");
+        check::passes_and_names_each_broken_hop(&cluster, b, proxy_of_b);
+
+        assert!(moorline("uninstall --clear-nodes").unwrap_err().contains("moorline edge disable"));
+        on_shop("disable");
+        cluster.kubectl("label node shop node-role.kubernetes.io/edge-");
+        let _proxy_of_shop = start_kube_proxy(&cluster, &shop.machine);
+        cluster.kubectl("delete pods --all");
+        wait::until_ok("the uninstall", || match moorline("uninstall --clear-nodes") {
+            Err(error) if error.contains("moorline edge disable") => Err(error),
+            outcome => Ok(outcome.unwrap()),
+        });
         wait::until_eq("what is left", || traces(&cluster), Ok(Vec::new()));
-        fetch(a, "b");
+        let left = cluster.kubectl("get nodes,daemonsets -A -o yaml --show-managed-fields=false");
+        assert_eq!(
+            left.lines().find(|line| line.to_lowercase().contains("moorline") || line.contains("flannel")),
+            None
+        );
+        for node in [a, b, &shop] {
+            assert!(node.machine.try_run("ip link show flannel.1").is_err());
+            assert!(!node.machine.run("nft list tables").contains("moorline"));
+            for folder in ["/etc/cni/net.d", "/opt/cni/bin", "/var/lib/moorline/agent"] {
+                assert_eq!(fs::read_dir(node.path(folder)).unwrap().next().map(|file| file.unwrap().path()), None);
+            }
+        }
     });
 }

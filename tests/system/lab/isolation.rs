@@ -12,6 +12,12 @@ const PASSED: &str = "MOORLINE_LAB_PASSED";
 /// The shell stays as process 1, where it collects the orphans of container runtimes.
 const FIRST_PROCESS: &str = r#"mount -t tmpfs -o mode=755 tmpfs /run && mkdir /run/netns && "$@"; exit $?"#;
 
+/// Whether this process is the inner run.
+#[allow(dead_code, reason = "the demo uses it")]
+pub fn is_inside() -> bool {
+    env::var_os(PASSED).is_some()
+}
+
 #[track_caller]
 pub fn isolated(test: impl FnOnce()) {
     if let Some(passed) = env::var_os(PASSED) {
@@ -48,7 +54,8 @@ fn run_again(scratch: &Path) {
     command.args(["sh", "-c", FIRST_PROCESS, "lab"]).arg(env::current_exe().unwrap());
     command.args([&name, "--exact", "--include-ignored", "--nocapture"]).env(PASSED, &passed).env("TMPDIR", scratch);
     let log = fs::File::create(&log_path).unwrap();
-    if !env::args().any(|argument| argument == "--nocapture" || argument == "--no-capture") {
+    // Only the demo calls this from the main thread.
+    if name != "main" && !env::args().any(|argument| argument == "--nocapture" || argument == "--no-capture") {
         command.stdout(log.try_clone().unwrap()).stderr(log);
     }
     let status = command.status().unwrap();

@@ -20,6 +20,8 @@ use std::{
 };
 
 pub use capture::{Capture, SECRET};
+#[allow(unused_imports, reason = "the demo uses it")]
+pub use isolation::is_inside;
 pub use machine::{Machine, UPLINK};
 pub use namespace::Namespace;
 pub use router::{Nat, Router};

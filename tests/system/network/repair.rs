@@ -154,3 +154,23 @@ fn a_restart_changes_only_stale_entries() {
         }
     });
 }
+
+#[test]
+fn a_new_agent_replaces_the_plugins_that_an_agent_installed_and_no_others() {
+    site::run(&[], |site| {
+        let mut a = site.node("a", &site::ipv4(1));
+        a.process.stop();
+        let (source, plugin) = (a.disk.root.join("newer"), |name| a.disk.cni_bin_dir.join(name));
+        fs::create_dir(&source).unwrap();
+        ["bridge", "portmap"].iter().for_each(|name| fs::write(source.join(name), "newer").unwrap());
+        fs::write(plugin("portmap"), "the administrator's").unwrap();
+
+        let _newer = super::agent::Agent::start(
+            &site.cluster,
+            &a.machine,
+            &[&format!("--cni-plugin-source={}", source.display())],
+        );
+        let contents = ["bridge", "portmap"].map(|name| fs::read_to_string(plugin(name)).unwrap());
+        assert_eq!(contents, ["newer", "the administrator's"]);
+    });
+}

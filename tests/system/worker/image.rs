@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    os::unix::fs::symlink,
+    os::unix::fs::{PermissionsExt, symlink},
     path::{Path, PathBuf},
     process::Command,
 };
@@ -64,12 +64,16 @@ impl Image {
         self.add(&programs::find(program).unwrap(), &format!("/usr/local/bin/{program}"))
     }
 
-    /// Builds the archive. The image's containers run as root.
-    pub fn finish(self, entrypoint: &[&str]) -> Self {
-        self.finish_as("0", entrypoint)
+    /// Writes a shell script to `/usr/local/bin`.
+    pub fn add_script(&self, name: &str, script: &str) -> &Self {
+        let path = self.place(&format!("/usr/local/bin/{name}"));
+        fs::write(&path, format!("#!/bin/sh\n{script}\n")).unwrap();
+        fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
+        self
     }
 
-    pub fn finish_as(self, user: &str, entrypoint: &[&str]) -> Self {
+    /// Builds the archive. The image's containers run as root.
+    pub fn finish(self, entrypoint: &[&str]) -> Self {
         let folder = self.folder.path();
         let run = |program, arguments: &str| {
             output_of(Command::new(program).current_dir(folder).args(arguments.split(' '))).unwrap()
@@ -79,7 +83,7 @@ impl Image {
         let config = json!({
             "os": "linux",
             "architecture": if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" },
-            "config": {"User": user, "Entrypoint": entrypoint, "Env": ["PATH=/usr/local/bin:/usr/sbin:/usr/bin:/bin"]},
+            "config": {"User": "0", "Entrypoint": entrypoint, "Env": ["PATH=/usr/local/bin:/usr/sbin:/usr/bin:/bin"]},
             "rootfs": {"type": "layers", "diff_ids": [digest]},
         });
         let manifest = json!([{"Config": "config.json", "RepoTags": [self.name], "Layers": ["layer.tar"]}]);

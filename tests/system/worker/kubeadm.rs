@@ -75,25 +75,28 @@ pub fn write_files(cluster: &Cluster, worker: &Worker) {
     ));
 }
 
-/// Applies config/edge, with images made from this machine's programs under the names that it gives.
-pub fn install_add_ons(cluster: &Cluster, workers: &[&Worker]) {
-    let manifests = cluster.kubectl("kustomize config/edge");
-    for (program, helpers) in [("kube-proxy", &["nft"][..]), ("coredns", &[])] {
-        let mut names = manifests.lines().filter_map(|line| line.trim().strip_prefix("image: "));
-        let image = Image::new(names.find(|name| name.contains(program)).unwrap());
-        helpers.iter().chain([&program]).for_each(|program| _ = image.add_program(program));
-        let image = image.finish(&[program]);
+/// These keep kube-proxy from changing settings of the whole machine.
+pub const HARMLESS_PROXY_FLAGS: &str = "--conntrack-max-per-core=0 --conntrack-tcp-timeout-established=0 \
+                                        --conntrack-tcp-timeout-close-wait=0 --oom-score-adj=0";
+
+/// Makes the images of kube-proxy and CoreDNS from this machine's programs.
+pub fn import_add_ons(workers: &[&Worker], [kube_proxy, coredns]: [&str; 2]) {
+    let [kube_proxy, coredns] = [kube_proxy, coredns].map(Image::new);
+    kube_proxy.add(&programs::find("kube-proxy").unwrap(), "/kube-proxy").add_program("nft");
+    kube_proxy.add_script("kube-proxy", &format!(r#"exec /kube-proxy "$@" {HARMLESS_PROXY_FLAGS}"#));
+    coredns.add_program("coredns");
+    for image in [kube_proxy.finish(&["kube-proxy"]), coredns.finish(&["coredns"])] {
         workers.iter().for_each(|worker| worker.import(&image));
     }
-    // These would change settings of the whole machine.
-    let last = "- --proxy-mode=nftables\n";
-    let harmless = [
-        "conntrack-max-per-core",
-        "conntrack-tcp-timeout-established",
-        "conntrack-tcp-timeout-close-wait",
-        "oom-score-adj",
-    ];
-    let flags = harmless.iter().fold(last.to_owned(), |flags, flag| format!("{flags}        - --{flag}=0\n"));
-    assert!(manifests.contains(last));
-    wait::until_ok("the add-ons", || cluster.try_apply(&manifests.replace(last, &flags)));
+}
+
+/// Applies config/edge, with images under the names that it gives.
+pub fn install_add_ons(cluster: &Cluster, workers: &[&Worker]) {
+    let manifests = cluster.kubectl("kustomize config/edge");
+    let names = || manifests.lines().filter_map(|line| line.trim().strip_prefix("image: "));
+    import_add_ons(
+        workers,
+        ["kube-proxy", "coredns"].map(|program| names().find(|name| name.contains(program)).unwrap()),
+    );
+    wait::until_ok("the add-ons", || cluster.try_apply(&manifests));
 }

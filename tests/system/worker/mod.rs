@@ -26,6 +26,9 @@ use crate::lab::{self, Machine, output_of};
 /// The address that kubelets give pods as their name server.
 pub const CLUSTER_DNS: &str = "10.96.0.10";
 
+/// Where a test may run a registry, without TLS, for the workers to pull from.
+pub const REGISTRY: &str = "192.0.2.1:5000";
+
 /// Runs as the node's first process, in its disk's folder. The kubelet and systemd get stand-ins for the
 /// kernel settings that they would change for the whole machine.
 const BOOT: &str = r#"set -e
@@ -95,7 +98,8 @@ impl Worker {
         }
         let containerd = format!(
             "version = 2\n[plugins.\"io.containerd.grpc.v1.cri\"]\n\
-             sandbox_image = \"{BUSYBOX}\"\nrestrict_oom_score_adj = true\ndisable_apparmor = true\n"
+             sandbox_image = \"{BUSYBOX}\"\nrestrict_oom_score_adj = true\ndisable_apparmor = true\n\
+             registry.mirrors.\"{REGISTRY}\".endpoint = [\"http://{REGISTRY}\"]\n"
         );
         let kubelet = json!({
             "apiVersion": "kubelet.config.k8s.io/v1beta1",

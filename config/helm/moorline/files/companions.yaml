@@ -30,3 +30,21 @@ spec:
       app.kubernetes.io/component: operator
       app.kubernetes.io/name: moorline
   unhealthyPodEvictionPolicy: AlwaysAllow
+---
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  labels:
+    app.kubernetes.io/name: moorline
+  name: moorline-critical-pods
+  namespace: moorline-system
+spec:
+  hard:
+    pods: 1M
+  scopeSelector:
+    matchExpressions:
+    - operator: In
+      scopeName: PriorityClass
+      values:
+      - system-cluster-critical
+      - system-node-critical

@@ -6,8 +6,12 @@
 {{- $pod := $deployment.spec.template.spec }}
 {{- $container := first $pod.containers }}
 
-{{- $repository := required "no image is published: build one from the Dockerfile, and name it with --set image.repository=..." .Values.image.repository }}
-{{- $_ := set $container "image" (printf "%s:%v" $repository (default .Chart.AppVersion .Values.image.tag)) }}
+{{- $repository := required "no image is published: build one with `make image`, and name it with --set image.repository=..." .Values.image.repository }}
+{{- $image := printf "%s:%v" $repository (default .Chart.AppVersion .Values.image.tag) }}
+{{- with .Values.image.digest }}
+{{- $image = printf "%s@%s" $image . }}
+{{- end }}
+{{- $_ := set $container "image" $image }}
 {{- $_ = set $container "imagePullPolicy" .Values.image.pullPolicy }}
 {{- $args := append $container.args (printf "--controllers=%s" (join "," .Values.controllers)) }}
 {{- with .Values.image.pullSecrets }}
@@ -34,6 +38,15 @@
 {{- end }}
 {{- with .Values.podAnnotations }}
 {{- $_ = set $deployment.spec.template.metadata "annotations" . }}
+{{- end }}
+{{- /* The selector's own labels win. */}}
+{{- $_ = merge $deployment.spec.template.metadata.labels (default dict .Values.podLabels) }}
+{{- range $kind, $affinity := .Values.affinity }}
+{{- $_ = set $pod.affinity $kind $affinity }}
+{{- end }}
+{{- /* With --reuse-values, a release from an earlier chart lacks this key, and keeps the default. */}}
+{{- if hasKey .Values "priorityClassName" }}
+{{- $_ = set $pod "priorityClassName" .Values.priorityClassName }}
 {{- end }}
 {{- $_ = set $deployment.spec "replicas" .Values.replicas }}
 {{- toYaml $deployment }}

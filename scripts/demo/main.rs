@@ -1,6 +1,21 @@
 //! `make demo`: Moorline at work on a real control plane that lives in a temporary folder.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "unwinding is what cleans up")]
 
+// The demo's machines are those of the system tests.
+#[cfg(target_os = "linux")]
+#[path = "../../tests/system"]
+#[allow(dead_code, unused_imports, reason = "the tests use the rest")]
+mod system {
+    pub mod lab;
+    pub mod network {
+        pub mod agent;
+        pub mod pod;
+        pub mod site;
+    }
+}
+#[cfg(target_os = "linux")]
+mod sites;
+
 use std::{io::IsTerminal, process::ExitCode, sync::atomic::Ordering, time::Duration};
 
 use serde_json::json;
@@ -14,6 +29,8 @@ use support::{
     programs,
     wait::{self, INTERRUPTED},
 };
+#[cfg(target_os = "linux")]
+use system::lab;
 use tokio::signal::unix::{SignalKind, signal};
 
 /// The examples that need no external server.
@@ -60,13 +77,20 @@ fn main() -> ExitCode {
         });
     }
     let keep_running = std::env::args().any(|argument| argument == "--keep-running");
-    match std::panic::catch_unwind(|| run(keep_running)) {
-        Ok(()) => {
-            println!("\nEverything has been stopped and removed.");
-            ExitCode::SUCCESS
+    let show = || {
+        // The second part starts this program again, in namespaces of its own.
+        #[cfg(target_os = "linux")]
+        if lab::is_inside() {
+            return sites::run();
         }
-        Err(_) => ExitCode::FAILURE,
-    }
+        run(keep_running);
+        #[cfg(target_os = "linux")]
+        if !keep_running {
+            sites::run();
+        }
+        println!("\nEverything has been stopped and removed.");
+    };
+    if std::panic::catch_unwind(show).is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 fn run(keep_running: bool) {
