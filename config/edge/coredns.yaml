@@ -30,10 +30,15 @@ data:
         kubernetes cluster.local in-addr.arpa ip6.arpa {
             kubeconfig /etc/moorline/reader.kubeconfig moorline-edge
             pods insecure
+            # A cached address could outlive its pod, and by then be another pod's.
+            ttl 1
             fallthrough in-addr.arpa ip6.arpa
         }
         forward . /etc/resolv.conf
-        cache 30
+        cache 30 {
+            success 9984 30 0
+            denial 9984 30 0
+        }
         reload
     }
 ---

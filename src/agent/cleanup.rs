@@ -53,7 +53,12 @@ pub fn clean_machine(paths: &Paths, extent: Extent) -> Result<(), HostError> {
         files::remove(&paths.subnet_file)?;
         // Only known names are removed, whatever the state file says.
         for plugin in cni::PLUGINS {
-            if saved.installed_plugins.iter().any(|installed| installed == plugin) {
+            // Another pod network may have replaced the plugin since.
+            let is_ours =
+                |digest: &String| cni::digest_of(&paths.cni_bin_dir.join(plugin)).is_ok_and(|found| found == *digest);
+            if saved.installed_plugins.iter().any(|installed| installed == plugin)
+                && saved.plugin_digests.get(plugin).is_none_or(is_ours)
+            {
                 files::remove(&paths.cni_bin_dir.join(plugin))?;
             }
         }

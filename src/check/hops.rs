@@ -62,7 +62,9 @@ pub fn from_pod(
     }
     let is_edge = is_edge(survey, node);
     if !is_edge || copy_has(survey, node, service) {
-        for address in &service.addresses {
+        // The API server may have a Service range of a family that the pods do not use.
+        let own = || servers.iter().filter(|server| server.node == node).flat_map(|server| &server.addresses);
+        for address in service.addresses.iter().filter(|address| own().any(|own| own.is_ipv4() == address.is_ipv4())) {
             add(
                 Hop::Service,
                 &address.to_string(),
@@ -164,8 +166,9 @@ fn failure(survey: &Survey, Step { hop, from, to, .. }: &Step, error: &str) -> S
             format!("A pod on {from} does not reach a pod on {to} ({error}). {}", between_nodes(survey, [from, to]))
         }
         Hop::FullMtu => format!(
-            "Only small packets get from a pod on {from} to a pod on {to} and back ({error}). Lower network.mtu in the \
-             MoorlineConfig to what the path between those nodes carries, and recreate the pods."
+            "Only small packets get from a pod on {from} to a pod on {to} and back ({error}). Recreate any pod there that \
+             has a smaller MTU from an earlier setting. Otherwise lower network.mtu in the MoorlineConfig to what the \
+             path between those nodes carries."
         ),
         Hop::Service => {
             format!("A pod on {from} does not reach a new Service at {to} ({error}). Check kube-proxy on {from}.")

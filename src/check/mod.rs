@@ -105,6 +105,11 @@ async fn probe_from_pods(
     for ((node, role, steps), result) in jobs.into_iter().zip(results) {
         match result {
             Ok(errors) => outcomes.extend(steps.into_iter().zip(errors)),
+            Err(cause) if role == Role::CopyReader && cause.contains("PodSecurity") => {
+                let message =
+                    format!("The copy on {node} was not read, because Pod Security forbids the pod for that.");
+                findings.add(Level::Skipped, Hop::EdgeCopy.into(), message);
+            }
             Err(cause) if role == Role::CopyReader => {
                 findings.add(
                     Level::Failure,

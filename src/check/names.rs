@@ -48,15 +48,35 @@ fn is_builtin(survey: &Survey, provider: &str) -> bool {
     provider == DEFAULT_PROVIDER || named.any(|each| each.spec.as_ref().is_ok_and(|spec| spec.builtin.is_some()))
 }
 
+/// A proxied record, an alias and a flattened CNAME answer with addresses that only the provider knows, so any will do.
+fn as_resolvers_see_it(survey: &Survey, binding: &view::DnsBinding, record: &PublishedRecord) -> PublishedRecord {
+    let provider = survey.providers.iter().find(|provider| *provider.meta.key.name == *record.provider);
+    let (Some(Ok(provider)), Ok(binding)) = (provider.map(|provider| &provider.spec), &binding.spec) else {
+        return record.clone();
+    };
+    let is_proxied = provider
+        .cloudflare
+        .as_ref()
+        .is_some_and(|zone| binding.cloudflare.as_ref().map_or(zone.proxied, |own| own.proxied));
+    let may_be_flattened = record.type_ == "CNAME" && (provider.cloudflare.is_some() || provider.route53.is_some());
+    if is_proxied || may_be_flattened {
+        PublishedRecord { type_: "A".into(), values: Vec::new(), ..record.clone() }
+    } else {
+        record.clone()
+    }
+}
+
 /// Takes a few of each provider's records at random.
 pub fn sample(survey: &Survey, findings: &mut Findings) -> Vec<Record> {
     let ready = survey.bindings.iter().filter(|binding| conditions::is_true(&binding.status.conditions, READY));
     let is_checkable = |record: &&PublishedRecord| {
         ["A", "AAAA", "CNAME"].contains(&&*record.type_) && (1..=MAX_VALUES).contains(&record.count)
     };
-    let mut by_provider: BTreeMap<&str, Vec<&PublishedRecord>> = BTreeMap::new();
-    for record in ready.flat_map(|binding| &binding.status.records).filter(is_checkable) {
-        by_provider.entry(&record.provider).or_default().push(record);
+    let mut by_provider: BTreeMap<&str, Vec<(&view::DnsBinding, &PublishedRecord)>> = BTreeMap::new();
+    for binding in ready {
+        for record in binding.status.records.iter().filter(is_checkable) {
+            by_provider.entry(&record.provider).or_default().push((binding, record));
+        }
     }
     for provider in &survey.providers {
         let name = &*provider.meta.key.name;
@@ -84,10 +104,10 @@ pub fn sample(survey: &Survey, findings: &mut Findings) -> Vec<Record> {
         let count = if is_builtin { NAMES_PER_PROVIDER.min(builtin_left) } else { NAMES_PER_PROVIDER };
         let chosen = fastrand::choose_multiple(all, count);
         builtin_left -= if is_builtin { chosen.len() } else { 0 };
-        records.extend(chosen.into_iter().map(|record| Record {
+        records.extend(chosen.into_iter().map(|(binding, record)| Record {
             provider: provider.into(),
             is_builtin,
-            published: record.clone(),
+            published: as_resolvers_see_it(survey, binding, record),
         }));
     }
     records

@@ -4,10 +4,10 @@ use std::{net::IpAddr, time::Duration};
 
 use k8s_openapi::{
     api::core::v1::{
-        Container, Event, HostPathVolumeSource, Pod, PodSpec, ResourceRequirements, SecurityContext, Service,
-        ServicePort, ServiceSpec, Toleration, Volume, VolumeMount,
+        Container, Event, HostPathVolumeSource, Pod, PodSpec, SecurityContext, Service, ServicePort, ServiceSpec,
+        Toleration, Volume, VolumeMount,
     },
-    apimachinery::pkg::{api::resource::Quantity, apis::meta::v1::ObjectMeta},
+    apimachinery::pkg::apis::meta::v1::ObjectMeta,
     jiff::{SignedDuration, Timestamp},
 };
 use kube::api::DeleteParams;
@@ -155,7 +155,7 @@ impl<'a> Pods<'a> {
     fn pod(&self, node: &str, role: Role, probes: Option<String>) -> Pod {
         let operator = self.operator.containers.iter().find(|container| container.name == "operator");
         let operator = operator.cloned().unwrap_or_default();
-        let amounts = [("cpu", "10m"), ("memory", "32Mi")].map(|(name, amount)| (name.into(), Quantity(amount.into())));
+        // It requests nothing, so that a full node admits it too.
         let mut container = Container {
             name: "probe".into(),
             image: operator.image,
@@ -163,7 +163,6 @@ impl<'a> Pods<'a> {
             // Kubernetes would expand a `$(NAME)` in the arguments.
             args: Some(["probe".into()].into_iter().chain(probes.map(|json| json.replace('$', "$$"))).collect()),
             env: Some(vec![pod::field_variable(("NODE_NAME", "spec.nodeName"))]),
-            resources: Some(ResourceRequirements { requests: Some(amounts.into()), ..ResourceRequirements::default() }),
             security_context: Some(SecurityContext {
                 run_as_non_root: Some(true),
                 ..pod::restricted_security_context()

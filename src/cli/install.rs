@@ -11,7 +11,7 @@ use crate::{
     install::installer::{self, Options, Plan},
     k8s::{error::ApiError, kubeconfig::KubeconfigError},
     settings::HubUrl,
-    util::finding::Level,
+    util::finding::{Finding, Level},
 };
 
 #[derive(Args)]
@@ -28,6 +28,9 @@ pub struct InstallArgs {
     /// Make Moorline the cluster's pod network
     #[arg(long)]
     network: bool,
+    /// Go on although the cluster seems to have another pod network
+    #[arg(long, requires = "network")]
+    ignore_other_network: bool,
     /// The ranges from which nodes get their pod subnets [default with --network: kubeadm's podSubnet, or 10.244.0.0/16]
     #[arg(long, value_name = "CIDRS", value_delimiter = ',')]
     pod_cidrs: Vec<IpNet>,
@@ -71,7 +74,17 @@ pub async fn run(args: InstallArgs, cluster_args: &ClusterArgs) -> Result<ExitCo
     }
     check_flags(&operator_flags)?;
     let namespace = cluster_args.namespace.clone();
-    let options = Options { namespace, image, network, pod_cidrs, edge, image_pull_secrets, operator_flags, dry_run };
+    let options = Options {
+        namespace,
+        image,
+        network,
+        ignore_other_network: args.ignore_other_network,
+        pod_cidrs,
+        edge,
+        image_pull_secrets,
+        operator_flags,
+        dry_run,
+    };
 
     let cluster = match cluster_args.connect().await {
         Err(KubeconfigError::Missing) if dry_run && !edge => return print_without_cluster(&options),
@@ -98,7 +111,12 @@ pub async fn run(args: InstallArgs, cluster_args: &ClusterArgs) -> Result<ExitCo
         print("Moorline is applied. `moorline status` says when it is ready.\n");
         return Ok(ExitCode::SUCCESS);
     }
-    installer::wait_until_ready(&cluster, args.timeout.into(), console::progress).await?;
+    if let Some(message) = installer::wait_until_ready(&cluster, args.timeout.into(), console::progress).await? {
+        console::write_finding(
+            std::io::stderr(),
+            &Finding { level: Level::Warning, subject: "config".into(), message },
+        );
+    }
     print("Moorline is ready. To prove the cluster end to end, run `moorline check`.\n");
     if edge {
         print("To add an edge node, label it node-role.kubernetes.io/edge, and run `moorline edge enable` on it.\n");

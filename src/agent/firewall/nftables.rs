@@ -65,9 +65,9 @@ impl Nftables {
     /// Another program may change the table between a load and its listing. So a listing is returned only once two
     /// loads in a row agree on it.
     fn replace_table(&self, desired: &Ruleset) -> Result<Option<String>, HostError> {
-        let mut previous = None;
+        let (mut previous, has_typeof) = (None, self.has_typeof());
         for _ in 0..MAX_LOAD_ATTEMPTS {
-            self.apply(desired.replace_table())?;
+            self.apply_as(desired.replace_table(), if has_typeof { with_typeof } else { std::convert::identity })?;
             let listing = self.list();
             if listing.is_some() && listing == previous {
                 return Ok(listing);
@@ -77,8 +77,19 @@ impl Nftables {
         Ok(None)
     }
 
+    /// Every nft that [`with_typeof`] is needed for understands it, and the earlier ones refuse it.
+    fn has_typeof(&self) -> bool {
+        let set = r#"{"set":{"family":"inet","table":"probe","name":"probe","type":"ipv4_addr"}}"#;
+        let json = format!(r#"{{"nftables":[{{"table":{{"family":"inet","name":"probe"}}}},{set}]}}"#);
+        program::run(&self.nft, &["--check", "--json", "--file", "-"], &with_typeof(json)).is_ok()
+    }
+
     fn apply(&self, batch: Batch) -> Result<(), HostError> {
-        let json = serde_json::to_string(&batch.to_nftables()).map_err(|error| error.to_string());
+        self.apply_as(batch, std::convert::identity)
+    }
+
+    fn apply_as(&self, batch: Batch, rewrite: fn(String) -> String) -> Result<(), HostError> {
+        let json = serde_json::to_string(&batch.to_nftables()).map(rewrite).map_err(|error| error.to_string());
         json.and_then(|json| program::run(&self.nft, &["--json", "--file", "-"], &json)).map(drop).map_err(|cause| {
             let remedy = "the agent needs NET_ADMIN, an nft with JSON support, and Linux 5.2 or later with nftables \
                           and its NAT modules";
@@ -89,6 +100,15 @@ impl Nftables {
     fn list(&self) -> Option<String> {
         program::run(&self.nft, &["list", "table", "inet", TABLE], "").ok()
     }
+}
+
+/// Declares the sets with `typeof`, which the `nftables` crate cannot express. When nft 1.1.3 creates a set from a plain
+/// `type`, every older nft on the machine crashes, and with it a kube-proxy in nftables mode.
+fn with_typeof(json: String) -> String {
+    [("ipv4_addr", "ip"), ("ipv6_addr", "ip6")].into_iter().fold(json, |json, (type_, protocol)| {
+        let of_field = format!(r#""type":{{"typeof":{{"payload":{{"protocol":"{protocol}","field":"daddr"}}}}}}"#);
+        json.replace(&format!(r#""type":"{type_}""#), &of_field)
+    })
 }
 
 /// The output of `nft list table`, split into the elements of the named sets and everything else.

@@ -112,7 +112,7 @@ pub fn upgrade_plugins(paths: &Paths, state: &mut NodeState) -> Result<(), HostE
 }
 
 /// Reads the file in pieces, because a plugin is large beside the rest of the agent's memory.
-fn digest_of(path: &Path) -> io::Result<String> {
+pub fn digest_of(path: &Path) -> io::Result<String> {
     let (mut file, mut piece, mut digest) = (File::open(path)?, [0; 16 << 10], Context::new(&SHA256));
     loop {
         match file.read(&mut piece)? {

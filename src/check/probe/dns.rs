@@ -42,8 +42,8 @@ pub async fn expect(server: SocketAddr, name: &str, type_: &str, values: &[Strin
     let records = answer.answers.iter().filter(|record| record.record_type() == record_type);
     let found: Vec<String> = records.map(|record| plain(&record.data.to_string())).collect();
     match values.iter().find(|value| !found.contains(&plain(value))) {
+        _ if found.is_empty() => Err(format!("{name} has no {type_} record: {}", answer.response_code).into()),
         None => Ok(()),
-        Some(_) if found.is_empty() => Err(format!("{name} has no {type_} record: {}", answer.response_code).into()),
         Some(missing) => Err(format!("{name} lacks {missing}, and has {}", found.join(" ")).into()),
     }
 }

@@ -46,12 +46,16 @@ pub async fn connect_udp(address: SocketAddr) -> std::io::Result<UdpSocket> {
 }
 
 /// Sends a packet as large as the pod's MTU, which must not be fragmented, and waits for it to come back.
-pub async fn send_full_packet(address: SocketAddr, patience: Duration) -> Result<(), Error> {
-    let mtu: usize = std::fs::read_to_string("/sys/class/net/eth0/mtu")?.trim().parse()?;
+/// A later attempt keeps `first_mtu`, because by then the kernel may have learnt of a narrower path.
+pub async fn send_full_packet(
+    address: SocketAddr,
+    first_mtu: &mut Option<usize>,
+    patience: Duration,
+) -> Result<(), Error> {
+    let socket = connect_udp(address).await?;
+    let mtu = *first_mtu.get_or_insert(forbid_fragments(&socket, address)? as usize);
     let headers = if address.is_ipv4() { 28 } else { 48 };
-    let (socket, mut payload) =
-        (connect_udp(address).await?, vec![0; mtu.min(MAX_DATAGRAM_BYTES).saturating_sub(headers)]);
-    forbid_fragments(&socket, address)?;
+    let mut payload = vec![0; mtu.min(MAX_DATAGRAM_BYTES).saturating_sub(headers)];
     let echo = async {
         socket.send(&payload).await?;
         socket.recv(&mut payload).await
@@ -63,18 +67,20 @@ pub async fn send_full_packet(address: SocketAddr, patience: Duration) -> Result
     }
 }
 
+/// Returns the MTU of the route, which some pod networks set below that of the interface.
 #[cfg(target_os = "linux")]
-fn forbid_fragments(socket: &UdpSocket, address: SocketAddr) -> Result<(), Error> {
-    use rustix::net::sockopt::{
-        Ipv4PathMtuDiscovery, Ipv6PathMtuDiscovery, set_ip_mtu_discover, set_ipv6_mtu_discover,
-    };
-    match address {
-        SocketAddr::V4(_) => Ok(set_ip_mtu_discover(socket, Ipv4PathMtuDiscovery::DO)?),
-        SocketAddr::V6(_) => Ok(set_ipv6_mtu_discover(socket, Ipv6PathMtuDiscovery::DO)?),
+fn forbid_fragments(socket: &UdpSocket, address: SocketAddr) -> Result<u32, Error> {
+    use rustix::net::sockopt::{self, Ipv4PathMtuDiscovery, Ipv6PathMtuDiscovery};
+    if address.is_ipv4() {
+        sockopt::set_ip_mtu_discover(socket, Ipv4PathMtuDiscovery::DO)?;
+        Ok(sockopt::ip_mtu(socket)?)
+    } else {
+        sockopt::set_ipv6_mtu_discover(socket, Ipv6PathMtuDiscovery::DO)?;
+        Ok(sockopt::ipv6_mtu(socket)?)
     }
 }
 
 #[cfg(not(target_os = "linux"))]
-fn forbid_fragments(_: &UdpSocket, _: SocketAddr) -> Result<(), Error> {
+fn forbid_fragments(_: &UdpSocket, _: SocketAddr) -> Result<u32, Error> {
     Err("probes run on Linux only".into())
 }

@@ -49,22 +49,22 @@ pub enum Probe {
 
 impl Probe {
     pub async fn run(&self) -> Result<(), String> {
-        let deadline = Instant::now() + PATIENCE;
+        let (deadline, mut first_mtu) = (Instant::now() + PATIENCE, None);
         loop {
-            match self.attempt().await {
+            match self.attempt(&mut first_mtu).await {
                 Err(_) if Instant::now() < deadline => tokio::time::sleep(Duration::from_millis(300)).await,
                 outcome => return outcome.map_err(|error| error.to_string()),
             }
         }
     }
 
-    async fn attempt(&self) -> Result<(), Error> {
+    async fn attempt(&self, first_mtu: &mut Option<usize>) -> Result<(), Error> {
         match self {
             Self::Connect { address, node } => match in_time(address, echo::ask_node(*address)).await? {
                 answer if node.as_ref().is_none_or(|node| *node == answer) => Ok(()),
                 answer => Err(format!("a pod on {answer} answers at {address}").into()),
             },
-            Self::FullMtu { address } => echo::send_full_packet(*address, ATTEMPT_TIMEOUT).await,
+            Self::FullMtu { address } => echo::send_full_packet(*address, first_mtu, ATTEMPT_TIMEOUT).await,
             Self::LookUp { name } => {
                 in_time(name, async { Ok(tokio::net::lookup_host((&**name, 0)).await.map(drop)?) }).await
             }

@@ -52,6 +52,10 @@ pub struct Source {
     corefile: String,
     service_ranges: Vec<IpNet>,
     services: Vec<Service>,
+    /// What is there from an earlier run or from `config/edge`, with the user's edits.
+    existing_proxy: Option<DaemonSet>,
+    existing_dns: Option<DaemonSet>,
+    existing_corefile: Option<ConfigMap>,
 }
 
 #[derive(Default, Deserialize)]
@@ -108,6 +112,9 @@ impl Source {
             corefile: corefile.and_then(|config_map| config_map.data?.remove("Corefile")).unwrap_or_default(),
             service_ranges: ranges.map(|ranges| ranges.spec.cidrs).unwrap_or_default(),
             services: list(cluster, &Scope::all(&kind::SERVICE)).await?,
+            existing_proxy: cluster.get(&kind::DAEMON_SET, &ObjectKey::new(KUBE_SYSTEM, "edge-kube-proxy")).await?,
+            existing_dns: cluster.get(&kind::DAEMON_SET, &ObjectKey::new(KUBE_SYSTEM, "edge-dns")).await?,
+            existing_corefile: cluster.get(&kind::CONFIG_MAP, &ObjectKey::new(KUBE_SYSTEM, "edge-dns")).await?,
         })
     }
 
@@ -138,7 +145,16 @@ impl Source {
             *corefile =
                 corefile.replace("cluster.local", domain).replace("allow net ", &format!("allow net {allowed}"));
         }
-        findings.add(Level::Ok, "edge", format!("The edge nodes' DNS server answers for {domain} at {address}."));
+        let message = match self.existing_corefile {
+            Some(existing) => {
+                config_map.data = existing.data;
+                format!("The edge nodes' DNS server is at {address}, and keeps its Corefile.")
+            }
+            None => format!("The edge nodes' DNS server answers for {domain} at {address}."),
+        };
+        findings.add(Level::Ok, "edge", message);
+        keep_edits(&mut proxy, self.existing_proxy, self.kube_proxy.is_some());
+        keep_edits(&mut dns, self.existing_dns, self.coredns.is_some());
 
         let patch = self.kube_proxy.and_then(KubeProxyPatch::keeping_off_edge_nodes);
         let labelled = survey.nodes.iter().filter(|node| node.labels.contains_key(EDGE)).count();
@@ -170,7 +186,7 @@ impl Source {
         let usual = images.find(|image| image.name == *name).ok_or("config/edge lacks an image")?;
         let image = format!("{}:{}", usual.new_name, if name == "kube-proxy" { &self.version } else { &usual.new_tag });
         let message = format!(
-            "The cluster has no {name} in kube-system, so the edge nodes' runs {image}. Keep whatever does its job \
+            "The cluster has no {name} in kube-system, so the edge nodes' starts out with {image}. Keep whatever does its job \
              off those nodes."
         );
         findings.add(Level::Warning, "edge", message);
@@ -199,6 +215,21 @@ impl Source {
         let free = current.or_else(|| candidates.find(|address| !taken.contains(address)));
         Ok(free
             .ok_or_else(|| format!("The Service range {range} has no free address for edge-dns. Delete a Service"))?)
+    }
+}
+
+/// Keeps a container's command line and resources, and its image too unless that follows the cluster's.
+fn keep_edits(new: &mut DaemonSet, existing: Option<DaemonSet>, is_image_derived: bool) {
+    let Some(old_pod) = existing.and_then(|existing| existing.spec?.template.spec) else { return };
+    let new_pod = pod_of(new);
+    if !is_image_derived {
+        new_pod.image_pull_secrets = old_pod.image_pull_secrets;
+    }
+    for (new, old) in new_pod.containers.iter_mut().zip(old_pod.containers) {
+        (new.command, new.args, new.resources) = (old.command, old.args, old.resources);
+        if !is_image_derived {
+            new.image = old.image;
+        }
     }
 }
 

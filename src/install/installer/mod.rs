@@ -36,6 +36,7 @@ pub struct Options {
     pub namespace: String,
     pub image: String,
     pub network: bool,
+    pub ignore_other_network: bool,
     pub pod_cidrs: Vec<IpNet>,
     pub edge: bool,
     pub image_pull_secrets: Vec<String>,

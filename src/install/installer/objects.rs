@@ -136,14 +136,19 @@ pub fn all(survey: &Survey, options: &Options) -> Result<Vec<Manifest>, Error> {
     ]);
 
     let ranges = new_pool_ranges(survey, options);
-    if !ranges.is_empty() {
+    // A GitOps tool would prune what an earlier dry run printed and this one does not.
+    let has_first_pool = survey.pools.iter().any(|pool| *pool.meta.key.name == *FIRST_NAME && pool.spec.is_ok());
+    if !ranges.is_empty() || (options.dry_run && has_first_pool) {
         manifests.push(pool(survey, &ranges)?);
     }
-    if options.edge && !survey.has_edge_sync {
-        manifests.push(Manifest::new(
-            "the EdgeSync default",
-            &EdgeSync::new(FIRST_NAME, with_defaults(serde_json::Map::new())?),
-        )?);
+    let first_sync = survey.edge_syncs.iter().find(|sync| *sync.meta.key.name == *FIRST_NAME);
+    let spec = match first_sync.and_then(|sync| sync.spec.clone().ok()) {
+        Some(spec) if options.dry_run => Some(spec),
+        _ if options.edge && survey.edge_syncs.is_empty() => Some(with_defaults(serde_json::Map::new())?),
+        _ => None,
+    };
+    if let Some(spec) = spec {
+        manifests.push(Manifest::new("the EdgeSync default", &EdgeSync::new(FIRST_NAME, spec))?);
     }
     Ok(manifests)
 }

@@ -9,7 +9,7 @@ use crate::util::finding::{
 };
 
 const OLDEST_MINOR_VERSION: u32 = 33;
-/// The names of other pod networks' DaemonSets start with these.
+/// The names of other pod networks' DaemonSets contain these.
 const OTHER_NETWORKS: [&str; 12] = [
     "antrea-agent",
     "anetd",
@@ -18,7 +18,7 @@ const OTHER_NETWORKS: [&str; 12] = [
     "canal",
     "cilium",
     "kindnet",
-    "kube-flannel",
+    "flannel",
     "kube-ovn-cni",
     "kube-router",
     "ovnkube-node",
@@ -70,12 +70,22 @@ fn judge_existing(findings: &mut Findings, existing: &Deployment, options: &Opti
 }
 
 fn judge_network(findings: &mut Findings, survey: &Survey, options: &Options) {
-    let is_network = |name: &str| OTHER_NETWORKS.iter().any(|other| name.starts_with(other));
+    let is_network = |name: &str| OTHER_NETWORKS.iter().any(|other| name.contains(other));
     let agent = survey.config.as_ref().and_then(|config| config.spec.as_ref().ok()?.network.as_ref()?.agent.as_ref());
     // During a migration both networks run, each on its own nodes.
     let is_migrating = survey.daemon_sets.iter().any(|key| *key.name == *crate::install::AGENT)
         || agent.is_some_and(|agent| agent.node_selector.is_some());
+    let networked = survey.nodes.iter().find(|node| node.ready && !node.has_agent_condition);
     let (level, message) = match survey.daemon_sets.iter().find(|key| is_network(&key.name)) {
+        _ if options.ignore_other_network => (Warning, "Other pod networks were not looked for.".into()),
+        None if !is_migrating && let Some(node) = networked => (
+            Failure,
+            format!(
+                "The node {} is Ready, so it already has a pod network, such as that of k3s or of a cloud. Leave out \
+                 --network. If that is only a stale file in /etc/cni/net.d, pass --ignore-other-network.",
+                node.name
+            ),
+        ),
         None => (Fine, "No other pod network was found.".into()),
         Some(other) if is_migrating => (Warning, format!("The DaemonSet {other} must not run on the agents' nodes.")),
         Some(other) if other.name.contains("flannel") => (
@@ -110,6 +120,8 @@ fn judge_allocator(findings: &mut Findings, survey: &Survey, options: &Options) 
         let message = "kube-controller-manager allocates podCIDRs, and a Node's podCIDR can be set only once. Start it \
                        with --allocate-node-cidrs=false, or leave out --pod-cidrs to use its subnets.";
         (Failure, message.into())
+    } else if survey.has_other_allocator() && !new_ranges.is_empty() {
+        (Warning, "Some nodes already have podCIDRs. Make sure that whatever allocated those is turned off.".into())
     } else if !new_ranges.is_empty() {
         (Fine, format!("The nodes get their pod subnets from {}.", new_ranges.join(" and ")))
     } else if survey.has_other_allocator() && !survey.pools.is_empty() {
@@ -138,7 +150,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::k8s::key::ObjectKey;
+    use crate::k8s::{key::ObjectKey, view};
 
     fn operator(namespace: &str, label: &str) -> Vec<Deployment> {
         vec![serde_json::from_value(json!({"metadata": {"namespace": namespace, "labels": {label: "x"}}})).unwrap()]
@@ -147,7 +159,8 @@ mod tests {
     #[test]
     fn each_obstacle_is_named_with_its_remedy() {
         type Change = fn(&mut Info, &mut Survey, &mut Options);
-        let cases: [(Change, Option<&str>); 11] = [
+        let cases: [(Change, Option<&str>); 12] = [
+            (|_, survey, _| survey.nodes = vec![view::Node { ready: true, ..view::Node::default() }], Some("k3s")),
             (|_, _, _| {}, None),
             (|version, _, _| version.minor = "32".into(), Some("1.33 or later")),
             (|_, survey, _| survey.operators = operator("here", "team"), None),

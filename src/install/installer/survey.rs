@@ -37,7 +37,7 @@ pub struct Survey {
     pub kubeadm_pod_cidrs: Vec<IpNet>,
     pub config: Option<view::MoorlineConfig>,
     pub pools: Vec<view::SubnetPool>,
-    pub has_edge_sync: bool,
+    pub edge_syncs: Vec<view::EdgeSync>,
 }
 
 pub async fn version(cluster: &Cluster) -> Result<Info, ApiError> {
@@ -66,7 +66,6 @@ impl Survey {
         let managers = Scope::all(&kind::POD).in_namespace(Some(KUBE_SYSTEM));
         let managers: Vec<Pod> = list(cluster, &managers.with_labels("component=kube-controller-manager")).await?;
         let kubeadm: Option<KubeadmConfig> = setting(cluster, "kubeadm-config", "ClusterConfiguration").await?;
-        let edge_syncs: Vec<MetadataOnly> = list_ours(cluster, Scope::all(&kind::EDGE_SYNC)).await?;
         Ok(Self {
             namespace: namespace.map(|namespace| namespace.metadata),
             operators: list(cluster, &operators).await?,
@@ -76,7 +75,7 @@ impl Survey {
             kubeadm_pod_cidrs: kubeadm.map(|config| ranges(&config.networking.pod_subnet)).unwrap_or_default(),
             config: list_ours(cluster, Scope::all(&kind::MOORLINE_CONFIG)).await?.pop(),
             pools: list_ours(cluster, Scope::all(&kind::SUBNET_POOL)).await?,
-            has_edge_sync: !edge_syncs.is_empty(),
+            edge_syncs: list_ours(cluster, Scope::all(&kind::EDGE_SYNC)).await?,
         })
     }
 

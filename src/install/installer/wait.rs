@@ -1,6 +1,6 @@
 //! Waits until the operator and the agents run the image that was applied.
 
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
 use k8s_openapi::api::{
     apps::v1::{DaemonSet, Deployment},
@@ -10,6 +10,7 @@ use tokio::time::Instant;
 
 use super::{Error, deployment};
 use crate::{
+    api::reasons::config::ConfigReason::{AgentsNotReady, AgentsUpdating, NoEffect},
     controller::{
         conditions::{self, READY},
         election,
@@ -27,12 +28,23 @@ use crate::{
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
-pub async fn wait_until_ready(cluster: &Cluster, timeout: Duration, progress: fn(&str)) -> Result<(), Error> {
+enum State {
+    Waiting(String),
+    /// With the MoorlineConfig's complaint about a setting that does no harm.
+    Ready(Option<String>),
+}
+
+/// Returns a warning, if there is one.
+pub async fn wait_until_ready(
+    cluster: &Cluster,
+    timeout: Duration,
+    progress: fn(&str),
+) -> Result<Option<String>, Error> {
     let (started, mut shown) = (Instant::now(), String::new());
     loop {
-        let awaited = match what_is_awaited(cluster).await {
-            Ok(None) => return Ok(()),
-            Ok(Some(awaited)) => awaited,
+        let awaited = match state(cluster).await {
+            Ok(State::Ready(warning)) => return Ok(warning),
+            Ok(State::Waiting(awaited)) => awaited,
             Err(error) if error.class() == ErrorClass::Permanent => return Err(error.into()),
             Err(error) => format!("Waiting for the API server: {error}."),
         };
@@ -47,53 +59,87 @@ pub async fn wait_until_ready(cluster: &Cluster, timeout: Duration, progress: fn
     }
 }
 
-async fn what_is_awaited(cluster: &Cluster) -> Result<Option<String>, ApiError> {
+async fn state(cluster: &Cluster) -> Result<State, ApiError> {
     let operator: Deployment = cluster.get(&kind::DEPLOYMENT, &cluster.own_key(OPERATOR)).await?.unwrap_or_default();
+    if let Some(awaited) = awaited_replicas(cluster, &operator).await? {
+        return Ok(State::Waiting(awaited));
+    }
+    let flags = deployment::container(&operator).and_then(|container| container.args.as_deref()).unwrap_or_default();
+    let has_election = !flags.join("=").contains("--leader-elect=false");
+    let has_leader = !has_election || election::leader(cluster).await?.is_some();
+    let config: Option<MoorlineConfig> = cluster.get(&kind::MOORLINE_CONFIG, &config_key()).await?;
+    let ready = config.as_ref().and_then(|config| conditions::find(&config.status.conditions, READY));
+    let (Some(config), Some(ready), true) = (&config, ready, has_leader) else {
+        return Ok(State::Waiting("Waiting for a replica to become the leader.".into()));
+    };
+
+    let agents = cluster.get::<DaemonSet>(&kind::DAEMON_SET, &cluster.own_key(AGENT)).await?;
+    let in_config = config.spec.as_ref().ok().and_then(|spec| spec.network.as_ref()?.agent.as_ref()?.enabled);
+    let awaited = match &agents {
+        Some(agents) => awaited_agents(cluster, agents, &operator).await?,
+        None if in_config.unwrap_or(flags.iter().any(|flag| flag == "--agent-enabled")) => {
+            Some("Waiting for the operator to create the agents.".into())
+        }
+        None => None,
+    };
+    let problem = (ready.status != "True").then(|| ready.message.clone());
+    // With every agent that is online done, these can only be about the nodes that are offline.
+    let is_harmless = matches!(ready.reason.parse(), Ok(NoEffect | AgentsUpdating | AgentsNotReady));
+    Ok(match (awaited, problem) {
+        (_, Some(problem)) if !is_harmless => State::Waiting(problem),
+        (Some(awaited), _) => State::Waiting(awaited),
+        // The operator has yet to notice that the last agent is ready.
+        (None, Some(problem))
+            if ready.reason.parse() != Ok(NoEffect)
+                && agents.as_ref().is_some_and(|agents| lacking(agents) == Some(0)) =>
+        {
+            State::Waiting(problem)
+        }
+        (None, problem) => State::Ready(problem),
+    })
+}
+
+async fn awaited_replicas(cluster: &Cluster, operator: &Deployment) -> Result<Option<String>, ApiError> {
     let wanted = operator.spec.as_ref().and_then(|spec| spec.replicas).unwrap_or_default();
     let status = operator.status.clone().filter(|status| status.observed_generation >= operator.metadata.generation);
     let status = status.unwrap_or_default();
     let [all, updated, available] =
         [status.replicas, status.updated_replicas, status.available_replicas].map(Option::unwrap_or_default);
-    if [all, updated, available] != [wanted; 3] {
-        let mut failures = status.conditions.into_iter().flatten().filter(|found| found.type_ == "ReplicaFailure");
-        let cause = failures.next().and_then(|failure| failure.message).or(pod_problem(cluster, "operator").await?);
-        let new_and_ready = (available - (all - updated)).max(0);
-        return Ok(Some(sentence(&format!("{new_and_ready} of {wanted} replicas of the operator are ready"), cause)));
+    if [all, updated, available] == [wanted; 3] {
+        return Ok(None);
     }
+    let mut failures = status.conditions.into_iter().flatten().filter(|found| found.type_ == "ReplicaFailure");
+    let of_pods = pods(cluster, "operator").await?.iter().find_map(pod::why_not_running);
+    let cause = failures.next().and_then(|failure| failure.message).or(of_pods);
+    let new_and_ready = (available - (all - updated)).max(0);
+    Ok(Some(sentence(&format!("{new_and_ready} of {wanted} replicas of the operator are ready"), cause)))
+}
 
-    let config: Option<MoorlineConfig> = cluster.get(&kind::MOORLINE_CONFIG, &config_key()).await?;
-    let ready = config.as_ref().and_then(|config| conditions::find(&config.status.conditions, READY));
-    let (Some(config), Some(ready), Some(_)) = (&config, ready, election::leader(cluster).await?) else {
-        return Ok(Some("Waiting for a replica to become the leader.".into()));
-    };
-    let config_problem = (ready.status != "True").then(|| ready.message.clone());
-    let Some(agents) = cluster.get::<DaemonSet>(&kind::DAEMON_SET, &cluster.own_key(AGENT)).await? else {
-        let has_agents =
-            config.status.effective.as_ref().and_then(|settings| settings.network.as_ref()?.agent.as_ref()?.enabled);
-        let is_asked_for = deployment::container(&operator).and_then(|container| container.args.as_ref());
-        let is_asked_for = is_asked_for.is_some_and(|words| words.iter().any(|word| word == "--agent-enabled"));
-        let is_off =
-            config.spec.as_ref().ok().and_then(|spec| spec.network.as_ref()?.agent.as_ref()?.enabled) == Some(false);
-        let is_due = has_agents == Some(true) || (is_asked_for && !is_off);
-        return Ok(config_problem.or(is_due.then(|| "Waiting for the operator to create the agents.".into())));
-    };
+/// How many agents are not both updated and ready. `None` while the DaemonSet's status is out of date.
+fn lacking(agents: &DaemonSet) -> Option<usize> {
+    let status = agents.status.as_ref().filter(|status| status.observed_generation >= agents.metadata.generation)?;
+    let done = status.updated_number_scheduled.min(status.number_available).unwrap_or_default();
+    Some(usize::try_from(status.desired_number_scheduled - done).unwrap_or_default())
+}
 
+async fn awaited_agents(
+    cluster: &Cluster,
+    agents: &DaemonSet,
+    operator: &Deployment,
+) -> Result<Option<String>, ApiError> {
+    let Some(lacking) = lacking(agents).filter(|_| runs_operators_image(agents, operator)) else {
+        return Ok(Some("Waiting for the operator to update the agents.".into()));
+    };
     // Some edge nodes are always offline. Their agents are replaced when they return.
     let nodes: Vec<NodeConditions> = list(cluster, &Scope::all(&kind::NODE)).await?;
-    let offline = nodes.iter().filter(|node| node.find("Ready").is_some_and(|ready| ready.status == "Unknown")).count();
-    let status = agents.status.clone().filter(|status| status.observed_generation >= agents.metadata.generation);
-    let Some(status) = status.filter(|_| runs_operators_image(&agents, &operator)) else {
-        return Ok(Some(sentence("Waiting for the operator to update the agents", config_problem)));
-    };
-    let done = status.updated_number_scheduled.min(status.number_available).unwrap_or_default();
-    let desired = status.desired_number_scheduled;
-    if usize::try_from(desired - done).is_ok_and(|lacking| lacking > offline) {
-        return Ok(Some(sentence(
-            &format!("{done} of {desired} agents are ready"),
-            pod_problem(cluster, "agent").await?.or(config_problem),
-        )));
-    }
-    Ok(config_problem.filter(|_| done == desired))
+    let is_offline = |node: &&NodeConditions| node.find("Ready").is_some_and(|ready| ready.status == "Unknown");
+    let offline: HashSet<&str> = nodes.iter().filter(is_offline).map(|node| &*node.key.name).collect();
+    let pods = pods(cluster, "agent").await?;
+    let node_of = |pod: &Pod| pod.spec.as_ref().and_then(|spec| spec.node_name.clone()).unwrap_or_default();
+    let (excused, online): (Vec<_>, Vec<_>) = pods.iter().partition(|pod| offline.contains(&*node_of(pod)));
+    let cause = online.into_iter().find_map(pod::why_not_running);
+    let desired = agents.status.as_ref().map_or(0, |status| status.desired_number_scheduled);
+    Ok((lacking > excused.len()).then(|| sentence(&format!("{lacking} of {desired} agents are not ready yet"), cause)))
 }
 
 fn runs_operators_image(agents: &DaemonSet, operator: &Deployment) -> bool {
@@ -104,10 +150,9 @@ fn runs_operators_image(agents: &DaemonSet, operator: &Deployment) -> bool {
     has_own_image || containers.into_iter().any(|agent| agent.image == operator.image)
 }
 
-async fn pod_problem(cluster: &Cluster, component: &str) -> Result<Option<String>, ApiError> {
-    let scope =
-        Scope::all(&kind::POD).in_namespace(Some(&cluster.namespace)).with_labels(&pod::selector_text(component));
-    Ok(list::<Pod, _>(cluster, &scope).await?.iter().find_map(pod::why_not_running))
+async fn pods(cluster: &Cluster, component: &str) -> Result<Vec<Pod>, ApiError> {
+    let scope = Scope::all(&kind::POD).in_namespace(Some(&cluster.namespace));
+    list(cluster, &scope.with_labels(&pod::selector_text(component))).await
 }
 
 fn sentence(state: &str, cause: Option<String>) -> String {

@@ -29,8 +29,13 @@ impl Uninstall<'_> {
         }
         let is_in_use = |node: &&NodeConditions| {
             let reason = node.find(EDGE_SYNCED).and_then(|condition| condition.reason.as_ref()?.parse().ok());
-            reason
-                .is_some_and(|reason| !matches!(reason, EdgeNodeReason::NeverConnected | EdgeNodeReason::DaemonStopped))
+            // A node that was shut down has stopped its daemon too, but its kubelet is not Ready without one.
+            let is_ready = node.find("Ready").is_some_and(|ready| ready.status != "Unknown");
+            match reason {
+                None | Some(EdgeNodeReason::NeverConnected) => false,
+                Some(EdgeNodeReason::DaemonStopped) => !is_ready,
+                Some(_) => true,
+            }
         };
         let nodes: Vec<NodeConditions> = list(self.cluster, &Scope::all(&kind::NODE)).await?;
         nodes.iter().find(is_in_use).map_or(Ok(()), |node| Err(Error::EdgeNodeInUse(node.key.to_string())))

@@ -117,9 +117,7 @@ impl Uninstall<'_> {
             self.force_delete(&kind::DNS_BINDING, Scope::all).await?;
         }
 
-        if self.options.clear_nodes {
-            self.save_agents_template().await?;
-        }
+        self.save_agents_template().await?;
         let ours = |kind: &Kind| Scope::all(kind).in_namespace(Some(&self.cluster.namespace)).with_labels(&our_label);
         for kind in [&*kind::DAEMON_SET, &*kind::SERVICE, &*kind::CONFIG_MAP, &*kind::SECRET] {
             self.force_delete(kind, ours).await?;

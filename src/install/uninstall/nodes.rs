@@ -22,7 +22,7 @@ const COMPONENT: &str = "cleanup";
 const TEMPLATE: &str = "moorline-cleanup";
 
 impl Uninstall<'_> {
-    /// A later run still needs the agents' pod spec if this one cannot clear every node.
+    /// A later run still needs the agents' pod spec if this one stops early, or cannot clear every node.
     pub(super) async fn save_agents_template(&self) -> Result<(), Error> {
         let agents = self.cluster.get::<DaemonSet>(&kind::DAEMON_SET, &self.cluster.own_key(AGENT)).await?;
         let Some(spec) = agents.and_then(|agents| agents.spec) else { return Ok(()) };

@@ -131,6 +131,7 @@ fn the_edge_add_ons_are_derived_from_the_cluster_and_leave_it_as_it_was() {
     cluster.create("/api/v1/namespaces/kube-system/configmaps", &corefile);
     cluster.kubectl("create service clusterip taken -n kube-system --clusterip=10.96.0.11 --tcp=80");
     cluster.add_node("only", "192.0.2.1", &json!({}));
+    cluster.report_node("only", "False");
     cluster.add_namespace("platform");
     let kube_proxy = cluster.get(KUBE_PROXY)["spec"].take();
 
@@ -141,9 +142,18 @@ fn the_edge_add_ons_are_derived_from_the_cluster_and_leave_it_as_it_was() {
             && !yaml.contains("moorline.dev/installed")
             && objects(&cluster).is_empty()
     );
-    for _ in 0..2 {
-        let said = succeed(&cluster, &install);
-        assert!(said.contains("corp.test at 10.96.0.12") && said.contains("--hub-urls"), "{said}");
+    let said = succeed(&cluster, &install);
+    assert!(said.contains("corp.test at 10.96.0.12") && said.contains("--hub-urls"), "{said}");
+    let corefile = "/api/v1/namespaces/kube-system/configmaps/edge-dns";
+    let edited =
+        json!({"Corefile": format!("# Edited.\n{}", cluster.get(corefile)["data"]["Corefile"].as_str().unwrap())});
+    cluster.patch(corefile, &json!({"data": edited}));
+    cluster.kubectl("set image -n kube-system daemonset/edge-dns coredns=mirror.example/coredns:1");
+    assert!(succeed(&cluster, &install).contains("10.96.0.12"));
+    assert_eq!(cluster.get(corefile)["data"], edited);
+    let again = succeed(&cluster, &format!("{INSTALL} -n platform --edge --dry-run"));
+    for kept in ["\nkind: SubnetPool\n", "\nkind: EdgeSync\n", "image: mirror.example/coredns:1"] {
+        assert!(again.contains(kept), "{kept}");
     }
     let add_ons = cluster.kubectl("get daemonset/edge-kube-proxy configmap/edge-dns -n kube-system -o yaml");
     for expected in

@@ -148,6 +148,8 @@ fn from_make_image_through_check_and_back_to_nothing() {
             if [a, b].iter().all(|node| answer.contains(&node.machine.ipv4.to_string())) { Ok(()) } else { Err(answer) }
         });
 
+        // The image's nft must not write anything that crashes an older one.
+        assert!(a.machine.run("nft list ruleset").contains("table inet moorline"));
         a.machine.run("ip link delete flannel.1");
         fetch(a, "b");
         wait::until_eq(
@@ -192,8 +194,11 @@ fn from_make_image_through_check_and_back_to_nothing() {
         cluster.create("/api/v1/namespaces/default/pods", &json!({"metadata": {"name": "later"}, "spec": spec}));
         worker::wait_for_pod(&cluster, "default", "later");
         wait::until_eq("the new pod's MTU", || a.exec("later", "cat /sys/class/net/eth0/mtu"), Ok("1404\n".to_owned()));
+        // Its smaller MTU would narrow its node's bridge.
+        cluster.kubectl("delete pod later");
         switch_to("vxlan");
 
+        cluster.kubectl("delete -f examples/dns-provider-builtin.yaml");
         let shop = Worker::with_systemd(&cluster, &lab.machine("shop"));
         kubeadm::import_add_ons(&[&shop], ["example.com/kube-proxy:test", "example.com/coredns:test"]);
         kubeadm::join(&cluster, &shop);

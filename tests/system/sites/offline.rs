@@ -218,12 +218,18 @@ impl Shop<'_> {
         self.b.power_on();
         assert_eq!(self.address_of("decoy"), old);
         wait::until_eq("the decoy", || self.call(&format!("{old}:8080")), Ok("decoy\n".to_owned()));
-        assert!(self.call(SERVICE).is_err() && self.call(HEADLESS).is_err());
+        wait::until("both names to fail", || self.call(SERVICE).is_err() && self.call(HEADLESS).is_err());
 
         self.b.write(GATE, "");
         self.time_from_ready("after a reboot of b");
         assert_ne!(self.address_of("db"), old);
-        assert_eq!(self.count("decoy"), 0);
+        self.assert_the_decoy_got_no_new_call();
+    }
+
+    /// The one call that was under way when its node went down repeats its SYN, and so may find the new pod.
+    #[track_caller]
+    fn assert_the_decoy_got_no_new_call(&self) {
+        assert!(self.count("decoy") <= 1);
     }
 
     fn time_from_ready(&self, occasion: &str) {
@@ -291,7 +297,7 @@ impl Shop<'_> {
             wait::until_eq("the cloud's endpoint", || self.wait_for_clouds_endpoint(true), address);
             wait::until_eq("the overrides", || metric(&self.b, "edge_held_pods"), 0.0);
         });
-        assert_eq!(self.count("decoy"), 0);
+        self.assert_the_decoy_got_no_new_call();
         assert!(
             self.a.exec("client", "kubectl auth whoami").unwrap().contains("system:serviceaccount:default:default")
         );
