@@ -10,6 +10,7 @@ mod measure;
 mod offline;
 mod routes;
 mod scale;
+mod site;
 mod tenants;
 mod uplink;
 mod watcher;
@@ -19,7 +20,7 @@ use measure::Table;
 
 type Workload = (&'static str, fn(&mut Table));
 
-const WORKLOADS: [Workload; 11] = [
+const WORKLOADS: [Workload; 12] = [
     ("allocation", allocation::run),
     ("routes", routes::run),
     ("wireguard", wireguard::run),
@@ -29,6 +30,7 @@ const WORKLOADS: [Workload; 11] = [
     ("scale", scale::run),
     ("uplink", uplink::run),
     ("offline", offline::run),
+    ("site", site::run),
     ("hub", hub::run),
     ("watcher", watcher::run),
 ];

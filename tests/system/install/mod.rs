@@ -221,10 +221,9 @@ fn from_make_image_through_check_and_back_to_nothing() {
         });
         wait::until_eq("what is left", || traces(&cluster), Ok(Vec::new()));
         let left = cluster.kubectl("get nodes,daemonsets -A -o yaml --show-managed-fields=false");
-        assert_eq!(
-            left.lines().find(|line| line.to_lowercase().contains("moorline") || line.contains("flannel")),
-            None
-        );
+        // The nodes still have the image.
+        let mut lines = left.lines().filter(|line| !line.contains(worker::REGISTRY));
+        assert_eq!(lines.find(|line| line.to_lowercase().contains("moorline") || line.contains("flannel")), None);
         for node in [a, b, &shop] {
             assert!(node.machine.try_run("ip link show flannel.1").is_err());
             assert!(!node.machine.run("nft list tables").contains("moorline"));
