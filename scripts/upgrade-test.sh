@@ -62,4 +62,6 @@ for release in "${releases[@]}"; do
   # Under CI=true a missing program is a failure, not a skip.
   CI=true MOORLINE_RELEASE_SOURCE=$source MOORLINE_RELEASE_BINARY=$(realpath "$binary") \
     cargo test --locked --test system -- upgrade::rolling:: --ignored --nocapture
+  [ "$release" != 0.1.0 ] || CI=true MOORLINE_RELEASE_BINARY=$(realpath "$binary") \
+    cargo test --locked --test cluster -- offline_a_neighbour_speaks
 done

@@ -6,7 +6,7 @@ use support::{
     edge::Edge,
     link::State,
     operator::{Operator, metric},
-    ports, wait,
+    ports, programs, wait,
 };
 
 use super::{client::Client, site::*};
@@ -88,6 +88,12 @@ fn offline_a_neighbour_speaks_for_its_own_pods_and_for_no_others() {
     add_pod(&cluster, "late", "b", &json!({}));
     add_service(&cluster, "default", "late", &json!({}));
     let [mut a, mut b, far] = ["a", "b", "far"].map(|name| Shop::start(&cluster, &operator, name));
+    // `make upgrade-test` runs a released daemon on the silent node.
+    let _released = std::env::var_os("MOORLINE_RELEASE_BINARY").map(|binary| {
+        let edge = programs::with_binary(binary.as_ref(), || Edge::start(&cluster, &operator, "silent"));
+        assert_eq!(Client::new(&edge.kubelet_kubeconfig()).names(PODS), ["on-silent"]);
+        edge
+    });
     a.wait_for_neighbours(1);
     b.wait_for_neighbours(1);
     wait::until_eq("the links", || cluster.kubectl("get nodes -o yaml").matches("site-link:").count(), 3);
