@@ -186,7 +186,7 @@ impl Source {
         let usual = images.find(|image| image.name == *name).ok_or("config/edge lacks an image")?;
         let image = format!("{}:{}", usual.new_name, if name == "kube-proxy" { &self.version } else { &usual.new_tag });
         let message = format!(
-            "The cluster has no {name} in kube-system, so the edge nodes' starts out with {image}. Keep whatever does its job \
+            "The cluster has no {name} in kube-system, so a new one for the edge nodes runs {image}. Keep whatever does its job \
              off those nodes."
         );
         findings.add(Level::Warning, "edge", message);

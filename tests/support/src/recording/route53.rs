@@ -8,7 +8,9 @@ const HEADERS: &str = "Content-Type: application/xml";
 
 fn call(spec: &Value, method: &str, body: &str) -> String {
     let server = text(&spec["route53"]["endpoint"]).trim_start_matches("http://").parse().unwrap();
-    let line = format!("{method} /2013-04-01{}/rrset/", text(&spec["route53"]["hostedZoneID"]));
+    // As in AWS's own API, only the path of a change ends in a slash.
+    let path = if method == "POST" { "rrset/" } else { "rrset" };
+    let line = format!("{method} /2013-04-01{}/{path}", text(&spec["route53"]["hostedZoneID"]));
     http(server, &line, HEADERS, body).unwrap()
 }
 
