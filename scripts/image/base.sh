@@ -4,6 +4,8 @@ set -euo pipefail
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/../lib.sh"
 
+# The image runs as another user than the one that owns its files.
+umask 022
 arch=$1
 base=$cache/image-base-$debian_release-$arch
 printf '%s\n' "$base"

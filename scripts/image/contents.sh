@@ -5,6 +5,8 @@ set -euo pipefail
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/../lib.sh"
 
+# The image runs as another user than the one that owns its files.
+umask 022
 arch=$1 contents=$2
 base=$("$root/scripts/image/base.sh" "$arch")
 binary=${MOORLINE_BINARY:-$("$root/scripts/image/binary.sh" "$arch")}
