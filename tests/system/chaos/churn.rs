@@ -153,7 +153,8 @@ impl Churn {
             {"name": "secret", "secret": {"secretName": self.numbered(&secret_prefix(node), 3)}},
             {"name": "settings", "configMap": {"name": self.numbered("settings-", 4)}},
         ]);
-        let containers = json!([{"name": "main", "image": "example.com/app"}]);
+        // Without a tag the pull policy would be Always, which an offline node changes.
+        let containers = json!([{"name": "main", "image": "example.com/app:1"}]);
         let spec = json!({"nodeName": node, "containers": containers, "volumes": volumes, "automountServiceAccountToken": false});
         self.remove(cluster, PODS, &name);
         if self.random.u8(..5) > 0 {
