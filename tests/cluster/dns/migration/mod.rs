@@ -162,7 +162,9 @@ fn filters_can_be_added_and_the_records_handed_back_with_no_gap() {
     spec["adopt"] = json!({"owners": ["old"]});
     let provider = provide(cluster, "public", spec);
     wait::until_eq("the old marker", || server.values("a-www.example.com", "TXT"), [""; 0]);
-    wait_for_bindings(cluster);
+    // The binding was Ready before its zone had a provider too. Only its status keeps the name when `sources` is added.
+    let held = || cluster.kubectl("get dnsbindings -o jsonpath={..heldNames}");
+    wait::until_eq("the held names", held, r#"["public/www.example.com"]"#);
     let (_, plan) = run_plan(cluster, &[]);
     assert!(plan.contains("unwanted lost.example.com") && !plan.contains("unwanted www"), "{plan}");
 
