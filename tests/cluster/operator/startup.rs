@@ -34,9 +34,10 @@ fn wait_until_readyz_says(operator: &Operator, remedy: &str) {
 fn the_operator_names_each_missing_prerequisite() {
     let mut cluster = Cluster::bare(&Options::default());
     let operator = Operator::launch(&cluster, &cluster.admin_kubeconfig, &["--log-format=json"]);
-    wait_until_readyz_says(&operator, "run `kubectl apply -f crds/`");
+    let no_crds = "Moorline's CRDs are not installed; run `moorline install`, or `kubectl apply -f crds/`";
+    wait_until_readyz_says(&operator, no_crds);
     wait::until("several attempts", || operator.metric("api_lists_total") >= 3.0);
-    assert_eq!(errors(&operator), ["Moorline's CRDs are not installed; run `kubectl apply -f crds/`"]);
+    assert_eq!(errors(&operator), [no_crds]);
     cluster.kubectl("apply -f crds/");
     wait_until_readyz_says(&operator, "the namespace moorline-system does not exist; create it");
     cluster.install();
