@@ -168,6 +168,11 @@ pub struct DnsProviderStatus {
     /// What was found when the provider's records were first listed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub first_read: Option<FirstRead>,
+    /// The zones in which an RFC 2136 provider may have records. A zone that was removed from the spec stays listed
+    /// until its records are deleted.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 128), inner(length(max = 254)))]
+    pub managed_zones: Vec<String>,
     /// The zones that the built-in server answers for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 64))]

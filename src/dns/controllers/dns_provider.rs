@@ -184,12 +184,14 @@ fn plan(model: &Model, tracker: &SyncTracker, object: &view::DnsProvider, observ
         annotations.set(meta, holders::HELD_BY, holders.annotation(&meta.uid, holders::PROVIDER_BYTES));
     }
 
+    let stored_zones = &object.status.managed_zones;
     let status = ready.map(|ready| DnsProviderStatus {
         observed_generation: Some(meta.generation),
         type_: object.spec.as_ref().ok().map(|spec| type_name(spec).into()),
         record_count: model.candidates.record_set_count(name) as u32,
         owner_id: status_owner_id,
         first_read,
+        managed_zones: state.map(|state| state.managed_zones(stored_zones, clock)).unwrap_or_default(),
         zones,
         conditions: conditions::build(&object.status.conditions, meta.generation, clock.now, [(READY, ready)]),
     });
@@ -283,7 +285,7 @@ mod tests {
     use super::*;
     use crate::dns::{
         records::ProviderError,
-        testing::{CLOCK, Entry, Leader, edited, external_provider, provider},
+        testing::{CLOCK, Entry, Leader, binding, edited, external_provider, pointing, provider},
     };
 
     fn plan_for(leader: &Leader, (_, object): &Entry<view::DnsProvider>) -> Option<Plan> {
@@ -313,6 +315,31 @@ mod tests {
     fn an_external_provider_records_its_owner_id() {
         let plan = plan_for(&Leader::new(), &external_provider("corp")).unwrap();
         assert_eq!(plan.annotations.0, [(OWNER_ID_ANNOTATION, Some("east".into()))].into());
+    }
+
+    #[test]
+    fn a_former_zone_stays_in_the_status_until_its_records_are_deleted() {
+        let mut leader = Leader::new();
+        leader.set_binding(binding("web", pointing(&["web.example.com"], "192.0.2.1")));
+        leader.send("corp", Ok(()));
+        let moved = edited(external_provider("corp"), |object| {
+            object.spec.as_mut().unwrap().zones = vec!["example.net".into()];
+            object.status.managed_zones = vec!["example.com".into()];
+        });
+        leader.set_provider(moved.clone());
+        leader.report_health("corp", Ok(String::new()));
+        let managed = |leader: &Leader| plan_for(leader, &moved).unwrap().status.unwrap().managed_zones;
+        assert_eq!(managed(&leader), ["example.net", "example.com"]);
+        leader.send("corp", Err(ProviderError::new(DnsReason::ProviderError, "No.")));
+        leader.tracker.report_verified(&"corp".into());
+        assert_eq!(managed(&leader), ["example.net", "example.com"]);
+        leader.tracker.end_round(
+            &leader.model,
+            &"corp".into(),
+            &[(Name::parse("web.example.com").unwrap(), Ok(()))],
+            true,
+        );
+        assert_eq!(managed(&leader), ["example.net"]);
     }
 
     #[test]

@@ -20,6 +20,7 @@ impl ProviderConfig {
         provider.uid = object.meta.uid.clone();
         provider.created = seniority::first_created(&object.meta);
         provider.deleting = object.meta.deleting;
+        provider.add_former_zones(object.status.managed_zones.iter().filter_map(|zone| Name::parse(zone).ok()));
         Ok(provider)
     }
 }
@@ -57,8 +58,7 @@ impl Providers {
             if **previous == provider {
                 return false;
             }
-            let earlier_zones = previous.zones.iter().chain(&previous.former_zones);
-            provider.former_zones = earlier_zones.filter(|zone| !provider.zones.contains(zone)).cloned().collect();
+            provider.add_former_zones(previous.zones.iter().chain(&previous.former_zones).cloned());
         }
         self.0.insert(provider.name.clone(), Arc::new(provider));
         true

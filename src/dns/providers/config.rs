@@ -77,6 +77,15 @@ impl ProviderConfig {
         })
     }
 
+    /// Skips the zones that the spec still has.
+    pub fn add_former_zones(&mut self, earlier_zones: impl Iterator<Item = Name>) {
+        for zone in earlier_zones {
+            if !self.zones.contains(&zone) && !self.former_zones.contains(&zone) {
+                self.former_zones.push(zone);
+            }
+        }
+    }
+
     /// Fails while the spec has a bad entry. The names in a misspelt zone would look unwanted and be deleted, so
     /// nothing is written to the provider until the spec is fixed.
     pub fn check_usable(&self) -> Result<(), ProviderError> {

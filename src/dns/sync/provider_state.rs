@@ -9,12 +9,15 @@ use tokio::sync::Notify;
 
 use super::backlog::{Backlog, Entry, Priority};
 use crate::dns::{
-    leftovers::Leftovers,
+    leftovers::{Clock, Leftovers},
     model::{Model, ProviderConfig, RecordKey},
     name::Name,
     providers::Secret,
     records::ProviderError,
 };
+
+/// The CRD's limit on `status.managedZones`.
+const MAX_MANAGED_ZONES: usize = 128;
 
 /// Whether a provider works. `Ok` holds a remark for its `Ready` message, which may be empty.
 pub type Health = Result<String, ProviderError>;
@@ -31,6 +34,8 @@ pub struct ProviderState {
     pub last_secrets: BTreeMap<String, Arc<Secret>>,
     /// A Secret does not exist and was never seen, so no record can be removed.
     pub lacks_secret: bool,
+    /// Every name has been read and compared with its desired records at least once.
+    pub(super) is_verified: bool,
     /// The provider is being deleted, and its publisher has nothing left to do.
     pub is_cleaned_up: bool,
     /// The names to send next.
@@ -53,6 +58,7 @@ impl ProviderState {
             leftovers,
             last_secrets: BTreeMap::new(),
             lacks_secret: false,
+            is_verified: false,
             is_cleaned_up: false,
             queued: Backlog::default(),
             in_flight: Vec::new(),
@@ -71,6 +77,22 @@ impl ProviderState {
         if previous.provider.uid == self.provider.uid {
             self.leftovers = previous.leftovers;
         }
+    }
+
+    /// The next value of `status.managedZones`, from which a restarted operator learns the former zones. Only RFC 2136
+    /// needs them. The other providers list all their records, whichever zones the spec names.
+    pub fn managed_zones(&self, stored: &[String], clock: Clock) -> Vec<String> {
+        let ProviderConfig { spec, zones, former_zones, .. } = &*self.provider;
+        if spec.rfc2136.is_none() {
+            return Vec::new();
+        }
+        let may_have_records = |zone: &&Name| {
+            let is_in_zone = |name: &Name| name.is_in(zone) && name.zone_among(zones).is_none();
+            !self.is_verified || self.leftovers.until(clock).is_some() || self.unsynced.keys().any(is_in_zone)
+        };
+        let is_stored = |zone: &&Name| stored.iter().any(|listed| **listed == ***zone);
+        let unfinished = former_zones.iter().filter(is_stored).filter(may_have_records);
+        zones.iter().chain(unfinished).take(MAX_MANAGED_ZONES).map(ToString::to_string).collect()
     }
 
     /// Queues a name to be compared with what the provider has.

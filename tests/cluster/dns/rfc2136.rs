@@ -6,7 +6,7 @@ use support::{
     dns,
     operator::Operator,
     ports, programs,
-    servers::nameserver::Nameserver,
+    servers::nameserver::{Nameserver, SECOND_ZONE},
     wait,
 };
 
@@ -206,6 +206,37 @@ fn ownership_is_respected_without_zone_transfers() {
     edit(&cluster, &provider, json!({"adopt": {"owners": ["legacy"]}}));
     ready(&cluster, &bind(&cluster, "old", pointing(&["old.example.com"], &["192.0.2.41"])), "True");
     assert_eq!(server.values("a-old.example.com", "TXT"), [""; 0]);
+}
+
+#[test]
+fn a_zone_that_left_while_the_operator_was_down_is_cleaned_up() {
+    for transfers in [true, false] {
+        let Some(Fixture { cluster, server, mut operator, provider }) = fixture(transfers) else { return };
+        let managed_zones = || cluster.get(&provider)["status"]["managedZones"].take();
+        // The server does not have the second zone, as when an administrator has deleted it there first.
+        edit(&cluster, &provider, json!({"zones": ["example.com", "gone.example"]}));
+        let web = bind(&cluster, "web", pointing(&["web.example.com"], &["192.0.2.1"]));
+        let forced = bind(&cluster, "forced", pointing(&["forced.example.com"], &["192.0.2.2"]));
+        let stuck = bind(&cluster, "stuck", pointing(&["stuck.gone.example"], &["192.0.2.3"]));
+        for (binding, expected) in [(&web, "True"), (&forced, "True"), (&stuck, "False/ProviderError")] {
+            ready(&cluster, binding, expected);
+        }
+        wait::until_eq("the managed zones", managed_zones, json!(["example.com", "gone.example"]));
+
+        operator.process.stop();
+        edit(&cluster, &provider, json!({"zones": [SECOND_ZONE]}));
+        cluster.patch(&forced, &json!({"metadata": {"finalizers": null}}));
+        remove(&cluster, &forced);
+        operator.relaunch();
+        wait::until_eq("the managed zones", managed_zones, json!([SECOND_ZONE]));
+        let left = ["web", "_moorline.web", "forced", "theirs"].map(|label| {
+            let name = format!("{label}.example.com");
+            server.values(&name, "A").len() + server.values(&name, "TXT").len()
+        });
+        // Only a transfer finds a name that no binding remembers.
+        assert_eq!(left, [0, 0, usize::from(!transfers), 1]);
+        remove(&cluster, &stuck);
+    }
 }
 
 #[test]

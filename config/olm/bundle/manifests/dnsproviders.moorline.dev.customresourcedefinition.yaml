@@ -796,6 +796,13 @@ spec:
                 required:
                 - time
                 type: object
+              managedZones:
+                description: The zones in which an RFC 2136 provider may have records. A zone that was removed from the spec stays listed until its records are deleted.
+                items:
+                  maxLength: 254
+                  type: string
+                maxItems: 128
+                type: array
               observedGeneration:
                 description: The generation of the spec that this status describes.
                 format: int64

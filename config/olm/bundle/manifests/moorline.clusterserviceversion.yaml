@@ -306,6 +306,9 @@ spec:
       - path: firstRead
         displayName: firstRead
         description: What was found when the provider's records were first listed.
+      - path: managedZones
+        displayName: managedZones
+        description: The zones in which an RFC 2136 provider may have records. A zone that was removed from the spec stays listed until its records are deleted.
       - path: observedGeneration
         displayName: observedGeneration
         description: The generation of the spec that this status describes.

@@ -26,6 +26,10 @@ impl Rfc2136 {
         let Some(zone) = self.zone_of(name).filter(|_| place.len() <= name::MAX_BYTES) else {
             return Ok(NameRecords::default());
         };
+        if self.is_out_of_reach(&zone).await? {
+            tracing::warn!(%name, %zone, "the server refuses a zone that has left the spec; any records stay there");
+            return Ok(NameRecords::default());
+        }
         let mut zone_data = ZoneData::new(slice::from_ref(&zone));
         self.look_up(&zone, &place, Type::Txt, &mut zone_data).await?;
         let seen = self.registry.held(name, &zone_data);

@@ -140,6 +140,34 @@ impl Rfc2136 {
     async fn check_zone(&mut self, zone: &Name) -> Result<(), Error> {
         self.exists(zone, zone, RecordType::SOA).await.map(drop)
     }
+
+    /// Whether the zone has left the spec, and the server no longer has it or lets us update it. Nothing can be
+    /// deleted there, so its names must not hold up their bindings.
+    async fn is_out_of_reach(&mut self, zone: &Name) -> Result<bool, Error> {
+        if self.zones.contains(zone) {
+            return Ok(false);
+        }
+        match self.check_zone(zone).await {
+            Err(Error::Rejected(error)) if error.reason == DnsReason::ZoneRefused => Ok(true),
+            checked => checked.map(|()| false),
+        }
+    }
+
+    /// Our names in a former zone. If it cannot be transferred, the bindings' statuses still give most of them.
+    async fn list_former_zone(&mut self, zone: &Name) -> Result<HashMap<Name, NameRecords>, Error> {
+        match self.is_out_of_reach(zone).await {
+            Ok(false) => {}
+            Err(down @ Error::Down(_)) => return Err(down),
+            Ok(true) | Err(Error::Rejected(_)) => return Ok(HashMap::new()),
+        }
+        let Ok(zone_data) = self.transfer(zone).await else {
+            self.client.disconnect();
+            return Ok(HashMap::new());
+        };
+        let mut held = self.registry.select([].iter(), &zone_data).held;
+        held.retain(|name, _| self.zone_of(name).as_ref() == Some(zone));
+        Ok(held)
+    }
 }
 
 /// BIND gives the same answer to a missing grant and to a name that fails its `check-names`.
@@ -201,6 +229,9 @@ impl Provider for Rfc2136 {
                     remarks.push(format!("Leftovers in {zone} are not found: {}", error.into_fault().message));
                 }
             }
+        }
+        for zone in self.former_zones.clone() {
+            held.extend(self.list_former_zone(&zone).await?);
         }
         Ok(Listing { held, remark: remarks.join(" "), adoptable })
     }

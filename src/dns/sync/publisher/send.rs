@@ -98,7 +98,11 @@ impl Publisher {
                 *failures = 0;
                 self.report_health(missing_secret.cloned().map_or(Ok(remark), Err));
             }
-            if self.provider.deleting && is_idle && is_synced && *resync.has_read_everything.lock() {
+            let is_verified = is_idle && *resync.has_read_everything.lock();
+            if is_verified {
+                self.with_tracker(|_, tracker| tracker.report_verified(&self.provider.name));
+            }
+            if self.provider.deleting && is_verified && is_synced {
                 // The records are gone, so a failure to clean up the rest does not block the deletion.
                 if self.writer.check().is_ok()
                     && let Err(error) = session.provider.retire().await

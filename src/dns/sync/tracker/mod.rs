@@ -336,6 +336,13 @@ impl SyncTracker {
         self.provider_queue.add(ObjectKey::global(provider.clone()));
     }
 
+    /// Records that every name has been read and compared, so that cleaned-up former zones may leave the status.
+    pub fn report_verified(&mut self, provider: &Arc<str>) {
+        if self.states.get_mut(provider).is_some_and(|state| !std::mem::replace(&mut state.is_verified, true)) {
+            self.queue_provider_status(provider);
+        }
+    }
+
     /// Lets the finalizer of a provider that is being deleted go.
     pub fn report_cleaned_up(&mut self, provider: &Arc<str>) {
         if let Some(state) = self.states.get_mut(provider) {

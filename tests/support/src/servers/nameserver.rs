@@ -19,6 +19,9 @@ use crate::{cluster::Cluster, dns, ports, process::Process, programs, wait};
 /// Of both keys: `moorline`, and `admin`, which stands for everyone else who writes to the zone.
 pub const SECRET: &str = "b25seSBmb3IgdGVzdHMsIG9uIGxvb3BiYWNrIG9ubHk=";
 
+/// BIND has this zone too, with only its SOA, NS and name server's address.
+pub const SECOND_ZONE: &str = "second.example";
+
 pub struct Nameserver {
     pub address: SocketAddr,
     pub process: Process,
@@ -31,10 +34,12 @@ impl Nameserver {
     pub fn bind(transfers: bool, records: &str) -> Self {
         let policy = "deny moorline name denied.example.com. ANY; grant moorline zonesub ANY; grant admin zonesub ANY;";
         let transfer = if transfers { "any" } else { "none" };
-        let zone = format!(
-            r#"zone "example.com" {{ type primary; file "zone"; update-policy {{ {policy} }}; allow-transfer {{ {transfer}; }}; }};"#
-        );
-        Self::named(ports::reserve(), &zone, records).loaded()
+        let zones = [("example.com", "zone"), (SECOND_ZONE, "second-zone")].map(|(zone, file)| {
+            format!(
+                r#"zone "{zone}" {{ type primary; file "{file}"; update-policy {{ {policy} }}; allow-transfer {{ {transfer}; }}; }};"#
+            )
+        });
+        Self::named(ports::reserve(), &zones.concat(), records).loaded()
     }
 
     /// Returns once it answers at all, since its first transfer may never succeed.
@@ -59,11 +64,15 @@ impl Nameserver {
     }
 
     pub fn knot() -> Self {
+        Self::knot_with("", 1)
+    }
+
+    pub fn knot_with(records: &str, udp_workers: usize) -> Self {
         let address = ports::reserve();
         let config = |folder: &Path| {
             let key = |name| format!("  - id: {name}\n    algorithm: hmac-sha256\n    secret: {SECRET}\n");
             format!(
-                "server:\n  rundir: {folder:?}\n  listen: 127.0.0.1@{}\n  udp-workers: 1\n  tcp-workers: 2\n\
+                "server:\n  rundir: {folder:?}\n  listen: 127.0.0.1@{}\n  udp-workers: {udp_workers}\n  tcp-workers: 2\n\
                  database:\n  storage: {folder:?}\nkey:\n{}{}\
                  acl:\n  - id: keys\n    key: [moorline, admin]\n    action: [update, transfer]\n\
                  zone:\n  - domain: example.com\n    storage: {folder:?}\n    file: zone\n    acl: keys\n",
@@ -72,7 +81,7 @@ impl Nameserver {
                 key("admin"),
             )
         };
-        Self::start("knotd", &["-c", "config"], address, config, "").loaded()
+        Self::start("knotd", &["-c", "config"], address, config, records).loaded()
     }
 
     /// With its SQLite back end. It listens on IPv4 only, and does not ask its makers for security notices.
@@ -119,8 +128,9 @@ impl Nameserver {
         records: &str,
     ) -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let zone = format!("$TTL 300\n@ SOA ns admin 1 60 60 600 5\n@ NS ns\nns A 127.0.0.1\n{records}\n");
-        fs::write(folder.path().join("zone"), zone).unwrap();
+        let apex = "$TTL 300\n@ SOA ns admin 1 60 60 600 5\n@ NS ns\nns A 127.0.0.1\n";
+        fs::write(folder.path().join("zone"), format!("{apex}{records}\n")).unwrap();
+        fs::write(folder.path().join("second-zone"), apex).unwrap();
         fs::write(folder.path().join("config"), config(folder.path())).unwrap();
         let mut command = programs::command(program);
         let config_path = folder.path().join("config");
