@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use support::{
-    cluster::{API, Cluster, NAMESPACE, text},
+    cluster::{API, Cluster, NAMESPACE, kubectl_with, text},
     dns,
     operator::Operator,
     wait,
@@ -144,4 +144,40 @@ fn an_ingress_publishes_its_hosts(cluster: &Cluster, operator: &Operator) {
     balance(cluster, &format!("{ingresses}/shop"), json!({"hostname": "lb.example.net"}));
     dns::wait_for(operator.dns, "a.shop.test", "CNAME", &["lb.example.net."]);
     dns::wait_for(operator.dns, "extra.test", "CNAME", &["lb.example.net."]);
+}
+
+#[test]
+fn a_generated_binding_stays_while_its_successor_is_refused() {
+    let cluster = Cluster::start();
+    let mut operator = Operator::start(&cluster, &[ONLY_DNS, "--dns-zone=test", "--dns-annotations=external-dns"]);
+    cluster.add_namespace("default");
+    cluster.add_node("n1", "192.0.2.1", &json!({}));
+    let service = add_web(&cluster);
+    let orphan = child_of(&cluster, &service);
+    ready(&cluster, &orphan, "True");
+
+    // No controller keeps a quota's status here, and the API server enforces what the status says.
+    let (quota, limit) = ("/api/v1/namespaces/default/resourcequotas", json!({"count/dnsbindings.moorline.dev": "1"}));
+    cluster.create(quota, &json!({"metadata": {"name": "full"}, "spec": {"hard": limit}}));
+    cluster.patch(&format!("{quota}/full/status"), &json!({"status": {"hard": limit, "used": limit}}));
+    let probe = "{apiVersion: moorline.dev/v1alpha1, kind: DnsBinding, metadata: {name: probe, namespace: default}, \
+                 spec: {names: [probe.test], source: {targets: [192.0.2.9]}}}";
+    wait::until("the quota", || {
+        let result = kubectl_with(&cluster.admin_kubeconfig, &["create", "--dry-run=server", "-f", "-"], probe);
+        result.is_err_and(|error| error.contains("exceeded quota"))
+    });
+
+    // The operator is stopped meanwhile, so that it sees a new Service and never a missing one.
+    operator.process.stop();
+    cluster.delete(&service);
+    add_web(&cluster);
+    operator.relaunch();
+    let errors = r#"reconciles_total{loop="dnsannotations",result="permanent""#;
+    wait::until("two refused attempts", || operator.metric(errors) >= 2.0);
+    assert_eq!(cluster.get(&orphan)["metadata"]["deletionTimestamp"], Value::Null);
+    assert_eq!(dns::values(operator.dns, "web.test", "A"), ["192.0.2.1"]);
+
+    cluster.delete(&format!("{quota}/full"));
+    ready(&cluster, &child_of(&cluster, &service), "True");
+    wait::until_eq("the old binding", || cluster.get(&orphan), Value::Null);
 }

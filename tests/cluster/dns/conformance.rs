@@ -348,6 +348,33 @@ fn a_dns_endpoint_is_owned_by_its_binding_until_it_is_retained() {
 }
 
 #[test]
+fn kept_dns_endpoints_are_spared_by_a_new_provider() {
+    let cluster = Cluster::start();
+    install_crd(&cluster, DNS_ENDPOINT_CRD);
+    let _operator = Operator::start(&cluster, &[ONLY_DNS]);
+    let provider = provide(&cluster, "out", dns_endpoint_spec());
+    let binding = bind(&cluster, "web", pointing(&["web.example.com"], &["192.0.2.1"]));
+    ready(&cluster, &binding, "True/Delegated");
+    edit(&cluster, &provider, json!({"deletionPolicy": "Retain"}));
+    remove(&cluster, &provider);
+    remove(&cluster, &binding);
+    let kept = cluster.list(DNS_ENDPOINTS).remove(0);
+
+    // The provider's watch reports the kept object too, as an edit and not as part of a listing.
+    provide(&cluster, "out", dns_endpoint_spec());
+    wait::until_eq(
+        "the spared names",
+        || cluster.get(&provider)["status"]["firstRead"]["spared"].take(),
+        json!(["web.example.com"]),
+    );
+    let path = format!("{DNS_ENDPOINTS}/{}", text(&kept["metadata"]["name"]));
+    cluster.patch(&path, &json!({"spec": {"endpoints": []}}));
+    ready(&cluster, &bind(&cluster, "later", pointing(&["later.example.com"], &["192.0.2.2"])), "True/Delegated");
+    cluster.settled_writes();
+    assert_eq!(cluster.get(&path)["metadata"]["uid"], kept["metadata"]["uid"]);
+}
+
+#[test]
 fn dns_endpoints_conform() {
     let (cluster, spec) = (Cluster::start(), dns_endpoint_spec());
     install_crd(&cluster, DNS_ENDPOINT_CRD);

@@ -211,6 +211,28 @@ fn the_annotations_of_consul_k8s_apply_or_get_a_warning() {
 }
 
 #[test]
+fn a_second_provider_on_the_same_node_cannot_take_a_service() {
+    if !programs::needs(&["consul"]) {
+        return;
+    }
+    let (cluster, consul) = (&Cluster::start(), Consul::start());
+    let _operator = Operator::start(cluster, &[ONLY_DNS]);
+    let spec = consul.spec(cluster);
+    let bind_through = |provider: &str, address| {
+        ready(cluster, &provide(cluster, provider, spec.clone()), "True");
+        let spec = json!({"names": ["web.service.consul"], "provider": provider, "source": {"targets": [address]}});
+        bind(cluster, provider, spec)
+    };
+    let addresses = || consul.instances().iter().map(|found| found["Address"].clone()).collect::<Vec<_>>();
+    let first = bind_through("first", "192.0.2.1");
+    ready(cluster, &first, "True");
+    let second = bind_through("second", "192.0.2.2");
+    ready_saying(cluster, &second, "False/Conflict", "DnsProvider first");
+    remove(cluster, &second);
+    assert_eq!(addresses(), ["192.0.2.1"]);
+}
+
+#[test]
 fn what_a_token_cannot_see_does_not_count_as_gone() {
     if !programs::needs(&["consul"]) {
         return;

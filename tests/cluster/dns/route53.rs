@@ -1,5 +1,7 @@
 //! Route 53's paging, limits, throttling and spelling, on moto.
 
+use std::fs;
+
 use serde_json::json;
 use support::{
     cluster::Cluster,
@@ -30,7 +32,8 @@ fn route53_is_used_within_its_documented_limits() {
     operator.process.stop();
     moto.front.lock().unwrap().requests.clear();
     edit(&cluster, &provider, json!({"route53": {"credentialsSecretRef": null}}));
-    let _operator = operator_with_credentials_in_its_environment(&cluster, &operator);
+    let variables = [("AWS_ACCESS_KEY_ID", KEY_ID), ("AWS_SECRET_ACCESS_KEY", "none")];
+    let _operator = operator_with_environment(&cluster, &operator, &variables);
     ready(&cluster, &provider, "True");
     // A slow first read makes the provider Ready before the read is over.
     wait::until("a second page", || moto.front.lock().unwrap().requests.iter().any(|line| line.contains("&type=")));
@@ -40,10 +43,10 @@ fn route53_is_used_within_its_documented_limits() {
     assert_eq!(front.violations, [""; 0]);
 }
 
-/// The environment is the first source in the credential chain, so no other source is tried.
-fn operator_with_credentials_in_its_environment(cluster: &Cluster, stopped: &Operator) -> Process {
+/// Starts an operator on the ports of `stopped`. Its credential chain has no source but what `variables` give it.
+fn operator_with_environment(cluster: &Cluster, stopped: &Operator, variables: &[(&str, &str)]) -> Process {
     let mut command = programs::moorline();
-    command.env_clear().envs([("AWS_ACCESS_KEY_ID", KEY_ID), ("AWS_SECRET_ACCESS_KEY", "none")]);
+    command.env_clear().envs(variables.iter().copied());
     command.env("AWS_EC2_METADATA_DISABLED", "true").env("HOME", cluster.plane.folder());
     command.args(["operator", ONLY_DNS, "--kubeconfig"]).arg(cluster.account_kubeconfig("moorline-operator"));
     command.args([format!("--metrics-listen={}", stopped.metrics), format!("--dns-listen={}", stopped.dns)]);
@@ -179,4 +182,37 @@ fn a_refusal_of_every_name_costs_few_requests() {
     assert!(requests < names.len(), "{requests} requests");
     moto.front.lock().unwrap().is_read_only = false;
     ready(cluster, &path, "True");
+}
+
+#[test]
+fn valid_credentials_outlast_a_failure_of_their_source() {
+    if !programs::needs(&["moto_server"]) {
+        return;
+    }
+    let (cluster, moto) = (&Cluster::start(), Moto::start());
+    let mut stopped = Operator::start(cluster, &[ONLY_DNS]);
+    stopped.process.stop();
+    let [config, source] = ["aws-config", "aws-credentials"].map(|file| cluster.plane.folder().join(file));
+    fs::write(&config, format!("[default]\ncredential_process = /bin/cat {}\n", source.display())).unwrap();
+    let credentials =
+        json!({"Version": 1, "AccessKeyId": KEY_ID, "SecretAccessKey": "none", "Expiration": "2999-01-01T00:00:00Z"});
+    fs::write(&source, credentials.to_string()).unwrap();
+    let variables = [("AWS_CONFIG_FILE", config.to_str().unwrap()), ("PATH", "/usr/bin:/bin")];
+    let _operator = operator_with_environment(cluster, &stopped, &variables);
+    let mut spec = moto.spec(cluster);
+    json_patch::merge(&mut spec, &json!({"route53": {"credentialsSecretRef": null}}));
+    let provider = provide(cluster, "aws", spec);
+    ready(cluster, &provider, "True");
+
+    fs::remove_file(&source).unwrap();
+    let binding = bind(cluster, "web", pointing(&["web.example.com"], &["192.0.2.1"]));
+    ready(cluster, &binding, "True");
+
+    // Credentials that AWS has refused are not used again, so the source's failure now shows.
+    moto.front.lock().unwrap().refusals.push_back((403, "ExpiredToken", "The security token is expired."));
+    edit(cluster, &binding, json!({"source": {"targets": ["192.0.2.2"]}}));
+    ready_saying(cluster, &provider, "False/Unauthorized", "gave no AWS credentials");
+    fs::write(&source, credentials.to_string()).unwrap();
+    ready(cluster, &binding, "True");
+    assert_eq!(moto.values("web.example.com", "A"), ["192.0.2.2"]);
 }

@@ -186,3 +186,21 @@ fn the_local_api_outlasts_an_expired_credential() {
     wait::until_eq("the API server's own answer", || local.code(&lease), 404);
     wait::until_eq("the answer to the replaced credential", || old_client.code(SERVICES), 401);
 }
+
+#[test]
+fn a_kubeconfig_that_leads_to_the_local_api_itself_is_not_used() {
+    let Site { mut edge, cluster, operator: _operator, local } = Site::start();
+    let own = edge.command.get_args().skip_while(|argument| *argument != "--kubeconfig").nth(1).unwrap().to_owned();
+    // This happens when the kubelet is switched by overwriting the file that the daemon reads too.
+    fs::copy(edge.kubelet_kubeconfig(), &own).unwrap();
+    // An unknown credential makes the daemon read its kubeconfig again.
+    assert_eq!(Client::trusting(&cluster.admin_kubeconfig, &edge).code(SERVICES), 401);
+    edge.process.wait_for_log("points at the local API itself");
+    let lease = format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{NODE}");
+    assert_eq!(local.code(&lease), 404, "the API server's own answer");
+
+    edge.process.stop();
+    let output = edge.command.stderr(std::process::Stdio::piped()).output().unwrap();
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(!output.status.success() && said.contains("points at the local API itself"), "{said}");
+}

@@ -2,12 +2,13 @@
 
 use serde_json::json;
 use support::{
+    api_proxy::ApiProxy,
     cluster::{API, Cluster},
     operator::Operator,
-    wait,
+    programs, wait,
 };
 
-use super::{AGENTS, CONFIG, POLICY, WITH_AGENTS, moorline};
+use super::{AGENTS, CONFIG, POLICY, WITH_AGENTS, moorline, outcome};
 
 /// The names of Moorline's resources and of everything that the operator has created.
 fn footprint(cluster: &Cluster) -> Vec<String> {
@@ -102,4 +103,18 @@ fn without_an_operator_uninstall_needs_force() {
     cluster.kubectl("delete -k config/default --wait=false");
     wait::until_eq("the CRDs", || cluster.kubectl("get crds -o name"), "");
     assert_eq!(moorline(&cluster, "uninstall").0, 0);
+}
+
+#[test]
+fn uninstall_names_an_object_that_keeps_coming_back() {
+    let cluster = Cluster::start();
+    cluster.add_namespace("default");
+    cluster.kubectl("apply -f examples/dns-nodes.yaml");
+    // The object is there again after each deletion, as under a GitOps tool that is quicker than the next check.
+    let proxy = ApiProxy::start_as(&cluster, &cluster.admin_kubeconfig);
+    proxy.fail(|request| request.starts_with("DELETE").then_some(200));
+    let mut command = programs::moorline();
+    command.args(["uninstall", "--yes", "--timeout=1s", "--kubeconfig"]).arg(&proxy.kubeconfig);
+    let (code, said) = outcome(&command.output().unwrap());
+    assert!(code == 1 && said.contains("DnsBinding default/each-shop is recreated as soon as it is deleted"), "{said}");
 }

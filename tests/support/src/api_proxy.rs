@@ -2,7 +2,8 @@
 
 use std::{
     convert::Infallible,
-    path::PathBuf,
+    net::SocketAddr,
+    path::{Path, PathBuf},
     sync::{Arc, Mutex},
 };
 
@@ -45,16 +46,22 @@ struct Shared {
 }
 
 pub struct ApiProxy {
-    /// Points at the proxy, which forwards requests as the operator's service account.
+    pub address: SocketAddr,
+    /// Points at the proxy.
     pub kubeconfig: PathBuf,
     shared: Arc<Shared>,
     _task: AbortOnDropHandle<()>,
 }
 
 impl ApiProxy {
+    /// Forwards requests as the operator's service account.
     pub fn start(cluster: &Cluster) -> Self {
-        let address = ports::reserve();
-        let upstream = client_for(&cluster.account_kubeconfig("moorline-operator"));
+        Self::start_as(cluster, &cluster.account_kubeconfig("moorline-operator"))
+    }
+
+    /// Forwards requests as the user of `kubeconfig`.
+    pub fn start_as(cluster: &Cluster, kubeconfig: &Path) -> Self {
+        let (address, upstream) = (ports::reserve(), client_for(kubeconfig));
         let shared = Arc::new(Shared { upstream, fault: Mutex::new(Box::new(|_| None)), watches: Default::default() });
         let (listener, serving) = (TOKIO.block_on(TcpListener::bind(address)).unwrap(), shared.clone());
         let task = TOKIO.spawn(async move {
@@ -67,7 +74,7 @@ impl ApiProxy {
             }
         });
         let kubeconfig = cluster.plane.kubeconfig(&format!("http://{address}"), Login::Token("unused"));
-        Self { kubeconfig, shared, _task: AbortOnDropHandle::new(task) }
+        Self { address, kubeconfig, shared, _task: AbortOnDropHandle::new(task) }
     }
 
     pub fn fail(&self, fault: impl FnMut(&str) -> Option<u16> + Send + 'static) {

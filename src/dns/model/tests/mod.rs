@@ -209,6 +209,47 @@ fn a_shared_name_is_suspended_only_if_all_its_bindings_are() {
 }
 
 #[test]
+fn a_suspended_binding_keeps_its_records_at_a_recreated_provider() {
+    let corp = || provider("corp", json!({"zones": ["example.com"], "builtin": {}}));
+    let with_provider = |entry| Inputs { providers: [entry].into(), ..Inputs::default() };
+    let record = json!({"provider": "corp", "name": "x.example.com", "type": "A", "ttl": 30, "count": 1, "values": ["192.0.2.1"]});
+    let suspended = edited(
+        binding("a", json!({"names": ["x.example.com"], "source": {"targets": ["192.0.2.2"]}, "suspend": true})),
+        |object| {
+            object.status.observed_generation = Some(object.meta.generation);
+            object.status.records = vec![serde_json::from_value(record).unwrap()];
+        },
+    );
+    let mut model = model(Inputs { providers: [corp()].into(), ..with_bindings([suspended]) });
+    assert_eq!(records(&model), ["corp x.example.com 192.0.2.1"]);
+    model.apply(with_provider((corp().0, None)));
+    assert_eq!(records(&model), [""; 0]);
+    model.apply(with_provider(edited(corp(), |object| object.meta.uid = "second".into())));
+    assert_eq!(records(&model), ["corp x.example.com 192.0.2.1"]);
+}
+
+#[test]
+fn the_name_of_each_consul_port_must_be_allowed() {
+    let ports =
+        json!([{"name": "http", "port": 80, "nodePort": 30080}, {"name": "admin", "port": 81, "nodePort": 30081}]);
+    let with_allowed = |labels: &[&str]| {
+        let allowed: Vec<_> = labels.iter().map(|label| format!("{label}.service.consul")).collect();
+        let spec = json!({"zones": ["service.consul"], "allowedNames": allowed, "consul": {"address": "192.0.2.85"}});
+        let service = view(&json!({"spec": {"type": "NodePort", "ports": ports}}));
+        let web = json!({"names": ["web.service.consul"], "source": {"service": {"name": "web"}}});
+        let model = model(Inputs {
+            providers: [provider("consul", spec)].into(),
+            services: [(ObjectKey::new("shop", "web"), Some(service))].into(),
+            nodes: [node(1, true, "a")].into(),
+            ..with_bindings([binding("web", web)])
+        });
+        (records(&model).len(), reasons(&model))
+    };
+    assert_eq!(with_allowed(&["web", "web-http"]), (0, vec![DnsReason::NotAllowed]));
+    assert_eq!(with_allowed(&["web", "web-http", "web-admin"]), (2, vec![]));
+}
+
+#[test]
 fn a_provider_with_a_typo_keeps_its_other_zones() {
     let providers = [provider("p", json!({"zones": ["a..b", "example.com"], "builtin": {"notify": ["x:y"]}}))].into();
     let spec = json!({"names": ["x.example.com"], "source": {"targets": ["192.0.2.1"]}});

@@ -168,4 +168,27 @@ mod tests {
         answer.set_signature(context.sign(&answer.to_vec().unwrap()).unwrap());
         assert_eq!(reason(&answer), DnsReason::ClockSkew);
     }
+
+    #[tokio::test]
+    async fn what_follows_a_bad_answer_is_not_taken_for_the_next_one() {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let server = ServerAddress::parse(&listener.local_addr().unwrap().to_string()).unwrap();
+        let mut client = Client::new(Config { server, signer: None });
+        let answer = |code| Message::error_msg(1, OpCode::Update, code).to_vec().unwrap();
+        let connections = [vec![b"junk".to_vec(), answer(ResponseCode::NoError)], vec![answer(ResponseCode::NXRRSet)]];
+        let _server = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(async move {
+            let mut open = Vec::new();
+            for messages in connections {
+                let (mut stream, _) = listener.accept().await.unwrap();
+                read_message(&mut stream, usize::MAX).await.unwrap();
+                for message in messages {
+                    write_message(&mut stream, &message).await.unwrap();
+                }
+                open.push(stream);
+            }
+        }));
+        let error = client.exchange(Message::query()).await.err().unwrap().into_fault();
+        assert!(error.message.contains("cannot be read"), "{error:?}");
+        assert_eq!(client.exchange(Message::query()).await.ok().unwrap().code, ResponseCode::NXRRSet);
+    }
 }
