@@ -7,7 +7,8 @@ set -euo pipefail
 # The image runs as another user than the one that owns its files.
 umask 022
 arch=$1
-base=$cache/image-base-$debian_release-$arch
+# One folder down, because the tests run whatever they find in .cache/*/bin.
+base=$cache/image/base-$debian_release-$arch
 printf '%s\n' "$base"
 # The files are fetched again after a day, so that a new image has Debian's security updates. OFFLINE prevents that.
 [ -e "$base.done" ] && [ -n "${OFFLINE:-}$(find "$base.done" -mtime -1)" ] && exit 0
