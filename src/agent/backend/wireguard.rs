@@ -11,7 +11,7 @@ use crate::{
         error::HostError,
         family::Family,
         netlink::{
-            Netlink,
+            Netlink, entries,
             entry::Entry,
             link::{self, ALIAS},
             snapshot::{Link, Snapshot},
@@ -85,8 +85,14 @@ impl Backend for Wireguard {
         let link_differs = link::repair(netlink, link, mtu, None).map_err(failed)?;
         let addresses_differ =
             link::ensure_addresses(netlink, snapshot, link.index, &self.addresses).map_err(failed)?;
+        // The pod bridge exists only once a pod has started. Until then, a decrypted packet for this node's subnet
+        // would leave again by the default route, in clear.
+        let lacks_route = !snapshot.connected.contains(&(datapath.subnet, link.index));
+        if lacks_route {
+            entries::add_route_of_last_resort(netlink, datapath.subnet, link.index).map_err(failed)?;
+        }
         datapath.tunnel = Some(Tunnel { index: link.index, mac: None });
-        Ok(link_differs || addresses_differ)
+        Ok(link_differs || addresses_differ || lacks_route)
     }
 
     fn has_direct_routes(&self) -> bool {

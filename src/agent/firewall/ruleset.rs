@@ -161,6 +161,8 @@ impl ClearTextGuards {
         leaves.extend(neighbours.map(|neighbours| is_not(destination(family), neighbours.reference())));
         leaves.extend(drop_outside(MetaKey::Oifname));
         self.out.push([vec![is(source(family), range(subnet))], leaves.clone()].concat());
+        // An ICMP error comes from the machine's own address, and quotes the start of the packet that caused it.
+        self.out.push([vec![is_icmp_error(family)], leaves.clone()].concat());
         self.forward.push(leaves);
         // A neighbour may start to send in clear a moment before this node has its route.
         if neighbours.is_none() {
@@ -271,6 +273,16 @@ fn is_not(left: Expression<'static>, right: Expression<'static>) -> Statement<'s
 fn has_kube_proxy_mark() -> Statement<'static> {
     let bit = BinaryOperation::AND(meta(MetaKey::Mark), Expression::Number(KUBE_PROXY_MARK));
     is_not(Expression::BinaryOperation(Box::new(bit)), Expression::Number(0))
+}
+
+fn is_icmp_error(family: Family) -> Statement<'static> {
+    let field = PayloadField { protocol: family.pick("icmp", "icmpv6").into(), field: "type".into() };
+    // Unreachable, redirect or too big, time exceeded, and parameter problem.
+    let types = family.pick([3, 5, 11, 12], [1, 2, 3, 4]).map(|type_| SetItem::Element(Expression::Number(type_)));
+    is(
+        Expression::Named(NamedExpression::Payload(Payload::PayloadField(field))),
+        Expression::Named(NamedExpression::Set(types.into())),
+    )
 }
 
 fn masquerade() -> Statement<'static> {

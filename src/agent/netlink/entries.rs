@@ -15,10 +15,13 @@ use rustix::io::Errno;
 
 use super::{
     Netlink, address_family,
-    entry::{Entry, Step},
+    entry::{Entry, PROTOCOL, Step},
     socket::MAX_BATCH,
 };
 use crate::agent::{error::HostError, family::Family};
+
+/// Worse than the metric of any route that the kernel or a CNI plugin adds.
+const LAST_RESORT_METRIC: u32 = 1 << 20;
 
 /// A route in the main table that applies to every packet.
 pub struct Route {
@@ -159,6 +162,24 @@ pub fn apply(netlink: &mut Netlink, steps: impl IntoIterator<Item = Step>) -> Re
     result
 }
 
+/// Routes `subnet` into `link`, for as long as there is no better route to that subnet. The route goes away with the link.
+pub fn add_route_of_last_resort(netlink: &mut Netlink, subnet: IpNet, link: u32) -> io::Result<()> {
+    let mut message = route_message(subnet, link, PROTOCOL);
+    message.header.kind = RouteType::Unicast;
+    message.attributes.push(RouteAttribute::Priority(LAST_RESORT_METRIC));
+    netlink.request(Message::NewRoute(message), NLM_F_CREATE | NLM_F_REPLACE)
+}
+
+fn route_message(subnet: IpNet, link: u32, protocol: u8) -> RouteMessage {
+    let mut message = RouteMessage::default();
+    let header = &mut message.header;
+    header.address_family = address_family(Family::of(subnet.addr()));
+    header.destination_prefix_length = subnet.prefix_len();
+    (header.table, header.protocol) = (RouteHeader::RT_TABLE_MAIN, protocol.into());
+    message.attributes = vec![RouteAttribute::Destination(subnet.addr().into()), RouteAttribute::Oif(link)];
+    message
+}
+
 fn request(step: Step) -> (Message, u16) {
     let is_put = matches!(step, Step::Put(_));
     let neighbour = |family, flags, link, address: IpAddr, mac: [u8; 6]| {
@@ -175,13 +196,8 @@ fn request(step: Step) -> (Message, u16) {
         }
         Entry::Fdb { link, mac, remote } => neighbour(AddressFamily::Bridge, NeighbourFlags::Own, link, remote, mac),
         Entry::Route { subnet, link, gateway, onlink, protocol } => {
-            let mut message = RouteMessage::default();
-            let header = &mut message.header;
-            header.address_family = address_family(Family::of(subnet.addr()));
-            header.destination_prefix_length = subnet.prefix_len();
-            (header.table, header.protocol) = (RouteHeader::RT_TABLE_MAIN, protocol.into());
-            header.flags.set(RouteFlags::Onlink, onlink);
-            message.attributes = vec![RouteAttribute::Destination(subnet.addr().into()), RouteAttribute::Oif(link)];
+            let mut message = route_message(subnet, link, protocol);
+            message.header.flags.set(RouteFlags::Onlink, onlink);
             message.attributes.extend(gateway.map(|gateway| RouteAttribute::Gateway(gateway.into())));
             if is_put {
                 message.header.kind = RouteType::Unicast;

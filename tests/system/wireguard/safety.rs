@@ -7,7 +7,7 @@ use support::{cluster::API, wait};
 
 use super::{DEVICE, Node, announced_key, run};
 use crate::{
-    lab::SECRET,
+    lab::{IPV4, IPV6, SECRET},
     network::{
         pod::Connection,
         site::{dual_stack, ipv4, route_device},
@@ -49,6 +49,47 @@ fn nothing_leaves_while_an_agent_is_down_or_a_peer_has_no_key() {
         a.agent.relaunch();
         a.agent.wait_until_ready();
         assert!(!b.pod.gets_through_to(&a.pod) && !a.pod.gets_through_to(&b.pod));
+    });
+}
+
+#[test]
+fn a_node_without_pods_does_not_pass_decrypted_packets_on() {
+    run(|site| {
+        let (a, empty) = (Node::public(site, "a", &dual_stack(1)), site.node("empty", &dual_stack(2)));
+        for (own, target) in [("0.0.0.0:0", "10.244.2.9:9"), ("[::]:0", "[fd00:244:0:2::9]:9")] {
+            let socket = a.pod.enter(|| UdpSocket::bind(own)).unwrap();
+            let dropped = || empty.metric(r#"agent_dropped_packets_total{reason="no_key"}"#);
+            let before = dropped();
+            wait::until("the drop", || socket.send_to(SECRET, target).is_ok() && dropped() > before);
+        }
+        a.pod.assert_reaches(&site.pod(&empty));
+    });
+}
+
+#[test]
+fn an_icmp_error_does_not_quote_a_pods_packet_in_clear() {
+    run(|site| {
+        let [a, b] = [("a", 1), ("b", 2)].map(|(name, number)| Node::public(site, name, &dual_stack(number)));
+        a.assert_talks_with(&b);
+        // The error about a packet for a dead pod comes seconds later, when the route to its sender may be gone. A
+        // running agent would repair that route, so a rule sends the errors the same way.
+        let families = [("-4", "icmp", IPV4.to_string()), ("-6", "ipv6-icmp", IPV6.to_string())];
+        for ((version, protocol, gateway), range) in families.into_iter().zip(dual_stack(1)) {
+            b.agent.machine.run(&format!("ip {version} route add default via {gateway} table 9"));
+            b.agent.machine.run(&format!("ip {version} rule add to {range} ipproto {protocol} table 9"));
+        }
+        b.agent.machine.run(
+            "nft add table inet t; add chain inet t c { type filter hook output priority 0; }; \
+             add rule inet t c icmp type destination-unreachable counter; \
+             add rule inet t c icmpv6 type destination-unreachable counter",
+        );
+        let sockets = ["0.0.0.0:0", "[::]:0"].map(|own| a.pod.enter(|| UdpSocket::bind(own)).unwrap());
+        wait::until("an error in each family", || {
+            for (socket, dead_pod) in sockets.iter().zip(["10.244.2.200:9", "[fd00:244:0:2::200]:9"]) {
+                let _ = socket.send_to(SECRET, dead_pod);
+            }
+            !b.agent.machine.run("nft list table inet t").contains("packets 0 ")
+        });
     });
 }
 
