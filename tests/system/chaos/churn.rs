@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
+use base64::{Engine, prelude::BASE64_STANDARD};
 use fastrand::Rng;
 use serde_json::{Value, json};
 use support::cluster::Cluster;
 
-use super::stage::{BIND_ZONE, BUILT_IN_ZONE, CONSUL_ZONE, EDGE_LABEL, EDGES, MACHINES, Stage};
+use super::scenario::Backend;
+use super::stage::{BUILT_IN_ZONE, CONSUL_ZONE, EDGE_LABEL, EDGES, EXTERNAL_ZONE, MACHINES, Stage};
 
 pub const NODES: &str = "/api/v1/nodes";
 pub const PODS: &str = "/api/v1/namespaces/default/pods";
@@ -55,7 +57,7 @@ impl Churn {
         let cluster = &stage.cluster;
         match self.random.u8(..100) {
             0 => self.replace_machines_node(stage),
-            1..15 => self.phantom(cluster),
+            1..15 => self.phantom(stage),
             15..27 => self.node_state(cluster),
             27..42 => self.pod(cluster),
             42..57 => self.pods_object(cluster),
@@ -120,15 +122,31 @@ impl Churn {
         self.register(stage, number);
     }
 
-    fn phantom(&mut self, cluster: &Cluster) {
+    /// Leaves only the Nodes that have a machine, and makes them Ready.
+    pub fn leave_only_healthy_nodes(&mut self, stage: &Stage) {
+        MACHINES.into_iter().for_each(|name| stage.cluster.report_node(name, "True"));
+        (0..PHANTOM_NODES).for_each(|number| self.remove(&stage.cluster, NODES, &format!("phantom-{number}")));
+    }
+
+    fn phantom(&mut self, Stage { cluster, scenario, .. }: &Stage) {
         let (number, variant) = (self.random.u8(..PHANTOM_NODES), self.random.u8(..10));
         let (name, address) = (format!("phantom-{number}"), format!("192.0.2.1{number}{variant}"));
-        let annotations = json!({
+        let data = match scenario.backend {
+            Backend::Vxlan => json!({"VNI": 1, "VtepMAC": format!("02:aa:00:00:0{number}:0{variant}")}),
+            Backend::HostGw => Value::Null,
+            Backend::Wireguard => {
+                json!({"PublicKey": BASE64_STANDARD.encode([10 * number + variant + 1; 32]), "Port": 51820})
+            }
+        };
+        let mut annotations = json!({
             format!("{FLANNEL}/kube-subnet-manager"): "true",
-            format!("{FLANNEL}/backend-type"): "vxlan",
-            format!("{FLANNEL}/backend-data"): format!(r#"{{"VNI":1,"VtepMAC":"02:aa:00:00:0{number}:0{variant}"}}"#),
-            format!("{FLANNEL}/public-ip"): address,
+            format!("{FLANNEL}/backend-type"): scenario.backend.name(),
         });
+        for family in scenario.families {
+            let [address_key, data_key] = family.annotations().map(|key| format!("{FLANNEL}/{key}"));
+            annotations[address_key] = family.pick(address.clone(), format!("2001:db8::1{number}{variant}")).into();
+            annotations[data_key] = data.to_string().into();
+        }
         let status = json!({"status": status_at(&address)});
         self.send(cluster, "PATCH", &format!("{NODES}/{name}/status"), &status);
         let node = json!({"metadata": {"annotations": annotations}, "status": status["status"]});
@@ -212,7 +230,7 @@ impl Churn {
             4 => (source["nodes"], label) = (json!({"selector": site}), format!("{name}-{{node}}")),
             _ => source["service"] = json!({"name": self.numbered("service-", 6)}),
         }
-        let names = [BUILT_IN_ZONE, BIND_ZONE, CONSUL_ZONE].map(|zone| format!("{label}.{zone}"));
+        let names = [BUILT_IN_ZONE, EXTERNAL_ZONE, CONSUL_ZONE].map(|zone| format!("{label}.{zone}"));
         let spec = json!({"names": names, "source": source});
         let binding = json!({"apiVersion": "moorline.dev/v1alpha1", "kind": "DnsBinding", "spec": spec});
         match prefix {

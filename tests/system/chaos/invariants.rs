@@ -21,7 +21,7 @@ use super::{
     churn::{KEPT, NODES, secret_prefix},
     model::{self, name},
     observed,
-    stage::{BIND_ZONE, BUILT_IN_ZONE, Stage},
+    stage::{BUILT_IN_ZONE, Stage},
 };
 
 const PAUSE: Duration = Duration::from_millis(200);
@@ -48,12 +48,12 @@ impl Invariants {
             let check = move || Some(kept.vanished(&observed::zone(server, BUILT_IN_ZONE).ok()?));
             invariants.add(format!("operator {number}'s DNS"), check);
         }
-        let (server, mut kept) = (stage.bind.address, Kept::default());
-        invariants.add("BIND".into(), move || {
-            let (zone, before) = (observed::zone(server, BIND_ZONE).ok()?, model::foreign_records());
+        let (read, mut kept) = (stage.zone_host.reader(), stage.zone_host.has_atomic_changes().then(Kept::default));
+        invariants.add(format!("{:?}", stage.scenario.zone_host), move || {
+            let (zone, before) = (read().ok()?, model::foreign_records());
             let now: Facts = zone.iter().filter(|record| record.contains("stranger-")).cloned().collect();
             let changed = now.symmetric_difference(&before).map(|record| format!("a foreign record changed: {record}"));
-            Some(changed.chain(kept.vanished(&zone)).collect())
+            Some(changed.chain(kept.iter_mut().flat_map(|kept| kept.vanished(&zone))).collect())
         });
         let (server, mut kept) = (stage.consul.http, Kept::default());
         invariants.add("Consul".into(), move || {

@@ -5,12 +5,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
-use support::cluster::{Cluster, condition, items, text};
+use support::cluster::{condition, items, text};
 
 use super::{
     Facts,
     churn::{BINDINGS, FLANNEL, NODES},
-    stage::{FOREIGN_INSTANCE, FOREIGN_RECORDS},
+    scenario::{Backend, Scenario},
+    stage::{FOREIGN_INSTANCE, FOREIGN_RECORDS, Stage},
 };
 
 const PODS: &str = "/api/v1/pods";
@@ -21,7 +22,10 @@ const SLICES: &str = "/apis/discovery.k8s.io/v1/endpointslices";
 /// The kinds that are compared in an edge node's copy.
 pub const COPIED: [&str; 6] = [NODES, PODS, SECRETS, CONFIG_MAPS, SERVICES, SLICES];
 
-pub struct Model(BTreeMap<&'static str, Vec<Value>>);
+pub struct Model {
+    scenario: Scenario,
+    objects: BTreeMap<&'static str, Vec<Value>>,
+}
 
 /// One published name, without its zone.
 struct Entry {
@@ -72,21 +76,26 @@ fn service_of(slice: &Value) -> &str {
 }
 
 impl Model {
-    pub fn read(cluster: &Cluster) -> Result<Self, String> {
+    pub fn read(Stage { cluster, scenario, .. }: &Stage) -> Result<Self, String> {
         let list = |path: &'static str| match cluster.request("GET", path, &Value::Null) {
             Ok(list) => Ok((path, items(&list["items"]).cloned().collect())),
             Err((_, error)) => Err(format!("{path} cannot be listed: {error}")),
         };
-        COPIED.into_iter().chain([BINDINGS]).map(list).collect::<Result<_, _>>().map(Self)
+        let objects = COPIED.into_iter().chain([BINDINGS]).map(list).collect::<Result<_, _>>()?;
+        Ok(Self { scenario: *scenario, objects })
     }
 
     fn all(&self, path: &str) -> impl Iterator<Item = &Value> + use<'_> {
-        self.0[path].iter()
+        self.objects[path].iter()
     }
 
     /// There should be none: the pool has room for every node, and each has an agent or is created with its announcement.
     pub fn nodes_left_out(&self) -> Vec<String> {
-        let is_left_out = |node: &&Value| node["spec"]["podCIDR"].is_null() || announced(node, "public-ip").is_empty();
+        let families = self.scenario.families;
+        let is_left_out = |node: &&Value| {
+            items(&node["spec"]["podCIDRs"]).count() != families.len()
+                || families.iter().any(|family| announced(node, family.annotations()[0]).is_empty())
+        };
         self.all(NODES)
             .filter(is_left_out)
             .map(|node| format!("{} has no subnet or announcement", name(node)))
@@ -102,32 +111,41 @@ impl Model {
     }
 
     fn entries(&self) -> Vec<Entry> {
+        self.all(BINDINGS).flat_map(|binding| self.entries_of(binding)).collect()
+    }
+
+    fn entries_of(&self, binding: &Value) -> Vec<Entry> {
         let mut entries = Vec::new();
-        for binding in self.all(BINDINGS) {
-            let (source, label) = (&binding["spec"]["source"], text(&binding["spec"]["names"][0]));
-            let label = label.split('.').next().unwrap();
-            let plain = |label: &str, values| Entry { label: label.into(), values, port: 0, is_node_port: false };
-            let nodes = self.published_nodes(&source["nodes"]["selector"]).into_iter();
-            if label.contains("{node}") {
-                entries.extend(nodes.map(|node| plain(&label.replace("{node}", name(node)), vec![address(node)])));
-            } else if source["nodes"].is_object() {
-                entries.push(plain(label, nodes.map(address).collect()));
-            } else if source["targets"].is_array() {
-                entries.push(plain(label, items(&source["targets"]).map(|target| text(target).into()).collect()));
-            } else if let Some(service) = self.all(SERVICES).find(|found| name(found) == source["service"]["name"]) {
-                let (spec, port) = (&service["spec"], &service["spec"]["ports"][0]);
-                let is_node_port = spec["type"] == "NodePort";
-                let values = match text(&spec["clusterIP"]) {
-                    _ if is_node_port => nodes.map(address).collect(),
-                    "None" => self.ready_endpoints(name(service)),
-                    cluster_ip => vec![cluster_ip.into()],
-                };
-                let port = port[if is_node_port { "nodePort" } else { "port" }].as_u64().unwrap();
-                entries.push(Entry { port, is_node_port, ..plain(label, values) });
-            }
+        let (source, label) = (&binding["spec"]["source"], text(&binding["spec"]["names"][0]));
+        let label = label.split('.').next().unwrap();
+        let plain = |label: &str, values| Entry { label: label.into(), values, port: 0, is_node_port: false };
+        let nodes = self.published_nodes(&source["nodes"]["selector"]).into_iter();
+        if label.contains("{node}") {
+            entries.extend(nodes.map(|node| plain(&label.replace("{node}", name(node)), vec![address(node)])));
+        } else if source["nodes"].is_object() {
+            entries.push(plain(label, nodes.map(address).collect()));
+        } else if source["targets"].is_array() {
+            entries.push(plain(label, items(&source["targets"]).map(|target| text(target).into()).collect()));
+        } else if let Some(service) = self.all(SERVICES).find(|found| name(found) == source["service"]["name"]) {
+            let (spec, port) = (&service["spec"], &service["spec"]["ports"][0]);
+            let is_node_port = spec["type"] == "NodePort";
+            let values = match text(&spec["clusterIP"]) {
+                _ if is_node_port => nodes.map(address).collect(),
+                "None" => self.ready_endpoints(name(service)),
+                cluster_ip => vec![cluster_ip.into()],
+            };
+            let port = port[if is_node_port { "nodePort" } else { "port" }].as_u64().unwrap();
+            entries.push(Entry { port, is_node_port, ..plain(label, values) });
         }
         entries.retain(|entry| !entry.values.is_empty());
         entries
+    }
+
+    /// Those that have nothing to publish, or that ask for a stranger's name. They are named as in `moorline status`.
+    pub fn broken_bindings(&self) -> Facts {
+        let is_broken =
+            |binding: &&Value| name(binding).starts_with("stranger-") || self.entries_of(binding).is_empty();
+        self.all(BINDINGS).filter(is_broken).map(|binding| format!("DnsBinding default/{}", name(binding))).collect()
     }
 
     fn ready_endpoints(&self, service: &str) -> Vec<String> {
@@ -141,7 +159,7 @@ impl Model {
     }
 
     /// Foreign records keep their names, and each of Moorline's names has an ownership marker.
-    pub fn bind_zone(&self) -> Facts {
+    pub fn external_zone(&self) -> Facts {
         let mut ours = self.built_in_zone();
         ours.retain(|record| !record.starts_with("stranger-"));
         let markers = ours.iter().map(|record| format!("_moorline.{} TXT ours", record.split(' ').next().unwrap()));
@@ -158,17 +176,23 @@ impl Model {
 
     pub fn routes(&self, own: &str) -> Facts {
         let mut facts = Facts::new();
-        for node in self.all(NODES) {
-            let subnet = text(&node["spec"]["podCIDR"]);
-            let gateway = subnet.split('/').next().unwrap();
-            let data: Value = serde_json::from_str(announced(node, "backend-data")).unwrap_or_default();
-            let mac = text(&data["VtepMAC"]);
-            if name(node) == own {
-                facts.insert(format!("address {gateway}"));
-            } else {
-                facts.insert(format!("route {subnet} {gateway}"));
-                facts.insert(format!("neighbour {gateway} {mac}"));
-                facts.insert(format!("forward {mac} {}", announced(node, "public-ip")));
+        for (node, family) in self.all(NODES).flat_map(|node| self.scenario.families.iter().map(move |f| (node, f))) {
+            let mut subnets = items(&node["spec"]["podCIDRs"]).map(text);
+            let Some(subnet) = subnets.find(|subnet| subnet.contains(family.pick('.', ':'))) else { continue };
+            let first_address = subnet.split('/').next().unwrap();
+            let [address, data] = family.annotations().map(|key| announced(node, key));
+            match (self.scenario.backend, name(node) == own) {
+                (Backend::HostGw, true) => {}
+                (_, true) => facts.extend([format!("address {first_address}")]),
+                (Backend::HostGw, false) => facts.extend([format!("route {subnet} {address} eth0")]),
+                (Backend::Wireguard, false) => facts.extend([format!("route {subnet} {first_address} moorline.wg")]),
+                (Backend::Vxlan, false) => {
+                    let data: Value = serde_json::from_str(data).unwrap_or_default();
+                    let mac = text(&data["VtepMAC"]);
+                    facts.insert(format!("route {subnet} {first_address} {}", family.vxlan_device()));
+                    facts.insert(format!("neighbour {first_address} {mac}"));
+                    facts.insert(format!("forward {mac} {address}"));
+                }
             }
         }
         facts

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, path::Path};
 
-use hickory_proto::rr::{RData, RecordType};
+use hickory_proto::rr::RecordType;
 use serde_json::Value;
 use support::{
     TOKIO,
@@ -15,6 +15,7 @@ use support::{
 use super::{
     Facts,
     model::{COPIED, object_fact},
+    scenario::{Backend, Scenario},
 };
 use crate::lab::Machine;
 
@@ -25,17 +26,21 @@ pub fn zone(server: SocketAddr, zone: &str) -> Result<Facts, String> {
         return Err(answer.status());
     }
     let records = answer.0.answers.iter().filter(|r| !matches!(r.record_type(), RecordType::SOA | RecordType::NS));
-    let facts = records.map(|record| {
-        let value = match &record.data {
-            RData::SRV(srv) => format!("{} {}", srv.port, srv.target.to_ascii()),
-            RData::TXT(txt) if txt.to_string().contains("moorline") && !txt.to_string().contains("owner=other") => {
-                "ours".into()
-            }
-            data => data.to_string(),
-        };
-        format!("{} {} {value}", record.name.to_ascii(), record.record_type()).replace(&format!(".{zone}."), "")
-    });
+    let facts = records
+        .map(|each| record(zone, &each.name.to_ascii(), &each.record_type().to_string(), &each.data.to_string()));
     Ok(facts.filter(|fact| !fact.starts_with("ns A ")).collect())
+}
+
+/// One record, however its provider spells it.
+pub fn record(zone: &str, name: &str, type_: &str, value: &str) -> String {
+    let absolute = |name: &str| format!("{}.", name.trim_end_matches('.'));
+    let value = match (type_, &value.split(' ').collect::<Vec<_>>()[..]) {
+        ("SRV", [.., port, target]) => format!("{port} {}", absolute(target)),
+        ("CNAME", _) => absolute(value),
+        ("TXT", _) if value.contains("moorline") && !value.contains("owner=other") => "ours".into(),
+        _ => value.trim_matches('"').into(),
+    };
+    format!("{} {type_} {value}", absolute(name)).replace(&format!(".{zone}."), "")
 }
 
 /// Every instance but Consul's own, as service, address and port. Each node is read in one piece.
@@ -53,21 +58,34 @@ pub fn catalog(server: SocketAddr) -> Result<Facts, String> {
     Ok(facts)
 }
 
-/// The tunnel's address, routes, neighbours and forwarding entries.
-pub fn routes(machine: &Machine) -> Result<Facts, String> {
+/// The routes to nodes' subnets, and the tunnels' addresses, neighbours and forwarding entries.
+pub fn routes(machine: &Machine, scenario: Scenario) -> Result<Facts, String> {
+    let show = |line: String| Ok::<Value, String>(serde_json::from_str(&machine.try_run(&line)?).unwrap_or_default());
+    let fact = |word, entry: &Value, fields: &[&str]| {
+        format!("{word} {}", fields.iter().map(|field| text(&entry[field])).collect::<Vec<_>>().join(" "))
+    };
     let mut facts = Facts::new();
-    for (line, word, fields) in [
-        ("ip -4 -json route show", "route", ["dst", "gateway"]),
-        ("ip -4 -json neighbour show", "neighbour", ["dst", "lladdr"]),
-        ("bridge -json fdb show", "forward", ["mac", "dst"]),
-    ] {
-        let shown: Value =
-            serde_json::from_str(&machine.try_run(&format!("{line} dev flannel.1"))?).unwrap_or_default();
-        facts.extend(items(&shown).map(|entry| format!("{word} {}", fields.map(|key| text(&entry[key])).join(" "))));
+    for family in scenario.families {
+        let ip = family.pick("ip -4 -json", "ip -6 -json");
+        let is_to_a_peer =
+            |route: &&Value| text(&route["dst"]).ends_with(family.pick("/24", "/64")) && route["gateway"].is_string();
+        let routes = show(format!("{ip} route show root {}", family.pod_range()))?;
+        facts.extend(items(&routes).filter(is_to_a_peer).map(|route| fact("route", route, &["dst", "gateway", "dev"])));
+        let device = match scenario.backend {
+            Backend::HostGw => continue,
+            Backend::Vxlan => family.vxlan_device(),
+            Backend::Wireguard => "moorline.wg",
+        };
+        let addresses = show(format!("{ip} address show {device}"))?;
+        let global = items(&addresses[0]["addr_info"]).filter(|address| address["scope"] != "link");
+        facts.extend(global.map(|address| fact("address", address, &["local"])));
+        if scenario.backend == Backend::Vxlan {
+            let neighbours = show(format!("{ip} neighbour show nud permanent dev {device}"))?;
+            facts.extend(items(&neighbours).map(|entry| fact("neighbour", entry, &["dst", "lladdr"])));
+            let forwards = show(format!("bridge -json fdb show dev {device}"))?;
+            facts.extend(items(&forwards).map(|entry| fact("forward", entry, &["mac", "dst"])));
+        }
     }
-    let shown: Value =
-        serde_json::from_str(&machine.try_run("ip -4 -json address show flannel.1")?).unwrap_or_default();
-    facts.extend(items(&shown[0]["addr_info"]).map(|address| format!("address {}", text(&address["local"]))));
     Ok(facts)
 }
 

@@ -1,29 +1,32 @@
 //! All the processes of a run, and the objects that stay as they are.
 
-use std::fs;
+use std::{fs, path::Path};
 
 use serde_json::{Value, json};
 use support::{
+    api_proxy::ApiProxy,
     cluster::{API, Cluster},
     control_plane::Login,
     edge::Edge,
     link::{Link, State},
     operator::Operator,
-    servers::{consul::Consul, nameserver::Nameserver},
+    servers::consul::Consul,
 };
 
+use super::{scenario::Scenario, zone_host::ZoneHost};
 use crate::{
     lab::Lab,
     network::agent::{Agent, Disk},
 };
 
 pub const BUILT_IN_ZONE: &str = "chaos.test";
-pub const BIND_ZONE: &str = "example.com";
+pub const EXTERNAL_ZONE: &str = "example.com";
 pub const CONSUL_ZONE: &str = "service.consul";
 /// The nodes that have a machine and an agent.
 pub const MACHINES: [&str; 3] = ["box-0", "box-1", "box-2"];
 /// Those of them that run `moorline edge`.
 pub const EDGES: [&str; 2] = ["box-0", "box-1"];
+pub const NOISY_NAMESPACE: &str = "noisy";
 pub const EDGE_LABEL: &str = "node-role.kubernetes.io/edge";
 
 /// Records of a person, of external-dns and of another cluster, as name, type and value. Bindings ask for these names.
@@ -32,14 +35,16 @@ pub const FOREIGN_RECORDS: [[&str; 3]; 5] = [
     ["stranger-1", "A", "203.0.113.2"],
     ["a-stranger-1", "TXT", "heritage=external-dns,external-dns/owner=other"],
     ["stranger-2", "A", "203.0.113.3"],
-    ["_moorline.stranger-2", "TXT", "heritage=moorline,v=1,owner=other,provider=bind,types=A"],
+    ["_moorline.stranger-2", "TXT", "heritage=moorline,v=1,owner=other,provider=external,types=A"],
 ];
 /// A Consul instance, as service, address and port. Moorline may add instances beside it.
 pub const FOREIGN_INSTANCE: (&str, &str, u16) = ("stranger-0", "203.0.113.1", 443);
 
 pub struct Replica {
     pub operator: Operator,
+    /// The replica reaches the API server through the link, and then through the proxy.
     pub api_link: Link,
+    pub api_proxy: ApiProxy,
 }
 
 pub struct EdgeSite {
@@ -56,58 +61,72 @@ impl EdgeSite {
 }
 
 pub struct Stage {
+    pub scenario: Scenario,
+    /// How often each machine has rebooted.
+    pub boots: [u32; MACHINES.len()],
     pub edges: Vec<EdgeSite>,
     pub agents: Vec<Agent>,
     pub replicas: [Replica; 2],
-    pub bind: Nameserver,
+    pub zone_host: ZoneHost,
     pub consul: Consul,
     pub cluster: Cluster,
 }
 
 impl Stage {
     /// Starts every process. The Nodes are left to the churn.
-    pub fn start(lab: &Lab) -> Self {
+    pub fn start(lab: &Lab, scenario: Scenario) -> Self {
         let cluster = lab.cluster();
         cluster.add_namespace("default");
-        let lines = FOREIGN_RECORDS.map(|[name, type_, value]| format!("{name} {type_} {value}"));
-        let (bind, consul) = (Nameserver::bind(true, &lines.join("\n")), Consul::start());
+        cluster.add_namespace(NOISY_NAMESPACE);
+        let (zone_host, consul) = (ZoneHost::start(scenario.zone_host), Consul::start());
         let (service, address, port) = FOREIGN_INSTANCE;
         let instance = json!({"Service": service, "Address": address, "Port": port});
         consul.call("PUT /v1/catalog/register", &json!({"Node": "stranger", "Address": address, "Service": instance}));
 
         let built_in = json!({"zones": [BUILT_IN_ZONE], "builtin": {"allowTransfer": ["192.0.2.0/24"]}});
         for (name, mut spec) in
-            [("built-in", built_in), ("bind", bind.spec(&cluster)), ("consul", consul.spec(&cluster))]
+            [("built-in", built_in), ("external", zone_host.spec(&cluster)), ("consul", consul.spec(&cluster))]
         {
             spec["namespaceSelector"] = json!({});
             add(&cluster, "DnsProvider", name, &spec);
         }
-        add(&cluster, "SubnetPool", "all", &json!({"cidrs": ["10.244.0.0/20"]}));
+        let ranges: Vec<_> = scenario.families.iter().map(|family| family.pod_range()).collect();
+        add(&cluster, "SubnetPool", "all", &json!({"cidrs": ranges}));
         add(&cluster, "EdgeSync", "all", &json!({"services": {"selector": {"matchLabels": {"edge": "yes"}}}}));
 
         let replicas = [(); 2].map(|()| {
-            let api_link = Link::to(cluster.plane.address);
-            let kubeconfig =
-                cluster.plane.kubeconfig(&api_link.url(), Login::Token(&cluster.token("moorline-operator")));
-            Replica { operator: Operator::launch(&cluster, &kubeconfig, &[]), api_link }
+            let api_proxy = ApiProxy::start(&cluster);
+            let api_link = Link::to(api_proxy.address);
+            let kubeconfig = cluster.plane.kubeconfig(&format!("http://{}", api_link.address), Login::Token("unused"));
+            let operator = Operator::launch(&cluster, &kubeconfig, &["--backend", scenario.backend.name()]);
+            Replica { operator, api_link, api_proxy }
         });
         replicas.iter().for_each(|replica| replica.operator.wait_until_ready());
 
         let kubeconfig = cluster.account_kubeconfig("moorline-agent");
+        // Each daemon has a small disk, which a fault can fill.
+        let mount_disk = |state_dir: &Path| {
+            fs::create_dir_all(state_dir).unwrap();
+            lab.run(&format!("mount -t tmpfs -o size=16m,mode=700 tmpfs {}", state_dir.display()));
+        };
         let agent = |name| {
             let machine = lab.machine(name);
-            Agent::launch(&machine, Disk::of(&cluster, &machine), &kubeconfig, &[])
+            let disk = Disk::of(&cluster, &machine);
+            mount_disk(&disk.state_dir);
+            Agent::launch(&machine, disk, &kubeconfig, &[])
         };
         let edge = |(number, node): (usize, &'static str)| {
             let (first, other) = (&replicas[number % 2].operator, &replicas[1 - number % 2].operator);
             let mut edge = Edge::launch(&cluster, first, node, |server| cluster.node_kubeconfig(node, server));
             let other_hub_link = Link::to(other.hub);
             edge.command.arg(format!("--hub={}", other_hub_link.url()));
+            edge.process.kill();
+            mount_disk(&edge.state_dir);
             edge.restart();
             EdgeSite { node, edge, other_hub_link }
         };
         let (agents, edges) = (MACHINES.map(agent).into(), EDGES.into_iter().enumerate().map(edge).collect());
-        Self { edges, agents, replicas, bind, consul, cluster }
+        Self { scenario, boots: Default::default(), edges, agents, replicas, zone_host, consul, cluster }
     }
 
     /// The logs of the processes that were killed count too.

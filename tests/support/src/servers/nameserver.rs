@@ -75,7 +75,8 @@ impl Nameserver {
                 "server:\n  rundir: {folder:?}\n  listen: 127.0.0.1@{}\n  udp-workers: {udp_workers}\n  tcp-workers: 2\n\
                  database:\n  storage: {folder:?}\nkey:\n{}{}\
                  acl:\n  - id: keys\n    key: [moorline, admin]\n    action: [update, transfer]\n\
-                 zone:\n  - domain: example.com\n    storage: {folder:?}\n    file: zone\n    acl: keys\n",
+                 \x20 - id: readers\n    address: 127.0.0.1\n    action: transfer\n\
+                 zone:\n  - domain: example.com\n    storage: {folder:?}\n    file: zone\n    acl: [keys, readers]\n",
                 address.port(),
                 key("moorline"),
                 key("admin"),
