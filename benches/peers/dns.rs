@@ -1,4 +1,4 @@
-//! How soon a change reaches BIND, and how fast the built-in server answers.
+//! How soon a change reaches BIND.
 
 use std::{
     fs,
@@ -46,7 +46,7 @@ pub fn provide(cluster: &Cluster, server: SocketAddr) {
     cluster.apply(&json!({"apiVersion": "moorline.dev/v1alpha1", "kind": "DnsProvider", "metadata": {"name": "bind"}, "spec": spec}).to_string());
 }
 
-fn name(number: usize) -> String {
+pub fn name(number: usize) -> String {
     format!("name-{number}.example.com")
 }
 
@@ -129,39 +129,4 @@ fn external_dns(cluster: &Cluster) -> Option<[String; 2]> {
     let process = Process::start("external-dns", cluster.plane.folder(), &mut command);
     let delay = delay(server, |number| set_address(number, load::address(10_000 + number)));
     Some([delay, measure::peak(&process)].map(|reading| format!("external-dns: {reading}")))
-}
-
-pub fn queries(table: &mut Table) {
-    if !programs::needs(&["dnsperf"]) {
-        return;
-    }
-    let cluster = load::cluster();
-    load::in_parallel(1000, |number| {
-        load::add_binding(&cluster, number, "example.com", &json!({"targets": [load::address(number)]}))
-    });
-    let operator = Operator::start(&cluster, &["--dns-zone=example.com"]);
-    let (server, _bind) = bind(
-        &cluster,
-        &(0..1000).map(|number| format!("name-{number} A {}\n", load::address(number))).collect::<String>(),
-    );
-    measure::when_still(|| operator.metric("api_writes_total"));
-    let questions = cluster.plane.folder().join("questions");
-    fs::write(&questions, (0..1000).map(|number| name(number) + " A\n").collect::<String>()).unwrap();
-
-    let rate = |server: SocketAddr| -> f64 {
-        let mut dnsperf = programs::command("dnsperf");
-        dnsperf.args(["-l", "4", "-c", "8", "-s", "127.0.0.1", "-p", &server.port().to_string(), "-d"]).arg(&questions);
-        let report = String::from_utf8(dnsperf.output().unwrap().stdout).unwrap();
-        assert!(report.contains("NOERROR") && !report.contains("NXDOMAIN") && !report.contains("SERVFAIL"), "{report}");
-        report.lines().find_map(|line| line.trim().strip_prefix("Queries per second:")?.trim().parse().ok()).unwrap()
-    };
-    let on_hickory = crate::hickory::serve((0..1000).map(|number| (name(number), load::address(number))));
-    let rounds = [(); 3].map(|()| [operator.dns, server, on_hickory].map(rate));
-    let [ours, bind, hickory] = [0, 1, 2].map(|server| {
-        let mut rates = rounds.map(|round| round[server]);
-        rates.sort_by(f64::total_cmp);
-        rates[1]
-    });
-    let peers = format!("BIND: {bind:.0}; hickory's codec: {hickory:.0}");
-    table.row("Queries a second; 1,000 names; median", format!("{ours:.0}"), peers);
 }

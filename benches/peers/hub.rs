@@ -1,173 +1,120 @@
-//! 2,000 sessions on one hub, from clients that speak the stream as docs/reference/formats.md gives it and store nothing.
+//! Thousands of sessions on one replica of the hub.
 
 use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering},
-    },
+    sync::atomic::{AtomicUsize, Ordering},
     time::{Duration, Instant},
 };
 
-use prost::Message;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+use rustix::process::{Resource, getrlimit};
 use serde_json::json;
-use support::{TOKIO, cluster::text, operator::Operator};
-use tokio::{
-    io::{self, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
-    net::TcpStream,
-    sync::Mutex,
-};
-use tokio_rustls::TlsConnector;
-use tokio_util::task::AbortOnDropHandle;
+use support::{cluster::Cluster, operator::Operator};
 
 use crate::{
+    hub_client::{self, Client, Counters},
     load::{self, EDGE},
     measure::{self, Table},
 };
 
 const SESSIONS: usize = 2000;
+const MANY_SESSIONS: usize = 20_000;
 const SERVICES: usize = 100;
+/// The files that the hub and this process need besides one for each session.
+const SPARE_FILES: usize = 200;
 
-#[derive(Message)]
-struct Hello {
-    #[prost(uint32, repeated, tag = "1")]
-    versions: Vec<u32>,
-    #[prost(string, tag = "2")]
-    node: String,
+fn cluster_with(nodes: usize, add_node: impl Fn(&Cluster, usize) + Sync) -> Cluster {
+    let cluster = load::cluster();
+    load::in_parallel(SERVICES, |number| load::add_service(&cluster, number));
+    load::in_parallel(nodes, |number| add_node(&cluster, number));
+    cluster.kubectl("apply -f examples/edge-sync.yaml");
+    cluster
 }
 
-#[derive(Message)]
-struct ToHub {
-    #[prost(fixed64, repeated, tag = "1")]
-    digest: Vec<u64>,
-    #[prost(message, optional, tag = "2")]
-    inventory: Option<()>,
-    #[prost(bool, tag = "3")]
-    stored: bool,
+fn start_replica(cluster: &Cluster) -> Operator {
+    let operator = Operator::start(cluster, &["--controllers=edge"]);
+    cluster.kubectl("wait --for=condition=Ready --timeout=5m edgesync/shops");
+    operator
 }
 
-#[derive(Message)]
-struct ToNode {
-    #[prost(uint32, repeated, tag = "4")]
-    differing: Vec<u32>,
-    #[prost(bool, tag = "6")]
-    commit: bool,
+/// The time from the start of `cause` until every client is in sync once more.
+fn time_until_synced(clients: &[Client], cause: impl FnOnce()) -> Duration {
+    let syncs = |client: &Client| client.counters.syncs.load(Ordering::Relaxed);
+    let before: Vec<_> = clients.iter().map(syncs).collect();
+    let started = Instant::now();
+    cause();
+    measure::time_until(started, Duration::from_millis(5), || {
+        clients.iter().zip(&before).all(|(client, before)| syncs(client) > *before)
+    })
 }
 
-async fn send(output: &Mutex<impl AsyncWrite + Unpin>, message: impl Message) -> io::Result<()> {
-    let (body, mut output) = (message.encode_to_vec(), output.lock().await);
-    output.write_all(&[&(body.len() as u32).to_be_bytes()[..], &[0], &body].concat()).await?;
-    output.flush().await
+fn total(clients: &[Client], counter: fn(&Counters) -> &AtomicUsize) -> usize {
+    clients.iter().map(|client| counter(&client.counters).load(Ordering::Relaxed)).sum()
 }
 
-async fn receive(input: &mut (impl AsyncRead + Unpin)) -> io::Result<ToNode> {
-    let (mut body, is_packed) = (vec![0; input.read_u32().await? as usize], input.read_u8().await? == 1);
-    input.read_exact(&mut body).await?;
-    Ok(ToNode::decode(&*if is_packed { zstd::decode_all(&*body)? } else { body })?)
+/// Waits until every client has its copy, and the Nodes' conditions say so.
+fn settle(operator: &Operator, clients: &[Client]) {
+    let has_synced = |client: &Client| client.counters.syncs.load(Ordering::Relaxed) > 0;
+    measure::time_until(Instant::now(), Duration::from_millis(100), || clients.iter().all(has_synced));
+    measure::when_still(|| (operator.metric("api_writes_total"), total(clients, |counters| &counters.objects)));
 }
 
-/// Offers the key exchange that `moorline edge` does, since the hub's cost of a handshake depends on it.
-#[allow(deprecated, reason = "the product uses ring too")]
-fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
-    let mut provider = rustls::crypto::ring::default_provider();
-    provider.kx_groups.sort_by_key(|group| group.name() != rustls::NamedGroup::X25519);
-    Arc::new(provider)
-}
-
-/// It starts empty each time, which is the hub's worst case.
-async fn session(hub: std::net::SocketAddr, tls: &TlsConnector, node: &str, commits: &AtomicUsize) -> io::Result<()> {
-    let stream = TcpStream::connect(hub).await?;
-    stream.set_nodelay(true)?;
-    let (mut input, output) = io::split(tls.connect("hub.moorline.internal".try_into().unwrap(), stream).await?);
-    let output = Mutex::new(output);
-    send(&output, Hello { versions: vec![1], node: node.into() }).await?;
-    receive(&mut input).await?;
-    send(&output, ToHub { digest: vec![0; 256], ..ToHub::default() }).await?;
-    let follow = async {
-        loop {
-            let message = receive(&mut input).await?;
-            if message.commit || !message.differing.is_empty() {
-                send(
-                    &output,
-                    ToHub { inventory: (!message.commit).then_some(()), stored: message.commit, ..ToHub::default() },
-                )
-                .await?;
-                commits.fetch_add(message.commit.into(), Ordering::Relaxed);
-            }
-        }
+fn measure_changes(table: &mut Table, cluster: &Cluster, clients: &[Client]) {
+    let change = |number| {
+        let service = format!("/api/v1/namespaces/default/services/service-{number}");
+        time_until_synced(clients, || drop(cluster.patch(&service, &json!({"spec": {"sessionAffinity": "ClientIP"}}))))
     };
-    let beat = async {
-        loop {
-            tokio::time::sleep(Duration::from_secs(8)).await;
-            send(&output, ToHub::default()).await?;
-        }
-    };
-    tokio::select! { end = follow => end, end = beat => end }
+    let median = measure::median((0..9).map(change).collect());
+    table.row("a Service change reaches all; median", measure::milliseconds(median), String::new());
+}
+
+fn measure_restart(table: &mut Table, case: &str, clients: &[Client], restart: impl FnOnce()) {
+    let sent =
+        || [total(clients, |counters| &counters.objects), total(clients, |counters| &counters.unchanged_objects)];
+    let (before, time) = (sent(), time_until_synced(clients, restart));
+    let [objects, unchanged] = [0, 1].map(|index| sent()[index] - before[index]);
+    let reading = format!("{}; {objects} objects sent, {unchanged} of them unchanged", measure::seconds(time));
+    table.row(&format!("all are in sync again after {case}"), reading, String::new());
 }
 
 pub fn run(table: &mut Table) {
-    let cluster = load::cluster();
-    load::in_parallel(SERVICES, |number| load::add_service(&cluster, number));
-    load::in_parallel(SESSIONS, |number| load::add_bulky_node(&cluster, number, &json!({EDGE: ""})));
-    cluster.kubectl("apply -f examples/edge-sync.yaml");
-    let mut operator = Operator::start(&cluster, &["--controllers=edge"]);
-    cluster.kubectl("wait --for=condition=Ready edgesync/shops");
-    measure::when_still(|| operator.metric("api_writes_total"));
-    let trust = cluster.get("/api/v1/namespaces/moorline-system/configmaps/moorline-hub");
-    let builder = rustls::ClientConfig::builder_with_provider(crypto()).with_safe_default_protocol_versions().unwrap();
-    let mut roots = rustls::RootCertStore::empty();
-    roots
-        .add_parsable_certificates(CertificateDer::pem_slice_iter(text(&trust["data"]["ca.crt"]).as_bytes()).flatten());
-
-    let (idle, commits) = (
-        measure::resident_kib(&operator.process),
-        Arc::<Vec<AtomicUsize>>::new((0..SESSIONS).map(|_| 0.into()).collect()),
-    );
-    let start = |number: usize| {
-        let (node, hub, commits) = (format!("node-{number}"), operator.hub, commits.clone());
-        let credential = cluster.plane.authority.client(&format!("system:node:{node}"), "system:nodes");
-        let chain = vec![CertificateDer::from_pem_slice(credential.certificate.as_bytes()).unwrap()];
-        let key = PrivateKeyDer::from_pem_slice(credential.key.as_bytes()).unwrap();
-        let config = builder.clone().with_root_certificates(roots.clone()).with_client_auth_cert(chain, key);
-        let tls = TlsConnector::from(Arc::new(config.unwrap()));
-        AbortOnDropHandle::new(TOKIO.spawn(async move {
-            // The pauses of `moorline edge`.
-            let mut pause = Duration::from_millis(500);
-            loop {
-                let before = commits[number].load(Ordering::Relaxed);
-                let _ = session(hub, &tls, &node, &commits[number]).await;
-                let had_synced = commits[number].load(Ordering::Relaxed) > before;
-                pause = if had_synced { Duration::from_millis(500) } else { Duration::from_secs(10).min(pause * 2) };
-                tokio::time::sleep(pause.mul_f64(1.0 - fastrand::f64() / 2.0)).await;
-            }
-        }))
-    };
-    let time_until_all_commit = |cause: &mut dyn FnMut()| {
-        commits.iter().for_each(|count| count.store(0, Ordering::Relaxed));
-        let started = Instant::now();
-        cause();
-        measure::time_until(started, Duration::from_millis(5), || {
-            commits.iter().all(|count| count.load(Ordering::Relaxed) > 0)
-        })
-    };
-    let mut sessions = Vec::new();
-    time_until_all_commit(&mut || sessions.extend((0..SESSIONS).map(start)));
-    measure::when_still(|| operator.metric("api_writes_total"));
-    let each = (measure::resident_kib(&operator.process) - idle) / SESSIONS as f64;
+    let cluster = cluster_with(SESSIONS, |cluster, number| load::add_bulky_node(cluster, number, &json!({EDGE: ""})));
+    let mut old = start_replica(&cluster);
+    // The second replica is stopped until all clients have chosen the first.
+    let mut new = start_replica(&cluster);
+    new.process.stop();
+    measure::when_still(|| old.metric("api_writes_total"));
+    let idle = measure::resident_kib(&old.process);
+    let clients = hub_client::start(&cluster, SESSIONS, &[old.hub, new.hub]);
+    settle(&old, &clients);
+    let each = (measure::resident_kib(&old.process) - idle) / SESSIONS as f64;
     table.row("One hub, 2,000 sessions, 100 Services: memory for each", format!("{each:.0} KiB"), String::new());
+    measure_changes(table, &cluster, &clients);
 
-    let change = |number| {
-        let service = format!("/api/v1/namespaces/default/services/service-{number}");
-        time_until_all_commit(&mut || drop(cluster.patch(&service, &json!({"spec": {"sessionAffinity": "ClientIP"}}))))
-    };
+    new.relaunch();
+    new.wait_until_ready();
+    measure_restart(table, "a rolling restart", &clients, || _ = old.process.stop());
+    settle(&new, &clients);
+    measure_restart(table, "a restart of the only replica", &clients, || new.relaunch());
+}
+
+pub fn run_large(table: &mut Table) {
+    let open_files = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
+    let sessions = MANY_SESSIONS.min(open_files - SPARE_FILES);
+    let cluster = cluster_with(sessions, |cluster, number| {
+        let labels = json!({"metadata": {"labels": {EDGE: ""}}});
+        cluster.add_node(&format!("node-{number}"), &load::address(number).to_string(), &labels);
+    });
+    let mut operator = start_replica(&cluster);
+    let clients = hub_client::start(&cluster, sessions, &[operator.hub]);
+    settle(&operator, &clients);
+    let (before, idle_time) = (measure::cpu_time(&operator.process), Duration::from_secs(24));
+    std::thread::sleep(idle_time);
+    let share = (measure::cpu_time(&operator.process) - before).div_duration_f64(idle_time);
     table.row(
-        "a Service change reaches all; median",
-        measure::milliseconds(measure::median((0..9).map(change).collect())),
+        &format!("One hub, {sessions} sessions: CPU while idle"),
+        format!("{:.1}% of a core", 100.0 * share),
         String::new(),
     );
-    table.row(
-        "all have synced again after a restart",
-        measure::seconds(time_until_all_commit(&mut || operator.relaunch())),
-        String::new(),
-    );
+    measure_changes(table, &cluster, &clients);
+    table.row("the operator's peak memory", measure::peak(&operator.process), String::new());
+    measure_restart(table, "a restart of the only replica", &clients, || operator.relaunch());
 }

@@ -5,9 +5,11 @@ mod allocation;
 mod dns;
 mod hickory;
 mod hub;
+mod hub_client;
 mod load;
 mod measure;
 mod offline;
+mod queries;
 mod routes;
 mod scale;
 mod site;
@@ -20,18 +22,19 @@ use measure::Table;
 
 type Workload = (&'static str, fn(&mut Table));
 
-const WORKLOADS: [Workload; 12] = [
+const WORKLOADS: [Workload; 13] = [
     ("allocation", allocation::run),
     ("routes", routes::run),
     ("wireguard", wireguard::run),
     ("dns-updates", dns::updates),
-    ("dns-queries", dns::queries),
+    ("dns-queries", queries::run),
     ("tenants", tenants::run),
     ("scale", scale::run),
     ("uplink", uplink::run),
     ("offline", offline::run),
     ("site", site::run),
     ("hub", hub::run),
+    ("hub-large", hub::run_large),
     ("watcher", watcher::run),
 ];
 
