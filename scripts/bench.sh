@@ -7,6 +7,12 @@ set -euo pipefail
 [ "$(uname -s)" = Linux ] || { say "The benchmarks read /proc, so they run on Linux only."; exit 1; }
 for script in "$root"/scripts/setup/*.sh; do "$script"; done
 debian_packages dnsperf=dnsperf iperf3=iperf3
+
+# This workload needs real kubelets, which only the system tests can set up. Bytes do not depend on the build's profile.
+if [ $# -eq 0 ] || [[ " $* " == *" idle "* ]]; then
+  cargo test --locked --test system -- --ignored --nocapture sites::idle
+  [ "$*" != idle ] || exit 0
+fi
 cargo bench --locked --bench peers --no-run
 run=(cargo bench --frozen --quiet --bench peers -- "$@")
 [ "$(id -u)" -eq 0 ] || exec "${run[@]}"

@@ -43,7 +43,8 @@ fn main() {
         return watcher::list_in_child();
     }
     let chosen: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    let names = WORKLOADS.map(|(name, _)| name);
+    // scripts/bench.sh runs `idle`.
+    let names = [&WORKLOADS.map(|(name, _)| name)[..], &["idle"]].concat();
     assert!(chosen.iter().all(|name| names.contains(&name.as_str())), "the workloads are {names:?}");
     support::crowd::allow_many_open_files();
     let mut table = Table::default();

@@ -52,6 +52,9 @@ pub struct EdgeArgs {
     /// Renew the node's certificate, for a kubelet that uses kubelet-local.kubeconfig and does not
     #[arg(long)]
     rotate_certificate: bool,
+    /// Send every renewal of the node's Lease to the API server, rather than most of them through the hub
+    #[arg(long)]
+    no_lease_relay: bool,
     /// Keep the images of the node's pods from garbage collection, through containerd's socket
     #[arg(long, value_name = "SOCKET", num_args = 0..=1, require_equals = true, default_missing_value = containerd::DEFAULT_SOCKET)]
     pin_images: Option<PathBuf>,
@@ -77,6 +80,7 @@ pub async fn run(args: EdgeArgs, cluster: &ClusterArgs) -> Result<ExitCode, Erro
         in_cluster_listen: args.in_cluster_listen,
         pod_logs_dir: args.pod_logs_dir,
         rotate_certificate: args.rotate_certificate,
+        relay_lease: !args.no_lease_relay,
         pin_images: args.pin_images,
     };
     let metrics = daemon.metrics.clone();

@@ -73,11 +73,12 @@ pub fn selectors(input: &[u8]) {
 /// A version that is put into a body is read from it again, and its token request stays as it was.
 pub fn bodies(input: &[u8]) {
     for body in [input, &[b"k8s\0", input].concat(), &[br#"{"metadata":{"resourceVersion":"#, input].concat()] {
-        let spec = body::token_spec(body);
+        let (spec, renewal) = (body::token_spec(body), body::lease_renewal(body));
         if body::expected_version(body).is_some() {
             let rewritten = body::with_expected_version(body, "42").unwrap();
             assert_eq!(body::expected_version(&rewritten).as_deref(), Some("42"));
             assert!(spec.is_none() || body::token_spec(&rewritten) == spec);
+            assert!(renewal.is_none_or(|(_, rest)| body::lease_renewal(&rewritten).is_some_and(|new| new.1 == rest)));
         }
     }
 }

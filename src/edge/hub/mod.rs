@@ -19,6 +19,7 @@ mod disk_space;
 mod extra;
 mod graph;
 mod graph_builder;
+mod leases;
 mod needed;
 mod nodes;
 mod origin_state;
@@ -86,6 +87,7 @@ pub struct Hub {
     wake_graph_builder: Notify,
     token_reviewer: token_review::TokenReviewer,
     waiting_callers: calls::WaitingCallers,
+    leases: leases::LeaseRenewer,
     /// By node.
     open_reads: KeyedLimit<String>,
     metrics: HubMetrics,
@@ -110,6 +112,7 @@ impl Hub {
             ),
         };
         Self {
+            leases: leases::LeaseRenewer::new(registry),
             operator,
             syncs,
             graph: Mutex::default(),

@@ -22,6 +22,7 @@ mod catch_up;
 mod direct_sync;
 mod hub_client;
 mod images;
+mod lease_relay;
 mod node_report;
 mod objects;
 mod overrides;
@@ -41,6 +42,7 @@ use auth::Authenticator;
 pub use auth::LOCAL_KUBECONFIG;
 use futures::future::OptionFuture;
 use hub_client::HubAddress;
+use lease_relay::LeaseRelay;
 use node_report::NodeReport;
 use overrides::Circumstances;
 use serde::de::DeserializeOwned;
@@ -75,6 +77,7 @@ pub struct Options {
     pub in_cluster_listen: ListenAddress,
     pub pod_logs_dir: PathBuf,
     pub rotate_certificate: bool,
+    pub relay_lease: bool,
     /// containerd's socket, if images are to be pinned.
     pub pin_images: Option<PathBuf>,
 }
@@ -95,6 +98,8 @@ pub struct Node {
     hub: HubAddress,
     report: NodeReport,
     kubelet: api::KubeletActivity,
+    lease_relay: LeaseRelay,
+    relays_lease: bool,
     /// One permit for each stream from the tunnel.
     stream_permits: Arc<Semaphore>,
     pod_logs_dir: PathBuf,
@@ -138,6 +143,8 @@ pub async fn run(
         hub: HubAddress::load(&state_dir, options.hubs),
         report: NodeReport::default(),
         kubelet: api::KubeletActivity::default(),
+        lease_relay: LeaseRelay::default(),
+        relays_lease: options.relay_lease,
         stream_permits: Arc::new(Semaphore::new(MAX_STREAMS_PER_NODE)),
         pod_logs_dir: options.pod_logs_dir,
         name,

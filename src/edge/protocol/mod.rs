@@ -35,10 +35,13 @@ pub use crate::{
 pub const VERSION: u32 = 1;
 /// Counts the compatible additions to [`VERSION`]. Each side uses one only if its peer's revision has it too. The first
 /// release sends 0.
-pub const REVISION: u32 = 2;
+pub const REVISION: u32 = 3;
 /// From this revision on, a node reads `calls` and `incomplete`.
 pub const CALLS_REVISION: u32 = 2;
-pub const HEARTBEAT: Duration = Duration::from_secs(8);
+/// From this revision on, the hub takes a [`Renewal`].
+pub const RENEWAL_REVISION: u32 = 3;
+/// Longer than the 10 s between a kubelet's renewals, so that those serve as heartbeats. Two fit into [`frame::SILENCE`].
+pub const HEARTBEAT: Duration = Duration::from_secs(12);
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Hello {
@@ -85,6 +88,20 @@ pub struct ToHub {
     /// The last transaction could not be stored, and the node has dropped it.
     #[prost(bool, tag = "7")]
     pub discarded: bool,
+    /// Asks the hub to renew the node's Lease. The message counts as a heartbeat, and has no other field.
+    #[prost(message, optional, tag = "8")]
+    pub renewal: Option<Renewal>,
+}
+
+/// One renewal of a node's Lease, in either direction.
+#[derive(Clone, PartialEq, Message)]
+pub struct Renewal {
+    /// The kubelet's `renewTime`, in microseconds since 1970. The hub's reply repeats it.
+    #[prost(int64, tag = "1")]
+    pub time: i64,
+    /// The version that the kubelet expects. In the reply it is the new version, or empty if the hub did not renew.
+    #[prost(string, tag = "2")]
+    pub resource_version: String,
 }
 
 /// The objects that a node holds, as hashes by id.
@@ -169,6 +186,8 @@ pub struct ToNode {
     /// Asks the node to open a [`stream`] to its kubelet for each of these.
     #[prost(message, repeated, tag = "9")]
     pub calls: Vec<stream::Ticket>,
+    #[prost(message, optional, tag = "10")]
+    pub renewed: Option<Renewal>,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -41,6 +41,12 @@ pub fn components() -> [(&'static str, Vec<Grant>); 5] {
     ]
 }
 
+/// The edge component's grant in the namespace of the nodes' Leases. Its rules are under `in_own_namespace`.
+pub fn node_leases() -> Grant {
+    let in_own_namespace = vec![rule("coordination.k8s.io", &["leases"], &["patch"])];
+    Grant { name: "moorline-edge-leases", to: Grantee::Operator, cluster_wide: vec![], in_own_namespace }
+}
+
 /// Lets whoever may view or edit a namespace do the same with its DnsBindings. Each entry is a ClusterRole's name,
 /// the built-in roles that it is aggregated into, and its rule.
 pub fn aggregated() -> [(&'static str, &'static [&'static str], PolicyRule); 2] {

@@ -47,6 +47,17 @@ impl Client {
         })
     }
 
+    /// Speaks protobuf in both directions, as a kubelet does.
+    pub fn send_protobuf(&self, method: &str, path: &str, body: Vec<u8>) -> (u16, Vec<u8>) {
+        let protobuf = "application/vnd.kubernetes.protobuf";
+        let request = Request::builder().method(method).uri(path).header("content-type", protobuf);
+        let request = request.header("user-agent", "kubelet/v1.34.0");
+        let answer =
+            TOKIO.block_on(self.0.send(request.header("accept", protobuf).body(body.into()).unwrap())).unwrap();
+        assert_eq!(answer.headers()["content-type"], protobuf);
+        (answer.status().as_u16(), TOKIO.block_on(answer.into_body().collect_bytes()).unwrap().into())
+    }
+
     /// A PATCH is a strategic merge patch, as the kubelet's are.
     pub fn write(&self, method: &str, path: &str, body: &Value) -> (u16, Value) {
         self.send(method, path, if method == "PATCH" { STRATEGIC } else { "application/json" }, body.to_string().into())

@@ -7,6 +7,7 @@ mod fairness;
 mod hub;
 mod in_cluster;
 mod kubelet;
+mod lease;
 mod local_api;
 mod neighbours;
 mod outage;

@@ -1,6 +1,7 @@
 //! Whole shops behind NAT: real kubelets under real systemd, set up with `moorline edge enable`.
 
 mod commands;
+mod idle;
 mod offline;
 mod tunnel;
 

@@ -7,6 +7,7 @@ mod unselected;
 use std::{collections::BTreeSet, convert::Infallible, io, sync::Arc, time::Duration};
 
 use k8s_openapi::jiff::Timestamp;
+use parking_lot::Mutex;
 use tokio::{
     io::{ReadHalf, WriteHalf},
     sync::{Notify, mpsc, watch},
@@ -25,8 +26,8 @@ use crate::{
     edge::{
         origin::Origin,
         protocol::{
-            AcceptedStream, CALLS_REVISION, Cause, Hello, Inventory, REVISION, Refusal, SyncState, ToHub, ToNode,
-            Trust, VERSION, Welcome, digest, frame,
+            AcceptedStream, CALLS_REVISION, Cause, Hello, Inventory, REVISION, Refusal, Renewal, SyncState, ToHub,
+            ToNode, Trust, VERSION, Welcome, digest, frame,
         },
     },
     hub::identity::Identity,
@@ -64,6 +65,8 @@ struct Session<'a> {
     provenance: Option<Provenance>,
     output: WriteHalf<&'a mut AcceptedStream>,
     input: mpsc::Receiver<ToHub>,
+    /// The reply to the node's latest renewal, which goes out with the next heartbeat.
+    renewed: Arc<Mutex<Option<Renewal>>>,
     identity: watch::Receiver<Option<Arc<Identity>>>,
     /// What the node was last sent.
     trust: Option<Trust>,
@@ -92,7 +95,9 @@ pub async fn run<'a>(hub: &'a Hub, hello: &'a Hello, stream: &'a mut AcceptedStr
     };
     let (reader, output) = tokio::io::split(stream);
     let (sender, input) = mpsc::channel(1);
+    let renewed = Arc::new(Mutex::default());
     let mut session = Session {
+        renewed: renewed.clone(),
         hub,
         node: &hello.node,
         revision: hello.revision,
@@ -113,18 +118,26 @@ pub async fn run<'a>(hub: &'a Hub, hello: &'a Hello, stream: &'a mut AcceptedStr
     }
     tokio::select! {
         biased;
-        Err(end) = read_messages(reader, sender) => end,
+        Err(end) = read_messages(hub, &hello.node, reader, sender, &renewed) => end,
         Err(end) = session.serve() => end,
     }
 }
 
 /// Runs concurrently with the writes, so that a dead link is noticed even while a write is blocked.
 async fn read_messages(
+    hub: &Hub,
+    node: &str,
     mut reader: ReadHalf<&mut AcceptedStream>,
     sender: mpsc::Sender<ToHub>,
+    renewed: &Mutex<Option<Renewal>>,
 ) -> Result<Infallible, SessionEnd> {
+    let mut next_renewal = Instant::now();
     loop {
-        let message: ToHub = frame::receive(&mut reader, frame::MAX_BYTES).await?;
+        let mut message: ToHub = frame::receive(&mut reader, frame::MAX_BYTES).await?;
+        if let Some(renewal) = message.renewal.take() {
+            let reply = Box::pin(hub.leases.renew(&hub.operator.cluster, node, renewal, &mut next_renewal)).await;
+            *renewed.lock() = Some(reply);
+        }
         if message.goodbye {
             return Err(SessionEnd::Goodbye);
         } else if message == ToHub::default() {
@@ -323,7 +336,9 @@ impl Session<'_> {
     }
 
     async fn send_heartbeat(&mut self) -> io::Result<()> {
-        self.write(&frame::encode(&ToNode::default())).await
+        let renewed = self.renewed.lock().take();
+        let frame = frame::encode(&ToNode { renewed, ..ToNode::default() });
+        self.write(&frame).await
     }
 
     async fn send(&mut self, message: ToNode) -> io::Result<()> {

@@ -5,6 +5,8 @@ use k8s_openapi::api::authentication::v1::{BoundObjectReference, TokenRequest, T
 use prost::Message;
 use serde_json::Value;
 
+use crate::edge::protocol::Renewal;
+
 const PROTOBUF_PREFIX: &[u8] = b"k8s\0";
 /// Where a JSON body can name the version that it expects.
 const VERSION_FIELDS: [&str; 2] = ["/metadata/resourceVersion", "/preconditions/resourceVersion"];
@@ -59,6 +61,45 @@ struct ProtoBoundObject {
     uid: Option<String>,
 }
 
+/// What a client can change in a Lease, as far as [`lease_renewal`] leaves it. Parts that are only compared stay encoded.
+#[derive(Clone, PartialEq, Message)]
+pub struct LeaseContent {
+    #[prost(message, optional, tag = "1")]
+    metadata: Option<LeaseMetadata>,
+    #[prost(message, optional, tag = "2")]
+    spec: Option<LeaseSpec>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct LeaseMetadata {
+    #[prost(string, tag = "6")]
+    resource_version: String,
+    #[prost(bytes = "vec", repeated, tag = "11")]
+    labels: Vec<Vec<u8>>,
+    #[prost(bytes = "vec", repeated, tag = "12")]
+    annotations: Vec<Vec<u8>>,
+    #[prost(bytes = "vec", repeated, tag = "13")]
+    owners: Vec<Vec<u8>>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct LeaseSpec {
+    #[prost(string, tag = "1")]
+    holder: String,
+    #[prost(int32, tag = "2")]
+    seconds: i32,
+    #[prost(message, optional, tag = "4")]
+    renew_time: Option<ProtoTime>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct ProtoTime {
+    #[prost(int64, tag = "1")]
+    seconds: i64,
+    #[prost(int32, tag = "2")]
+    nanos: i32,
+}
+
 fn envelope(body: &[u8]) -> Option<Envelope> {
     Envelope::decode(body.strip_prefix(PROTOBUF_PREFIX)?).ok()
 }
@@ -71,6 +112,15 @@ pub fn token_spec(body: &[u8]) -> Option<TokenRequestSpec> {
     let bound =
         |ProtoBoundObject { kind, api_version, name, uid }| BoundObjectReference { api_version, kind, name, uid };
     Some(TokenRequestSpec { audiences, bound_object_ref: bound_to.map(bound), expiration_seconds: seconds })
+}
+
+/// Splits a Lease in protobuf, which is how a kubelet sends it, into what each renewal changes and the rest.
+pub fn lease_renewal(body: &[u8]) -> Option<(Renewal, LeaseContent)> {
+    let mut content = LeaseContent::decode(&*envelope(body)?.object).ok()?;
+    let resource_version = std::mem::take(&mut content.metadata.as_mut()?.resource_version);
+    let ProtoTime { seconds, nanos } = content.spec.as_mut()?.renew_time.take()?;
+    let time = seconds.checked_mul(1_000_000)?.checked_add((nanos / 1000).into())?;
+    Some((Renewal { time, resource_version }, content))
 }
 
 /// The resource version on which a write is conditional.
@@ -123,7 +173,7 @@ mod tests {
             let mut body = TOKEN_REQUEST[..length].to_vec();
             let place = random.usize(..body.len());
             body[place] = random.u8(..);
-            let _ = token_spec(&body);
+            let _ = (token_spec(&body), lease_renewal(&body));
             if expected_version(&body).is_some() {
                 assert_eq!(expected_version(&with_expected_version(&body, "9").unwrap()).as_deref(), Some("9"));
             }

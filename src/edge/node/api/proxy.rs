@@ -23,6 +23,7 @@ use parking_lot::Mutex;
 use super::{
     body,
     forward::{self, Timeout},
+    lease::{self, RenewalHistory},
     render::TypedMetadata,
     request::{LocalRequest, Target},
     response::{self, ApiResponse, ApiResult, Reason, StatusError},
@@ -50,6 +51,7 @@ const SAVED_TOKEN_LIFETIME: SignedDuration = SignedDuration::from_secs(60);
 pub struct KubeletActivity {
     /// Counts the writes to the node's Lease, which show that a kubelet runs through the local API.
     pub heartbeats: AtomicU64,
+    pub(super) renewals: RenewalHistory,
     /// A registration that was answered offline with "already exists".
     unsent_registration: Mutex<Option<LocalRequest>>,
 }
@@ -149,6 +151,9 @@ async fn serve_online(
                 status_patch::record_accepted(node, request, target);
             }
             Some(response.map(response::full_body))
+        }
+        Some(KubeletRequest::Echo) if request.method == Method::PUT && target.is(&LEASE) => {
+            lease::update(node, request).await
         }
         Some(_) => forward::streamed(node, request, Timeout::Short).await,
         None if request.query.watch => {

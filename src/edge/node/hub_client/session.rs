@@ -4,7 +4,7 @@ use std::{convert::Infallible, sync::atomic::Ordering, time::Duration};
 
 use tokio::{
     io::{ReadHalf, WriteHalf},
-    sync::Mutex,
+    sync::{Mutex, watch},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -13,7 +13,7 @@ use crate::{
     edge::{
         node::{calls, objects::Changes},
         object::{Id, Object},
-        protocol::{Change, HEARTBEAT, HubStream, ToHub, ToNode, digest, frame},
+        protocol::{Change, HEARTBEAT, HubStream, RENEWAL_REVISION, Renewal, ToHub, ToNode, digest, frame},
     },
     util::error::Error,
 };
@@ -29,9 +29,19 @@ impl Sender {
         Ok(tokio::time::timeout(frame::SILENCE, send).await.map_err(|_| "the link has gone silent")??)
     }
 
-    async fn send_heartbeats(&self, stop: &CancellationToken) -> Result<Infallible, Error> {
-        while tokio::time::timeout(HEARTBEAT, stop.cancelled()).await.is_err() {
-            self.send(ToHub::default()).await?;
+    /// A renewal of the node's Lease takes the place of a heartbeat.
+    async fn send_heartbeats(
+        &self,
+        mut renewals: watch::Receiver<Renewal>,
+        stop: &CancellationToken,
+    ) -> Result<Infallible, Error> {
+        loop {
+            let renewal = tokio::select! {
+                () = stop.cancelled() => break,
+                () = tokio::time::sleep(HEARTBEAT) => None,
+                Ok(()) = renewals.changed() => Some(renewals.borrow_and_update().clone()),
+            };
+            self.send(ToHub { renewal, ..ToHub::default() }).await?;
         }
         self.send(ToHub { goodbye: true, ..ToHub::default() }).await?;
         // The hub closes the connection. Closing it here could reset it before the hub has read the goodbye.
@@ -44,9 +54,14 @@ impl HubClient<'_> {
     pub async fn run_session(&mut self, stream: HubStream, stop: &CancellationToken) -> Result<Infallible, Error> {
         let (reader, writer) = tokio::io::split(stream);
         let sender = Sender(Mutex::new(writer));
+        let renewals = if self.hub_revision >= RENEWAL_REVISION {
+            self.node.lease_relay.requests.subscribe()
+        } else {
+            watch::Sender::default().subscribe()
+        };
         tokio::select! {
             end = self.receive_changes(reader, &sender) => end,
-            end = sender.send_heartbeats(stop) => end,
+            end = sender.send_heartbeats(renewals, stop) => end,
         }
     }
 
@@ -56,7 +71,11 @@ impl HubClient<'_> {
         sender.send(ToHub { digest, ..ToHub::default() }).await?;
         let mut transaction = Changes::new();
         loop {
-            let ToNode { differing, changes, commit, more, incomplete, calls, .. } = self.receive(&mut reader).await?;
+            let ToNode { differing, changes, commit, more, incomplete, calls, renewed, .. } =
+                self.receive(&mut reader).await?;
+            if let Some(renewed) = renewed {
+                self.node.lease_relay.replies.send_replace(renewed);
+            }
             calls.into_iter().for_each(|ticket| calls::answer(self.node, ticket));
             if !differing.is_empty() {
                 let hashes = store.hashes(|id| differing.contains(&digest::bucket(id)));
