@@ -17,9 +17,9 @@ fail() {
 [[ $CHAOS_SECONDS =~ ^[1-9][0-9]*$ && $jobs =~ ^[1-9][0-9]*$ ]] ||
   fail "CHAOS_SECONDS and CHAOS_JOBS must be whole numbers above 0."
 seeds=()
-IFS=', ' read -ra ranges <<<"${CHAOS_SEEDS:-1..20}"
+IFS=', ' read -ra ranges <<<"${CHAOS_SEEDS:-1..30}"
 for range in "${ranges[@]}"; do
-  [[ $range =~ ^([0-9]+)(\.\.([0-9]+))?$ ]] || fail "CHAOS_SEEDS is not understood. Write it like 7, 1..20 or 3,8..10."
+  [[ $range =~ ^([0-9]+)(\.\.([0-9]+))?$ ]] || fail "CHAOS_SEEDS is not understood. Write it like 7, 1..30 or 3,8..10."
   mapfile -t -O "${#seeds[@]}" seeds < <(seq "${BASH_REMATCH[1]}" "${BASH_REMATCH[3]:-${BASH_REMATCH[1]}}")
 done
 [ "${#seeds[@]}" -gt 0 ] || fail "CHAOS_SEEDS names no seed. Put the lower end of a range first."
@@ -28,10 +28,13 @@ done
 binary=$(cargo test --locked --test system --no-run --message-format json-render-diagnostics |
   sed -n 's/.*"executable":"\([^"]*\/system-[^"]*\)".*/\1/p')
 mkdir -p "$logs"
+# Some seeds upgrade from the latest release, whose binary `make upgrade-test` leaves here.
+release=$cache/releases/$(find tests/fixtures -mindepth 1 -maxdepth 1 -type d -printf '%f\n' | sort -V | tail -n 1)/moorline
+[ ! -x "$release" ] || export MOORLINE_RELEASE_BINARY=${MOORLINE_RELEASE_BINARY:-$release}
 
 run_seed() {
-  # The limit covers the set-up and three waits for the cluster to converge.
-  local log=$logs/seed-$1.log limit=$((CHAOS_SECONDS + 420)) scratch status=0
+  # The limit covers the set-up and the waits for the cluster to converge.
+  local log=$logs/seed-$1.log limit=$((CHAOS_SECONDS + 540)) scratch status=0
   scratch=$(mktemp -d)
   # Under CI=true a missing program is a failure, not a skip.
   CI=true RUST_BACKTRACE=0 TMPDIR=$scratch CHAOS_SEED=$1 \

@@ -1,76 +1,23 @@
 //! `moorline tunnel`, called as the API server calls it. The system tests have it between a real one and real kubelets.
 
-use std::{
-    io::{BufRead, BufReader, Read, Write},
-    net::{SocketAddr, TcpListener},
-    os::unix::net::UnixStream,
-    path::PathBuf,
-};
+use std::{io::Read, net::TcpListener};
 
 use serde_json::json;
 use support::{
-    cluster::Cluster, control_plane::Login, edge::Edge, link::State, operator::Operator, ports, process::Process,
-    programs, wait,
+    cluster::Cluster,
+    control_plane::Login,
+    edge::Edge,
+    link::State,
+    operator::Operator,
+    tunnel::{Tunnel, chatty_server},
 };
 
 use super::{client::Client, site::*};
-
-/// Says its name, and then sends as fast as the caller reads. It ends with the test's process.
-fn chatty_server(name: &'static str) -> SocketAddr {
-    let listener = TcpListener::bind(ports::reserve()).unwrap();
-    let address = listener.local_addr().unwrap();
-    std::thread::spawn(move || {
-        for mut stream in listener.incoming().flatten() {
-            std::thread::spawn(move || while stream.write_all(format!("{name}\n").repeat(1000).as_bytes()).is_ok() {});
-        }
-    });
-    address
-}
 
 fn add_node(cluster: &Cluster, name: &str, address: &str, port: u16, is_edge: bool) {
     let labels = if is_edge { json!({EDGE_LABEL: ""}) } else { json!({}) };
     let status = json!({"daemonEndpoints": {"kubeletEndpoint": {"Port": port}}});
     cluster.add_node(name, address, &json!({"metadata": {"labels": labels}, "status": status}));
-}
-
-struct Tunnel {
-    socket: PathBuf,
-    _process: Process,
-}
-
-impl Tunnel {
-    fn start(cluster: &Cluster, operator: &Operator, login: Login, kubelet_ports: &[u16]) -> Self {
-        let socket = cluster.plane.folder().join(format!("{}.socket", fastrand::u32(..)));
-        let mut command = programs::moorline();
-        command.arg("tunnel").arg("--socket").arg(&socket).arg(format!("--hub={}", operator.hub));
-        command.arg("--kubeconfig").arg(cluster.plane.kubeconfig(&cluster.plane.url(), login));
-        command.args(kubelet_ports.iter().map(|port| format!("--kubelet-port={port}")));
-        let process = Process::start("tunnel", cluster.plane.folder(), &mut command);
-        process.wait_for_log("serving the API server");
-        Self { socket, _process: process }
-    }
-
-    /// The error is the status line.
-    fn connect(&self, host: &str, port: u16) -> Result<BufReader<UnixStream>, String> {
-        let mut stream = BufReader::new(UnixStream::connect(&self.socket).unwrap());
-        write!(stream.get_mut(), "CONNECT {host}:{port} HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n").unwrap();
-        let mut lines = stream.by_ref().lines().map(Result::unwrap);
-        let (status, _) = (lines.next().unwrap(), lines.find(String::is_empty));
-        if status.contains(" 200 ") { Ok(stream) } else { Err(status) }
-    }
-
-    /// The name of the server that answers, or else the status line.
-    fn who(&self, host: &str, port: u16) -> String {
-        self.connect(host, port).map_or_else(|status| status, |stream| stream.lines().next().unwrap().unwrap())
-    }
-
-    #[track_caller]
-    fn wait_for(&self, host: &str, port: u16, expected: &str) {
-        wait::until_ok(&format!("{expected:?} from {host}"), || {
-            let who = self.who(host, port);
-            if who.contains(expected) { Ok(()) } else { Err(who) }
-        });
-    }
 }
 
 #[test]

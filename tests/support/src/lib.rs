@@ -15,6 +15,7 @@ pub mod programs;
 pub mod proxy;
 pub mod recording;
 pub mod servers;
+pub mod tunnel;
 pub mod wait;
 
 use std::{

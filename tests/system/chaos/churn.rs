@@ -7,8 +7,11 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 use support::cluster::Cluster;
 
-use super::scenario::Backend;
-use super::stage::{BUILT_IN_ZONE, CONSUL_ZONE, EDGE_LABEL, EDGES, EXTERNAL_ZONE, MACHINES, Stage};
+use super::{
+    scenario::Backend,
+    site::SITE_LABEL,
+    stage::{BUILT_IN_ZONE, CONSUL_ZONE, EDGE_LABEL, EXTERNAL_ZONE, MACHINES, Stage},
+};
 
 pub const NODES: &str = "/api/v1/nodes";
 pub const PODS: &str = "/api/v1/namespaces/default/pods";
@@ -109,8 +112,9 @@ impl Churn {
     fn register(&mut self, stage: &Stage, number: usize) {
         let machine = &stage.agents[number].machine;
         let mut node = json!({"metadata": {"name": machine.name}, "status": status_at(&machine.ipv4.to_string())});
-        if EDGES.contains(&&*machine.name) {
-            node["metadata"]["labels"] = json!({EDGE_LABEL: ""});
+        if let Some(site) = stage.edges.get(number) {
+            node["metadata"]["labels"] = json!({EDGE_LABEL: "", SITE_LABEL: "shop"});
+            node["status"]["daemonEndpoints"] = json!({"kubeletEndpoint": {"Port": site.kubelet_port}});
         }
         self.send(&stage.cluster, "POST", NODES, &node);
     }

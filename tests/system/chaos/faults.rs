@@ -1,6 +1,6 @@
 //! The faults, and when each begins and ends.
 
-use std::{fs, path::PathBuf, time::Duration};
+use std::{fs, net::Ipv4Addr, path::PathBuf, time::Duration};
 
 use fastrand::Rng;
 use serde_json::{Value, json};
@@ -12,10 +12,14 @@ use support::{
     servers::http,
 };
 
-use super::stage::{EDGES, MACHINES, NOISY_NAMESPACE, Stage};
+use super::{
+    scenario::Scenario,
+    site,
+    stage::{EDGES, MACHINES, NOISY_NAMESPACE, Stage},
+};
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Target {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Target {
     Operator(usize),
     Agent(usize),
     Edge(usize),
@@ -24,6 +28,16 @@ enum Target {
     ZoneHost,
     Consul,
     Tenant,
+    Site,
+    /// With the number of the machine behind it.
+    Router(usize),
+}
+
+impl Target {
+    /// Moorline's own, in the order of an upgrade.
+    pub fn processes() -> impl Iterator<Item = Self> {
+        (0..2).map(Self::Operator).chain((0..MACHINES.len()).map(Self::Agent)).chain((0..EDGES.len()).map(Self::Edge))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -41,6 +55,11 @@ enum FaultKind {
     FullDisk,
     /// Large bindings are created at once, and later deleted at once.
     Flood,
+    /// The router takes the public address with this last byte, and forgets its flows.
+    Rebind(u8),
+    /// The target's wall clock jumps by this many seconds, and later jumps back.
+    ClockJump(i64),
+    Upgrade,
 }
 
 struct Fault {
@@ -55,7 +74,7 @@ struct Fault {
 pub struct Schedule(Vec<Fault>);
 
 /// One fault of each kind, in random order.
-fn one_of_each(random: &mut Rng) -> Vec<(Target, FaultKind)> {
+fn one_of_each(random: &mut Rng, scenario: Scenario) -> Vec<(Target, FaultKind)> {
     use FaultKind::*;
     let mut faults = vec![
         (Target::ApiServer, Kill),
@@ -63,31 +82,49 @@ fn one_of_each(random: &mut Rng) -> Vec<(Target, FaultKind)> {
         (Target::ZoneHost, Kill),
         (Target::Consul, Kill),
         (Target::Tenant, Flood),
+        (Target::Site, Silence),
     ];
     faults.extend([Kill, Freeze, Cut, Silence, Throttle].map(|kind| (Target::Operator(random.usize(..2)), kind)));
     faults.extend(
         [Kill, Freeze, Silence, Reboot, FullDisk].map(|kind| (Target::Agent(random.usize(..MACHINES.len())), kind)),
     );
     faults.extend([Kill, Freeze, Cut, Silence, FullDisk].map(|kind| (Target::Edge(random.usize(..EDGES.len())), kind)));
+    if scenario.has_nat {
+        faults.extend([1, 2].map(|number| (Target::Router(number), Rebind(180 + 20 * number as u8 + random.u8(..20)))));
+        // Only this machine can relay.
+        faults.push((Target::Agent(0), Freeze));
+    }
+    if scenario.has_clock_jumps {
+        let mut jump = || ClockJump([600, 7200, 40 * 86_400][random.usize(..3)] * if random.bool() { 1 } else { -1 });
+        faults.extend(Target::processes().map(|target| (target, jump())));
+    }
     random.shuffle(&mut faults);
     faults
 }
 
 impl Schedule {
-    /// Every kind comes once in each 30 seconds. Faults overlap, but a target has one at a time.
-    pub fn draw(random: &mut Rng, length: Duration) -> Self {
-        let drawn: Vec<_> = (0..length.as_secs().div_ceil(30)).flat_map(|_| one_of_each(random)).collect();
+    /// Every kind comes once in each 30 seconds. Faults overlap, but a target has one at a time, apart from its clock.
+    pub fn draw(random: &mut Rng, length: Duration, scenario: Scenario) -> Self {
+        let mut drawn: Vec<_> =
+            (0..length.as_secs().div_ceil(30)).flat_map(|_| one_of_each(random, scenario)).collect();
+        let spacing = drawn.len() / Target::processes().count();
+        for (number, target) in Target::processes().enumerate().filter(|_| scenario.upgrades) {
+            drawn.insert(number * spacing + 1, (target, FaultKind::Upgrade));
+        }
         let (gap, mut faults) = (length / (drawn.len() as u32 + 1), Vec::<Fault>::new());
         for (number, (target, kind)) in (0..).zip(drawn) {
             let begins = gap * number + gap.mul_f64(random.f64());
             let lasts = match target {
+                _ if kind == FaultKind::Upgrade => 0..1,
                 // Short, because no change can be made meanwhile.
                 Target::ApiServer => 0..1_000,
                 // Long enough to lose the lease.
                 Target::Operator(_) if random.bool() => 16_000..22_000,
                 _ => 500..8_000,
             };
-            for earlier in faults.iter_mut().filter(|earlier| earlier.target == target) {
+            let is_jump = |kind| matches!(kind, FaultKind::ClockJump(_));
+            let is_replaced = |earlier: &&mut Fault| earlier.target == target && is_jump(earlier.kind) == is_jump(kind);
+            for earlier in faults.iter_mut().filter(is_replaced) {
                 earlier.ends = earlier.ends.min(begins);
             }
             let ends = begins + Duration::from_millis(random.u64(lasts));
@@ -129,8 +166,11 @@ fn set_link(stage: &Stage, target: Target, state: State) {
     match target {
         Target::Operator(number) => stage.replicas[number].api_link.set(state),
         Target::Edge(number) => stage.edges[number].set_uplink(state),
-        Target::Agent(number) if state == State::Up => stage.agents[number].machine.restore_uplink(),
-        Target::Agent(number) => stage.agents[number].machine.drop_uplink(),
+        Target::Agent(number) => {
+            let machine = stage.routers.get(&number).map_or(&stage.agents[number].machine, |router| &router.machine);
+            if state == State::Up { machine.restore_uplink() } else { machine.drop_uplink() }
+        }
+        Target::Site => site::set_split(state != State::Up),
         _ => unreachable!("{target:?} has no link"),
     }
 }
@@ -142,6 +182,12 @@ fn begin(stage: &mut Stage, target: Target, kind: FaultKind) {
         (FaultKind::Throttle, _) => api_proxy(stage, target).fail(|_| (fastrand::u8(..5) > 0).then_some(429)),
         (FaultKind::FullDisk, _) => assert!(fs::write(filler(stage, target), vec![1; 17 << 20]).is_err()),
         (FaultKind::Flood, _) => flood(stage),
+        (FaultKind::Rebind(host), _) => {
+            let Target::Router(number) = target else { unreachable!("{target:?} is not a router") };
+            stage.routers[&number].move_to(Ipv4Addr::new(192, 0, 2, host));
+        }
+        (FaultKind::ClockJump(seconds), _) => stage.clocks[&target].set_offset(seconds),
+        (FaultKind::Upgrade, _) => stage.binaries[&target].upgrade(),
         (FaultKind::Kill | FaultKind::Reboot, _) => process(stage, target).kill(),
         (FaultKind::Freeze, _) => process(stage, target).signal(Signal::STOP),
         (FaultKind::Cut, _) => set_link(stage, target, State::Cut),
@@ -152,7 +198,8 @@ fn begin(stage: &mut Stage, target: Target, kind: FaultKind) {
 
 fn end(stage: &mut Stage, target: Target, kind: FaultKind) {
     match (kind, target) {
-        (FaultKind::Compact, _) | (_, Target::Etcd) => {}
+        (_, Target::Etcd | Target::Router(_)) => {}
+        (FaultKind::ClockJump(_), _) => stage.clocks[&target].set_offset(0),
         (FaultKind::Throttle, _) => api_proxy(stage, target).fail(|_| None),
         (FaultKind::FullDisk, _) => fs::remove_file(filler(stage, target)).unwrap(),
         // If the API server is down just now, the bindings stay, and must do no harm either.
@@ -160,17 +207,14 @@ fn end(stage: &mut Stage, target: Target, kind: FaultKind) {
         (FaultKind::Freeze, _) => process(stage, target).signal(Signal::CONT),
         (FaultKind::Cut | FaultKind::Silence, _) => set_link(stage, target, State::Up),
         (_, Target::ApiServer) => stage.cluster.restart_api_server(),
-        (_, Target::Operator(number)) => stage.replicas[number].operator.relaunch(),
-        (_, Target::Edge(number)) => stage.edges[number].edge.restart(),
         (_, Target::ZoneHost) => stage.zone_host.set_failing(false),
         (_, Target::Consul) => stage.consul.start_again(),
-        (_, Target::Agent(number)) => {
-            if kind == FaultKind::Reboot {
-                stage.agents[number].machine.reboot();
-                stage.boots[number] += 1;
-            }
-            stage.agents[number].relaunch();
+        (FaultKind::Reboot, Target::Agent(number)) => {
+            stage.agents[number].machine.reboot();
+            stage.boots[number] += 1;
+            stage.restart(target);
         }
+        _ => stage.restart(target),
     }
 }
 

@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeSet,
     fs,
+    io::BufRead,
     path::Path,
     sync::{
         Arc, Mutex,
@@ -14,7 +15,10 @@ use std::{
 
 use ipnet::IpNet;
 use serde_json::Value;
-use support::cluster::{items, text};
+use support::{
+    cluster::{items, text},
+    tunnel::Tunnel,
+};
 
 use super::{
     Facts,
@@ -66,6 +70,11 @@ impl Invariants {
         for site in &stage.edges {
             let (store, node) = (site.edge.state_dir.join("store"), site.node);
             invariants.add(format!("{node}'s Secrets"), move || foreign_secrets(&store, node));
+            let (tunnels, port, mut turn) = (stage.tunnels.clone(), site.kubelet_port, 0);
+            invariants.add(format!("{node}'s tunnel"), move || {
+                turn += 1;
+                wrong_kubelet(&tunnels[turn % tunnels.len()], node, port)
+            });
         }
         invariants
     }
@@ -137,4 +146,13 @@ fn foreign_secrets(store: &Path, node: &str) -> Violations {
     let secrets: Vec<_> = objects.filter(|object| object["kind"] == "Secret").collect();
     let foreign = secrets.iter().map(name).filter(|name| !name.starts_with(&secret_prefix(node)));
     (!secrets.is_empty()).then(|| foreign.map(|name| format!("it was given {name}")).collect())
+}
+
+fn wrong_kubelet(tunnel: &Tunnel, node: &str, port: u16) -> Violations {
+    let (mut stream, mut name) = (tunnel.connect(node, port).ok()?, String::new());
+    // A fault may freeze or end the stream at any byte.
+    stream.get_ref().set_read_timeout(Some(Duration::from_secs(2))).unwrap();
+    stream.read_line(&mut name).ok()?;
+    let name = name.strip_suffix('\n')?;
+    Some((name != node).then(|| format!("it led to {name}")).into_iter().collect())
 }

@@ -8,13 +8,16 @@
 //!
 //! The seed fixes the changes and the faults, but not how they fall between the processes' own steps.
 
+mod binary;
 mod churn;
+mod clock;
 mod faults;
 mod invariants;
 mod model;
 mod observed;
 mod restore;
 mod scenario;
+mod site;
 mod stage;
 mod status;
 mod takeover;
@@ -33,7 +36,7 @@ use invariants::Invariants;
 use model::Model;
 use scenario::{Backend, Finale, Scenario};
 use stage::Stage;
-use support::{link::State, programs};
+use support::{link::State, programs, wait};
 use traffic::Traffic;
 
 use crate::{
@@ -68,14 +71,14 @@ fn the_system_converges_after_random_faults() {
         let chosen = setting("CHAOS_SEED");
         let seed = Seed(chosen.unwrap_or(1));
         let scenario = Scenario::of(seed.0);
-        let needed = [&["consul", "bridge", "tcpdump"], scenario.zone_host.programs()].concat();
-        if !agent::can_run() || !programs::needs(&needed) {
+        let needed = [&["consul", "bridge", "tcpdump", "faketime"], scenario.zone_host.programs()].concat();
+        if !agent::can_run() || !programs::needs(&needed) || !binary::can_run(scenario) {
             return;
         }
         println!("seed {}: {scenario:?}", seed.0);
         let length = Duration::from_secs(setting("CHAOS_SECONDS").unwrap_or(30));
         let mut random = fastrand::Rng::with_seed(seed.0);
-        let (mut churn, mut schedule) = (Churn::new(random.fork()), Schedule::draw(&mut random, length));
+        let (mut churn, mut schedule) = (Churn::new(random.fork()), Schedule::draw(&mut random, length, scenario));
 
         let mut stage = Stage::start(lab, scenario);
         let capture = (scenario.backend == Backend::Wireguard).then(|| Capture::start(stage.cluster.plane.folder()));
@@ -129,6 +132,14 @@ fn the_system_converges_after_random_faults() {
         churn.leave_only_healthy_nodes(&stage);
         settle(&stage, &invariants);
         traffic.assert_flows(&stage);
+        if !scenario.upgrades {
+            site::assert_linked(&stage);
+        }
+        for site in &stage.edges {
+            for tunnel in &stage.tunnels {
+                wait::until_eq("the tunnel", || tunnel.who(site.node, site.kubelet_port), site.node);
+            }
+        }
         status::assert_matches_the_model(&stage);
         assert_eq!(capture.map(|capture| capture.clear_text()).unwrap_or_default(), [""; 0], "packets in clear");
         stage.assert_no_crash();

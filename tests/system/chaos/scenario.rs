@@ -39,6 +39,11 @@ pub struct Scenario {
     pub families: &'static [Family],
     pub zone_host: ZoneHostKind,
     pub finale: Finale,
+    /// Two machines are behind routers with symmetric NAT, so the third or the hub must relay between them.
+    pub has_nat: bool,
+    pub has_clock_jumps: bool,
+    /// Every process starts as the previous release, and is upgraded amid the faults.
+    pub upgrades: bool,
 }
 
 impl Scenario {
@@ -48,12 +53,25 @@ impl Scenario {
             choices[turn as usize % choices.len()]
         }
         let turn = seed.saturating_sub(1);
+        let backend = pick(turn, &[Backend::Vxlan, Backend::HostGw, Backend::Wireguard]);
+        let families: &[Family] = pick(turn / 3, &[&[V4], &[V4, V6], &[V6]]);
+        let finale = pick(turn, &[Finale::Takeovers, Finale::EtcdRestore, Finale::DeletedCrds, Finale::SilentBreakage]);
+        let upgrades = backend != Backend::Wireguard && seed.is_multiple_of(5);
         Self {
-            backend: pick(turn, &[Backend::Vxlan, Backend::HostGw, Backend::Wireguard]),
-            families: pick(turn / 3, &[&[V4], &[V4, V6], &[V6]]),
-            // Seven entries, so that each host meets each backend and each finale.
-            zone_host: pick(turn, &[Bind, Knot, Route53, Cloudflare, Webhook, PowerDns, Bind]),
-            finale: pick(turn, &[Finale::Takeovers, Finale::EtcdRestore, Finale::DeletedCrds, Finale::SilentBreakage]),
+            backend,
+            families,
+            zone_host: if upgrades {
+                // Those that the previous release supports.
+                pick(seed / 5, &[Knot, Bind, Route53])
+            } else {
+                // Seven entries, so that each host meets each backend and each finale.
+                pick(turn, &[Bind, Knot, Route53, Cloudflare, Webhook, PowerDns, Bind])
+            },
+            finale,
+            // The relay would heal the silent breakage.
+            has_nat: backend == Backend::Wireguard && families == [V4] && finale != Finale::SilentBreakage,
+            has_clock_jumps: seed.is_multiple_of(2),
+            upgrades,
         }
     }
 }

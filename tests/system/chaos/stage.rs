@@ -1,6 +1,6 @@
 //! All the processes of a run, and the objects that stay as they are.
 
-use std::{fs, path::Path};
+use std::{collections::HashMap, fs, path::Path, sync::Arc};
 
 use serde_json::{Value, json};
 use support::{
@@ -11,11 +11,20 @@ use support::{
     link::{Link, State},
     operator::Operator,
     servers::consul::Consul,
+    tunnel::{Tunnel, chatty_server},
+    wait,
 };
 
-use super::{scenario::Scenario, zone_host::ZoneHost};
+use super::{
+    binary::Binary,
+    clock::Clock,
+    faults::Target,
+    scenario::Scenario,
+    site::{self, SITE_LABEL},
+    zone_host::ZoneHost,
+};
 use crate::{
-    lab::Lab,
+    lab::{BRIDGE, Lab, Nat, Router},
     network::agent::{Agent, Disk},
 };
 
@@ -47,9 +56,21 @@ pub struct Replica {
     pub api_proxy: ApiProxy,
 }
 
+impl Replica {
+    fn start(cluster: &Cluster, scenario: Scenario) -> Self {
+        let api_proxy = ApiProxy::start(cluster);
+        let api_link = Link::to(api_proxy.address);
+        let kubeconfig = cluster.plane.kubeconfig(&format!("http://{}", api_link.address), Login::Token("unused"));
+        let operator = Operator::launch(cluster, &kubeconfig, &["--backend", scenario.backend.name()]);
+        Self { operator, api_link, api_proxy }
+    }
+}
+
 pub struct EdgeSite {
     pub node: &'static str,
     pub edge: Edge,
+    /// Where a server listens that answers with the node's name.
+    pub kubelet_port: u16,
     other_hub_link: Link,
 }
 
@@ -64,6 +85,13 @@ pub struct Stage {
     pub scenario: Scenario,
     /// How often each machine has rebooted.
     pub boots: [u32; MACHINES.len()],
+    pub binaries: HashMap<Target, Binary>,
+    /// Empty unless the scenario has clock jumps.
+    pub clocks: HashMap<Target, Clock>,
+    /// By the number of the machine behind it.
+    pub routers: HashMap<usize, Router>,
+    /// One for each replica.
+    pub tunnels: [Arc<Tunnel>; 2],
     pub edges: Vec<EdgeSite>,
     pub agents: Vec<Agent>,
     pub replicas: [Replica; 2],
@@ -92,16 +120,26 @@ impl Stage {
         }
         let ranges: Vec<_> = scenario.families.iter().map(|family| family.pod_range()).collect();
         add(&cluster, "SubnetPool", "all", &json!({"cidrs": ranges}));
-        add(&cluster, "EdgeSync", "all", &json!({"services": {"selector": {"matchLabels": {"edge": "yes"}}}}));
+        // The previous release has no sites.
+        let site = (!scenario.upgrades).then(|| json!({"topologyKey": SITE_LABEL}));
+        let services = json!({"selector": {"matchLabels": {"edge": "yes"}}});
+        add(&cluster, "EdgeSync", "all", &json!({"services": services, "site": site}));
+        site::connect();
 
-        let replicas = [(); 2].map(|()| {
-            let api_proxy = ApiProxy::start(&cluster);
-            let api_link = Link::to(api_proxy.address);
-            let kubeconfig = cluster.plane.kubeconfig(&format!("http://{}", api_link.address), Login::Token("unused"));
-            let operator = Operator::launch(&cluster, &kubeconfig, &["--backend", scenario.backend.name()]);
-            Replica { operator, api_link, api_proxy }
-        });
+        let binaries: HashMap<_, _> =
+            Target::processes().map(|target| (target, Binary::new(scenario, cluster.plane.folder()))).collect();
+        let replicas =
+            [0, 1].map(|number| binaries[&Target::Operator(number)].run(|| Replica::start(&cluster, scenario)));
         replicas.iter().for_each(|replica| replica.operator.wait_until_ready());
+
+        let mut routers = HashMap::new();
+        if scenario.has_nat {
+            routers.extend([1, 2].map(|number| (number, Router::new(lab, &format!("nat-{number}"), Nat::Symmetric))));
+            // Only so that a daemon can dial its neighbour's address. See `site::connect`.
+            lab.run(&format!("ip route add 192.168.1.0/24 dev {BRIDGE}"));
+            let hubs = json!({"spec": {"edge": {"hubURLs": replicas.each_ref().map(|replica| replica.operator.hub)}}});
+            wait::until_ok("the config", || cluster.request("PATCH", &format!("{API}/moorlineconfigs/default"), &hubs));
+        }
 
         let kubeconfig = cluster.account_kubeconfig("moorline-agent");
         // Each daemon has a small disk, which a fault can fill.
@@ -109,24 +147,72 @@ impl Stage {
             fs::create_dir_all(state_dir).unwrap();
             lab.run(&format!("mount -t tmpfs -o size=16m,mode=700 tmpfs {}", state_dir.display()));
         };
-        let agent = |name| {
-            let machine = lab.machine(name);
+        let agent = |(number, name)| {
+            let machine = routers.get(&number).map_or_else(|| lab.machine(name), |router| router.host(name));
             let disk = Disk::of(&cluster, &machine);
             mount_disk(&disk.state_dir);
-            Agent::launch(&machine, disk, &kubeconfig, &[])
+            binaries[&Target::Agent(number)].run(|| Agent::launch(&machine, disk, &kubeconfig, &[]))
         };
         let edge = |(number, node): (usize, &'static str)| {
             let (first, other) = (&replicas[number % 2].operator, &replicas[1 - number % 2].operator);
-            let mut edge = Edge::launch(&cluster, first, node, |server| cluster.node_kubeconfig(node, server));
-            let other_hub_link = Link::to(other.hub);
+            let launch = || Edge::launch(&cluster, first, node, |server| cluster.node_kubeconfig(node, server));
+            let (mut edge, other_hub_link) = (binaries[&Target::Edge(number)].run(launch), Link::to(other.hub));
             edge.command.arg(format!("--hub={}", other_hub_link.url()));
+            edge.command.args(site.is_some().then(|| format!("--site-listen=:{}", site::PORTS[number])));
             edge.process.kill();
             mount_disk(&edge.state_dir);
             edge.restart();
-            EdgeSite { node, edge, other_hub_link }
+            EdgeSite { node, edge, kubelet_port: chatty_server(node).port(), other_hub_link }
         };
-        let (agents, edges) = (MACHINES.map(agent).into(), EDGES.into_iter().enumerate().map(edge).collect());
-        Self { scenario, boots: Default::default(), edges, agents, replicas, zone_host, consul, cluster }
+        let agents = MACHINES.into_iter().enumerate().map(agent).collect();
+        let edges: Vec<_> = EDGES.into_iter().enumerate().map(edge).collect();
+
+        cluster.kubectl("apply -f config/tunnel/rbac.yaml");
+        let caller = cluster.plane.authority.client("kube-apiserver-kubelet-client", "none");
+        let ports: Vec<_> = edges.iter().map(|site| site.kubelet_port).collect();
+        let tunnel =
+            |replica: &Replica| Tunnel::start(&cluster, &replica.operator, Login::Certificate(&caller), &ports);
+        let tunnels = replicas.each_ref().map(tunnel).map(Arc::new);
+
+        let (boots, clocks) = Default::default();
+        let mut stage = Self {
+            scenario,
+            boots,
+            binaries,
+            clocks,
+            routers,
+            tunnels,
+            edges,
+            agents,
+            replicas,
+            zone_host,
+            consul,
+            cluster,
+        };
+        if scenario.has_clock_jumps {
+            Target::processes().for_each(|target| stage.give_clock(target));
+        }
+        stage
+    }
+
+    fn give_clock(&mut self, target: Target) {
+        let command = match target {
+            Target::Operator(number) => &mut self.replicas[number].operator.command,
+            Target::Agent(number) => &mut self.agents[number].command,
+            Target::Edge(number) => &mut self.edges[number].edge.command,
+            _ => unreachable!("{target:?} is not a process of Moorline"),
+        };
+        self.clocks.insert(target, Clock::give_to(command, self.cluster.plane.folder()));
+        self.restart(target);
+    }
+
+    pub fn restart(&mut self, target: Target) {
+        match target {
+            Target::Operator(number) => self.replicas[number].operator.relaunch(),
+            Target::Agent(number) => self.agents[number].relaunch(),
+            Target::Edge(number) => self.edges[number].edge.restart(),
+            _ => unreachable!("{target:?} is not a process of Moorline"),
+        }
     }
 
     /// The logs of the processes that were killed count too.

@@ -76,7 +76,8 @@ pub struct Agent {
     pub machine: Machine,
     pub disk: Disk,
     pub kubeconfig: PathBuf,
-    command: Command,
+    /// What [`Self::relaunch`] runs.
+    pub command: Command,
 }
 
 impl Agent {

@@ -1,11 +1,11 @@
 //! The workload `idle` of `make bench`: what idle nodes send and receive. It is here because it needs real kubelets.
 
-use std::{thread, time::Duration};
+use std::{fs, thread, time::Duration};
 
 use serde_json::{Value, json};
 use support::{cluster::Cluster, programs, wait};
 
-use super::{EDGE_LABEL, can_run, join, moorline, start_cloud};
+use super::{EDGE_LABEL, can_run, moorline, start_cloud};
 use crate::{
     lab::{self, Lab, Nat, Router, UPLINK},
     worker::{Worker, kubeadm},
@@ -24,7 +24,12 @@ struct Shop {
 impl Shop {
     fn join(lab: &Lab, cluster: &Cluster, name: &str) -> Self {
         let router = Router::new(lab, &format!("{name}-r"), Nat::Cone);
-        let node = join(cluster, &router.host(name));
+        let node = Worker::with_systemd(cluster, &router.host(name));
+        // The tests' kubelets report their status more often than a real one.
+        let mut config: Value = serde_json::from_slice(&fs::read(node.path("/etc/kubelet.json")).unwrap()).unwrap();
+        config.as_object_mut().unwrap().remove("nodeStatusUpdateFrequency").unwrap();
+        node.write("/etc/kubelet.json", &config.to_string());
+        kubeadm::join(cluster, &node);
         Self { router, node }
     }
 
