@@ -29,7 +29,7 @@ use tokio_util::task::AbortOnDropHandle;
 /// The pauses of `moorline edge` between its attempts to connect.
 const MIN_PAUSE: Duration = Duration::from_millis(500);
 const MAX_PAUSE: Duration = Duration::from_secs(10);
-const HEARTBEAT: Duration = Duration::from_secs(8);
+const HEARTBEAT: Duration = Duration::from_secs(12);
 
 #[derive(Message)]
 struct Hello {

@@ -27,8 +27,7 @@ impl Clock {
     fn preload(&self, command: &mut Command) {
         let library = output_of(programs::command("faketime").args(["-m", "now", "printenv", "LD_PRELOAD"])).unwrap();
         command.env("LD_PRELOAD", library.trim()).env("FAKETIME_TIMESTAMP_FILE", &self.offset_file);
-        command
-            .envs(["FAKETIME_CACHE_DURATION", "DONT_FAKE_MONOTONIC", "FAKETIME_DISABLE_SHM"].map(|name| (name, "1")));
+        command.envs(["FAKETIME_CACHE_DURATION", "DONT_FAKE_MONOTONIC"].map(|name| (name, "1")));
     }
 
     /// The process sees the jump within a second.

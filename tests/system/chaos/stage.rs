@@ -190,6 +190,8 @@ impl Stage {
             cluster,
         };
         if scenario.has_clock_jumps {
+            // A killed process leaves libfaketime's files behind, and they stop a later process with the same ID.
+            lab.run("mount -t tmpfs tmpfs /dev/shm");
             Target::processes().for_each(|target| stage.give_clock(target));
         }
         stage
