@@ -28,7 +28,7 @@ pub fn build(observed: &Observed, lease: &SubnetLease, ready: LeaseCondition) ->
     };
     let Announcement { public_ip, public_ipv6, backend, announced } = Announcement::of(entry.node.as_deref());
     let private = |is_v4| entry.node.as_deref().and_then(|node| private_address(node, is_v4));
-    let renewed = entry.owned_claims().filter_map(|claim| claim.renewed).max();
+    let renewed = entry.owned_claims().filter_map(|claim| claim.renewal_stored.or(claim.renewed)).max();
     let (expired, expires_in) = expired_condition(renewed, settings.lease_duration.into(), now);
     let others = OtherConditions { ready: &ready, announced: &announced, expired: &expired };
     let connectivity = connected::evaluate(observed, lease, &others);
@@ -64,7 +64,7 @@ fn expired_condition(
     let time_left = renewed.checked_add(lease_duration).unwrap_or(Timestamp::MAX).duration_since(now);
     if time_left.is_positive() {
         let not_expired = ConditionUpdate::new_false(LeaseReason::Renewed, "The agent renews this node's claim.");
-        // `renewed` comes from the node's clock, which may be far ahead.
+        // `renewed` comes from another machine's clock, which may be far ahead.
         return (not_expired, Some(time_left.unsigned_abs().min(lease_duration)));
     }
     let message = format!(

@@ -2,7 +2,8 @@
 
 use ipnet::IpNet;
 use k8s_openapi::{
-    api::coordination::v1::LeaseSpec,
+    api::coordination::v1::{Lease, LeaseSpec},
+    apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry,
     jiff::{SignedDuration, Timestamp},
 };
 use serde::Deserialize;
@@ -24,6 +25,8 @@ pub struct Claim {
     pub holder: String,
     /// `spec.renewTime`, which only the agent sets.
     pub renewed: Option<Timestamp>,
+    /// When the API server stored that renewal. Unlike `renewed`, it does not depend on the node's clock.
+    pub renewal_stored: Option<Timestamp>,
     /// The agent has stopped cleanly and has not started again. It marks that by setting `spec.leaseDurationSeconds`.
     pub agent_stopped: bool,
     /// `spec.acquireTime`: when the operator created or repaired the claim.
@@ -33,13 +36,16 @@ pub struct Claim {
 impl Claim {
     pub fn decode(subnet: IpNet, json: &str) -> serde_json::Result<Self> {
         #[derive(Deserialize)]
-        struct Lease {
+        struct Stored {
             metadata: Meta,
             #[serde(default)]
             spec: LeaseSpec,
         }
-        let Lease { metadata, spec } = serde_json::from_str(json)?;
+        let Stored { metadata, spec } = serde_json::from_str(json)?;
+        // A restore writes every field as it creates the claim, and that is no renewal.
+        let is_after_creation = |time: &Timestamp| time.duration_since(metadata.created) > MAX_CREATION_DELAY;
         Ok(Self {
+            renewal_stored: spec.renew_time.as_ref().and_then(|_| time_of_renewal(json)).filter(is_after_creation),
             subnet,
             meta: metadata,
             holder: spec.holder_identity.unwrap_or_default(),
@@ -70,6 +76,17 @@ impl Claim {
     }
 }
 
+/// The API server records in `managedFields` when each client last changed its fields.
+fn time_of_renewal(json: &str) -> Option<Timestamp> {
+    let managers = serde_json::from_str::<Lease>(json).ok()?.metadata.managed_fields?;
+    let renews = |entry: &ManagedFieldsEntry| {
+        entry.fields_v1.as_ref().is_some_and(|fields| fields.0.pointer("/f:spec/f:renewTime").is_some())
+    };
+    let time = managers.into_iter().filter(renews).filter_map(|entry| entry.time).max()?;
+    // The record leaves out fractions of a second.
+    time.0.checked_add(SignedDuration::from_secs(1)).ok()
+}
+
 #[derive(Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct ServiceCidr {
@@ -82,4 +99,27 @@ impl ViewOf<Untyped> for ServiceCidr {}
 #[serde(default)]
 pub struct ServiceCidrSpec {
     pub cidrs: Vec<Cidr>,
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_api_servers_record_dates_a_renewal_but_not_a_restore() {
+        let stored_at = |time: &str| {
+            let managers = json!([
+                {"time": "2030-01-09T00:00:00Z", "fieldsV1": {"f:spec": {"f:holderIdentity": {}}}},
+                {"time": time, "fieldsV1": {"f:spec": {"f:renewTime": {}}}},
+            ]);
+            let metadata = json!({"name": "a", "creationTimestamp": "2030-01-01T00:00:00Z", "managedFields": managers});
+            let lease = json!({"metadata": metadata, "spec": {"renewTime": "1970-01-01T00:05:00.000000Z"}});
+            let claim = Claim::decode("10.0.0.0/24".parse().unwrap(), &lease.to_string()).unwrap();
+            claim.renewal_stored.map(|time| time.to_string())
+        };
+        assert_eq!(stored_at("2030-01-02T00:00:00Z").as_deref(), Some("2030-01-02T00:00:01Z"));
+        assert_eq!(stored_at("2030-01-01T00:00:00Z"), None);
+    }
 }

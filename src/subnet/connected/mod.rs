@@ -142,6 +142,9 @@ fn state_with_agent(
         return agent_down("The Node is not Ready.");
     }
     if others.expired.is_true {
+        // If a wrong clock is the cause, the agent is alive, and would not renew again for hours.
+        let requested = observed.entry.lease.as_ref().and_then(|lease| lease.status.heartbeat_requested_since.clone());
+        connectivity.heartbeat_requested_since = requested.or(Some(conditions::stored(observed.now)));
         return agent_down("The agent has stopped renewing its claim.");
     }
     let local_problem = local_problem(observed, node, others);

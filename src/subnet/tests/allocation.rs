@@ -182,6 +182,7 @@ fn a_foreign_lease_with_a_claim_s_name_is_respected() {
         meta: Default::default(),
         holder: "a".into(),
         renewed: None,
+        renewal_stored: None,
         agent_stopped: false,
         acquired: None,
     };

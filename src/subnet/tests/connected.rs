@@ -93,6 +93,20 @@ fn only_a_node_that_should_have_an_agent_misses_one() {
 }
 
 #[test]
+fn an_agent_that_seems_expired_after_a_clock_jump_is_asked_and_recovers() {
+    let mut world = healthy();
+    renew(&mut world, "a", false);
+    let true_time = world.now;
+    advance(&mut world, 40 * 86_400);
+    assert_eq!(states(&mut world), ["False/AgentDown", TRUE, TRUE]);
+    assert_eq!(asked_for_heartbeats(&mut world), ["a"]);
+    world.now = true_time + Duration::from_secs(10);
+    renew(&mut world, "a", false);
+    assert_eq!(states(&mut world), [TRUE; 3]);
+    assert_eq!(asked_for_heartbeats(&mut world), [""; 0]);
+}
+
+#[test]
 fn only_the_isolated_node_is_unconnected() {
     for (list, reason) in [("unreachable", UNREACHABLE), ("skipped", "False/PeersSkipped")] {
         let mut world = healthy();

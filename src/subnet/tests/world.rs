@@ -230,7 +230,10 @@ impl World {
     fn claim(&mut self, lease: &SubnetLease, subnet: IpNet) {
         let meta = self.meta("claim", Some(lease.meta.identity(&kind::SUBNET_LEASE)));
         let (holder, acquired) = (lease.meta.key.name.to_string(), Some(self.now));
-        self.set_claim(subnet, Some(Claim { subnet, meta, holder, renewed: None, agent_stopped: false, acquired }));
+        self.set_claim(
+            subnet,
+            Some(Claim { subnet, meta, holder, renewed: None, renewal_stored: None, agent_stopped: false, acquired }),
+        );
     }
 
     /// Settles, and returns a lease's `Ready` reason and subnets.

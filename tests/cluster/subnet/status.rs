@@ -46,6 +46,7 @@ fn a_lease_expires_when_its_claim_is_not_renewed() {
     join_with(&cluster, "a", "10.80.1.0/24");
     join_with(&cluster, "no-agent", "10.80.2.0/24");
     wait_until_holds(&cluster, "a", &["10.80.1.0/24"]);
+    wait_until_holds(&cluster, "no-agent", &["10.80.2.0/24"]);
 
     let renewal = json!({"spec": {"renewTime": MicroTime(Timestamp::now())}});
     cluster.patch(&format!("{CLAIMS}/subnet-10-80-1-0-24"), &renewal);
@@ -57,6 +58,11 @@ fn a_lease_expires_when_its_claim_is_not_renewed() {
     wait::until_eq("the expired leases", || operator.metric(r#"subnet_leases{state="expired"}"#), 1.0);
     configure(&cluster, &json!({"leaseDuration": null}));
     cluster.wait_for_condition(&lease("a"), "Expired", "False/Renewed");
+
+    // The claim is older than the short duration by now, so this cannot be mistaken for a restore.
+    let from_a_reset_clock = json!({"spec": {"renewTime": "1970-01-01T00:05:00.000000Z"}});
+    cluster.patch(&format!("{CLAIMS}/subnet-10-80-2-0-24"), &from_a_reset_clock);
+    cluster.wait_for_condition(&lease("no-agent"), "Expired", "False/Renewed");
 }
 
 #[test]

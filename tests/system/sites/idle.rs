@@ -101,6 +101,8 @@ fn the_traffic_of_idle_nodes() {
         cluster.apply(
             "apiVersion: moorline.dev/v1alpha1\nkind: SubnetPool\nmetadata: {name: all}\nspec: {cidrs: [10.80.0.0/16]}",
         );
+        // The operator runs beside the cluster. Its pods have no image, and a node would keep reporting that.
+        cluster.kubectl("scale -n moorline-system deployment/moorline-operator --replicas=0");
         let shops = ["stock", "edge", "mesh", "peer"].map(|name| Shop::join(lab, &cluster, name));
         let [stock, edge, mesh, peer] = &shops;
         kubeadm::install_add_ons(&cluster, &[&edge.node, &mesh.node]);
@@ -111,18 +113,18 @@ fn the_traffic_of_idle_nodes() {
         [edge, mesh].iter().for_each(|shop| shop.enable_edge(&cluster));
         let is_healthy = || {
             let nodes = cluster.kubectl("get nodes --no-headers");
-            let pods = cluster.kubectl("get pods -n kube-system --no-headers");
+            let pods = cluster.kubectl("get pods -A --no-headers");
             stock.node.run("systemctl is-active kube-proxy coredns");
-            (nodes.matches(" Ready ").count(), pods.matches(" 1/1 ").count())
+            (nodes.matches(" Ready ").count(), pods.matches(" 1/1 ").count(), pods.lines().count())
         };
-        wait::until_eq("the ready nodes and add-ons", is_healthy, (4, 4));
+        wait::until_eq("the ready nodes, the ready pods and all pods", is_healthy, (4, 4, 4));
 
         thread::sleep(SETTLING);
         shops.iter().for_each(Shop::start_counting);
         thread::sleep(MEASURED);
         let [stock, edge, mesh] =
             [stock, edge, mesh].map(|shop| shop.bytes() * 86_400.0 / MEASURED.as_secs_f64() / f64::from(1 << 20));
-        assert_eq!(is_healthy(), (4, 4));
+        assert_eq!(is_healthy(), (4, 4, 4));
         println!("idle: a stock node uses {stock:.1} MiB a day");
         println!("idle: an edge node uses {edge:.1} MiB a day, {:.2} times as much", edge / stock);
         println!("idle: an edge node with wireguard uses {mesh:.1} MiB a day, {:.2} times as much", mesh / stock);
