@@ -21,6 +21,14 @@ pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(provider)
 }
 
+/// A rustls server ignores both sides' order of preference, and would ask each client to start again with P-384. Every
+/// client of TLS 1.3 must support P-256, so none is lost by leaving P-384 out.
+pub fn server_provider() -> Arc<CryptoProvider> {
+    let mut provider = Arc::unwrap_or_clone(provider());
+    provider.kx_groups.retain(|group| group.name() != NamedGroup::secp384r1);
+    Arc::new(provider)
+}
+
 /// A client certificate of any X.509 version. rustls's own check that the key fits the certificate refuses version 1,
 /// which `openssl x509 -req` makes and Kubernetes accepts.
 pub fn client_identity(

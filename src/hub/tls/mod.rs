@@ -13,7 +13,7 @@ use rustls::{
 };
 use x509_parser::prelude::{FromDer, X509Certificate};
 
-use crate::util::{error::Error, tls::provider};
+use crate::util::{error::Error, tls::server_provider};
 
 /// A CA's certificate and private key, in PEM.
 #[derive(Clone, PartialEq)]
@@ -60,7 +60,7 @@ impl Authority {
         let issuer = Issuer::from_ca_cert_der(&ca_certificate, ca_key)?;
         let key = new_key()?;
         let certificate = params("moorline", names)?.signed_by(&key, &issuer)?;
-        let mut config = ServerConfig::builder_with_provider(provider())
+        let mut config = ServerConfig::builder_with_provider(server_provider())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(clients)
             .with_single_cert(vec![certificate.into()], PrivateKeyDer::Pkcs8(key.serialize_der().into()))?;
@@ -123,6 +123,24 @@ mod tests {
         };
         assert!(serve(&one).is_ok());
         assert!(serve(&Authority { key: other.key, ..one }).is_err());
+    }
+
+    #[tokio::test]
+    async fn a_handshake_uses_x25519_and_takes_one_round_trip() {
+        let authority = Authority::generate("test").unwrap();
+        let server = authority.server(vec!["hub".into()], rustls::server::WebPkiClientVerifier::no_client_auth());
+        let client = rustls::ClientConfig::builder_with_provider(crate::util::tls::provider());
+        let client = client.with_safe_default_protocol_versions().unwrap();
+        let client = client.with_root_certificates(roots(&authority.certificate)).with_no_client_auth();
+        let (one_end, other_end) = tokio::io::duplex(1 << 16);
+        let (accepted, _connected) = tokio::try_join!(
+            tokio_rustls::TlsAcceptor::from(Arc::new(server.unwrap())).accept(one_end),
+            tokio_rustls::TlsConnector::from(Arc::new(client)).connect("hub".try_into().unwrap(), other_end),
+        )
+        .unwrap();
+        let connection = accepted.get_ref().1;
+        assert_eq!(connection.negotiated_key_exchange_group().unwrap().name(), rustls::NamedGroup::X25519);
+        assert_eq!(connection.handshake_kind(), Some(rustls::HandshakeKind::Full));
     }
 
     #[test]

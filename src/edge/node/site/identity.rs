@@ -16,7 +16,10 @@ use tokio_rustls::{TlsAcceptor, TlsConnector};
 use crate::{
     edge::node::{auth::AnyCertificate, state_dir::StateDir},
     hub::tls::{Authority, user_in},
-    util::{error::Error, tls::provider},
+    util::{
+        error::Error,
+        tls::{provider, server_provider},
+    },
 };
 
 const FILE: &str = "site.pem";
@@ -50,7 +53,7 @@ impl Identity {
             return Err("the certificate is that of another node".into());
         }
         let key = PrivateKeyDer::from_pem_slice(pem.as_bytes())?;
-        let mut server = ServerConfig::builder_with_provider(provider())
+        let mut server = ServerConfig::builder_with_provider(server_provider())
             .with_protocol_versions(&[&TLS13])?
             .with_client_cert_verifier(Arc::new(AnyCertificate))
             .with_single_cert(vec![certificate.clone()], key.clone_key())?;
