@@ -5,7 +5,10 @@
 use ipnet::IpNet;
 use nftables::{
     batch::Batch,
-    expr::{BinaryOperation, Expression, Meta, MetaKey, NamedExpression, Payload, PayloadField, Prefix, SetItem},
+    expr::{
+        BinaryOperation, Expression, Meta, MetaKey, NamedExpression, Payload, PayloadField, Prefix, RT, RTFamily,
+        RTKey, SetItem,
+    },
     schema::{self, NfListObject, SetFlag, SetType, SetTypeValue},
     stmt::{Match, NAT, NATFlag, Operator, Statement},
     types::{NfChainPolicy, NfChainType, NfFamily, NfHook},
@@ -164,6 +167,10 @@ impl ClearTextGuards {
         // An ICMP error comes from the machine's own address, and quotes the start of the packet that caused it.
         self.out.push([vec![is_icmp_error(family)], leaves.clone()].concat());
         self.forward.push(leaves);
+        // While the node gives up its subnet, a decrypted packet for that subnet may find only the default route.
+        let was_decrypted = is(meta(MetaKey::Iifname), Expression::String(DEVICE.into()));
+        let to_gateway = is_not(next_hop(family), range(subnet));
+        self.forward.push(vec![was_decrypted, is(destination(family), range(subnet)), to_gateway, DROP]);
         // A neighbour may start to send in clear a moment before this node has its route.
         if neighbours.is_none() {
             let to_own_pod = vec![is(destination(family), range(subnet))];
@@ -305,6 +312,11 @@ fn destination(family: Family) -> Expression<'static> {
 fn ip_header(family: Family, field: &'static str) -> Expression<'static> {
     let field = PayloadField { protocol: family.pick("ip", "ip6").into(), field: field.into() };
     Expression::Named(NamedExpression::Payload(Payload::PayloadField(field)))
+}
+
+fn next_hop(family: Family) -> Expression<'static> {
+    let family = Some(family.pick(RTFamily::IP, RTFamily::IP6));
+    Expression::Named(NamedExpression::RT(RT { key: RTKey::NextHop, family }))
 }
 
 fn meta(key: MetaKey) -> Expression<'static> {

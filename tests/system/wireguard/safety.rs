@@ -67,6 +67,31 @@ fn a_node_without_pods_does_not_pass_decrypted_packets_on() {
 }
 
 #[test]
+fn a_decrypted_packet_is_not_passed_to_a_gateway() {
+    run(|site| {
+        let [a, b] = [("a", 1), ("b", 2)].map(|(name, number)| Node::public(site, name, &dual_stack(number)));
+        a.assert_talks_with(&b);
+        // The agent would repair a missing route to its own subnet, so a rule sends one address the same way.
+        let targets = ["10.244.2.200", "fd00:244:0:2::200"];
+        for ((version, gateway), target) in
+            [("-4", IPV4.to_string()), ("-6", IPV6.to_string())].into_iter().zip(targets)
+        {
+            b.agent.machine.run(&format!("ip {version} route add default via {gateway} table 9"));
+            b.agent.machine.run(&format!("ip {version} rule add to {target} table 9"));
+        }
+        b.agent.machine.run(
+            "nft add table inet t; add chain inet t c { type filter hook forward priority -10; }; \
+             add rule inet t c ip daddr 10.244.2.200 counter; add rule inet t c ip6 daddr fd00:244:0:2::200 counter",
+        );
+        let sockets = ["0.0.0.0:0", "[::]:0"].map(|own| a.pod.enter(|| UdpSocket::bind(own)).unwrap());
+        wait::until("a forwarded packet in each family", || {
+            sockets.iter().zip(targets).for_each(|(socket, target)| _ = socket.send_to(SECRET, (target, 9)));
+            !b.agent.machine.run("nft list table inet t").contains("packets 0 ")
+        });
+    });
+}
+
+#[test]
 fn an_icmp_error_does_not_quote_a_pods_packet_in_clear() {
     run(|site| {
         let [a, b] = [("a", 1), ("b", 2)].map(|(name, number)| Node::public(site, name, &dual_stack(number)));
