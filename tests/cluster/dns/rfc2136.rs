@@ -11,7 +11,8 @@ use support::{
 };
 
 use super::{
-    ONLY_DNS, add_service, balance, bind, edit, plan, pointing, problems, provide, ready, remove, run_plan, throughout,
+    ONLY_DNS, add_service, balance, bind, edit, plan, pointing, problems, provide, ready, ready_saying, remove,
+    run_plan, throughout,
 };
 
 const FOREIGN_RECORDS: &str = r#"
@@ -237,6 +238,28 @@ fn a_zone_that_left_while_the_operator_was_down_is_cleaned_up() {
         assert_eq!(left, [0, 0, usize::from(!transfers), 1]);
         remove(&cluster, &stuck);
     }
+}
+
+#[test]
+fn a_zone_in_which_knot_refuses_the_key_does_not_stop_the_others() {
+    if !programs::needs(&["knotd"]) {
+        return;
+    }
+    let (cluster, server) = (Cluster::start(), Nameserver::knot());
+    let _operator = Operator::start(&cluster, &[ONLY_DNS]);
+    let mut spec = server.spec(&cluster);
+    spec["zones"] = json!([SECOND_ZONE, "example.com"]);
+    let provider = provide(&cluster, "corp", spec);
+    let refused = bind(&cluster, "refused", pointing(&[&format!("web.{SECOND_ZONE}")], &["192.0.2.1"]));
+    ready_saying(&cluster, &refused, "False/ProviderError", "Let the key update it");
+    ready_saying(&cluster, &provider, "True", SECOND_ZONE);
+    ready(&cluster, &bind(&cluster, "web", pointing(&["web.example.com"], &["192.0.2.2"])), "True");
+
+    edit(&cluster, &provider, json!({"zones": ["example.com"]}));
+    let managed_zones = || cluster.get(&provider)["status"]["managedZones"].take();
+    wait::until_eq("the managed zones", managed_zones, json!(["example.com"]));
+    ready(&cluster, &provider, "True");
+    remove(&cluster, &refused);
 }
 
 #[test]

@@ -78,7 +78,7 @@ impl Rfc2136 {
 
     /// Adds one record set to `zone_data`, or the delegation or DNAME that the server gives in its place.
     async fn look_up(&mut self, zone: &Name, name: &str, type_: Type, zone_data: &mut ZoneData) -> Result<(), Error> {
-        let answer = self.query(name, wire_type(type_)).await?;
+        let answer = self.query(zone, name, wire_type(type_)).await?;
         let is_asked = |record: &&Record| record.record_type() == wire_type(type_) && text_name(&record.name) == name;
         let is_dname = |record: &&Record| u16::from(record.record_type()) == DNAME;
         for record in answer.answers.iter().filter(|record| is_asked(record) || is_dname(record)) {

@@ -74,16 +74,30 @@ impl Rfc2136 {
         Error::Rejected(ProviderError::new(reason, format!("{} {cause}.", self.client.config.server)))
     }
 
+    /// Sends a message about one zone. Knot answers that it does not know the key if that zone's ACL lacks it, which
+    /// must not take the other zones down.
+    async fn exchange(&mut self, zone: &Name, message: Message) -> Result<Response, Error> {
+        let answer = self.client.exchange(message).await;
+        if matches!(&answer, Err(Error::Down(error)) if error.reason == DnsReason::Unauthorized) {
+            for other in self.zones.iter().filter(|other| *other != zone) {
+                let answer = self.client.exchange(request(OpCode::Update, other, RecordType::SOA)?).await;
+                if answer.is_ok_and(|answer| answer.code == ResponseCode::NoError) {
+                    return Err(self.error_for(zone, ResponseCode::Refused));
+                }
+            }
+        }
+        answer
+    }
+
     /// Sends an update that `fill` has completed. Returns whether its prerequisites were met.
     async fn update(
         &mut self,
         zone: &Name,
         fill: impl FnOnce(&mut Message) -> Result<(), Error>,
     ) -> Result<bool, Error> {
-        let mut update = Message::new(fastrand::u16(..), MessageType::Query, OpCode::Update);
-        update.add_query(Query::query(wire_name(zone)?, RecordType::SOA));
+        let mut update = request(OpCode::Update, zone, RecordType::SOA)?;
         fill(&mut update)?;
-        match self.client.exchange(update).await?.code {
+        match self.exchange(zone, update).await?.code {
             ResponseCode::NoError => Ok(true),
             ResponseCode::NXDomain | ResponseCode::YXDomain | ResponseCode::NXRRSet | ResponseCode::YXRRSet => {
                 Ok(false)
@@ -103,16 +117,14 @@ impl Rfc2136 {
         .await
     }
 
-    async fn query(&mut self, name: &str, type_: RecordType) -> Result<Response, Error> {
-        let mut query = Message::new(fastrand::u16(..), MessageType::Query, OpCode::Query);
-        query.add_query(Query::query(wire_name(name)?, type_));
-        self.client.exchange(query).await
+    async fn query(&mut self, zone: &Name, name: &str, type_: RecordType) -> Result<Response, Error> {
+        self.exchange(zone, request(OpCode::Query, name, type_)?).await
     }
 
     /// Reads a whole zone with AXFR.
     async fn transfer(&mut self, zone: &Name) -> Result<ZoneData, Error> {
         let (mut zone_data, mut soa_count, mut count) = (ZoneData::new(slice::from_ref(zone)), 0, 0);
-        let mut message = self.query(zone, RecordType::AXFR).await?;
+        let mut message = self.query(zone, zone, RecordType::AXFR).await?;
         loop {
             count += message.answers.len();
             if message.code != ResponseCode::NoError || message.answers.is_empty() {
@@ -160,14 +172,25 @@ impl Rfc2136 {
             Err(down @ Error::Down(_)) => return Err(down),
             Ok(true) | Err(Error::Rejected(_)) => return Ok(HashMap::new()),
         }
-        let Ok(zone_data) = self.transfer(zone).await else {
-            self.client.disconnect();
-            return Ok(HashMap::new());
+        let zone_data = match self.transfer(zone).await {
+            Ok(zone_data) => zone_data,
+            Err(error) => {
+                self.client.disconnect();
+                let error = error.into_fault().message;
+                tracing::warn!(%zone, error, "cannot look for leftovers in a zone that has left the spec");
+                return Ok(HashMap::new());
+            }
         };
         let mut held = self.registry.select([].iter(), &zone_data).held;
         held.retain(|name, _| self.zone_of(name).as_ref() == Some(zone));
         Ok(held)
     }
+}
+
+fn request(operation: OpCode, name: &str, type_: RecordType) -> Result<Message, Error> {
+    let mut message = Message::new(fastrand::u16(..), MessageType::Query, operation);
+    message.add_query(Query::query(wire_name(name)?, type_));
+    Ok(message)
 }
 
 /// BIND gives the same answer to a missing grant and to a name that fails its `check-names`.

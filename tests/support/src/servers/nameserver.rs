@@ -19,7 +19,7 @@ use crate::{cluster::Cluster, dns, ports, process::Process, programs, wait};
 /// Of both keys: `moorline`, and `admin`, which stands for everyone else who writes to the zone.
 pub const SECRET: &str = "b25seSBmb3IgdGVzdHMsIG9uIGxvb3BiYWNrIG9ubHk=";
 
-/// BIND has this zone too, with only its SOA, NS and name server's address.
+/// BIND and Knot have this zone too, with only its SOA, NS and name server's address. Knot allows no key there.
 pub const SECOND_ZONE: &str = "second.example";
 
 pub struct Nameserver {
@@ -76,7 +76,8 @@ impl Nameserver {
                  database:\n  storage: {folder:?}\nkey:\n{}{}\
                  acl:\n  - id: keys\n    key: [moorline, admin]\n    action: [update, transfer]\n\
                  \x20 - id: readers\n    address: 127.0.0.1\n    action: transfer\n\
-                 zone:\n  - domain: example.com\n    storage: {folder:?}\n    file: zone\n    acl: [keys, readers]\n",
+                 zone:\n  - domain: example.com\n    storage: {folder:?}\n    file: zone\n    acl: [keys, readers]\n\
+                 \x20 - domain: {SECOND_ZONE}\n    storage: {folder:?}\n    file: second-zone\n",
                 address.port(),
                 key("moorline"),
                 key("admin"),
