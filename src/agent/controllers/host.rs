@@ -295,7 +295,8 @@ impl HostReconciler {
             // Direct routes that another backend has left behind are no neighbours.
             direct.retain(|_| self.router.network.backend.has_direct_routes() && self.is_encrypted);
         }
-        Ruleset::new(config, &direct, &self.router.stranded_subnets(), &encrypted)
+        let uplinks = self.state.uplinks.values().map(|uplink| &*uplink.name).filter(|name| !name.is_empty());
+        Ruleset::new(config, &direct, &self.router.stranded_subnets(), &encrypted, &uplinks.collect())
     }
 
     fn sync_routing(&mut self, config: &NodeConfig) {

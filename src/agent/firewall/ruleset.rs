@@ -2,6 +2,8 @@
 //!
 //! The names of the table, its chains and its sets are released.
 
+use std::collections::BTreeSet;
+
 use ipnet::IpNet;
 use nftables::{
     batch::Batch,
@@ -54,7 +56,14 @@ impl Ruleset {
     /// `direct` are the peers' subnets that are routed outside the tunnel. The rules match all other peers by the
     /// tunnel's name, so those never change the ruleset. `stranded` are the subnets whose uplink is gone.
     /// `encrypted` are the subnets for which, as for the pod ranges, the backend wireguard lets nothing pass in clear.
-    pub fn new(config: &NodeConfig, direct: &[IpNet], stranded: &[IpNet], encrypted: &[IpNet]) -> Self {
+    /// `uplinks` are the names of the node's uplinks.
+    pub fn new(
+        config: &NodeConfig,
+        direct: &[IpNet],
+        stranded: &[IpNet],
+        encrypted: &[IpNet],
+        uplinks: &BTreeSet<&str>,
+    ) -> Self {
         let backend = backend::for_config(config);
         let pod_ranges = IpNet::aggregate(&[direct, encrypted, &config.known_pod_ranges()].concat());
         let exempt_ranges = IpNet::aggregate(&config.non_masquerade);
@@ -71,7 +80,7 @@ impl Ruleset {
             if let Some(wireguard) = &config.wireguard {
                 let name = family.pick("direct4", "direct6");
                 let neighbours = wireguard.direct_routing.then(|| set(name, &direct_ranges));
-                guards.add(*subnet, &pods, neighbours.as_ref());
+                guards.add(*subnet, &pods, neighbours.as_ref(), uplinks);
                 sets.extend(neighbours);
             }
             sets.extend([pods, exempt]);
@@ -154,7 +163,7 @@ struct ClearTextGuards {
 
 impl ClearTextGuards {
     /// `neighbours` are the subnets that `directRouting` exempts.
-    fn add(&mut self, subnet: IpNet, pods: &AddressSet, neighbours: Option<&AddressSet>) {
+    fn add(&mut self, subnet: IpNet, pods: &AddressSet, neighbours: Option<&AddressSet>, uplinks: &BTreeSet<&str>) {
         let family = pods.family;
         let is_other_pod = |address: fn(Family) -> _| {
             vec![is(address(family), pods.reference()), is_not(address(family), range(subnet))]
@@ -170,7 +179,12 @@ impl ClearTextGuards {
         // While the node gives up its subnet, a decrypted packet for that subnet may find only the default route.
         let was_decrypted = is(meta(MetaKey::Iifname), Expression::String(DEVICE.into()));
         let to_gateway = is_not(next_hop(family), range(subnet));
-        self.forward.push(vec![was_decrypted, is(destination(family), range(subnet)), to_gateway, DROP]);
+        // The default route of a PPPoE or mobile link has no gateway.
+        let to_uplinks =
+            uplinks.iter().map(|name| is(meta(MetaKey::Oifname), Expression::String(name.to_string().into())));
+        for way_out in [to_gateway].into_iter().chain(to_uplinks) {
+            self.forward.push(vec![was_decrypted.clone(), is(destination(family), range(subnet)), way_out, DROP]);
+        }
         // A neighbour may start to send in clear a moment before this node has its route.
         if neighbours.is_none() {
             let to_own_pod = vec![is(destination(family), range(subnet))];
@@ -339,7 +353,13 @@ mod tests {
     use super::*;
 
     fn with_direct_peers(config: &NodeConfig, subnets: &[&str]) -> Ruleset {
-        Ruleset::new(config, &subnets.iter().map(|subnet| subnet.parse().unwrap()).collect::<Vec<_>>(), &[], &[])
+        Ruleset::new(
+            config,
+            &subnets.iter().map(|subnet| subnet.parse().unwrap()).collect::<Vec<_>>(),
+            &[],
+            &[],
+            &[].into(),
+        )
     }
 
     #[test]

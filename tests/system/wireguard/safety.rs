@@ -7,7 +7,7 @@ use support::{cluster::API, wait};
 
 use super::{DEVICE, Node, announced_key, run};
 use crate::{
-    lab::{IPV4, IPV6, SECRET},
+    lab::{IPV4, IPV6, SECRET, UPLINK},
     network::{
         pod::Connection,
         site::{dual_stack, ipv4, route_device},
@@ -67,26 +67,33 @@ fn a_node_without_pods_does_not_pass_decrypted_packets_on() {
 }
 
 #[test]
-fn a_decrypted_packet_is_not_passed_to_a_gateway() {
+fn a_decrypted_packet_is_not_passed_to_a_gateway_or_to_the_uplink() {
     run(|site| {
         let [a, b] = [("a", 1), ("b", 2)].map(|(name, number)| Node::public(site, name, &dual_stack(number)));
         a.assert_talks_with(&b);
+        let machine = &b.agent.machine;
+        machine.run("nft add table inet t; add chain inet t c { type filter hook forward priority -10; }");
         // The agent would repair a missing route to its own subnet, so a rule sends one address the same way.
-        let targets = ["10.244.2.200", "fd00:244:0:2::200"];
-        for ((version, gateway), target) in
-            [("-4", IPV4.to_string()), ("-6", IPV6.to_string())].into_iter().zip(targets)
-        {
-            b.agent.machine.run(&format!("ip {version} route add default via {gateway} table 9"));
-            b.agent.machine.run(&format!("ip {version} rule add to {target} table 9"));
+        let ways = [
+            ("ip", "10.244.2.200", format!("via {IPV4}")),
+            ("ip6", "fd00:244:0:2::200", format!("via {IPV6}")),
+            ("ip", "10.244.2.201", format!("dev {UPLINK}")),
+            ("ip6", "fd00:244:0:2::201", format!("dev {UPLINK}")),
+        ];
+        for (table, (family, target, way)) in (9..).zip(&ways) {
+            let ip = if *family == "ip" { "ip -4" } else { "ip -6" };
+            machine.run(&format!("{ip} route add default {way} table {table}"));
+            machine.run(&format!("{ip} rule add to {target} table {table}"));
+            // A point-to-point link sends without asking for the neighbour.
+            machine.run(&format!("{ip} neighbour add {target} lladdr ff:ff:ff:ff:ff:ff dev {UPLINK}"));
+            machine.run(&format!("nft add rule inet t c {family} daddr {target} counter"));
         }
-        b.agent.machine.run(
-            "nft add table inet t; add chain inet t c { type filter hook forward priority -10; }; \
-             add rule inet t c ip daddr 10.244.2.200 counter; add rule inet t c ip6 daddr fd00:244:0:2::200 counter",
-        );
         let sockets = ["0.0.0.0:0", "[::]:0"].map(|own| a.pod.enter(|| UdpSocket::bind(own)).unwrap());
-        wait::until("a forwarded packet in each family", || {
-            sockets.iter().zip(targets).for_each(|(socket, target)| _ = socket.send_to(SECRET, (target, 9)));
-            !b.agent.machine.run("nft list table inet t").contains("packets 0 ")
+        wait::until("a forwarded packet for each way", || {
+            for (socket, (_, target, _)) in sockets.iter().cycle().zip(&ways) {
+                let _ = socket.send_to(SECRET, (*target, 9));
+            }
+            !machine.run("nft list table inet t").contains("packets 0 ")
         });
     });
 }
