@@ -111,8 +111,8 @@ pub struct SubnetLeaseStatus {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "schema::time")]
     pub node_missing_since: Option<Time>,
-    /// Set while no peer confirms that the agent runs. The agent then sends a heartbeat every 10 seconds,
-    /// by renewing the coordination.k8s.io Leases that claim its subnets.
+    /// Set while no peer confirms that the agent runs, or its claim has expired. The agent then sends a heartbeat
+    /// every 10 seconds, by renewing the coordination.k8s.io Leases that claim its subnets.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "schema::time")]
     pub heartbeat_requested_since: Option<Time>,

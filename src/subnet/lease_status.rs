@@ -29,6 +29,8 @@ pub fn build(observed: &Observed, lease: &SubnetLease, ready: LeaseCondition) ->
     let Announcement { public_ip, public_ipv6, backend, announced } = Announcement::of(entry.node.as_deref());
     let private = |is_v4| entry.node.as_deref().and_then(|node| private_address(node, is_v4));
     let renewed = entry.owned_claims().filter_map(|claim| claim.renewal_stored.or(claim.renewed)).max();
+    // A write that this leader has seen is dated by its own clock, so no other clock can make a live agent expire.
+    let renewed = renewed.map(|time| entry.agent_last_wrote.map_or(time, |seen| seen.max(time)));
     let (expired, expires_in) = expired_condition(renewed, settings.lease_duration.into(), now);
     let others = OtherConditions { ready: &ready, announced: &announced, expired: &expired };
     let connectivity = connected::evaluate(observed, lease, &others);

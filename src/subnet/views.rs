@@ -2,7 +2,7 @@
 
 use ipnet::IpNet;
 use k8s_openapi::{
-    api::coordination::v1::{Lease, LeaseSpec},
+    api::coordination::v1::LeaseSpec,
     apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry,
     jiff::{SignedDuration, Timestamp},
 };
@@ -37,15 +37,22 @@ impl Claim {
     pub fn decode(subnet: IpNet, json: &str) -> serde_json::Result<Self> {
         #[derive(Deserialize)]
         struct Stored {
-            metadata: Meta,
+            metadata: StoredMeta,
             #[serde(default)]
             spec: LeaseSpec,
         }
-        let Stored { metadata, spec } = serde_json::from_str(json)?;
+        #[derive(Deserialize)]
+        struct StoredMeta {
+            #[serde(default, rename = "managedFields")]
+            managers: Vec<ManagedFieldsEntry>,
+            #[serde(flatten)]
+            metadata: Meta,
+        }
+        let Stored { metadata: StoredMeta { managers, metadata }, spec } = serde_json::from_str(json)?;
         // A restore writes every field as it creates the claim, and that is no renewal.
         let is_after_creation = |time: &Timestamp| time.duration_since(metadata.created) > MAX_CREATION_DELAY;
         Ok(Self {
-            renewal_stored: spec.renew_time.as_ref().and_then(|_| time_of_renewal(json)).filter(is_after_creation),
+            renewal_stored: time_of_renewal(managers).filter(is_after_creation),
             subnet,
             meta: metadata,
             holder: spec.holder_identity.unwrap_or_default(),
@@ -77,8 +84,7 @@ impl Claim {
 }
 
 /// The API server records in `managedFields` when each client last changed its fields.
-fn time_of_renewal(json: &str) -> Option<Timestamp> {
-    let managers = serde_json::from_str::<Lease>(json).ok()?.metadata.managed_fields?;
+fn time_of_renewal(managers: Vec<ManagedFieldsEntry>) -> Option<Timestamp> {
     let renews = |entry: &ManagedFieldsEntry| {
         entry.fields_v1.as_ref().is_some_and(|fields| fields.0.pointer("/f:spec/f:renewTime").is_some())
     };

@@ -42,12 +42,17 @@ pub struct Liveness {
     pub requeue_after: Option<Duration>,
 }
 
+/// The `heartbeatRequestedSince` that asks for heartbeats. A request that is already stored keeps its time.
+pub fn request(stored: Option<&Time>, now: Timestamp) -> Time {
+    conditions::stored(stored.map_or(now, |since| since.0))
+}
+
 impl Evidence {
     pub fn evaluate(&self, now: Timestamp) -> Liveness {
         let time_until = |deadline: Timestamp| (now < deadline).then(|| deadline.duration_since(now).unsigned_abs());
         let add = |time: Timestamp, timeout| time.checked_add(timeout).unwrap_or(Timestamp::MAX);
         let silent_since = self.last_write.unwrap_or(self.term_started);
-        let request = conditions::stored(self.requested_since.as_ref().map_or(now, |since| since.0));
+        let request = request(self.requested_since.as_ref(), now);
         if self.has_stopped {
             let time_left = time_until(add(silent_since, ANSWER_TIMEOUT));
             let is_down = self.was_down || time_left.is_none();

@@ -143,8 +143,7 @@ fn state_with_agent(
     }
     if others.expired.is_true {
         // If a wrong clock is the cause, the agent is alive, and would not renew again for hours.
-        let requested = observed.entry.lease.as_ref().and_then(|lease| lease.status.heartbeat_requested_since.clone());
-        connectivity.heartbeat_requested_since = requested.or(Some(conditions::stored(observed.now)));
+        connectivity.heartbeat_requested_since = Some(liveness::request(stored_request(observed), observed.now));
         return agent_down("The agent has stopped renewing its claim.");
     }
     let local_problem = local_problem(observed, node, others);
@@ -184,7 +183,7 @@ fn check_liveness(observed: &Observed, report: &AgentReport, state: State, conne
         was_down: entry.connected_reason() == Some(LeaseReason::AgentDown),
         last_write: entry.agent_last_wrote,
         term_started: observed.index.term_started,
-        requested_since: entry.lease.as_ref().and_then(|lease| lease.status.heartbeat_requested_since.clone()),
+        requested_since: stored_request(observed).cloned(),
     };
     let liveness = evidence.evaluate(observed.now);
     connectivity.heartbeat_requested_since = liveness.requested_since;
@@ -198,6 +197,10 @@ fn check_liveness(observed: &Observed, report: &AgentReport, state: State, conne
     } else {
         state
     }
+}
+
+fn stored_request<'a>(observed: &'a Observed) -> Option<&'a Time> {
+    observed.entry.lease.as_ref()?.status.heartbeat_requested_since.as_ref()
 }
 
 fn agent_down(cause: &str) -> State {

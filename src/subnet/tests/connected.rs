@@ -107,6 +107,16 @@ fn an_agent_that_seems_expired_after_a_clock_jump_is_asked_and_recovers() {
 }
 
 #[test]
+fn an_agent_that_renews_does_not_expire_however_far_the_clocks_differ() {
+    let mut world = healthy();
+    let claim = world.claims.values().find(|claim| claim.holder == "a").unwrap();
+    let claim = Claim { renewed: Some(world.now - Duration::from_secs(40 * 86_400)), ..Claim::clone(claim) };
+    world.set_claim(claim.subnet, Some(claim));
+    world.index.record_agent_write(&"a".into(), world.now);
+    assert_eq!(states(&mut world), [TRUE; 3]);
+}
+
+#[test]
 fn only_the_isolated_node_is_unconnected() {
     for (list, reason) in [("unreachable", UNREACHABLE), ("skipped", "False/PeersSkipped")] {
         let mut world = healthy();

@@ -421,7 +421,7 @@ spec:
         - urn:alm:descriptor:io.kubernetes.conditions
       - path: heartbeatRequestedSince
         displayName: heartbeatRequestedSince
-        description: Set while no peer confirms that the agent runs. The agent then sends a heartbeat every 10 seconds, by renewing the coordination.k8s.io Leases that claim its subnets.
+        description: Set while no peer confirms that the agent runs, or its claim has expired. The agent then sends a heartbeat every 10 seconds, by renewing the coordination.k8s.io Leases that claim its subnets.
       - path: nodeMissingSince
         displayName: nodeMissingSince
         description: When the operator first saw that the Node was deleted. The pool's releaseAfter counts from this time.

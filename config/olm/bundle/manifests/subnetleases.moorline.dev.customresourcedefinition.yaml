@@ -158,7 +158,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               heartbeatRequestedSince:
-                description: Set while no peer confirms that the agent runs. The agent then sends a heartbeat every 10 seconds, by renewing the coordination.k8s.io Leases that claim its subnets.
+                description: Set while no peer confirms that the agent runs, or its claim has expired. The agent then sends a heartbeat every 10 seconds, by renewing the coordination.k8s.io Leases that claim its subnets.
                 format: date-time
                 maxLength: 64
                 type: string
