@@ -1,6 +1,10 @@
 //! The DnsProviders that the model knows.
 
-use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
+use std::{
+    cmp::Reverse,
+    collections::BTreeMap,
+    sync::{Arc, OnceLock},
+};
 
 use super::seniority;
 pub use crate::dns::providers::{ProviderConfig, type_name};
@@ -26,28 +30,34 @@ impl ProviderConfig {
 }
 
 #[derive(Default)]
-pub struct Providers(BTreeMap<Arc<str>, Arc<ProviderConfig>>);
+pub struct Providers {
+    by_name: BTreeMap<Arc<str>, Arc<ProviderConfig>>,
+    /// Whether the provider that a name goes to can depend on more than the name. Every binding's event asks this.
+    have_choices: OnceLock<bool>,
+}
 
 impl Providers {
     pub fn get(&self, name: &str) -> Option<&Arc<ProviderConfig>> {
-        self.0.get(name)
+        self.by_name.get(name)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Arc<ProviderConfig>> {
-        self.0.values()
+        self.by_name.values()
     }
 
     /// Returns whether anything changed. A provider whose spec cannot be parsed keeps its last good spec.
     pub fn set(&mut self, name: &Arc<str>, object: Option<&view::DnsProvider>) -> bool {
+        self.have_choices.take();
         match object.map(ProviderConfig::of) {
             Some(Ok(provider)) => self.insert(provider),
             Some(Err(_)) if object.is_some_and(|object| !object.meta.deleting) => false,
-            _ => self.0.remove(name).is_some(),
+            _ => self.by_name.remove(name).is_some(),
         }
     }
 
     /// Returns whether anything changed.
     pub fn set_default_zone(&mut self, zone: &str) -> bool {
+        self.have_choices.take();
         let builtin = Some(BuiltinProvider::default());
         let spec = DnsProviderSpec { zones: vec![zone.into()], builtin, ..DnsProviderSpec::default() };
         ProviderConfig::parse(DEFAULT_PROVIDER.into(), spec).is_ok_and(|provider| self.insert(provider))
@@ -60,13 +70,14 @@ impl Providers {
             }
             provider.add_former_zones(previous.zones.iter().chain(&previous.former_zones).cloned());
         }
-        self.0.insert(provider.name.clone(), Arc::new(provider));
+        self.by_name.insert(provider.name.clone(), Arc::new(provider));
         true
     }
 
-    /// Whether the provider that a name goes to can depend on more than the name.
     pub fn have_choices(&self) -> bool {
-        self.iter().any(|provider| provider.sources.is_some() || self.shares_a_zone(&provider.name))
+        let has_rival =
+            |provider: &Arc<ProviderConfig>| provider.sources.is_some() || self.shares_a_zone(&provider.name);
+        *self.have_choices.get_or_init(|| self.iter().any(has_rival))
     }
 
     /// Whether another DnsProvider has a zone in common with the named one, in which case their ages matter.

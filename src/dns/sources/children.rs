@@ -3,7 +3,10 @@
 //! A restore from a backup gives the parent a new UID, and removes the child's owner reference. The parent then adopts
 //! the child under its old name, so that the child keeps the DNS names that it holds.
 
-use std::sync::Arc;
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use super::{
     annotations::Side,
@@ -75,27 +78,46 @@ pub fn is_from_external_dns(child: &CachedBinding) -> bool {
     })
 }
 
-/// The name of the child for a role. It prefers an existing child with the generated name, then a child that was
-/// adopted for the role, then a restored child with the same DNS names. The children in `taken` have other roles.
-pub fn name_for_role(
-    parent: Identity,
-    role: &str,
-    spec: Option<&DnsBindingSpec>,
-    children: &[Arc<CachedBinding>],
-    taken: &[ObjectKey],
-) -> String {
-    let generated = generated_name(parent, role);
-    if children.iter().any(|child| *child.meta.key.name == generated) {
-        return generated;
-    }
-    let available = || children.iter().filter(|child| !child.meta.deleting && !taken.contains(&child.meta.key));
-    let adopted = available()
-        .find(|child| parent.controls(child.meta.controller.as_ref()) && annotated_role(child) == Some(role));
-    let restored = available().find(|child| match (child.readable_spec(), spec) {
-        (Some(old), Some(new)) => {
-            child.meta.controller.is_none() && old.names == new.names && old.provider == new.provider
+/// One parent's children, indexed because a DNSEndpoint can have a thousand.
+pub struct Children<'a> {
+    parent: Identity<'a>,
+    by_name: HashMap<&'a str, &'a CachedBinding>,
+    /// The children that the parent has adopted, by their role.
+    adopted: HashMap<&'a str, Vec<&'a CachedBinding>>,
+    /// The children that have no owner, by their DNS names and their provider.
+    restored: HashMap<(&'a [String], Option<&'a str>), Vec<&'a CachedBinding>>,
+}
+
+impl<'a> Children<'a> {
+    pub fn of(parent: Identity<'a>, children: &'a [Arc<CachedBinding>]) -> Self {
+        let by_name = children.iter().map(|child| (&*child.meta.key.name, &**child)).collect();
+        let mut index = Self { parent, by_name, adopted: HashMap::new(), restored: HashMap::new() };
+        for child in children.iter().filter(|child| !child.meta.deleting) {
+            let owner = child.meta.controller.as_ref();
+            if let Some(role) = annotated_role(child).filter(|_| parent.controls(owner)) {
+                index.adopted.entry(role).or_default().push(child);
+            } else if let Some(spec) = child.readable_spec().filter(|_| owner.is_none()) {
+                index.restored.entry((&spec.names, spec.provider.as_deref())).or_default().push(child);
+            }
         }
-        _ => false,
-    });
-    adopted.or(restored).map_or(generated, |child| child.meta.key.name.to_string())
+        index
+    }
+
+    pub fn get(&self, name: &str) -> Option<&'a CachedBinding> {
+        self.by_name.get(name).copied()
+    }
+
+    /// The name of the child for a role. It prefers an existing child with the generated name, then a child that was
+    /// adopted for the role, then a restored child with the same DNS names. The children in `taken` have other roles.
+    pub fn name_for_role(&self, role: &str, spec: Option<&DnsBindingSpec>, taken: &HashSet<ObjectKey>) -> String {
+        let generated = generated_name(self.parent, role);
+        if self.by_name.contains_key(&*generated) {
+            return generated;
+        }
+        let restored = spec.and_then(|spec| self.restored.get(&(&spec.names[..], spec.provider.as_deref())));
+        let mut candidates = self.adopted.get(role).into_iter().chain(restored).flatten();
+        candidates
+            .find(|child| !taken.contains(&child.meta.key))
+            .map_or(generated, |child| child.meta.key.name.to_string())
+    }
 }

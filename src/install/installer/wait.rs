@@ -42,6 +42,7 @@ pub async fn wait_until_ready(
 ) -> Result<Option<String>, Error> {
     let (started, mut shown) = (Instant::now(), String::new());
     loop {
+        let asked = Instant::now();
         let awaited = match state(cluster).await {
             Ok(State::Ready(warning)) => return Ok(warning),
             Ok(State::Waiting(awaited)) => awaited,
@@ -55,7 +56,9 @@ pub async fn wait_until_ready(
             progress(&awaited);
             shown = awaited;
         }
-        tokio::time::sleep(POLL_INTERVAL).await;
+        // In a large cluster a poll lists thousands of Nodes and pods, which must not keep the API server busy.
+        let pause = POLL_INTERVAL.max(4 * asked.elapsed());
+        tokio::time::sleep(pause.min(timeout.saturating_sub(started.elapsed()))).await;
     }
 }
 
@@ -130,6 +133,9 @@ async fn awaited_agents(
     let Some(lacking) = lacking(agents).filter(|_| runs_operators_image(agents, operator)) else {
         return Ok(Some("Waiting for the operator to update the agents.".into()));
     };
+    if lacking == 0 {
+        return Ok(None);
+    }
     // Some edge nodes are always offline. Their agents are replaced when they return.
     let nodes: Vec<NodeConditions> = list(cluster, &Scope::all(&kind::NODE)).await?;
     let is_offline = |node: &&NodeConditions| node.find("Ready").is_some_and(|ready| ready.status == "Unknown");

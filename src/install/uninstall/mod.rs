@@ -13,7 +13,7 @@ pub(super) mod signal;
 
 use std::time::Duration;
 
-use client::Client;
+use client::{Client, for_each};
 use serde::Serialize;
 use tokio::time::Instant;
 
@@ -195,7 +195,6 @@ impl Uninstall<'_> {
 
     /// Deletes all objects of a kind, and waits for the operator to finalize them.
     async fn delete_and_wait(&self, kind: &Kind) -> Result<(), Error> {
-        let deadline = Instant::now() + self.options.timeout;
         let mut objects = self.client().list(Scope::all(kind)).await?;
         for object in &objects {
             (self.announce)(&format!("delete {}", describe(kind, object)));
@@ -203,10 +202,12 @@ impl Uninstall<'_> {
         if objects.is_empty() || self.options.dry_run {
             return Ok(());
         }
+        let mut deadline = None;
         let remaining = loop {
-            for object in objects.iter().filter(|object| !object.deleting) {
-                self.client().delete(kind, &object.key).await?;
-            }
+            let live = objects.iter().filter(|object| !object.deleting);
+            for_each(live, async |object| self.client().delete(kind, &object.key).await).await?;
+            // The operator's time starts when it has been told of every deletion.
+            let deadline = *deadline.get_or_insert_with(|| Instant::now() + self.options.timeout);
             tokio::time::sleep(POLL_INTERVAL).await;
             objects = self.client().list(Scope::all(kind)).await?;
             match objects.first() {
@@ -274,9 +275,10 @@ impl Uninstall<'_> {
                 (self.announce)(&format!("remove the condition {type_} from {} of the Nodes", nodes.len()));
             }
             let removal = NodeConditionChange::remove(type_);
-            for node in nodes {
-                self.client().write(patch_node_status(&node.key, PatchMetadata::default(), Some(&removal))?).await?;
-            }
+            for_each(nodes, async |node| {
+                self.client().write(patch_node_status(&node.key, PatchMetadata::default(), Some(&removal))?).await
+            })
+            .await?;
         }
         Ok(())
     }
@@ -289,13 +291,13 @@ impl Uninstall<'_> {
             [only] => (self.announce)(&format!("delete {}", describe(kind, only))),
             many => (self.announce)(&format!("delete {} {kind}", many.len())),
         }
-        for object in objects {
+        let delete = async |object: Meta| {
             if let Some(patch) = finalizers::removal_patch(&object) {
                 self.client().patch(kind, &object.key, &patch).await?;
             }
-            self.client().delete(kind, &object.key).await?;
-        }
-        Ok(())
+            self.client().delete(kind, &object.key).await
+        };
+        Ok(for_each(objects, delete).await?)
     }
 }
 

@@ -7,7 +7,7 @@ use k8s_openapi::api::{
 use kube::api::{DeleteParams, ObjectMeta, Patch};
 use tokio::time::Instant;
 
-use super::{Error, POLL_INTERVAL, Uninstall};
+use super::{Error, POLL_INTERVAL, Uninstall, client::for_each};
 use crate::{
     install::{AGENT, pod},
     k8s::{
@@ -50,10 +50,11 @@ impl Uninstall<'_> {
             );
         };
         self.delete_cleanup_pods().await?;
-        for node in &nodes {
+        for_each(&nodes, async |node| {
             let pod = cleanup_pod(&template, &node.name);
-            self.cluster.call(ApiRequest::create(&kind::POD, Some(&self.cluster.namespace), &pod)?).await?;
-        }
+            self.cluster.call(ApiRequest::create(&kind::POD, Some(&self.cluster.namespace), &pod)?).await.map(drop)
+        })
+        .await?;
         let deadline = Instant::now() + self.options.timeout;
         loop {
             let mut pods: Vec<Pod> = list(self.cluster, &self.cleanup_pods()).await?;
@@ -82,12 +83,10 @@ impl Uninstall<'_> {
 
     /// An offline node would keep its pod, and with it the namespace, from going.
     async fn delete_cleanup_pods(&self) -> Result<(), Error> {
-        for pod in self.client().list(self.cleanup_pods()).await? {
-            self.client()
-                .write(ApiRequest::delete(&kind::POD, &pod.key, &DeleteParams::default().grace_period(0))?)
-                .await?;
-        }
-        Ok(())
+        let at_once = DeleteParams::default().grace_period(0);
+        let pods = self.client().list(self.cleanup_pods()).await?;
+        Ok(for_each(pods, async |pod| self.client().write(ApiRequest::delete(&kind::POD, &pod.key, &at_once)?).await)
+            .await?)
     }
 
     pub(super) async fn delete_cleanup_objects(&self) -> Result<(), Error> {

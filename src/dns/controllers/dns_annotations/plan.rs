@@ -8,7 +8,8 @@ use crate::{
         budget,
         model::status_is_current,
         sources::{
-            Rules, Surroundings, children,
+            Rules, Surroundings,
+            children::Children,
             desired::DesiredBinding,
             parent::{Details, Parent, ParentKind},
         },
@@ -50,7 +51,7 @@ pub struct StaleChild<'a> {
 /// The children of a Node, which has no namespace, go into `operator_namespace`.
 pub fn plan<'a>(rules: &Rules, observed: &Observed<'a, '_>, operator_namespace: &str) -> Plan<'a> {
     let Observed { kind, parent, children, around } = *observed;
-    let (mut plan, mut kept, mut is_incomplete) = (Plan::default(), Vec::new(), false);
+    let (mut plan, mut kept, mut is_incomplete) = (Plan::default(), HashSet::new(), false);
     // The names whose new binding has no status yet. Until it has, only the old binding holds them against others.
     let mut changing_hands = HashSet::new();
     if let Some(parent) = parent {
@@ -68,15 +69,16 @@ pub fn plan<'a>(rules: &Rules, observed: &Observed<'a, '_>, operator_namespace: 
         }
         is_incomplete = desired.is_incomplete;
         let identity = parent.identity();
+        let index = Children::of(identity, children);
         for DesiredBinding { role, spec, unconfirmed } in desired.bindings {
-            let name = children::name_for_role(identity, &role, spec.as_ref(), children, &kept);
+            let name = index.name_for_role(&role, spec.as_ref(), &kept);
             let key = ObjectKey::new(identity.namespace.unwrap_or(operator_namespace), name);
             let Some(mut spec) = spec else {
                 is_incomplete = true;
-                kept.push(key);
+                kept.insert(key);
                 continue;
             };
-            let existing = children.iter().find(|child| child.meta.key == key);
+            let existing = index.get(&key.name).filter(|child| child.meta.key == key);
             let old_names = existing.and_then(|child| child.readable_spec()).map_or(&[][..], |spec| &spec.names);
             spec.names.retain(|name| !unconfirmed.contains(name) || old_names.contains(name));
             is_incomplete |= !unconfirmed.is_empty();
@@ -86,7 +88,7 @@ pub fn plan<'a>(rules: &Rules, observed: &Observed<'a, '_>, operator_namespace: 
             if existing.is_none_or(|child| !status_is_current(child)) {
                 changing_hands.extend(spec.names.iter().cloned());
             }
-            kept.push(key.clone());
+            kept.insert(key.clone());
             plan.ensure.push(DesiredChild { key, role, spec });
         }
     }

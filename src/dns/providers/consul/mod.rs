@@ -12,6 +12,7 @@ use bytes::Bytes;
 pub use catalog::check_meta;
 use catalog::{Instance, Node, NodeServices, Operation, Tenancy, WithTenancy};
 use config::Config;
+use futures::{StreamExt, TryStreamExt, stream};
 use http::{Method, Request, Response, StatusCode};
 
 use super::{
@@ -23,6 +24,8 @@ use crate::{
     dns::{name::Name, records::ProviderError},
 };
 
+/// Well below Consul's default limit of 200 connections from one address.
+const CONCURRENT_CHECKS: usize = 8;
 /// Consul before 1.14 allows 64 operations in a transaction. One is reserved for creating the node.
 const MAX_OPERATIONS: usize = 63;
 
@@ -197,12 +200,12 @@ impl Provider for Consul {
     async fn list(&mut self, wanted: &[Name]) -> Result<Listing<Held>, Error> {
         let mut held = self.read_instances(None).await?;
         let mut has_unreadable_name = false;
-        for name in wanted {
-            if held.contains_key(name) {
-                continue;
-            }
+        let absent: Vec<_> = wanted.iter().filter(|name| !held.contains_key(*name)).collect();
+        let checks: Vec<_> = absent.iter().map(|name| self.may_read(service_of(name))).collect();
+        let answers: Vec<_> = stream::iter(checks).buffered(CONCURRENT_CHECKS).try_collect().await?;
+        for (name, is_readable) in absent.into_iter().zip(answers) {
             // A name that the token may not read is left out, so that `get` reports it.
-            if self.may_read(service_of(name)).await? {
+            if is_readable {
                 held.insert(name.clone(), Held::new());
             } else {
                 has_unreadable_name = true;

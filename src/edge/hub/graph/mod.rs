@@ -124,8 +124,9 @@ impl Graph {
         let old = self.catalog.get(table, id).cloned();
         if table == Table::Rbac {
             self.catalog.put(table, id, new.clone());
-            for subject in self.rule_resolver.update(&self.catalog, id, old.as_deref(), new.as_deref()) {
-                let holders = self.nodes.iter().filter(|(_, node)| node.has_own(&subject));
+            let subjects = self.rule_resolver.update(&self.catalog, id, old.as_deref(), new.as_deref());
+            if !subjects.is_empty() {
+                let holders = self.nodes.iter().filter(|(_, node)| node.subjects().any(|id| subjects.contains(id)));
                 self.outdated.extend(holders.map(|(name, _)| name.clone()));
             }
             return !self.outdated.is_empty();

@@ -78,8 +78,9 @@ impl NodeEntry {
         self.membership.as_ref().map_or(&self.name, |membership| &membership.site)
     }
 
-    pub(super) fn has_own(&self, id: &Id) -> bool {
-        self.own.as_ref().is_some_and(|own| own.contains_key(id))
+    /// The RBAC subjects whose rules the node has.
+    pub(super) fn subjects(&self) -> impl Iterator<Item = &Id> {
+        self.own.iter().flat_map(|own| within(own, &READ_RULES, None)).map(|(id, _)| id)
     }
 
     /// The version of an object that the node should have.

@@ -28,7 +28,7 @@ pub struct RuleResolver {
 
 impl RuleResolver {
     /// Records a change to a role or a binding. Returns the affected subjects whose rules some node has.
-    pub fn update(&mut self, catalog: &Catalog, id: &Id, old: Option<&Item>, new: Option<&Item>) -> Vec<Id> {
+    pub fn update(&mut self, catalog: &Catalog, id: &Id, old: Option<&Item>, new: Option<&Item>) -> BTreeSet<Id> {
         if let Some(Item { parent: Some(role), references, .. }) = old {
             self.bindings_by_role.remove(role, id);
             references.iter().for_each(|subject| self.bindings_by_subject.remove(subject, id));
