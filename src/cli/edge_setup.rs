@@ -62,9 +62,9 @@ pub struct ChangeArgs {
     /// Show what would change, and change nothing
     #[arg(long)]
     dry_run: bool,
-    /// How long each step may take, in seconds, before everything is undone
-    #[arg(long, value_name = "SECONDS", default_value_t = 120)]
-    timeout: u32,
+    /// How long each step may take before everything is undone; a bare number is seconds
+    #[arg(long, value_name = "DURATION", default_value = "120", value_parser = seconds_or_duration)]
+    timeout: Duration,
     #[command(flatten)]
     kubelet: KubeletArgs,
 }
@@ -81,7 +81,7 @@ pub async fn run(command: Command, cluster: &ClusterArgs) -> Result<ExitCode, Er
         kubeconfig: cluster.kubeconfig.clone(),
         namespace: Some(cluster.namespace.clone()).filter(|namespace| namespace != crate::install::NAMESPACE),
         kubelet_unit: kubelet.kubelet_unit,
-        timeout: Duration::from_secs(timeout.into()),
+        timeout,
         dry_run,
         say,
     };
@@ -117,4 +117,11 @@ fn read_token() -> Result<String, Error> {
     let mut token = String::new();
     std::io::stdin().read_line(&mut token)?;
     Ok(token)
+}
+
+fn seconds_or_duration(text: &str) -> Result<Duration, String> {
+    match text.parse::<u32>() {
+        Ok(seconds) => Ok(Duration::from_secs(seconds.into())),
+        Err(_) => text.parse::<crate::api::Duration>().map(Duration::from),
+    }
 }

@@ -10,3 +10,6 @@ pub mod wireguard;
 
 /// The Service in front of the built-in DNS server.
 pub const DNS_SERVICE: &str = "moorline-dns";
+
+/// Where Kubernetes keeps the Leases that kubelets renew.
+pub const NODE_LEASE_NAMESPACE: &str = "kube-node-lease";

@@ -1,5 +1,5 @@
-//! Renews a node's Lease when its kubelet asks, because a request in the open session takes an eighth of the bytes of
-//! one to the API server. The hub never renews unasked, so Kubernetes sees a dead kubelet as early as it would otherwise.
+//! Renews a node's Lease when its kubelet asks, because a message in the open session takes far fewer bytes than a
+//! request to the API server. The hub never renews unasked, so Kubernetes sees a dead kubelet as early as otherwise.
 
 use std::{sync::Once, time::Duration};
 
@@ -17,16 +17,15 @@ use tokio::{
 
 use crate::{
     daemon::metrics::Metrics,
-    edge::{node::NODE_LEASE_NAMESPACE, protocol::Renewal},
+    edge::protocol::{RENEWAL_TIMEOUT, Renewal},
     k8s::{cluster::Cluster, error::ApiError, key::ObjectKey, kind::LEASE, request::ApiRequest},
+    wellknown::NODE_LEASE_NAMESPACE,
 };
 
 /// Keeps the renewals from using up the operator's share of the API server. A node that is refused renews by itself.
 const MAX_IN_FLIGHT: usize = 32;
 /// The same protection against one node. A kubelet renews every 10 s.
 const MIN_INTERVAL: Duration = Duration::from_secs(2);
-/// The node waits no longer than this.
-const TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct LeaseRenewer {
     in_flight: Semaphore,
@@ -53,7 +52,7 @@ impl LeaseRenewer {
             && let Ok(_permit) = self.in_flight.try_acquire()
         {
             *not_before = Instant::now() + MIN_INTERVAL;
-            match timeout(TIMEOUT, patch(cluster, node, renewal)).await {
+            match timeout(RENEWAL_TIMEOUT, patch(cluster, node, renewal)).await {
                 Ok(Ok(new_version)) => version = new_version,
                 Ok(Err(ApiError::Forbidden(_))) => self.warn_of_missing_right.call_once(|| {
                     tracing::warn!(

@@ -1,13 +1,8 @@
 //! Passes renewals of the node's Lease between the local API and the session with the hub.
 
-use std::time::Duration;
-
 use tokio::sync::watch;
 
-use crate::edge::protocol::Renewal;
-
-/// With the wait for the API server that may follow, this stays under the kubelet's own timeout of 10 s.
-const TIMEOUT: Duration = Duration::from_secs(2);
+use crate::edge::protocol::{RENEWAL_TIMEOUT, Renewal};
 
 #[derive(Default)]
 pub struct LeaseRelay {
@@ -20,15 +15,16 @@ pub enum Outcome {
     /// With the Lease's new resource version.
     Renewed(String),
     Refused,
-    /// There is no session, or the hub did not answer in time.
+    /// The hub did not answer in time, but may still renew the Lease.
     Unanswered,
+    NoSession,
 }
 
 impl LeaseRelay {
     pub async fn renew(&self, renewal: Renewal) -> Outcome {
         let (time, mut replies) = (renewal.time, self.replies.subscribe());
         if self.requests.send(renewal).is_err() {
-            return Outcome::Unanswered;
+            return Outcome::NoSession;
         }
         let reply = async {
             while replies.changed().await.is_ok() {
@@ -40,6 +36,6 @@ impl LeaseRelay {
             }
             Outcome::Refused
         };
-        tokio::time::timeout(TIMEOUT, reply).await.unwrap_or(Outcome::Unanswered)
+        tokio::time::timeout(RENEWAL_TIMEOUT, reply).await.unwrap_or(Outcome::Unanswered)
     }
 }

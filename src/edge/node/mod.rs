@@ -51,7 +51,6 @@ use store::Store;
 use tokens::TokenCache;
 use tokio::sync::{Semaphore, watch};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
-pub use upstream::NODE_LEASE_NAMESPACE;
 use upstream::Upstream;
 
 use super::{containerd::Containerd, credential::Credential, object::Id, protocol::stream::MAX_STREAMS_PER_NODE};

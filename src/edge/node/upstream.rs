@@ -18,6 +18,7 @@ use crate::{
         kind::{LEASE, NODE},
     },
     util::{error::Error, jitter::jittered},
+    wellknown::NODE_LEASE_NAMESPACE,
 };
 
 /// Half of the kubelet's own timeout, which leaves time to answer the kubelet locally.
@@ -25,7 +26,6 @@ pub const SHORT_TIMEOUT: Duration = Duration::from_secs(5);
 const MIN_BACKOFF: Duration = Duration::from_millis(500);
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
 const CREDENTIAL_RELOAD_INTERVAL: Duration = Duration::from_secs(30);
-pub const NODE_LEASE_NAMESPACE: &str = "kube-node-lease";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Connectivity {

@@ -40,6 +40,9 @@ pub const REVISION: u32 = 3;
 pub const CALLS_REVISION: u32 = 2;
 /// From this revision on, the hub takes a [`Renewal`].
 pub const RENEWAL_REVISION: u32 = 3;
+/// How long the hub has for a [`Renewal`]. With the node's own attempt that may follow, this stays under the kubelet's
+/// timeout of 10 s.
+pub const RENEWAL_TIMEOUT: Duration = Duration::from_secs(2);
 /// Longer than the 10 s between a kubelet's renewals, so that those serve as heartbeats. Two fit into [`frame::SILENCE`].
 pub const HEARTBEAT: Duration = Duration::from_secs(12);
 

@@ -138,7 +138,8 @@ fn judge_add_ons(findings: &mut Findings, daemon: &DaemonStatus) {
             findings.add(Level::Ok, "services", format!("The node's {program} reads from the local API."));
         } else {
             let message = format!(
-                "No {program} on this node reads from the local API, so {loss}. Apply config/edge, and label the node."
+                "No {program} on this node reads from the local API, so {loss}. Run `moorline install --edge` or \
+                 apply config/edge, and label the node."
             );
             findings.add(Level::Failure, "services", message);
         }

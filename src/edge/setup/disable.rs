@@ -14,7 +14,7 @@ use super::{
     upstream_kubeconfig, withdraw_report,
 };
 use crate::{
-    edge::{containerd::Containerd, credential::Credential, node::NODE_LEASE_NAMESPACE},
+    edge::{containerd::Containerd, credential::Credential},
     k8s::{
         cluster::Cluster,
         error::ApiError,
@@ -23,6 +23,7 @@ use crate::{
         view::MetadataOnly,
     },
     util::error::Error,
+    wellknown::NODE_LEASE_NAMESPACE,
     wellknown::site,
 };
 

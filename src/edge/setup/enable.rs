@@ -134,7 +134,7 @@ async fn find_cluster_dns(common: &Common, cluster: &Cluster, kubelet: &Kubelet)
         Ok(None) => {
             (common.say)(
                 "Warning: there is no Service kube-system/edge-dns, so pods keep a DNS server that they cannot reach \
-                 offline. Apply config/edge, and run this command again.",
+                 offline. Run `moorline install --edge` or apply config/edge, and run this command again.",
             );
             Ok(None)
         }

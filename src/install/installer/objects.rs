@@ -124,10 +124,6 @@ pub fn all(survey: &Survey, options: &Options) -> Result<Vec<Manifest>, Error> {
             manifests.extend([Manifest::new(group, &role)?, Manifest::new(group, &binding)?]);
         }
     }
-    if deployment::runs(&flags, "edge") {
-        let (role, binding) = roles::node_leases(namespace);
-        manifests.extend([Manifest::new(group, &role)?, Manifest::new(group, &binding)?]);
-    }
     for role in roles::aggregated() {
         manifests.push(Manifest::new(group, &role)?);
     }

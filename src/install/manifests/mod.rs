@@ -43,12 +43,7 @@ pub fn files(image: &str) -> Result<Vec<File>, serde_yaml::Error> {
 
     let mut role_files = Vec::new();
     for (component, grants) in rbac::components() {
-        let mut yaml = grants.iter().map(roles::documents).collect::<Yaml>()?;
-        if component == "edge" {
-            let (role, binding) = roles::node_leases(NAMESPACE);
-            yaml += &(document(&role)? + &document(&binding)?);
-        }
-        role_files.push((component, yaml));
+        role_files.push((component, grants.iter().map(roles::documents).collect::<Yaml>()?));
     }
     role_files.push(("users", documents(&roles::aggregated())?));
     let mut all_roles = String::new();

@@ -3,12 +3,9 @@
 use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding, Role, RoleBinding, RoleRef, Subject};
 
 use super::{Yaml, document, metadata};
-use crate::{
-    edge::node::NODE_LEASE_NAMESPACE,
-    install::{
-        AGENT, NAMESPACE, OPERATOR,
-        rbac::{self, Grant, Grantee},
-    },
+use crate::install::{
+    AGENT, NAMESPACE, OPERATOR,
+    rbac::{self, Grant, Grantee},
 };
 
 const RBAC_GROUP: &str = "rbac.authorization.k8s.io";
@@ -55,21 +52,10 @@ pub fn cluster_wide(grant: &Grant, namespace: &str) -> Option<(ClusterRole, Clus
 
 /// With no `namespace`, the Role, its binding and its subject get the namespace that they are installed into.
 pub fn namespaced(grant: &Grant, namespace: Option<&str>) -> Option<(Role, RoleBinding)> {
-    let (metadata, rules) = (metadata(grant.name, namespace), Some(grant.in_own_namespace.clone()));
+    let (metadata, rules) = (metadata(grant.name, grant.namespace.or(namespace)), Some(grant.namespaced.clone()));
     let role = Role { metadata: metadata.clone(), rules };
     let binding = RoleBinding { metadata, role_ref: role_ref(grant, "Role"), subjects: subjects(grant, namespace) };
-    (!grant.in_own_namespace.is_empty()).then_some((role, binding))
-}
-
-/// Lets the operator in `namespace` renew the nodes' Leases. An OLM bundle cannot hold a Role for another namespace.
-pub fn node_leases(namespace: &str) -> (Role, RoleBinding) {
-    let grant = rbac::node_leases();
-    let metadata = metadata(grant.name, Some(NODE_LEASE_NAMESPACE));
-    let (role_ref, subjects) = (role_ref(&grant, "Role"), subjects(&grant, Some(namespace)));
-    (
-        Role { metadata: metadata.clone(), rules: Some(grant.in_own_namespace) },
-        RoleBinding { metadata, role_ref, subjects },
-    )
+    (!grant.namespaced.is_empty()).then_some((role, binding))
 }
 
 pub fn documents(grant: &Grant) -> Yaml {

@@ -8,12 +8,13 @@ pub fn grants() -> Vec<Grant> {
         Grant {
             name: "moorline-agent",
             to: Grantee::Agent,
+            namespace: None,
             cluster_wide: vec![
                 rule(GROUP, &["subnetleases", "subnetpools", "moorlineconfigs"], &["list", "watch"]),
                 rule("", &["nodes"], READ),
                 rule("", &["nodes/status"], &["patch"]),
             ],
-            in_own_namespace: vec![
+            namespaced: vec![
                 rule("coordination.k8s.io", &["leases"], &["patch"]),
                 named_rule("", "configmaps", &[TRUST_CONFIG_MAP], READ),
             ],
@@ -27,7 +28,8 @@ fn agent_manager() -> Grant {
     Grant {
         name: "moorline-agent-manager",
         to: Grantee::Operator,
+        namespace: None,
         cluster_wide: vec![admission("validatingadmissionpolicies"), admission("validatingadmissionpolicybindings")],
-        in_own_namespace: vec![named_rule("apps", "daemonsets", &[AGENT], OWN), rule("", &["pods"], READ)],
+        namespaced: vec![named_rule("apps", "daemonsets", &[AGENT], OWN), rule("", &["pods"], READ)],
     }
 }

@@ -13,6 +13,7 @@ pub fn grants() -> Vec<Grant> {
     vec![Grant {
         name: "moorline-operator",
         to: Grantee::Operator,
+        namespace: None,
         cluster_wide: vec![
             rule(GROUP, &["moorlineconfigs"], &["get", "list", "watch", "create"]),
             rule(GROUP, &["moorlineconfigs/status"], &["update"]),
@@ -25,7 +26,7 @@ pub fn grants() -> Vec<Grant> {
             named_rule("", "namespaces", &["kube-system"], READ),
             rule("events.k8s.io", &["events"], &["create"]),
         ],
-        in_own_namespace: vec![
+        namespaced: vec![
             rule("coordination.k8s.io", &["leases"], &["create"]),
             named_rule("coordination.k8s.io", "leases", &[LEASE_NAME], &["get", "update"]),
             named_rule("apps", "deployments", &[OPERATOR], &["get"]),

@@ -8,6 +8,7 @@ pub fn grants() -> Vec<Grant> {
     vec![Grant {
         name: "moorline-dns",
         to: Grantee::Operator,
+        namespace: None,
         cluster_wide: vec![
             rule(GROUP, &["dnsbindings"], manage),
             rule(GROUP, &["dnsproviders"], &["get", "list", "watch", "patch"]),
@@ -18,6 +19,6 @@ pub fn grants() -> Vec<Grant> {
             rule("gateway.networking.k8s.io", &["gateways", "grpcroutes", "httproutes", "tlsroutes"], READ),
             rule("externaldns.k8s.io", &["dnsendpoints"], manage),
         ],
-        in_own_namespace: vec![rule("", &["secrets"], READ)],
+        namespaced: vec![rule("", &["secrets"], READ)],
     }]
 }

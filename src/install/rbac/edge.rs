@@ -3,7 +3,10 @@
 use super::{Grant, Grantee, READ, named_rule, rule};
 use crate::{
     k8s::kind::GROUP,
-    wellknown::hub::{CA_SECRET, TRUST_CONFIG_MAP},
+    wellknown::{
+        NODE_LEASE_NAMESPACE,
+        hub::{CA_SECRET, TRUST_CONFIG_MAP},
+    },
 };
 
 pub fn grants() -> Vec<Grant> {
@@ -22,6 +25,7 @@ pub fn grants() -> Vec<Grant> {
         Grant {
             name: "moorline-edge",
             to: Grantee::Operator,
+            namespace: None,
             cluster_wide: vec![
                 rule(GROUP, &["edgesyncs"], &["get", "list", "watch", "patch"]),
                 rule(GROUP, &["edgesyncs/status"], &["update"]),
@@ -41,7 +45,7 @@ pub fn grants() -> Vec<Grant> {
                 rule("authorization.k8s.io", &["subjectaccessreviews"], &["create"]),
                 rule("authentication.k8s.io", &["tokenreviews"], &["create"]),
             ],
-            in_own_namespace: vec![
+            namespaced: vec![
                 rule("", &["configmaps", "secrets"], &["create"]),
                 named_rule("", "configmaps", &[TRUST_CONFIG_MAP], &["update"]),
                 named_rule("", "secrets", &[CA_SECRET], &["get", "patch"]),
@@ -50,8 +54,16 @@ pub fn grants() -> Vec<Grant> {
         Grant {
             name: "moorline-edge-node",
             to: Grantee::Nodes,
+            namespace: None,
             cluster_wide: vec![],
-            in_own_namespace: vec![named_rule("", "configmaps", &[TRUST_CONFIG_MAP], READ)],
+            namespaced: vec![named_rule("", "configmaps", &[TRUST_CONFIG_MAP], READ)],
+        },
+        Grant {
+            name: "moorline-edge-leases",
+            to: Grantee::Operator,
+            namespace: Some(NODE_LEASE_NAMESPACE),
+            cluster_wide: vec![],
+            namespaced: vec![rule("coordination.k8s.io", &["leases"], &["patch"])],
         },
     ]
 }

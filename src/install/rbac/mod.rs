@@ -27,7 +27,9 @@ pub struct Grant {
     pub name: &'static str,
     pub to: Grantee,
     pub cluster_wide: Vec<PolicyRule>,
-    pub in_own_namespace: Vec<PolicyRule>,
+    /// Where the Role is, unless that is Moorline's own namespace.
+    pub namespace: Option<&'static str>,
+    pub namespaced: Vec<PolicyRule>,
 }
 
 /// The grants of each component, under the name of the component's file in `config/rbac`.
@@ -39,12 +41,6 @@ pub fn components() -> [(&'static str, Vec<Grant>); 5] {
         ("dns", dns::grants()),
         ("edge", edge::grants()),
     ]
-}
-
-/// The edge component's grant in the namespace of the nodes' Leases. Its rules are under `in_own_namespace`.
-pub fn node_leases() -> Grant {
-    let in_own_namespace = vec![rule("coordination.k8s.io", &["leases"], &["patch"])];
-    Grant { name: "moorline-edge-leases", to: Grantee::Operator, cluster_wide: vec![], in_own_namespace }
 }
 
 /// Lets whoever may view or edit a namespace do the same with its DnsBindings. Each entry is a ClusterRole's name,

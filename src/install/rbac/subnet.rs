@@ -11,6 +11,7 @@ pub fn grants() -> Vec<Grant> {
     vec![Grant {
         name: "moorline-subnet",
         to: Grantee::Operator,
+        namespace: None,
         cluster_wide: vec![
             rule(GROUP, &["subnetleases"], manage),
             rule(GROUP, &["subnetpools"], &["get", "list", "watch", "patch"]),
@@ -18,7 +19,7 @@ pub fn grants() -> Vec<Grant> {
             rule("", &["nodes"], &["get", "list", "watch", "patch"]),
             rule("networking.k8s.io", &["servicecidrs"], READ),
         ],
-        in_own_namespace: vec![
+        namespaced: vec![
             rule("coordination.k8s.io", &["leases"], manage),
             // The relay needs the hub's CA, whether or not the edge component runs.
             rule("", &["configmaps", "secrets"], &["create"]),

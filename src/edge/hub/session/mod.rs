@@ -337,8 +337,7 @@ impl Session<'_> {
 
     async fn send_heartbeat(&mut self) -> io::Result<()> {
         let renewed = self.renewed.lock().take();
-        let frame = frame::encode(&ToNode { renewed, ..ToNode::default() });
-        self.write(&frame).await
+        self.send(ToNode { renewed, ..ToNode::default() }).await
     }
 
     async fn send(&mut self, message: ToNode) -> io::Result<()> {

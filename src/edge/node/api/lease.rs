@@ -19,19 +19,30 @@ use crate::edge::node::{Node, lease_relay::Outcome, upstream::Connectivity};
 const DIRECT_INTERVAL: Duration = Duration::from_secs(55);
 /// A hub that refuses is overloaded or lacks the permission, and asking it again costs data.
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(300);
+/// A renewal that the hub makes late conflicts with the node's own, and the kubelet then sends two more requests.
+const PAUSE_AFTER_TIMEOUT: Duration = Duration::from_secs(60);
 const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
 
 #[derive(Default)]
 pub struct RenewalHistory {
     /// The last renewal that the API server itself accepted.
     last_direct: Mutex<Option<(Instant, LeaseContent)>>,
-    last_refusal: Mutex<Option<Instant>>,
+    paused_until: Mutex<Option<Instant>>,
 }
 
 impl RenewalHistory {
+    fn pause_after(&self, outcome: &Outcome) {
+        let pause = match outcome {
+            Outcome::Refused => PAUSE_AFTER_REFUSAL,
+            Outcome::Unanswered => PAUSE_AFTER_TIMEOUT,
+            Outcome::Renewed(_) | Outcome::NoSession => return,
+        };
+        *self.paused_until.lock() = Some(Instant::now() + pause);
+    }
+
     /// The hub writes only the time, so a change of anything else must go to the API server.
     fn allows_relay(&self, content: &LeaseContent) -> bool {
-        self.last_refusal.lock().is_none_or(|at| at.elapsed() > PAUSE_AFTER_REFUSAL)
+        self.paused_until.lock().is_none_or(|end| end < Instant::now())
             && self
                 .last_direct
                 .lock()
@@ -47,15 +58,13 @@ pub async fn update(node: &Node, request: &LocalRequest) -> Option<ApiResponse> 
         return forward::streamed(node, request, Timeout::Short).await;
     };
     if node.relays_lease && node.upstream.is(Connectivity::Up) && history.allows_relay(&content) {
-        match node.lease_relay.renew(renewal).await {
-            Outcome::Renewed(version) => {
-                let lease = body::with_expected_version(&request.body, &version)?;
-                let mut response = response::json(StatusCode::OK, response::full_body(lease));
-                response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(PROTOBUF));
-                return Some(response);
-            }
-            Outcome::Refused => *history.last_refusal.lock() = Some(Instant::now()),
-            Outcome::Unanswered => {}
+        let outcome = node.lease_relay.renew(renewal).await;
+        history.pause_after(&outcome);
+        if let Outcome::Renewed(version) = outcome {
+            let lease = body::with_expected_version(&request.body, &version)?;
+            let mut response = response::json(StatusCode::OK, response::full_body(lease));
+            response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(PROTOBUF));
+            return Some(response);
         }
     }
     history.last_direct.lock().take();
@@ -81,11 +90,15 @@ mod tests {
         tokio::time::advance(Duration::from_secs(8)).await;
         assert!(!history.allows_relay(&content));
 
-        *history.last_refusal.lock() = Some(Instant::now());
-        for (seconds, is_allowed) in [(290, false), (20, true)] {
-            tokio::time::advance(Duration::from_secs(seconds)).await;
-            accept_directly();
-            assert_eq!(history.allows_relay(&content), is_allowed);
+        for (outcome, pause) in [(Outcome::Refused, 300), (Outcome::Unanswered, 60)] {
+            history.pause_after(&outcome);
+            for (seconds, is_allowed) in [(pause - 10, false), (20, true)] {
+                tokio::time::advance(Duration::from_secs(seconds)).await;
+                accept_directly();
+                assert_eq!(history.allows_relay(&content), is_allowed);
+            }
         }
+        history.pause_after(&Outcome::NoSession);
+        assert!(history.allows_relay(&content));
     }
 }

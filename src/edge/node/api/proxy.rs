@@ -32,7 +32,7 @@ use super::{
 use crate::{
     controller::queue::backoff,
     edge::{
-        node::{Node, tokens::TokenKey, upstream::NODE_LEASE_NAMESPACE},
+        node::{Node, tokens::TokenKey},
         resource::{CSI_NODE, SERVICE_ACCOUNT},
     },
     k8s::{
@@ -41,6 +41,7 @@ use crate::{
         kind::{EVENT, Kind, LEASE, NODE, POD},
         view::MetadataOnly,
     },
+    wellknown::NODE_LEASE_NAMESPACE,
 };
 
 static CORE_EVENT: Kind = Kind::new("v1", "Event", "events");

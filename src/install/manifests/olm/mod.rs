@@ -40,7 +40,8 @@ pub fn files(definitions: &[CustomResourceDefinition], image: &str) -> Result<Ve
         files.push(manifest(&role)?);
     }
     files.push(manifest(&operator::disruption_budget(None))?);
-    for grant in rbac::components().iter().flat_map(|(_, grants)| grants) {
+    // A bundle cannot hold a Role for another namespace.
+    for grant in rbac::components().iter().flat_map(|(_, grants)| grants).filter(|grant| grant.namespace.is_none()) {
         // These are not in the CSV's `permissions`, which OLM would widen to all namespaces, Secrets included.
         if let Some((role, binding)) = roles::namespaced(grant, None) {
             files.extend([manifest(&role)?, manifest(&binding)?]);
