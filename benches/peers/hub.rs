@@ -1,7 +1,7 @@
 //! Thousands of sessions on one replica of the hub.
 
 use std::{
-    sync::atomic::{AtomicUsize, Ordering},
+    sync::atomic::Ordering,
     time::{Duration, Instant},
 };
 
@@ -10,7 +10,7 @@ use serde_json::json;
 use support::{cluster::Cluster, operator::Operator};
 
 use crate::{
-    hub_client::{self, Client, Counters},
+    hub_client::{self, Client, settle, total},
     load::{self, EDGE},
     measure::{self, Table},
 };
@@ -44,17 +44,6 @@ fn time_until_synced(clients: &[Client], cause: impl FnOnce()) -> Duration {
     measure::time_until(started, Duration::from_millis(5), || {
         clients.iter().zip(&before).all(|(client, before)| syncs(client) > *before)
     })
-}
-
-fn total(clients: &[Client], counter: fn(&Counters) -> &AtomicUsize) -> usize {
-    clients.iter().map(|client| counter(&client.counters).load(Ordering::Relaxed)).sum()
-}
-
-/// Waits until every client has its copy, and the Nodes' conditions say so.
-fn settle(operator: &Operator, clients: &[Client]) {
-    let has_synced = |client: &Client| client.counters.syncs.load(Ordering::Relaxed) > 0;
-    measure::time_until(Instant::now(), Duration::from_millis(100), || clients.iter().all(has_synced));
-    measure::when_still(|| (operator.metric("api_writes_total"), total(clients, |counters| &counters.objects)));
 }
 
 fn measure_changes(table: &mut Table, cluster: &Cluster, clients: &[Client]) {

@@ -9,7 +9,7 @@ use std::{
         Arc, LazyLock,
         atomic::{AtomicUsize, Ordering},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use prost::Message;
@@ -17,6 +17,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use support::{
     TOKIO,
     cluster::{Cluster, text},
+    operator::Operator,
 };
 use tokio::{
     io::{self, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
@@ -25,6 +26,8 @@ use tokio::{
 };
 use tokio_rustls::TlsConnector;
 use tokio_util::task::AbortOnDropHandle;
+
+use crate::measure;
 
 /// The pauses of `moorline edge` between its attempts to connect.
 const MIN_PAUSE: Duration = Duration::from_millis(500);
@@ -255,4 +258,15 @@ pub fn start(cluster: &Cluster, count: usize, hubs: &[SocketAddr]) -> Vec<Client
         Client { counters, _task: AbortOnDropHandle::new(TOKIO.spawn(node.run(hubs.into()))) }
     };
     (0..count).map(start_one).collect()
+}
+
+pub fn total(clients: &[Client], counter: fn(&Counters) -> &AtomicUsize) -> usize {
+    clients.iter().map(|client| counter(&client.counters).load(Ordering::Relaxed)).sum()
+}
+
+/// Waits until every client has its copy, and the Nodes' conditions say so.
+pub fn settle(operator: &Operator, clients: &[Client]) {
+    let has_synced = |client: &Client| client.counters.syncs.load(Ordering::Relaxed) > 0;
+    measure::time_until(Instant::now(), Duration::from_millis(100), || clients.iter().all(has_synced));
+    measure::when_still(|| (operator.metric("api_writes_total"), total(clients, |counters| &counters.objects)));
 }

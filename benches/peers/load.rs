@@ -5,9 +5,12 @@ use std::{
     sync::atomic::{AtomicUsize, Ordering},
 };
 
+use base64::{Engine, prelude::BASE64_STANDARD};
+use futures::{AsyncBufReadExt, TryStreamExt};
 use serde_json::{Value, json};
 use support::{
-    cluster::{API, Cluster},
+    TOKIO,
+    cluster::{API, Cluster, client_for, text},
     control_plane::Options,
     operator::Operator,
     wait,
@@ -71,6 +74,14 @@ pub fn add_bulky_node(cluster: &Cluster, number: usize, labels: &Value) {
     cluster.add_node(&name, &address(number).to_string(), &node);
 }
 
+/// A Node's annotations for the backend wireguard, with a key that no agent holds.
+pub fn wireguard_announcement(address: &str) -> Value {
+    let key = BASE64_STANDARD.encode(std::array::from_fn::<u8, 32, _>(|_| fastrand::u8(..)));
+    let data = json!({"PublicKey": key, "Port": 51820, "Version": 1, "Addresses": [address]}).to_string();
+    let annotations = [("kube-subnet-manager", "true"), ("backend-type", "wireguard"), ("backend-data", &data)];
+    annotations.into_iter().map(|(key, value)| (format!("flannel.alpha.coreos.com/{key}"), value)).collect()
+}
+
 pub fn move_node(cluster: &Cluster, number: usize, to: Ipv4Addr) {
     let status = json!({"status": {"addresses": [{"type": "InternalIP", "address": to}]}});
     cluster.patch(&format!("/api/v1/nodes/node-{number}/status"), &status);
@@ -117,4 +128,16 @@ pub fn add_service(cluster: &Cluster, number: usize) {
 
 pub fn wait_for_leases(operator: &Operator, count: usize) {
     wait::until_eq("the ready leases", || operator.metric(r#"subnet_leases{state="ready"}"#), count as f64);
+}
+
+/// Opens a watch on a collection, and gives each object as it changes from now on.
+pub fn changes(cluster: &Cluster, collection: &str) -> impl Iterator<Item = Value> + use<> {
+    let version = cluster.get(&format!("{collection}?limit=1"))["metadata"]["resourceVersion"].take();
+    let path = format!("{collection}?watch=true&timeoutSeconds=600&resourceVersion={}", text(&version));
+    let (client, watch) = (client_for(&cluster.admin_kubeconfig), http::Request::get(path).body(Vec::new()).unwrap());
+    let mut lines = TOKIO.block_on(client.request_stream(watch)).unwrap().lines();
+    std::iter::repeat_with(move || {
+        let line = TOKIO.block_on(lines.try_next()).unwrap().expect("the watch has ended");
+        serde_json::from_str::<Value>(&line).unwrap()["object"].take()
+    })
 }

@@ -3,6 +3,7 @@
 
 mod allocation;
 mod dns;
+mod growth;
 mod hickory;
 mod hub;
 mod hub_client;
@@ -22,7 +23,7 @@ use measure::Table;
 
 type Workload = (&'static str, fn(&mut Table));
 
-const WORKLOADS: [Workload; 13] = [
+const WORKLOADS: [Workload; 14] = [
     ("allocation", allocation::run),
     ("routes", routes::run),
     ("wireguard", wireguard::run),
@@ -30,6 +31,7 @@ const WORKLOADS: [Workload; 13] = [
     ("dns-queries", queries::run),
     ("tenants", tenants::run),
     ("scale", scale::run),
+    ("growth", growth::run),
     ("uplink", uplink::run),
     ("offline", offline::run),
     ("site", site::run),

@@ -1,4 +1,4 @@
-//! The operator with all components at work, in a small cluster and in one ten times as large.
+//! The operator with all components and their options at work, in a small cluster and in one ten times as large.
 
 use std::time::{Duration, Instant};
 
@@ -10,13 +10,16 @@ use crate::{
     measure::{self, Table},
 };
 
+const FLAGS: [&str; 4] =
+    ["--backend=wireguard", "--agent-enabled", "--agent-image=example.com/moorline", "--dns-annotations=external-dns"];
 const EVENTS: u32 = 200;
 const REST: Duration = Duration::from_secs(20);
 
-/// Each node has ten pods. A tenth of the nodes are at the edge, and two fifths have a name.
+/// Each node has ten pods. A tenth of the nodes are at the edge, in sites of five, and two fifths have a name.
 fn fill(cluster: &Cluster, nodes: usize) {
     load::in_parallel(nodes, |number| {
-        load::add_bulky_node(cluster, number, &if number % 10 == 0 { json!({EDGE: ""}) } else { json!({}) })
+        let in_a_site = json!({EDGE: "", "node-restriction.kubernetes.io/site": format!("shop-{}", number / 50)});
+        load::add_bulky_node(cluster, number, &if number % 10 == 0 { in_a_site } else { json!({}) })
     });
     load::in_parallel(nodes * 2 / 5, |number| {
         let source =
@@ -37,17 +40,36 @@ fn fill(cluster: &Cluster, nodes: usize) {
         let metadata = json!({"name": format!("pod-{number}"), "labels": {"app": app}});
         cluster.create("/api/v1/namespaces/default/pods", &json!({"metadata": metadata, "spec": spec}));
     });
-    cluster.kubectl("apply -f examples/edge-sync.yaml");
+    cluster.kubectl("apply -f examples/edge-sites.yaml");
+    cluster.apply(
+        "{apiVersion: moorline.dev/v1alpha1, kind: DnsProvider, metadata: {name: public}, \
+         spec: {zones: [example.com], namespaceSelector: {}, builtin: {}, sources: {}}}",
+    );
+}
+
+/// Writes what each node's agent would with the backend wireguard: its key, and a report of good health.
+fn announce_agents(cluster: &Cluster, nodes: usize) {
+    load::in_parallel(nodes, |number| {
+        let address = load::address(number);
+        let uplink = json!({"name": "eth0", "addresses": [address], "mtu": 1500, "uplink": true});
+        let peers = json!({"reachesAny": true, "watched": true});
+        let report = json!({"version": 1, "interfaces": [uplink], "peers": peers, "wireguard": "available"});
+        let mut annotations = load::wireguard_announcement(&address.to_string());
+        annotations["moorline.dev/agent-report"] = report.to_string().into();
+        cluster.patch(&format!("/api/v1/nodes/node-{number}"), &json!({"metadata": {"annotations": annotations}}));
+    });
 }
 
 fn readings(nodes: usize) -> [String; 5] {
     let cluster = load::cluster();
     fill(&cluster, nodes);
-    let mut operator = Operator::start(&cluster, &[]);
+    let mut operator = Operator::start(&cluster, &FLAGS);
     let settle = |operator: &Operator| {
         load::wait_for_leases(operator, nodes);
         measure::when_still(|| operator.metric("api_writes_total"))
     };
+    settle(&operator);
+    announce_agents(&cluster, nodes);
     settle(&operator);
     let peak = measure::peak(&operator.process);
 

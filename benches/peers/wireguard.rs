@@ -7,7 +7,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 use support::{
     cluster::{API, Cluster},
@@ -145,12 +144,9 @@ fn pause_during(folder: &Path, disturb: impl FnOnce()) -> Duration {
 /// Nodes behind NAT, with keys that no agent holds.
 fn add_idle_peers(cluster: &Cluster) {
     load::in_parallel(PEERS, |number| {
-        let key = BASE64_STANDARD.encode(std::array::from_fn::<u8, 32, _>(|_| fastrand::u8(..)));
-        let data = json!({"PublicKey": key, "Port": 51820, "Version": 1, "Addresses": ["192.168.1.10"]}).to_string();
-        let annotations = [("kube-subnet-manager", "true"), ("backend-type", "wireguard"), ("backend-data", &data)]
-            .map(|(key, value)| (format!("flannel.alpha.coreos.com/{key}"), json!(value)));
+        let annotations = load::wireguard_announcement("192.168.1.10");
         let subnet = format!("10.{}.{}.0/24", 128 + number / 256, number % 256);
-        let node = json!({"metadata": {"annotations": Value::Object(annotations.into_iter().collect())}, "spec": {"podCIDR": subnet}});
+        let node = json!({"metadata": {"annotations": annotations}, "spec": {"podCIDR": subnet}});
         cluster.add_node(&format!("node-{number}"), "192.168.1.10", &node);
     });
 }

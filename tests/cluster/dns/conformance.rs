@@ -10,9 +10,7 @@ use support::{
     wait,
 };
 
-use super::{
-    ONLY_DNS, bind, edit, install_crd, migration::ExternalDns, plan, pointing, provide, ready, ready_saying, remove,
-};
+use super::{ONLY_DNS, bind, edit, migration::ExternalDns, plan, pointing, provide, ready, ready_saying, remove};
 
 #[derive(Clone)]
 struct Subject<'a> {
@@ -331,7 +329,7 @@ fn a_dns_endpoint_is_owned_by_its_binding_until_it_is_retained() {
     let _operator = Operator::start(&cluster, &[ONLY_DNS, "--leader-elect=false"]);
     let provider = provide(&cluster, "early", dns_endpoint_spec());
     assert!(ready(&cluster, &provider, "False/ZoneRefused").contains("CRD"));
-    install_crd(&cluster, DNS_ENDPOINT_CRD);
+    cluster.install_crd(DNS_ENDPOINT_CRD);
     let binding = bind(&cluster, "early", pointing(&["early.example.com"], &["lb.example.net"]));
     let uid = cluster.wait_for_condition(&binding, "Ready", "True/Delegated")["metadata"]["uid"].take();
     let object = cluster.list(DNS_ENDPOINTS).remove(0);
@@ -350,7 +348,7 @@ fn a_dns_endpoint_is_owned_by_its_binding_until_it_is_retained() {
 #[test]
 fn kept_dns_endpoints_are_spared_by_a_new_provider() {
     let cluster = Cluster::start();
-    install_crd(&cluster, DNS_ENDPOINT_CRD);
+    cluster.install_crd(DNS_ENDPOINT_CRD);
     let _operator = Operator::start(&cluster, &[ONLY_DNS]);
     let provider = provide(&cluster, "out", dns_endpoint_spec());
     let binding = bind(&cluster, "web", pointing(&["web.example.com"], &["192.0.2.1"]));
@@ -377,7 +375,7 @@ fn kept_dns_endpoints_are_spared_by_a_new_provider() {
 #[test]
 fn dns_endpoints_conform() {
     let (cluster, spec) = (Cluster::start(), dns_endpoint_spec());
-    install_crd(&cluster, DNS_ENDPOINT_CRD);
+    cluster.install_crd(DNS_ENDPOINT_CRD);
     let read = &|_: &Operator, name: &str, type_: &str| {
         let objects = cluster.list(DNS_ENDPOINTS);
         let endpoints = objects.iter().flat_map(|object| object["spec"]["endpoints"].as_array().unwrap());

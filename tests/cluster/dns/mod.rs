@@ -115,23 +115,6 @@ fn balance(cluster: &Cluster, path: &str, ingress: Value) {
     cluster.patch(&format!("{path}/status"), &json!({"status": {"loadBalancer": {"ingress": [ingress]}}}));
 }
 
-/// Installs a stand-in for another project's CRD, which takes any fields. `kind` is like `Gateway.example.com/v1`.
-fn install_crd(cluster: &Cluster, kind: &str) {
-    let (kind, (group, version)) =
-        kind.split_once('.').map(|(kind, rest)| (kind, rest.split_once('/').unwrap())).unwrap();
-    let plural = format!("{}s", kind.to_lowercase());
-    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-    let served =
-        json!({"name": version, "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}});
-    let annotations = json!({"api-approved.kubernetes.io": "unapproved, a stand-in for tests"});
-    let crd = json!({
-        "metadata": {"name": format!("{plural}.{group}"), "annotations": annotations},
-        "spec": {"group": group, "names": {"kind": kind, "plural": plural}, "scope": "Namespaced", "versions": [served]},
-    });
-    cluster.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", &crd);
-    wait::until(kind, || cluster.request("GET", &format!("/apis/{group}/{version}/{plural}"), &Value::Null).is_ok());
-}
-
 /// Installs the Gateway API. `GATEWAY_CRDS` may name a folder with its real CRDs, to use in place of stand-ins.
 fn install_gateway_api(cluster: &Cluster) {
     for kind in ["Gateway", "HTTPRoute", "GRPCRoute", "TLSRoute"] {
@@ -141,7 +124,7 @@ fn install_gateway_api(cluster: &Cluster) {
                 let path = format!("/apis/gateway.networking.k8s.io/v1/{}s", kind.to_lowercase());
                 wait::until(kind, || cluster.request("GET", &path, &Value::Null).is_ok());
             }
-            Err(_) => install_crd(cluster, &format!("{kind}.gateway.networking.k8s.io/v1")),
+            Err(_) => cluster.install_crd(&format!("{kind}.gateway.networking.k8s.io/v1")),
         }
     }
 }

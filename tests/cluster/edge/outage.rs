@@ -217,14 +217,6 @@ fn the_kubelet_is_answered_offline_whatever_the_clock_shows() {
 
 /// Restarts the edge process with its wall clock at `time`.
 fn set_clock(site: &mut Site, time: &str) {
-    let shown = programs::command("faketime").args(["-m", time, "printenv", "LD_PRELOAD"]).output().unwrap();
-    let library = String::from_utf8(shown.stdout).unwrap();
-    let variables = [
-        ("LD_PRELOAD", library.trim()),
-        ("FAKETIME", &format!("@{time}")),
-        ("DONT_FAKE_MONOTONIC", "1"),
-        ("TZ", "UTC"),
-    ];
-    site.edge.command.envs(variables);
+    programs::fake_wall_clock(&mut site.edge.command).env("FAKETIME", format!("@{time}")).env("TZ", "UTC");
     site.edge.restart();
 }

@@ -188,6 +188,23 @@ impl Cluster {
         })
     }
 
+    /// Installs a stand-in for another project's CRD, which takes any fields. `kind` is like `Gateway.example.com/v1`.
+    pub fn install_crd(&self, kind: &str) {
+        let (kind, (group, version)) =
+            kind.split_once('.').map(|(kind, rest)| (kind, rest.split_once('/').unwrap())).unwrap();
+        let plural = format!("{}s", kind.to_lowercase());
+        let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+        let served =
+            json!({"name": version, "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}});
+        let annotations = json!({"api-approved.kubernetes.io": "unapproved, a stand-in for tests"});
+        let crd = json!({
+            "metadata": {"name": format!("{plural}.{group}"), "annotations": annotations},
+            "spec": {"group": group, "names": {"kind": kind, "plural": plural}, "scope": "Namespaced", "versions": [served]},
+        });
+        self.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", &crd);
+        wait::until(kind, || self.request("GET", &format!("/apis/{group}/{version}/{plural}"), &Value::Null).is_ok());
+    }
+
     /// Creates a namespace and its default ServiceAccount, since no controller manager runs to do that.
     pub fn add_namespace(&self, name: &str) {
         let _ = self.request("POST", "/api/v1/namespaces", &json!({"metadata": {"name": name}}));

@@ -76,3 +76,12 @@ pub fn needs(programs: &[&str]) -> bool {
     let missing = programs.iter().find(|program| find(program).is_none());
     missing.inspect(|program| skip(&format!("{program} is not installed"))).is_none()
 }
+
+/// Preloads libfaketime for the wall clock alone. A `FAKETIME` variable of the command then says what time it is.
+pub fn fake_wall_clock(command: &mut Command) -> &mut Command {
+    static LIBRARY: LazyLock<String> = LazyLock::new(|| {
+        let shown = self::command("faketime").args(["-m", "now", "printenv", "LD_PRELOAD"]).output().unwrap();
+        String::from_utf8(shown.stdout).unwrap().trim().into()
+    });
+    command.env("LD_PRELOAD", &*LIBRARY).env("DONT_FAKE_MONOTONIC", "1")
+}

@@ -25,9 +25,9 @@ impl Clock {
     }
 
     fn preload(&self, command: &mut Command) {
-        let library = output_of(programs::command("faketime").args(["-m", "now", "printenv", "LD_PRELOAD"])).unwrap();
-        command.env("LD_PRELOAD", library.trim()).env("FAKETIME_TIMESTAMP_FILE", &self.offset_file);
-        command.envs(["FAKETIME_CACHE_DURATION", "DONT_FAKE_MONOTONIC"].map(|name| (name, "1")));
+        programs::fake_wall_clock(command)
+            .env("FAKETIME_TIMESTAMP_FILE", &self.offset_file)
+            .env("FAKETIME_CACHE_DURATION", "1");
     }
 
     /// The process sees the jump within a second.

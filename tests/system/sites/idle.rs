@@ -3,9 +3,9 @@
 use std::{fs, thread, time::Duration};
 
 use serde_json::{Value, json};
-use support::{cluster::Cluster, programs, wait};
+use support::{cluster::Cluster, control_plane::Login, programs, tunnel::Tunnel, wait};
 
-use super::{EDGE_LABEL, can_run, moorline, start_cloud};
+use super::{EDGE_LABEL, can_run, moorline, start_agent, start_cloud};
 use crate::{
     lab::{self, Lab, Nat, Router, UPLINK},
     worker::{Worker, kubeadm},
@@ -66,18 +66,6 @@ impl Shop {
         moorline(&self.node, "edge enable").unwrap();
     }
 
-    fn start_agent(&self, cluster: &Cluster) {
-        let agent = format!(
-            "{} agent --kubeconfig={} --cni-plugin-source={} --node-name={}",
-            programs::moorline().get_program().display(),
-            cluster.account_kubeconfig("moorline-agent").display(),
-            programs::cni_plugins().display(),
-            self.node.name
-        );
-        self.node.add_service("moorline-agent", &agent);
-        self.node.run("systemctl start moorline-agent");
-    }
-
     /// A node without a pod network is not Ready, and would send Events about its pods.
     fn use_a_local_bridge(&self) {
         let plugin =
@@ -97,7 +85,7 @@ fn the_traffic_of_idle_nodes() {
             return;
         }
         let cluster = Cluster::bare(&lab.options());
-        let _cloud = start_cloud(&cluster, &["--controllers=subnet,edge", "--backend=wireguard"]);
+        let (operator, _controllers) = start_cloud(&cluster, &["--controllers=subnet,edge", "--backend=wireguard"]);
         cluster.apply(
             "apiVersion: moorline.dev/v1alpha1\nkind: SubnetPool\nmetadata: {name: all}\nspec: {cidrs: [10.80.0.0/16]}",
         );
@@ -109,7 +97,7 @@ fn the_traffic_of_idle_nodes() {
         stock.use_a_local_bridge();
         stock.start_add_ons(&cluster.admin_kubeconfig.to_string_lossy());
         edge.use_a_local_bridge();
-        [mesh, peer].iter().for_each(|shop| shop.start_agent(&cluster));
+        [mesh, peer].iter().for_each(|shop| start_agent(&cluster, &shop.node));
         [edge, mesh].iter().for_each(|shop| shop.enable_edge(&cluster));
         let is_healthy = || {
             let nodes = cluster.kubectl("get nodes --no-headers");
@@ -118,6 +106,12 @@ fn the_traffic_of_idle_nodes() {
             (nodes.matches(" Ready ").count(), pods.matches(" 1/1 ").count(), pods.lines().count())
         };
         wait::until_eq("the ready nodes, the ready pods and all pods", is_healthy, (4, 4, 4));
+        cluster.kubectl("apply -f config/tunnel/rbac.yaml");
+        let credential = cluster.plane.authority.client("kube-apiserver-kubelet-client", "none");
+        let tunnel = Tunnel::start(&cluster, &operator, Login::Certificate(&credential), &[]);
+        for name in ["edge", "mesh"] {
+            wait::until_ok("a call through the tunnel", || tunnel.connect(name, 10250));
+        }
 
         thread::sleep(SETTLING);
         shops.iter().for_each(Shop::start_counting);

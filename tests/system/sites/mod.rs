@@ -57,3 +57,15 @@ fn add_pod(cluster: &Cluster, name: &str, node: &str, script: &str, spec: &Value
     let pod = json!({"metadata": {"name": name, "labels": {"app": name}}, "spec": whole});
     wait::until_ok("the default account", || cluster.request("POST", "/api/v1/namespaces/default/pods", &pod));
 }
+
+fn start_agent(cluster: &Cluster, worker: &Worker) {
+    let agent = format!(
+        "{} agent --kubeconfig={} --cni-plugin-source={} --node-name={}",
+        programs::moorline().get_program().display(),
+        cluster.account_kubeconfig("moorline-agent").display(),
+        programs::cni_plugins().display(),
+        worker.name
+    );
+    worker.add_service("moorline-agent", &agent);
+    worker.run("systemctl start moorline-agent");
+}

@@ -6,10 +6,10 @@ use serde_json::json;
 use support::{
     cluster::{API, Cluster, condition, text},
     control_plane::Options,
-    operator, programs, wait,
+    operator, wait,
 };
 
-use super::{EDGE_LABEL, add_pod, can_run, join, moorline, start_cloud};
+use super::{EDGE_LABEL, add_pod, can_run, join, moorline, start_agent, start_cloud};
 use crate::{
     lab::{self, Nat, Router},
     worker::{BUSYBOX, Image, Worker, kubeadm, wait_for_pod},
@@ -84,15 +84,8 @@ impl Shop<'_> {
         // kubectl needs the dynamic loader but no library, so `ldd` finds the loader only for the other program.
         kubectl.add_program("kubectl").add_program("true");
         self.a.import(&kubectl.finish(&["sleep", "1000000"]));
-        let agent = format!(
-            "{} agent --kubeconfig={} --cni-plugin-source={}",
-            programs::moorline().get_program().display(),
-            cluster.account_kubeconfig("moorline-agent").display(),
-            programs::cni_plugins().display()
-        );
         for node in [&self.a, &self.b] {
-            node.add_service("moorline-agent", &format!("{agent} --node-name={}", node.name));
-            node.run("systemctl start moorline-agent");
+            start_agent(cluster, node);
             node.write("/etc/default/moorline-edge", "MOORLINE_EDGE_FLAGS=--metrics-listen=127.0.0.1:10482\n");
             cluster.kubectl(&format!("label node {} {EDGE_LABEL}= {SITE_LABEL}=shop", node.name));
             moorline(node, "edge enable").unwrap();

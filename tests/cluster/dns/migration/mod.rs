@@ -14,8 +14,8 @@ use support::{
 };
 
 use super::{
-    ONLY_DNS, balance, bind, create_all, edit, install_crd, install_gateway_api, pointing, provide, ready, remove,
-    run_plan, throughout, warned,
+    ONLY_DNS, balance, bind, create_all, edit, install_gateway_api, pointing, provide, ready, remove, run_plan,
+    throughout, warned,
 };
 
 /// What external-dns publishes and Moorline does not, by choice: a link-local address, and a node that is not Ready.
@@ -85,7 +85,7 @@ impl View {
 fn cluster_with_objects() -> Cluster {
     let cluster = Cluster::start();
     install_gateway_api(&cluster);
-    install_crd(&cluster, "DNSEndpoint.externaldns.k8s.io/v1alpha1");
+    cluster.install_crd("DNSEndpoint.externaldns.k8s.io/v1alpha1");
     ["default", "shop"].iter().for_each(|namespace| cluster.add_namespace(namespace));
     let report = |accepted| {
         format!(
