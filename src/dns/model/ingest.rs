@@ -69,8 +69,9 @@ impl Model {
             }
         }
         for (key, slice) in inputs.slices {
+            let changed_pods = self.services.changed_pods(&key, slice.as_deref());
             for service in self.services.set_slice(key, slice) {
-                self.queue_users_of_endpoints(&service);
+                self.queue_users_of_endpoints(&service, changed_pods.as_deref());
             }
         }
         for (key, node) in inputs.nodes {
@@ -86,12 +87,20 @@ impl Model {
         providers.chain(first_binding).chain(self.remeasure_at).min()
     }
 
-    fn queue_users_of_endpoints(&mut self, service: &SourceKey) {
+    fn queue_users_of_endpoints(&mut self, service: &SourceKey, changed_pods: Option<&[Arc<str>]>) {
+        // The members of a NodePort Service are nodes, which a slice does not list by themselves.
+        let changed_pods =
+            changed_pods.filter(|_| !matches!(self.services.exposure(service), Some(Exposure::NodePort { .. })));
         for key in self.services.users(service) {
             let Some(binding) = self.bindings.get(key) else { continue };
             let mut specs = binding.spec().into_iter().chain(binding.object.readable_spec());
             if specs.any(|spec| self.services.uses_endpoints(service, spec)) {
-                self.jobs.queue_all_names(key);
+                let job = self.jobs.queue(key);
+                job.plain_names = true;
+                match changed_pods {
+                    Some(pods) if !binding.is_suspended() => job.members.extend(pods.iter().cloned()),
+                    _ => job.all_names = true,
+                }
             }
         }
     }

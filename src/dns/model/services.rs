@@ -102,6 +102,15 @@ impl ServiceIndex {
         };
     }
 
+    /// The pods whose own records a new version of a slice may change. `None` if it may change those of any pod.
+    pub fn changed_pods(&self, key: &ObjectKey, new: Option<&EndpointSlice>) -> Option<Vec<Arc<str>>> {
+        let (old, new) = (self.slices.get(self.service_of_slice.get(key)?)?.get(&key.name)?, new?);
+        if old.is_stub || new.is_stub || old.service != new.service || old.ports != new.ports {
+            return None;
+        }
+        Some(old.members.iter().chain(&new.members).map(|member| member.name.clone()).collect())
+    }
+
     /// Returns the Services that the slice belonged to and belongs to.
     pub fn set_slice(&mut self, key: ObjectKey, slice: Option<Arc<EndpointSlice>>) -> Vec<SourceKey> {
         let mut services = Vec::new();

@@ -40,3 +40,34 @@ fn addresses_that_no_client_can_use_are_left_out() {
         ["n.test 10.0.0.1"]
     );
 }
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn a_changed_slice_gives_the_records_that_a_new_model_would(
+        changes in prop::collection::vec((0..3, prop::collection::vec((0..6, 1..5, any::<bool>()), 0..5)), 1..8),
+    ) {
+        let slice = |(number, endpoints): &(i32, Vec<(i32, i32, bool)>)| {
+            let endpoint = |(pod, host, ready): &(i32, i32, bool)| {
+                json!({"addresses": [format!("10.9.0.{host}")], "hostname": format!("db-{pod}"), "conditions": {"ready": ready}})
+            };
+            let metadata = json!({"labels": {"kubernetes.io/service-name": "db"}});
+            let slice = json!({"metadata": metadata, "endpoints": endpoints.iter().map(endpoint).collect::<Json>()});
+            (ObjectKey::new("shop", format!("db-{number}")), Some(view(&slice)))
+        };
+        let after = |changes: &[_]| {
+            let spec = json!({"names": ["{pod}.p.test", "all.test"], "source": {"service": {"name": "db"}}});
+            model(Inputs {
+                services: [(ObjectKey::new("shop", "db"), Some(view(&json!({"spec": {"clusterIP": "None"}}))))].into(),
+                slices: changes.iter().map(slice).collect(),
+                ..with_bindings([binding("db", spec)])
+            })
+        };
+        let mut updated = after(&[]);
+        for (done, change) in changes.iter().enumerate() {
+            updated.apply(Inputs { slices: [slice(change)].into(), ..Inputs::default() });
+            prop_assert_eq!(records(&updated), records(&after(&changes[..=done])));
+        }
+    }
+}
