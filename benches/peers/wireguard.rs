@@ -22,7 +22,7 @@ use crate::{
 };
 
 const PEERS: usize = 5000;
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 5;
 const SECONDS: u32 = 5;
 /// The nodes answer at the first address of their subnets.
 const FROM_A_TO_B: &str = "10.255.2.0";

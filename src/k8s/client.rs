@@ -31,6 +31,8 @@ use crate::util::{
 };
 
 const OUR_USER_AGENT: &str = concat!("moorline/", env!("CARGO_PKG_VERSION"));
+/// A connection keeps the buffer of its largest response. hyper's default of 400 KiB adds up over dozens of watches.
+const MAX_BUFFER_BYTES: usize = 32 << 10;
 
 /// The client never retries by itself, since a retry could send a write long after the leader check.
 pub fn build(config: &kube::Config) -> Result<kube::Client, Error> {
@@ -41,7 +43,10 @@ pub fn build(config: &kube::Config) -> Result<kube::Client, Error> {
     }
     let dialer = Dialer::for_cluster(config);
     let connector = connector.enable_http1().wrap_connector(dialer.clone());
-    let http = Client::builder(TokioExecutor::new()).pool_timer(TokioTimer::new()).build::<_, Body>(connector);
+    let http = Client::builder(TokioExecutor::new())
+        .pool_timer(TokioTimer::new())
+        .http1_max_buf_size(MAX_BUFFER_BYTES)
+        .build::<_, Body>(connector);
     let token_file = config.auth_info.token_file.as_ref().filter(|_| config.auth_info.token.is_none());
     let token_file = token_file.map(|path| TokenFile::open(path.into())).transpose()?.map(Arc::new);
     let service = ServiceBuilder::new()
