@@ -1,4 +1,4 @@
-.PHONY: help image demo dev test bench chaos upgrade-test lint manifests
+.PHONY: help image demo dev setup test bench chaos upgrade-test lint manifests
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile
@@ -18,9 +18,12 @@ demo: ## Show Moorline at work on a throw-away control plane; as root, with real
 dev: ## Run the demo's cluster until Ctrl-C, and print its KUBECONFIG
 	@$(MAKE) --no-print-directory demo DEMO_FLAGS=--keep-running
 
-test: ## Get the programs that the tests need, and run every test
+setup: ## Get the programs that the tests need
 	@set -e; for script in scripts/setup/*.sh; do $$script; done
-	cargo test --locked --no-fail-fast
+
+# A test spends about half of its time waiting for servers and timers, so two of them share each core.
+test: setup ## Get those programs, and run every test
+	RUST_TEST_THREADS=$${RUST_TEST_THREADS:-$$((2 * $$(getconf _NPROCESSORS_ONLN)))} cargo test --locked --no-fail-fast
 
 bench: ## Measure the release binary beside its peers; ONLY="hub scale" picks workloads
 	@scripts/bench.sh $(ONLY)

@@ -69,7 +69,8 @@ impl Cluster {
     }
 
     pub fn install(&self) {
-        self.kubectl("apply -k config/default");
+        // Validation takes a tenth of a typical test's CPU time. The test of `config/network` validates these files.
+        self.kubectl("apply --validate=false -k config/default");
         self.wait_for_crds();
     }
 
