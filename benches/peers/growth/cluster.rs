@@ -63,9 +63,10 @@ pub fn tunnel(cluster: &Cluster, count: usize) -> Vec<Reading> {
     cluster.kubectl("apply -f examples/edge-sync.yaml -f config/tunnel/rbac.yaml");
     let operator = Operator::start(cluster, &["--controllers=edge"]);
     let edge = Edge::start(cluster, &operator, "shop");
+    // Until the Node has this condition, the tunnel would dial it directly.
+    cluster.kubectl("wait --for=condition=MoorlineEdgeSynced node/shop");
     let credential = cluster.plane.authority.client("kube-apiserver-kubelet-client", "none");
     let tunnel = Tunnel::start(cluster, &operator, Login::Certificate(&credential), &[port]);
-    tunnel.wait_for("shop", port, "kubelet");
-    let calls = || (0..count).for_each(|_| tunnel.wait_for("shop", port, "kubelet"));
+    let calls = || (0..count).for_each(|_| assert_eq!(tunnel.who("shop", port), "kubelet"));
     vec![("making them in turn", cost(&operator, calls)), ("the node's memory", measure::peak(&edge.process))]
 }
