@@ -96,9 +96,12 @@ fn kubectl_reaches_the_right_pod_behind_nat() {
         let local = "kubectl --kubeconfig=/var/lib/moorline/edge/kubelet.kubeconfig --cache-dir=/run/kubectl";
         assert_eq!(nodes[0].run(&format!("{local} logs on-a")), "I am a\ngot hello\n");
         assert_eq!(nodes[0].run(&format!("{local} logs on-a --tail=1 --since=1h")), "got hello\n");
-        wait::until("the hub to notice", || {
-            cluster.try_kubectl("exec on-a -- true").is_err_and(|error| error.contains("the edge node a is offline"))
-        });
+        // `logs` may still be sent into the API server's open connection to the kubelet, and then fails with that.
+        for command in ["exec on-a -- true", "logs on-a"] {
+            wait::until("the hub to notice", || {
+                cluster.try_kubectl(command).is_err_and(|error| error.contains("the edge node a is offline"))
+            });
+        }
         let started = Instant::now();
         let error = cluster.try_kubectl("logs on-a").unwrap_err();
         println!("`kubectl logs` of an offline node failed after {:?}: {error}", started.elapsed());
