@@ -78,8 +78,6 @@ fn readings(nodes: usize) -> [String; 5] {
     operator.wait_until_ready();
     let start_up = started.elapsed();
     let writes = settle(&operator);
-    let lists = ["Pod", "Node"].map(|kind| operator.metric(&format!("api_lists_total{{kind=\"{kind}\"")));
-    eprintln!("the restart listed the pods and the Nodes {lists:?} times");
     let before = measure::cpu_time(&operator.process);
     std::thread::sleep(REST);
     let at_rest = (measure::cpu_time(&operator.process) - before).as_secs_f64() / REST.as_secs_f64();

@@ -89,8 +89,8 @@ async fn run_while_edge_syncs_exist(hub: &Arc<Hub>, outages: &Arc<Outages>, read
         }
         syncs.synced().await;
         hub.server.activate();
-        let mut builder = GraphBuilder::start(hub.clone()).await;
-        let pods = builder.pods();
+        let builder = GraphBuilder::start(hub.clone()).await;
+        let pods = builder.pods.clone();
         tokio::select! {
             () = builder.run(&mut mark_ready) => {}
             () = controllers::run_edge_sync_and_tolerations(hub, &pods, &gauges, outages) => {}

@@ -48,6 +48,8 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const REPORT_THROTTLING_AFTER: Duration = Duration::from_secs(30);
 
 pub struct GraphBuilder {
+    /// The pods on edge nodes, and any others whose tolerations are still to be restored.
+    pub pods: Cache<Item>,
     hub: Arc<Hub>,
     sources: Sources,
     syncs: BTreeMap<Name, SyncEntry>,
@@ -101,9 +103,11 @@ impl GraphBuilder {
                 }
             }
         });
+        let mut sources = Sources::start(hub.clone());
         Self {
-            sources: Sources::start(hub.clone()),
+            pods: sources.cache(&kind::POD),
             hub,
+            sources,
             syncs: BTreeMap::new(),
             extras: Vec::new(),
             last_extra_table: 0,
@@ -112,13 +116,6 @@ impl GraphBuilder {
             pending,
             _subscriptions: [on_sync, on_node],
         }
-    }
-
-    /// The pods on edge nodes, and any others whose tolerations are still to be restored.
-    pub fn pods(&mut self) -> Cache<Item> {
-        // A list that starts before the edge nodes are known keeps none of their pods, and has to be repeated.
-        self.update();
-        self.sources.cache(&kind::POD)
     }
 
     /// Calls `on_ready` once, as soon as every selected node could be served.
