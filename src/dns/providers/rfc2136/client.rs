@@ -29,11 +29,13 @@ pub struct Client {
     stream: Option<TcpStream>,
     /// Checks the signatures of the responses to the last request.
     verifier: Option<Verifier>,
+    /// The server answered the last request with BADKEY.
+    pub key_was_unknown: bool,
 }
 
 impl Client {
     pub fn new(config: Config) -> Self {
-        Self { config, stream: None, verifier: None }
+        Self { config, stream: None, verifier: None, key_was_unknown: false }
     }
 
     /// Sends a request, and returns the first message of the response.
@@ -46,6 +48,7 @@ impl Client {
         }
         let request = message.to_vec().map_err(unsendable)?;
         let was_open = self.stream.is_some();
+        self.key_was_unknown = false;
         let mut answer = self.transmit(Some(&request)).await;
         // Servers close idle connections, so try a new one. Repeating an update is safe: if the first copy arrived,
         // the prerequisites guard the second.
@@ -106,6 +109,7 @@ impl Client {
         let message = Response::decode(&bytes)
             .ok_or_else(|| Error::rejected(format!("The answer of {server} cannot be read. Check rfc2136.server.")))?;
         if let Some(error) = message.signature.as_ref().and_then(|signature| signature.tsig.error) {
+            self.key_was_unknown = error == TsigError::BadKey;
             return Err(tsig_error(server, error));
         }
         // Servers leave some refusals unsigned. Trusting a forged refusal is harmless, since it changes no record.
