@@ -14,7 +14,10 @@ use super::name::Name;
 use crate::{
     api::{FirstRead, reasons::dns::DnsReason},
     controller::conditions::{self, READY},
-    k8s::{cache::end_of_restore_grace, view},
+    k8s::{
+        cache::{RESTORE_GRACE, end_of_restore_grace},
+        view,
+    },
 };
 
 /// How many spared names the status lists.
@@ -75,14 +78,16 @@ impl Leftovers {
 
     /// Records the leftovers that a read has found. `is_whole` says whether the read covered every zone.
     pub fn note_read(&mut self, unwanted: impl Iterator<Item = Name>, is_whole: bool, clock: Clock) {
-        if self.first_read.is_none() || self.status_was_truncated || self.has_unread_zone {
-            self.spared.extend(unwanted);
+        let unwanted: BTreeSet<_> = unwanted.collect();
+        if self.awaits_full_read() {
+            self.spared.extend(unwanted.iter().cloned());
             self.has_unread_zone = !is_whole;
         }
         self.first_read.get_or_insert(conditions::stored(clock.now).0);
         self.status_was_truncated = false;
+        // The others are forgotten when they are deleted. A binding that came back late may still be waiting for one.
         if self.until(clock).is_none() {
-            self.spared.clear();
+            self.spared.retain(|name| unwanted.contains(name));
         }
     }
 
@@ -112,6 +117,17 @@ impl Leftovers {
             self.spared.insert(name.clone());
         }
         self.until(clock).is_some() && self.spared.contains(name)
+    }
+
+    /// Whether the provider's records at this name may be from a backup. If not, this cluster has published them.
+    pub fn may_be_from_backup(&self, name: &Name, clock: Clock) -> bool {
+        // A binding that comes back at the end of the CRD's grace period then has a grace period of its own.
+        let earlier = Clock { now: clock.now.checked_sub(RESTORE_GRACE).unwrap_or(clock.now), ..clock };
+        self.awaits_full_read() || self.spared.contains(name) || self.crd_grace_end(earlier).is_some()
+    }
+
+    fn awaits_full_read(&self) -> bool {
+        self.first_read.is_none() || self.status_was_truncated || self.has_unread_zone
     }
 
     /// Stops sparing a name that a binding wants again, or that is being deleted. Returns whether it was spared.
@@ -211,6 +227,16 @@ mod tests {
         let (mut leftovers, name) = (having_found(&[]), &names(1)[0]);
         let spared = [at(50, None), at(69, Some(60)), at(70, Some(60))].map(|clock| leftovers.spares(name, clock));
         assert_eq!(spared, [true, true, false]);
+    }
+
+    #[test]
+    fn a_binding_that_comes_back_late_still_finds_its_name_to_be_from_a_backup() {
+        let names = names(2);
+        let mut leftovers = having_found(&names[..1]);
+        leftovers.note_read(names.iter().cloned(), true, at(15, Some(0)));
+        assert_eq!([0, 1].map(|n| leftovers.may_be_from_backup(&names[n], at(15, Some(0)))), [true, false]);
+        let after_crd_loss = [at(50, None), at(79, Some(60)), at(80, Some(60))];
+        assert_eq!(after_crd_loss.map(|clock| leftovers.may_be_from_backup(&names[1], clock)), [true, true, false]);
     }
 
     #[test]

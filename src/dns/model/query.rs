@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    DesiredRecords, Model, RecordKey,
+    Binding, DesiredRecords, Model, RecordKey,
     holders::{HELD_BY, Holders},
     precedence::Contender,
 };
@@ -44,6 +44,13 @@ impl Model {
             && candidates.entries.iter().all(|(id, candidate)| {
                 self.bindings.get(&id.binding).is_some_and(|binding| binding.awaits_first_value(&candidate.records))
             })
+    }
+
+    /// Whether the wait for a first value is the only reason to leave the provider's records at a name alone.
+    pub fn is_kept_only_for_first_value(&self, key: &RecordKey) -> bool {
+        let is_suspended = |binding| self.bindings.get(binding).is_some_and(Binding::is_suspended);
+        self.awaits_first_value(key)
+            && self.candidates.get(key).is_some_and(|all| all.holder().is_some() && !all.bindings().any(is_suspended))
     }
 
     /// Why a binding does not get the records that it wants at a name. `None` if it gets them, from whichever binding.

@@ -171,6 +171,24 @@ fn deleting_a_restored_binding_early_leaves_the_record() {
     assert_eq!(server.values("all.example.com", "A"), ["192.0.2.9"]);
 }
 
+#[test]
+fn a_record_that_no_status_lists_goes_with_its_last_value() {
+    let Some(server) = bind_server() else { return };
+    let cluster = Cluster::start();
+    let operator = Operator::start(&cluster, &[ONLY_DNS]);
+    ready(&cluster, &provide(&cluster, "corp", server.spec(&cluster)), "True");
+    cluster.add_node("n1", "192.0.2.9", &json!({}));
+    let path = bind(&cluster, "nodes", json!({"names": ["all.example.com"], "source": {"nodes": {}}}));
+    ready(&cluster, &path, "True");
+    drop(operator);
+    // As if the leader had failed between publishing the record and writing the status.
+    cluster.patch(&format!("{path}/status"), &json!({"status": null}));
+    cluster.delete("/api/v1/nodes/n1");
+
+    let _operator = Operator::start(&cluster, &[ONLY_DNS]);
+    dns::wait_for(server.address, "all.example.com", "A", &[]);
+}
+
 fn add_balanced_service(cluster: &Cluster, address: &str) -> String {
     let metadata = json!({"name": "web", "annotations": {HOSTNAME: "web.moorline.internal"}});
     let path = add_service(cluster, "default", metadata, json!({"type": "LoadBalancer", "ports": [{"port": 80}]}));

@@ -272,7 +272,11 @@ impl SyncTracker {
                 if !model.awaits_first_value(&key) {
                     status_changed |= state.leftovers.forget(&name);
                 }
-                let wanted = model.desired_for_sync(&key);
+                // A leader can publish a new binding and then fail before it writes the status. To its successor that
+                // binding looks restored, but the records are stale.
+                let is_stale =
+                    model.is_kept_only_for_first_value(&key) && !state.leftovers.may_be_from_backup(&name, clock);
+                let wanted = model.desired_for_sync(&key).filter(|_| !is_stale);
                 tasks.push(Task { name: name.clone(), wanted, namespace: entry.namespace.clone() });
                 state.in_flight.push((name, entry));
             }

@@ -131,3 +131,20 @@ fn only_the_first_listing_spares_leftovers() {
         assert_eq!(leader.send("corp", Ok(())), expected);
     }
 }
+
+#[test]
+fn a_binding_without_a_value_keeps_only_records_that_the_first_listing_found() {
+    let found = [Name::parse("a.example.com").unwrap()];
+    for (found_first, suspend, expected) in [
+        (&found[..], false, "set a.example.com"),
+        (&[], false, "delete a.example.com"),
+        (&[], true, "set a.example.com"),
+    ] {
+        let mut leader = Leader::new();
+        leader.tracker.report_listing(&leader.model, &"corp".into(), found_first, &HashSet::new(), true, CLOCK);
+        let spec = json!({"names": ["a.example.com"], "source": {"nodes": {}}, "suspend": suspend});
+        leader.set_binding(binding("web", spec));
+        leader.tracker.report_listing(&leader.model, &"corp".into(), &found, &HashSet::new(), true, CLOCK);
+        assert_eq!(leader.send("corp", Ok(())), [expected]);
+    }
+}
