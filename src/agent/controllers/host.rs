@@ -26,7 +26,11 @@ use crate::{
         desired::{LeaseState, NodeConfig, PeerChanges, Peers},
         error::{HostError, LastErrors, Subsystem},
         family::Family,
-        firewall::{iptables, nftables::Nftables, ruleset::Ruleset},
+        firewall::{
+            iptables,
+            nftables::Nftables,
+            ruleset::{Routing, Ruleset},
+        },
         host::{cni, subnet_env, sysctl},
         metrics::{AgentMetrics, Repair},
         netlink::{self, Netlink, events::Events, snapshot::Snapshot},
@@ -296,7 +300,8 @@ impl HostReconciler {
             direct.retain(|_| self.router.network.backend.has_direct_routes() && self.is_encrypted);
         }
         let uplinks = self.state.uplinks.values().map(|uplink| &*uplink.name).filter(|name| !name.is_empty());
-        Ruleset::new(config, &direct, &self.router.stranded_subnets(), &encrypted, &uplinks.collect())
+        let stranded = &self.router.stranded_subnets();
+        Ruleset::new(config, Routing { direct: &direct, stranded, encrypted: &encrypted, uplinks: uplinks.collect() })
     }
 
     fn sync_routing(&mut self, config: &NodeConfig) {

@@ -169,7 +169,8 @@ mod tests {
     #[test]
     fn a_listing_matches_only_with_the_same_elements() {
         let direct = ["10.1.0.0/24", "10.2.0.7/32"].map(|subnet| subnet.parse().unwrap());
-        let ruleset = Ruleset::new(&NodeConfig::sample(), &direct, &[], &[], &[].into());
+        let routing = ruleset::Routing { direct: &direct, ..Default::default() };
+        let ruleset = Ruleset::new(&NodeConfig::sample(), routing);
         let matches = |text: &str| Listing::parse(text).is_some_and(|listing| listing.has_elements_of(&ruleset));
         assert!(matches(LISTING));
         for (old, new) in [(" 10.2.0.7,", ""), ("10.2.0.7", "10.2.0.7-10.2.0.9"), ("pods6", "exempt6")] {

@@ -52,18 +52,22 @@ struct Chain {
     rules: Vec<Rule>,
 }
 
+/// What the rules need to know of the node's routes.
+#[derive(Default)]
+pub struct Routing<'a> {
+    /// The peers' subnets that are routed outside the tunnel. The rules match all other peers by the tunnel's name, so
+    /// those never change the ruleset.
+    pub direct: &'a [IpNet],
+    /// The subnets whose uplink is gone.
+    pub stranded: &'a [IpNet],
+    /// The subnets for which, as for the pod ranges, the backend wireguard lets nothing pass in clear.
+    pub encrypted: &'a [IpNet],
+    /// The names of the node's uplinks.
+    pub uplinks: BTreeSet<&'a str>,
+}
+
 impl Ruleset {
-    /// `direct` are the peers' subnets that are routed outside the tunnel. The rules match all other peers by the
-    /// tunnel's name, so those never change the ruleset. `stranded` are the subnets whose uplink is gone.
-    /// `encrypted` are the subnets for which, as for the pod ranges, the backend wireguard lets nothing pass in clear.
-    /// `uplinks` are the names of the node's uplinks.
-    pub fn new(
-        config: &NodeConfig,
-        direct: &[IpNet],
-        stranded: &[IpNet],
-        encrypted: &[IpNet],
-        uplinks: &BTreeSet<&str>,
-    ) -> Self {
+    pub fn new(config: &NodeConfig, Routing { direct, stranded, encrypted, uplinks }: Routing) -> Self {
         let backend = backend::for_config(config);
         let pod_ranges = IpNet::aggregate(&[direct, encrypted, &config.known_pod_ranges()].concat());
         let exempt_ranges = IpNet::aggregate(&config.non_masquerade);
@@ -80,7 +84,7 @@ impl Ruleset {
             if let Some(wireguard) = &config.wireguard {
                 let name = family.pick("direct4", "direct6");
                 let neighbours = wireguard.direct_routing.then(|| set(name, &direct_ranges));
-                guards.add(*subnet, &pods, neighbours.as_ref(), uplinks);
+                guards.add(*subnet, &pods, neighbours.as_ref(), &uplinks);
                 sets.extend(neighbours);
             }
             sets.extend([pods, exempt]);
@@ -179,10 +183,11 @@ impl ClearTextGuards {
         // While the node gives up its subnet, a decrypted packet for that subnet may find only the default route.
         let was_decrypted = is(meta(MetaKey::Iifname), Expression::String(DEVICE.into()));
         let to_gateway = is_not(next_hop(family), range(subnet));
-        // The default route of a PPPoE or mobile link has no gateway.
+        // The default route of a VPN, or of a PPPoE or mobile link, has no gateway. Pods are always on Ethernet.
+        let to_other_link_type = is_not(meta(MetaKey::Oiftype), Expression::String("ether".into()));
         let to_uplinks =
             uplinks.iter().map(|name| is(meta(MetaKey::Oifname), Expression::String(name.to_string().into())));
-        for way_out in [to_gateway].into_iter().chain(to_uplinks) {
+        for way_out in [to_gateway, to_other_link_type].into_iter().chain(to_uplinks) {
             self.forward.push(vec![was_decrypted.clone(), is(destination(family), range(subnet)), way_out, DROP]);
         }
         // A neighbour may start to send in clear a moment before this node has its route.
@@ -353,13 +358,8 @@ mod tests {
     use super::*;
 
     fn with_direct_peers(config: &NodeConfig, subnets: &[&str]) -> Ruleset {
-        Ruleset::new(
-            config,
-            &subnets.iter().map(|subnet| subnet.parse().unwrap()).collect::<Vec<_>>(),
-            &[],
-            &[],
-            &[].into(),
-        )
+        let direct: Vec<_> = subnets.iter().map(|subnet| subnet.parse().unwrap()).collect();
+        Ruleset::new(config, Routing { direct: &direct, ..Routing::default() })
     }
 
     #[test]

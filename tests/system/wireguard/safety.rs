@@ -67,7 +67,7 @@ fn a_node_without_pods_does_not_pass_decrypted_packets_on() {
 }
 
 #[test]
-fn a_decrypted_packet_is_not_passed_to_a_gateway_or_to_the_uplink() {
+fn a_decrypted_packet_is_not_passed_to_a_gateway_an_uplink_or_a_vpn() {
     run(|site| {
         let [a, b] = [("a", 1), ("b", 2)].map(|(name, number)| Node::public(site, name, &dual_stack(number)));
         a.assert_talks_with(&b);
@@ -95,6 +95,26 @@ fn a_decrypted_packet_is_not_passed_to_a_gateway_or_to_the_uplink() {
             }
             !machine.run("nft list table inet t").contains("packets 0 ")
         });
+
+        // The lab does not see what enters a VPN, so a counter behind the agent's chain stands in for it.
+        for line in [
+            "ip tuntap add vpn mode tun",
+            "ip link set vpn up",
+            "ip route add default dev vpn table 20",
+            "ip rule add to 10.244.2.202 table 20",
+            "nft add chain inet t before { type filter hook forward priority -10; }",
+            "nft add chain inet t after { type filter hook forward priority 10; }",
+            "nft add rule inet t before oifname vpn counter",
+            "nft add rule inet t after oifname vpn counter",
+        ] {
+            machine.run(line);
+        }
+        let has_seen_packet = |chain| !machine.run(&format!("nft list chain inet t {chain}")).contains("packets 0 ");
+        wait::until("a packet that is routed into the VPN", || {
+            let _ = sockets[0].send_to(SECRET, ("10.244.2.202", 9));
+            has_seen_packet("before")
+        });
+        assert!(!has_seen_packet("after"));
     });
 }
 
