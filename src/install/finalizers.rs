@@ -3,11 +3,10 @@
 
 use std::time::Duration;
 
-use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::api::Patch;
 
-use super::OPERATOR;
+use super::{OPERATOR, bulk::for_each};
 use crate::{
     controller::writer::MetadataPatch,
     k8s::{
@@ -21,7 +20,6 @@ use crate::{
     },
 };
 
-const CONCURRENT_PATCHES: usize = 16;
 /// An ordinary shutdown must not wait long for an API server that does not answer.
 const CHECK_DEADLINE: Duration = Duration::from_secs(3);
 /// Well within a pod's termination grace period of 30 s.
@@ -72,17 +70,14 @@ pub(super) async fn remove_from<F: Future<Output = Result<String, ApiError>>>(
     objects: Vec<MetadataOnly>,
     send: impl Fn(ApiRequest<'static>) -> F,
 ) -> Result<(), ApiError> {
-    let mut requests = Vec::new();
-    for MetadataOnly { metadata } in objects {
-        if let Some(patch) = removal_patch(&metadata) {
-            requests.push(send(ApiRequest::patch(kind, &metadata.key, &Patch::Merge(&patch))?));
+    for_each(objects, async |MetadataOnly { metadata }| {
+        let Some(patch) = removal_patch(&metadata) else { return Ok(()) };
+        match send(ApiRequest::patch(kind, &metadata.key, &Patch::Merge(&patch))?).await {
+            Ok(_) | Err(ApiError::NotFound(_) | ApiError::CrdsMissing) => Ok(()),
+            Err(error) => Err(error),
         }
-    }
-    let ignore_not_found = |response| match response {
-        Ok(_) | Err(ApiError::NotFound(_) | ApiError::CrdsMissing) => Ok(()),
-        Err(error) => Err(error),
-    };
-    stream::iter(requests).buffer_unordered(CONCURRENT_PATCHES).map(ignore_not_found).try_collect().await
+    })
+    .await
 }
 
 /// The merge patch that removes Moorline's finalizers, or `None` if the object has none.

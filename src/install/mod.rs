@@ -1,6 +1,7 @@
 //! Moorline's own installation: the MoorlineConfig and the objects that it owns, the manifests, and the commands that
 //! install and uninstall.
 
+mod bulk;
 mod controllers;
 pub mod finalizers;
 pub mod installer;

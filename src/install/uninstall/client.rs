@@ -1,6 +1,5 @@
 //! The requests that an uninstall sends. A missing object or CRD is no error, so an uninstall can be run again.
 
-use futures::{StreamExt, TryStreamExt, stream};
 use kube::api::{DeleteParams, Patch};
 use serde::Serialize;
 
@@ -16,16 +15,6 @@ use crate::{
     },
     settings::config_key,
 };
-
-const CONCURRENT_OBJECTS: usize = 16;
-
-/// Works on several objects at a time, since a large cluster has thousands. Stops at the first error.
-pub async fn for_each<T, F: Future<Output = Result<(), ApiError>>>(
-    objects: impl IntoIterator<Item = T>,
-    work: impl Fn(T) -> F,
-) -> Result<(), ApiError> {
-    stream::iter(objects).map(work).buffer_unordered(CONCURRENT_OBJECTS).try_collect().await
-}
 
 pub struct Client<'a> {
     pub cluster: &'a Cluster,

@@ -13,7 +13,7 @@ pub(super) mod signal;
 
 use std::time::Duration;
 
-use client::{Client, for_each};
+use client::Client;
 use serde::Serialize;
 use tokio::time::Instant;
 
@@ -24,6 +24,7 @@ use crate::{
         conditions::{EDGE_PROBLEM, EDGE_SYNCED},
         election, events,
     },
+    install::bulk::for_each,
     k8s::{
         cache::{Scope, list},
         cluster::Cluster,

@@ -7,8 +7,9 @@ use k8s_openapi::api::{
 use kube::api::{DeleteParams, ObjectMeta, Patch};
 use tokio::time::Instant;
 
-use super::{Error, POLL_INTERVAL, Uninstall, client::for_each};
+use super::{Error, POLL_INTERVAL, Uninstall};
 use crate::{
+    install::bulk::for_each,
     install::{AGENT, pod},
     k8s::{
         cache::{Scope, list},
