@@ -3,7 +3,7 @@
 use ipnet::IpNet;
 use k8s_openapi::{
     api::coordination::v1::LeaseSpec,
-    apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry,
+    apimachinery::pkg::apis::meta::v1::{ManagedFieldsEntry, ObjectMeta},
     jiff::{SignedDuration, Timestamp},
 };
 use serde::Deserialize;
@@ -37,22 +37,17 @@ impl Claim {
     pub fn decode(subnet: IpNet, json: &str) -> serde_json::Result<Self> {
         #[derive(Deserialize)]
         struct Stored {
-            metadata: StoredMeta,
+            metadata: Meta,
             #[serde(default)]
             spec: LeaseSpec,
         }
-        #[derive(Deserialize)]
-        struct StoredMeta {
-            #[serde(default, rename = "managedFields")]
-            managers: Vec<ManagedFieldsEntry>,
-            #[serde(flatten)]
-            metadata: Meta,
-        }
-        let Stored { metadata: StoredMeta { managers, metadata }, spec } = serde_json::from_str(json)?;
+        let Stored { metadata, spec } = serde_json::from_str(json)?;
+        // The second pass is skipped while subnets are allocated, because a new claim has no renewal.
+        let renewal_stored = if spec.renew_time.is_some() { time_of_renewal(json)? } else { None };
         // A restore writes every field as it creates the claim, and that is no renewal.
         let is_after_creation = |time: &Timestamp| time.duration_since(metadata.created) > MAX_CREATION_DELAY;
         Ok(Self {
-            renewal_stored: time_of_renewal(managers).filter(is_after_creation),
+            renewal_stored: renewal_stored.filter(is_after_creation),
             subnet,
             meta: metadata,
             holder: spec.holder_identity.unwrap_or_default(),
@@ -84,13 +79,18 @@ impl Claim {
 }
 
 /// The API server records in `managedFields` when each client last changed its fields.
-fn time_of_renewal(managers: Vec<ManagedFieldsEntry>) -> Option<Timestamp> {
+fn time_of_renewal(json: &str) -> serde_json::Result<Option<Timestamp>> {
+    #[derive(Deserialize)]
+    struct Stored {
+        metadata: ObjectMeta,
+    }
     let renews = |entry: &ManagedFieldsEntry| {
         entry.fields_v1.as_ref().is_some_and(|fields| fields.0.pointer("/f:spec/f:renewTime").is_some())
     };
-    let time = managers.into_iter().filter(renews).filter_map(|entry| entry.time).max()?;
+    let managers = serde_json::from_str::<Stored>(json)?.metadata.managed_fields.unwrap_or_default();
+    let time = managers.into_iter().filter(renews).filter_map(|entry| entry.time).max();
     // The record leaves out fractions of a second.
-    time.0.checked_add(SignedDuration::from_secs(1)).ok()
+    Ok(time.and_then(|time| time.0.checked_add(SignedDuration::from_secs(1)).ok()))
 }
 
 #[derive(Debug, Default, PartialEq, Deserialize)]
