@@ -90,7 +90,7 @@ struct ClusterArgs {
     /// The kubeconfig file [default: $KUBECONFIG, ~/.kube/config, or the pod's service account]
     #[arg(long, global = true, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
-    /// The kubeconfig's context [default: its current context]
+    /// The kubeconfig's context; not for `edge` and `tunnel` [default: its current context]
     #[arg(long, global = true, value_name = "NAME")]
     context: Option<String>,
     /// The operator's namespace
