@@ -42,8 +42,7 @@ pub fn bind(cluster: &Cluster, records: &str) -> (SocketAddr, Process) {
 
 /// Makes the DnsProvider for such a server.
 pub fn provide(cluster: &Cluster, server: SocketAddr) {
-    let spec = json!({"zones": ["example.com"], "namespaceSelector": {}, "rfc2136": {"server": server}});
-    cluster.apply(&json!({"apiVersion": "moorline.dev/v1alpha1", "kind": "DnsProvider", "metadata": {"name": "bind"}, "spec": spec}).to_string());
+    load::add_provider(cluster, "bind", json!({"zones": ["example.com"], "rfc2136": {"server": server}}));
 }
 
 pub fn name(number: usize) -> String {
@@ -68,7 +67,7 @@ pub fn updates(table: &mut Table) {
         load::add_bulky_node(&cluster, number, &json!({"pair": (number / 2).to_string()}))
     });
     load::in_parallel(NAMES, |number| {
-        load::add_binding(
+        load::add_name(
             &cluster,
             number,
             "example.com",

@@ -87,10 +87,28 @@ pub fn move_node(cluster: &Cluster, number: usize, to: Ipv4Addr) {
     cluster.patch(&format!("/api/v1/nodes/node-{number}/status"), &status);
 }
 
-pub fn add_binding(cluster: &Cluster, number: usize, zone: &str, source: &Value) {
-    let spec = json!({"names": [format!("name-{number}.{zone}")], "source": source});
-    let binding = json!({"apiVersion": "moorline.dev/v1alpha1", "kind": "DnsBinding", "metadata": {"name": format!("name-{number}")}, "spec": spec});
-    cluster.create(&format!("{API}/namespaces/default/dnsbindings"), &binding);
+/// A provider that every namespace may use.
+pub fn add_provider(cluster: &Cluster, name: &str, mut spec: Value) {
+    spec["namespaceSelector"] = json!({});
+    let provider =
+        json!({"apiVersion": "moorline.dev/v1alpha1", "kind": "DnsProvider", "metadata": {"name": name}, "spec": spec});
+    cluster.create(&format!("{API}/dnsproviders"), &provider);
+}
+
+pub fn add_binding_in(cluster: &Cluster, namespace: &str, metadata: Value, spec: Value) {
+    let binding =
+        json!({"apiVersion": "moorline.dev/v1alpha1", "kind": "DnsBinding", "metadata": metadata, "spec": spec});
+    cluster.create(&format!("{API}/namespaces/{namespace}/dnsbindings"), &binding);
+}
+
+pub fn add_binding(cluster: &Cluster, name: &str, spec: Value) {
+    add_binding_in(cluster, "default", json!({"name": name}), spec);
+}
+
+/// The binding `name-<number>`, with that name in `zone`.
+pub fn add_name(cluster: &Cluster, number: usize, zone: &str, source: &Value) {
+    let name = format!("name-{number}");
+    add_binding(cluster, &name, json!({"names": [format!("{name}.{zone}")], "source": source}));
 }
 
 /// The endpoints of `service-<number>`, of which one may be unready.

@@ -23,10 +23,11 @@ use measure::Table;
 
 type Workload = (&'static str, fn(&mut Table));
 
-const WORKLOADS: [Workload; 14] = [
+const WORKLOADS: [Workload; 15] = [
     ("allocation", allocation::run),
     ("routes", routes::run),
     ("wireguard", wireguard::run),
+    ("direct", wireguard::run_direct),
     ("dns-updates", dns::updates),
     ("dns-queries", queries::run),
     ("tenants", tenants::run),

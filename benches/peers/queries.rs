@@ -85,9 +85,7 @@ fn keep_changing(cluster: &Cluster, knots: &[Nameserver], is_done: impl Fn() -> 
 fn run_with(table: &mut Table, names: usize) {
     let cluster = load::cluster();
     let add_binding = |object: &str, names: Vec<String>, number| {
-        let spec = json!({"names": names, "source": {"targets": [load::address(number)]}});
-        let binding = json!({"apiVersion": "moorline.dev/v1alpha1", "kind": "DnsBinding", "metadata": {"name": object}, "spec": spec});
-        cluster.create(&format!("{API}/{BINDINGS}"), &binding);
+        load::add_binding(&cluster, object, json!({"names": names, "source": {"targets": [load::address(number)]}}));
     };
     let per_binding = names / BINDING_COUNT;
     load::in_parallel(BINDING_COUNT, |number| {

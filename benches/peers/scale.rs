@@ -24,7 +24,7 @@ fn fill(cluster: &Cluster, nodes: usize) {
     load::in_parallel(nodes * 2 / 5, |number| {
         let source =
             json!({"nodes": {"selector": {"matchLabels": {"kubernetes.io/hostname": format!("node-{number}")}}}});
-        load::add_binding(cluster, number, "moorline.internal", &source);
+        load::add_name(cluster, number, "moorline.internal", &source);
     });
     load::in_parallel(100, |number| {
         let metadata = json!({"name": format!("app-{number}")});
@@ -41,10 +41,7 @@ fn fill(cluster: &Cluster, nodes: usize) {
         cluster.create("/api/v1/namespaces/default/pods", &json!({"metadata": metadata, "spec": spec}));
     });
     cluster.kubectl("apply -f examples/edge-sites.yaml");
-    cluster.apply(
-        "{apiVersion: moorline.dev/v1alpha1, kind: DnsProvider, metadata: {name: public}, \
-         spec: {zones: [example.com], namespaceSelector: {}, builtin: {}, sources: {}}}",
-    );
+    load::add_provider(cluster, "public", json!({"zones": ["example.com"], "builtin": {}, "sources": {}}));
 }
 
 /// Writes what each node's agent would with the backend wireguard: its key, and a report of good health.

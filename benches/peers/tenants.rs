@@ -37,12 +37,6 @@ fn collection(namespace: &str) -> String {
     format!("{API}/namespaces/{namespace}/dnsbindings")
 }
 
-fn add(cluster: &Cluster, namespace: &str, metadata: Value, spec: Value) {
-    let binding =
-        json!({"apiVersion": "moorline.dev/v1alpha1", "kind": "DnsBinding", "metadata": metadata, "spec": spec});
-    cluster.create(&collection(namespace), &binding);
-}
-
 fn named(number: usize) -> Value {
     json!({"name": format!("b{number}")})
 }
@@ -53,14 +47,14 @@ fn per_node(number: usize, zone: &str) -> Value {
 }
 
 fn templates(cluster: &Cluster, zone: &str) {
-    load::in_parallel(80, |number| add(cluster, "tenant", named(number), per_node(number, zone)));
+    load::in_parallel(80, |number| load::add_binding_in(cluster, "tenant", named(number), per_node(number, zone)));
 }
 
 fn names_times_targets(cluster: &Cluster) {
     let targets: Vec<_> = (0..2000).map(load::address).collect();
     for number in 0..400 {
         let names: Vec<_> = (0..256).map(|each| format!("n{each}.b{number}.{}", ZONES[0])).collect();
-        add(
+        load::add_binding_in(
             cluster,
             "tenant",
             named(number),
@@ -70,7 +64,7 @@ fn names_times_targets(cluster: &Cluster) {
 }
 
 fn churn(cluster: &Cluster) {
-    add(cluster, "tenant", named(0), per_node(0, ZONES[0]));
+    load::add_binding_in(cluster, "tenant", named(0), per_node(0, ZONES[0]));
     let started = Instant::now();
     for number in 1..=320 {
         cluster.patch(&format!("{}/b0", collection("tenant")), &json!({"spec": per_node(number, ZONES[0])}));
@@ -88,12 +82,14 @@ pub fn large_objects(cluster: &Cluster) {
     let values: Vec<_> = (0..1024).map(|each| format!("{each:063}")).collect();
     for number in 0..1000 {
         let metadata = json!({"name": format!("b{number}"), "annotations": {"note": "x".repeat(250 << 10)}});
-        add(cluster, "tenant", metadata, selecting(number, &values));
+        load::add_binding_in(cluster, "tenant", metadata, selecting(number, &values));
     }
 }
 
 fn selectors(cluster: &Cluster) {
-    load::in_parallel(2000, |number| add(cluster, "tenant", named(number), selecting(number, &["x".into()])));
+    load::in_parallel(2000, |number| {
+        load::add_binding_in(cluster, "tenant", named(number), selecting(number, &["x".into()]))
+    });
 }
 
 /// The time from the API server's answer to a change in another namespace until both servers have it.
@@ -114,7 +110,7 @@ fn withstand(input: fn(&Cluster)) -> (String, Duration) {
     let (bind, _process) = crate::dns::bind(&cluster, "");
     crate::dns::provide(&cluster, bind);
     let spec = json!({"names": ZONES.map(|zone| format!("probe.{zone}")), "source": {"targets": ["192.0.2.1"]}});
-    add(&cluster, "default", json!({"name": "probe"}), spec);
+    load::add_binding_in(&cluster, "default", json!({"name": "probe"}), spec);
     let operator = Operator::start(&cluster, &["--controllers=dns"]);
     probe(&cluster, [operator.dns, bind], 0);
 

@@ -1,4 +1,4 @@
-//! The encrypted pod network between two network namespaces, and an agent among 5,000 peers.
+//! The encrypted pod network between network namespaces, and an agent among 5,000 peers.
 
 use std::{
     ffi::OsStr,
@@ -151,7 +151,8 @@ fn add_idle_peers(cluster: &Cluster) {
     });
 }
 
-pub fn run(table: &mut Table) {
+/// Runs `work` with a cluster whose API server is on the machines' switch, and an operator with these further flags.
+fn with_switch(flags: &[&str], work: impl FnOnce(&Cluster, &Operator)) {
     if !load::is_isolated() || !programs::needs(&["iperf3", "nft", "wg"]) {
         return programs::skip("it makes network namespaces, so it runs only through `make bench` as root");
     }
@@ -161,16 +162,47 @@ pub fn run(table: &mut Table) {
         here(line);
     }
     let cluster = load::cluster_with(Options { ip: [192, 0, 2, 100].into(), ..Options::default() });
-    let operator = Operator::start(
-        &cluster,
-        &["--controllers=subnet", "--backend=wireguard", &format!("--cluster-cidrs={POD_RANGE}")],
-    );
+    let ranges = format!("--cluster-cidrs={POD_RANGE}");
+    let operator =
+        Operator::start(&cluster, &[&["--controllers=subnet", "--backend=wireguard", &ranges], flags].concat());
+    work(&cluster, &operator);
+    here("ip link delete switch");
+    here("umount --recursive --lazy /run");
+}
+
+/// Agents with `directRouting` start together on one link, in a small site and in one ten times as large.
+pub fn run_direct(table: &mut Table) {
+    for count in [5, 50] {
+        with_switch(&["--wireguard-direct-routing"], |cluster, operator| {
+            let names: Vec<_> = (1..=count).map(|number| format!("machine{number}")).collect();
+            (1..).zip(&names).for_each(|(number, name)| add_machine(cluster, name, number));
+            load::wait_for_leases(operator, count);
+            let (kubeconfig, started) = (cluster.account_kubeconfig("moorline-agent"), Instant::now());
+            let agents: Vec<_> = names.iter().map(|name| start_agent(cluster, name, &kubeconfig)).collect();
+            for name in &names {
+                let has_all = || run_on(name, "ip route show dev eth0").matches(" via ").count() == count - 1;
+                measure::time_until(started, Duration::from_millis(200), has_all);
+            }
+            let time = measure::seconds(started.elapsed());
+            let cpu = measure::seconds(measure::median(agents.iter().map(measure::cpu_time).collect()));
+            let peak = measure::mib(agents.iter().map(measure::peak_kib).fold(0.0, f64::max));
+            let reading = format!("{time}; for one agent {cpu} of CPU, {peak}");
+            table.row(&format!("{count} agents on one link: all direct routes"), reading, String::new());
+        });
+    }
+}
+
+pub fn run(table: &mut Table) {
+    with_switch(&[], |cluster, operator| measure_paths(table, cluster, operator));
+}
+
+fn measure_paths(table: &mut Table, cluster: &Cluster, operator: &Operator) {
     let hub = json!({"spec": {"edge": {"hubURLs": [operator.hub]}}});
     wait::until_ok("the config", || cluster.request("PATCH", &format!("{API}/moorlineconfigs/default"), &hub));
     let (folder, kubeconfig) = (cluster.plane.folder(), cluster.account_kubeconfig("moorline-agent"));
     let [mut a, mut b, relay] = [("a", 1), ("b", 2), ("relay", 3)].map(|(name, number)| {
-        add_machine(&cluster, name, number);
-        start_agent(&cluster, name, &kubeconfig)
+        add_machine(cluster, name, number);
+        start_agent(cluster, name, &kubeconfig)
     });
     let mut rows = |path: &str, ours: &[[f64; 3]], theirs: Option<[String; 3]>| {
         let measures =
@@ -206,10 +238,10 @@ pub fn run(table: &mut Table) {
 
     a.stop();
     b.stop();
-    add_idle_peers(&cluster);
-    load::wait_for_leases(&operator, PEERS + 3);
+    add_idle_peers(cluster);
+    load::wait_for_leases(operator, PEERS + 3);
     let started = Instant::now();
-    let [a, mut b] = ["a", "b"].map(|name| start_agent(&cluster, name, &kubeconfig));
+    let [a, mut b] = ["a", "b"].map(|name| start_agent(cluster, name, &kubeconfig));
     for machine in ["a", "b"] {
         measure::time_until(started, Duration::from_millis(200), || {
             run_on(machine, "ip route").lines().count() > PEERS
@@ -220,9 +252,7 @@ pub fn run(table: &mut Table) {
     table.row("the receiver's", measure::peak(&b), String::new());
     let restart = pause_during(folder, || {
         b.stop();
-        b = start_agent(&cluster, "b", &kubeconfig);
+        b = start_agent(cluster, "b", &kubeconfig);
     });
     table.row("the pause when an agent restarts", measure::seconds(restart), String::new());
-    here("ip link delete switch");
-    here("umount --recursive --lazy /run");
 }

@@ -52,6 +52,7 @@ pub fn roles_and_commands(cluster: &Cluster, count: usize) -> Vec<Reading> {
     vec![
         ("an edit of their role reaches all", cost(&operator, edit)),
         ("`moorline status`", command_time(cluster, "status")),
+        ("`moorline install --dry-run`", command_time(cluster, "install --dry-run --image=example.com/moorline:1")),
         ("`moorline uninstall`", command_time(cluster, "uninstall --yes")),
     ]
 }

@@ -16,15 +16,12 @@ use crate::{load, measure};
 const ZONE: &str = "example.com";
 const CHANGES: usize = 20;
 
-fn add_provider(cluster: &Cluster, name: &str, mut spec: Value) {
-    spec["namespaceSelector"] = json!({});
-    let provider =
-        json!({"apiVersion": "moorline.dev/v1alpha1", "kind": "DnsProvider", "metadata": {"name": name}, "spec": spec});
-    cluster.create(&format!("{API}/dnsproviders"), &provider);
-}
-
 fn add_builtin(cluster: &Cluster, source_kind: &str) {
-    add_provider(cluster, "builtin", json!({"zones": [ZONE], "builtin": {}, "sources": {"kinds": [source_kind]}}));
+    load::add_provider(
+        cluster,
+        "builtin",
+        json!({"zones": [ZONE], "builtin": {}, "sources": {"kinds": [source_kind]}}),
+    );
 }
 
 fn target(number: usize) -> Value {
@@ -119,16 +116,10 @@ pub fn one_large_endpoint(cluster: &Cluster, count: usize) -> Vec<Reading> {
     vec![published, change_cost(&operator, &format!("web-0.{ZONE}"), change)]
 }
 
-fn add_binding(cluster: &Cluster, name: String, spec: &Value) {
-    let binding =
-        json!({"apiVersion": "moorline.dev/v1alpha1", "kind": "DnsBinding", "metadata": {"name": name}, "spec": spec});
-    cluster.create(&format!("{API}/namespaces/default/dnsbindings"), &binding);
-}
-
 pub fn shared_name(cluster: &Cluster, count: usize) -> Vec<Reading> {
     load::in_parallel(count, |number| {
         let spec = json!({"names": ["web.moorline.internal"], "shared": true, "source": target(number)});
-        add_binding(cluster, format!("web-{number}"), &spec);
+        load::add_binding(cluster, &format!("web-{number}"), spec);
     });
     vec![publish(cluster, count).1]
 }
@@ -145,10 +136,10 @@ pub fn headless_service(cluster: &Cluster, count: usize) -> Vec<Reading> {
         let metadata = json!({"name": format!("db-{slice}"), "labels": {"kubernetes.io/service-name": "db"}});
         cluster.create(slices, &json!({"metadata": metadata, "addressType": "IPv4", "endpoints": endpoints(slice)}));
     });
-    add_binding(
+    load::add_binding(
         cluster,
-        "db".into(),
-        &json!({"names": ["{pod}.moorline.internal"], "source": {"service": {"name": "db"}}}),
+        "db",
+        json!({"names": ["{pod}.moorline.internal"], "source": {"service": {"name": "db"}}}),
     );
     let (operator, published) = publish(cluster, 1);
     let change = |address: String| {
@@ -160,12 +151,12 @@ pub fn headless_service(cluster: &Cluster, count: usize) -> Vec<Reading> {
 }
 
 pub fn delegations(cluster: &Cluster, count: usize) -> Vec<Reading> {
-    add_provider(cluster, "builtin", json!({"zones": [ZONE], "builtin": {}, "allowedTypes": ["A", "NS"]}));
+    load::add_provider(cluster, "builtin", json!({"zones": [ZONE], "builtin": {}, "allowedTypes": ["A", "NS"]}));
     load::in_parallel(count, |number| {
         let servers = json!({"records": [{"type": "NS", "values": ["ns.example.net"]}]});
-        load::add_binding(cluster, number, ZONE, &servers);
+        load::add_name(cluster, number, ZONE, &servers);
         let names: Vec<_> = (0..100).map(|each| format!("web-{number}-{each}.{ZONE}")).collect();
-        add_binding(cluster, format!("web-{number}"), &json!({"names": names, "source": target(number)}));
+        load::add_binding(cluster, &format!("web-{number}"), json!({"names": names, "source": target(number)}));
     });
     vec![publish(cluster, 2 * count).1]
 }
@@ -173,15 +164,15 @@ pub fn delegations(cluster: &Cluster, count: usize) -> Vec<Reading> {
 pub fn many_providers(cluster: &Cluster, count: usize) -> Vec<Reading> {
     let zone = |number: usize| format!("zone-{number}.{ZONE}");
     load::in_parallel(count, |number| {
-        add_provider(cluster, &format!("zone-{number}"), json!({"zones": [zone(number)], "builtin": {}}));
+        load::add_provider(cluster, &format!("zone-{number}"), json!({"zones": [zone(number)], "builtin": {}}));
     });
-    load::in_parallel(20 * count, |number| load::add_binding(cluster, number, &zone(number / 20), &target(number)));
+    load::in_parallel(20 * count, |number| load::add_name(cluster, number, &zone(number / 20), &target(number)));
     vec![publish(cluster, 20 * count).1]
 }
 
 fn at_provider(cluster: &Cluster, count: usize, zone: &str, spec: Value) -> Vec<Reading> {
-    add_provider(cluster, "external", spec);
-    load::in_parallel(count, |number| load::add_binding(cluster, number, zone, &target(number)));
+    load::add_provider(cluster, "external", spec);
+    load::in_parallel(count, |number| load::add_name(cluster, number, zone, &target(number)));
     let (_operator, published) = publish(cluster, count);
     vec![published, ("`moorline plan`", command_time(cluster, "plan"))]
 }
@@ -211,4 +202,21 @@ pub fn at_webhook(cluster: &Cluster, count: usize) -> Vec<Reading> {
     let mut readings = at_provider(cluster, count, ZONE, server.spec());
     readings.push(("listings of the zone", server.0.state().listings.to_string()));
     readings
+}
+
+pub fn as_dns_endpoints(cluster: &Cluster, count: usize) -> Vec<Reading> {
+    cluster.install_crd("DNSEndpoint.externaldns.k8s.io/v1alpha1");
+    at_provider(cluster, count, ZONE, json!({"zones": [ZONE], "dnsEndpoint": {}}))
+}
+
+pub fn zone_transfers(cluster: &Cluster, count: usize) -> Vec<Reading> {
+    const BINDINGS: usize = 400;
+    load::add_provider(cluster, "builtin", json!({"zones": [ZONE], "builtin": {"allowTransfer": ["127.0.0.0/8"]}}));
+    load::in_parallel(BINDINGS, |number| {
+        let names: Vec<_> = (0..count / BINDINGS).map(|each| format!("web-{number}-{each}.{ZONE}")).collect();
+        load::add_binding(cluster, &format!("web-{number}"), json!({"names": names, "source": target(number)}));
+    });
+    let operator = publish(cluster, BINDINGS).0;
+    let transfers = || (0..20).for_each(|_| assert!(dns::query(operator.dns, ZONE, "AXFR").0.answers.len() > count));
+    vec![("20 transfers", cost(&operator, transfers))]
 }

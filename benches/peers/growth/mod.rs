@@ -17,7 +17,7 @@ type Case = fn(&Cluster, usize) -> Vec<Reading>;
 type Reading = (&'static str, String);
 
 /// Each with its name, what its size counts, and its usual size.
-const CASES: [(&str, &str, usize, Case); 14] = [
+const CASES: [(&str, &str, usize, Case); 16] = [
     ("ingresses", "Ingresses", 200, dns::ingresses),
     ("routes", "HTTPRoutes", 200, dns::routes),
     ("endpoint", "names in one DNSEndpoint", 100, dns::one_large_endpoint),
@@ -30,6 +30,8 @@ const CASES: [(&str, &str, usize, Case); 14] = [
     ("route53", "names at an emulator of Route 53", 200, dns::at_route53),
     ("cloudflare", "names at a mock of Cloudflare", 200, dns::at_cloudflare),
     ("webhook", "names at a mock of a webhook", 200, dns::at_webhook),
+    ("dnsendpoints", "names published as DNSEndpoints", 200, dns::as_dns_endpoints),
+    ("transfers", "names in a built-in zone", 2000, dns::zone_transfers),
     ("commands", "edge nodes with a service account each", 200, cluster::roles_and_commands),
     ("tunnel", "calls through the tunnel", 200, cluster::tunnel),
 ];
