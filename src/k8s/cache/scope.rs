@@ -7,11 +7,14 @@ use kube::api::{ListParams, WatchParams};
 use crate::k8s::{
     error::ApiError,
     key::ObjectKey,
-    kind::{AnyKind, Kind, Untyped},
+    kind::{AnyKind, Kind, POD, Untyped},
     request::ApiRequest,
 };
 
 const PAGE_SIZE: u32 = 500;
+/// For each page, the API server's cache copies the index of all objects that remain. Only pods are so many that this
+/// takes seconds.
+const POD_PAGE_SIZE: u32 = 2500;
 
 /// Where the API server reads a list from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -127,7 +130,7 @@ impl Query {
         let params = ListParams {
             label_selector: self.label_selector.clone(),
             field_selector: self.field_selector.clone(),
-            limit: Some(PAGE_SIZE),
+            limit: Some(if self.kind == *POD { POD_PAGE_SIZE } else { PAGE_SIZE }),
             continue_token,
             ..ListParams::default()
         };
