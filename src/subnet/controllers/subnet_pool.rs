@@ -118,7 +118,14 @@ fn exhausted_condition(pool: &Pool) -> PoolCondition {
         return ConditionUpdate::new_false(PoolReason::Available, "The pool has room.");
     };
     let family = if full.is_v4 { "IPv4" } else { "IPv6" };
-    let message = format!("No {family} subnet is free. Add a range to spec.cidrs, or delete unused Nodes.");
+    let message = if full.usage().capacity == 0 {
+        format!(
+            "Every {family} subnet overlaps spec.exclude, a Service range or a node's address. \
+             Add another range to spec.cidrs."
+        )
+    } else {
+        format!("No {family} subnet is free. Add a range to spec.cidrs, or delete unused Nodes.")
+    };
     ConditionUpdate::new_true(PoolReason::Exhausted, message)
 }
 

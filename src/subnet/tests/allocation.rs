@@ -32,6 +32,12 @@ fn pools_are_tried_by_priority_then_name() {
 }
 
 #[test]
+fn a_pool_with_no_usable_subnet_says_why() {
+    let status = World::with_pool("{cidrs: [10.0.0.0/16], exclude: [10.0.0.0/8]}").pool("pool");
+    assert!(conditions::find(&status.conditions, "Exhausted").unwrap().message.contains("overlaps spec.exclude"));
+}
+
+#[test]
 fn a_dual_stack_node_gets_both_families_or_neither() {
     let mut world = World::with_pool("cidrs: ['fd00::/64', 10.0.0.0/16]");
     world.join("a", "");
