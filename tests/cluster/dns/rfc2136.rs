@@ -6,7 +6,7 @@ use support::{
     dns,
     operator::Operator,
     ports, programs,
-    servers::nameserver::{Nameserver, SECOND_ZONE},
+    servers::nameserver::{CHILD_ZONE, Nameserver, SECOND_ZONE},
     wait,
 };
 
@@ -238,6 +238,29 @@ fn a_zone_that_left_while_the_operator_was_down_is_cleaned_up() {
         assert_eq!(left, [0, 0, usize::from(!transfers), 1]);
         remove(&cluster, &stuck);
     }
+}
+
+#[test]
+fn a_name_moves_between_a_zone_and_its_child() {
+    let Some(Fixture { cluster, server, provider, .. }) = &fixture(true) else { return };
+    let name = format!("web.{CHILD_ZONE}");
+    let count_in =
+        |zone| dns::query(server.address, zone, "AXFR").lines().iter().filter(|line| line.contains(&name)).count();
+    let counts = || [SECOND_ZONE, CHILD_ZONE].map(count_in);
+    bind(cluster, "web", pointing(&[&name], &["192.0.2.1"]));
+    // A name has two records: its address and its marker.
+    for (zones, expected) in [
+        (&[SECOND_ZONE][..], [2, 0]),
+        (&[CHILD_ZONE, SECOND_ZONE], [0, 2]),
+        (&[SECOND_ZONE], [2, 0]),
+        (&[CHILD_ZONE], [0, 2]),
+        (&[SECOND_ZONE], [2, 0]),
+    ] {
+        edit(cluster, provider, json!({"zones": zones, "resyncInterval": "1s"}));
+        wait::until_eq("the records in the parent and in the child", counts, expected);
+    }
+    remove(cluster, provider);
+    assert_eq!(counts(), [0, 0]);
 }
 
 #[test]

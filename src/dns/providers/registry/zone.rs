@@ -111,6 +111,8 @@ pub struct NameRecords {
     pub has_routing_policy: bool,
     /// A record above the name keeps resolvers from seeing it.
     pub hidden: Option<Box<ProviderError>>,
+    /// Our records for this name in another zone, where they were published before the provider's `zones` changed.
+    pub misplaced: Vec<(Name, NameRecords)>,
 }
 
 impl NameRecords {
@@ -165,7 +167,11 @@ impl NameRecords {
     }
 
     pub fn describe(&self) -> Vec<String> {
-        self.sets.iter().flat_map(RecordSet::describe).collect()
+        let mut lines: Vec<_> = self.sets.iter().flat_map(RecordSet::describe).collect();
+        for (zone, records) in &self.misplaced {
+            lines.extend(records.describe().iter().map(|line| format!("{line} (in the zone {zone})")));
+        }
+        lines
     }
 }
 

@@ -3,6 +3,7 @@
 mod client;
 mod config;
 mod lookup;
+mod misplaced;
 mod records;
 mod response;
 
@@ -181,9 +182,7 @@ impl Rfc2136 {
                 return Ok(HashMap::new());
             }
         };
-        let mut held = self.registry.select([].iter(), &zone_data).held;
-        held.retain(|name, _| self.zone_of(name).as_ref() == Some(zone));
-        Ok(held)
+        Ok(self.registry.select([].iter(), &zone_data).held)
     }
 }
 
@@ -240,7 +239,7 @@ impl Provider for Rfc2136 {
                 Ok(zone_data) => {
                     let in_zone = wanted.iter().filter(|name| name.zone_among(&self.zones) == Some(&zone));
                     let listing = self.registry.select(in_zone, &zone_data);
-                    held.extend(listing.held);
+                    self.add_found(&mut held, &zone, listing.held);
                     adoptable.extend(listing.adoptable);
                 }
                 // A firewall may block only transfers, so the provider is down only if updates fail too.
@@ -254,7 +253,8 @@ impl Provider for Rfc2136 {
             }
         }
         for zone in self.former_zones.clone() {
-            held.extend(self.list_former_zone(&zone).await?);
+            let found = self.list_former_zone(&zone).await?;
+            self.add_found(&mut held, &zone, found);
         }
         Ok(Listing { held, remark: remarks.join(" "), adoptable })
     }
@@ -264,6 +264,9 @@ impl Provider for Rfc2136 {
     }
 
     fn plan(&self, name: &Name, held: &NameRecords, wanted: Option<&DesiredRecords>) -> Planned<NameRecords> {
+        if let Some(removal) = misplaced::plan(name, held, wanted.is_some()) {
+            return Ok(Some(removal));
+        }
         self.registry.plan(name, held, wanted.map(|desired| Wanted::new(name, desired)))
     }
 
@@ -285,7 +288,11 @@ impl Provider for Rfc2136 {
         }
         let mut by_zone = HashMap::<_, Vec<_>>::new();
         for change in &*changes {
-            by_zone.entry(self.zone_of(&change.name)).or_default().push(change);
+            if misplaced::is_removal(change) {
+                self.remove_misplaced(change).await?;
+            } else {
+                by_zone.entry(self.zone_of(&change.name)).or_default().push(change);
+            }
         }
         for (zone, changes) in by_zone {
             let zone =

@@ -21,6 +21,8 @@ pub const SECRET: &str = "b25seSBmb3IgdGVzdHMsIG9uIGxvb3BiYWNrIG9ubHk=";
 
 /// BIND and Knot have this zone too, with only its SOA, NS and name server's address. Knot allows no key there.
 pub const SECOND_ZONE: &str = "second.example";
+/// BIND has this zone too, with the same records. Its parent does not delegate it.
+pub const CHILD_ZONE: &str = "child.second.example";
 
 pub struct Nameserver {
     pub address: SocketAddr,
@@ -34,7 +36,7 @@ impl Nameserver {
     pub fn bind(transfers: bool, records: &str) -> Self {
         let policy = "deny moorline name denied.example.com. ANY; grant moorline zonesub ANY; grant admin zonesub ANY;";
         let transfer = if transfers { "any" } else { "none" };
-        let zones = [("example.com", "zone"), (SECOND_ZONE, "second-zone")].map(|(zone, file)| {
+        let zones = [("example.com", "zone"), (SECOND_ZONE, "second-zone"), (CHILD_ZONE, "child-zone")].map(|(zone, file)| {
             format!(
                 r#"zone "{zone}" {{ type primary; file "{file}"; update-policy {{ {policy} }}; allow-transfer {{ {transfer}; }}; }};"#
             )
@@ -132,7 +134,7 @@ impl Nameserver {
         let folder = tempfile::tempdir().unwrap();
         let apex = "$TTL 300\n@ SOA ns admin 1 60 60 600 5\n@ NS ns\nns A 127.0.0.1\n";
         fs::write(folder.path().join("zone"), format!("{apex}{records}\n")).unwrap();
-        fs::write(folder.path().join("second-zone"), apex).unwrap();
+        ["second-zone", "child-zone"].iter().for_each(|file| fs::write(folder.path().join(file), apex).unwrap());
         fs::write(folder.path().join("config"), config(folder.path())).unwrap();
         let mut command = programs::command(program);
         let config_path = folder.path().join("config");
