@@ -308,6 +308,10 @@ impl<'a> StatusBuilder<'a> {
         }
         if let Err(message) = &binding.object.spec {
             ConditionUpdate::new_false(DnsReason::Invalid, message)
+        } else if binding.is_suspended() && self.status.record_count == 0 {
+            let message = "The status lists no records to keep, as after a restore. The built-in server answers for none \
+                           of the names, and other providers keep what they have. Unset suspend to publish.";
+            ConditionUpdate::new_true(DnsReason::Suspended, message)
         } else if binding.is_suspended() {
             ConditionUpdate::new_true(DnsReason::Suspended, "The records stay as they are until suspend is unset.")
         } else if !self.out_of_zone.is_empty() && binding.record_keys().next().is_none() {

@@ -7,15 +7,12 @@ use std::{
 };
 
 use super::seniority;
-pub use crate::dns::providers::{ProviderConfig, type_name};
+pub use crate::dns::providers::{DEFAULT_PROVIDER, ProviderConfig, type_name};
 use crate::{
     api::{BuiltinProvider, DnsProviderSpec},
     dns::name::Name,
     k8s::view,
 };
-
-/// The provider of the built-in server's default zone, which needs no DnsProvider. No object can have this name.
-pub const DEFAULT_PROVIDER: &str = "(built-in)";
 
 impl ProviderConfig {
     /// The error is a message for the `Ready` condition.

@@ -16,6 +16,9 @@ use crate::{
     k8s::selector::{Labels, Selector},
 };
 
+/// The provider of the built-in server's default zone, which needs no DnsProvider. No object can have this name.
+pub const DEFAULT_PROVIDER: &str = "(built-in)";
+
 /// One version of a DnsProvider, parsed.
 #[derive(Debug)]
 pub struct ProviderConfig {

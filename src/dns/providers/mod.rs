@@ -39,7 +39,7 @@ mod session;
 
 use std::{collections::HashMap, sync::Arc};
 
-pub use config::ProviderConfig;
+pub use config::{DEFAULT_PROVIDER, ProviderConfig};
 pub use consul::check_meta as check_consul_meta;
 pub use error::{Error, hidden_by_delegation};
 use error::{held_by, invalid};
@@ -188,7 +188,8 @@ pub enum Verb {
     /// Takes the name over from external-dns, another owner ID or another DnsProvider.
     Adopt,
     Delete,
-    /// Removes some of our values from a name that is in conflict. The name must then be planned again.
+    /// Removes some of our values from a name that is in conflict, or from a zone that the name has left. The name must
+    /// then be planned again.
     Withdraw,
     /// Leaves the records, and marks them as external-dns's.
     HandBack,

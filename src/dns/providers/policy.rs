@@ -1,6 +1,6 @@
 //! Enforces a DnsProvider's `namespaceSelector`, `allowedNames` and `allowedTypes`.
 
-use super::registry::marker::MARKER_LABEL;
+use super::{DEFAULT_PROVIDER, registry::marker::MARKER_LABEL};
 use crate::{
     api::reasons::dns::DnsReason,
     dns::{
@@ -28,10 +28,14 @@ impl Policy {
         } else if name.split('.').any(|label| label.starts_with(MARKER_LABEL)) {
             format!("Labels that start with {MARKER_LABEL} are kept for markers. Choose another name.")
         } else if !self.allows(name, namespace) {
+            let remedy = match self.patterns {
+                _ if provider == DEFAULT_PROVIDER => "create a DnsProvider for the zone, with allowedNames",
+                Some(_) => "have this one added to allowedNames",
+                None => "have allowedNames set. That list replaces the default, so it must cover the other names too",
+            };
+            let allowed = self.describe_allowed(namespace);
             format!(
-                "DnsProvider {provider} does not allow this name. It allows {}. Choose such a name, or have this one \
-                 added to allowedNames.",
-                self.describe_allowed(namespace)
+                "DnsProvider {provider} does not allow this name. It allows {allowed}. Choose such a name, or {remedy}."
             )
         } else {
             return Ok(());
@@ -44,10 +48,13 @@ impl Policy {
             return Ok(());
         }
         let allowed = self.types.iter().map(|type_| type_.as_str()).collect::<Vec<_>>().join(", ");
-        let message = format!(
-            "DnsProvider {provider} does not allow {} records. It allows {allowed}. Have the type added to allowedTypes.",
-            type_.as_str()
-        );
+        let remedy = if provider == DEFAULT_PROVIDER {
+            "Create a DnsProvider for the zone, with the type in allowedTypes."
+        } else {
+            "Have the type added to allowedTypes."
+        };
+        let message =
+            format!("DnsProvider {provider} does not allow {} records. It allows {allowed}. {remedy}", type_.as_str());
         Err(ProviderError::new(DnsReason::NotAllowed, message))
     }
 
@@ -120,6 +127,20 @@ mod tests {
         ) {
             let name = format!("{}.{namespace}.test", pattern.replace('*', &filling));
             prop_assert_eq!(matches(&format!("{pattern}.a.test"), &name), namespace == "a");
+        }
+    }
+
+    #[test]
+    fn a_refusal_names_a_remedy_that_works_for_that_provider() {
+        let name = Name::parse("_dmarc.example.com").unwrap();
+        for (provider, patterns, remedy) in [
+            ("corp", None, "replaces the default"),
+            ("corp", Some(vec!["example.com".into()]), "added to allowedNames"),
+            (DEFAULT_PROVIDER, None, "create a DnsProvider"),
+        ] {
+            let policy = Policy { namespaces: Selector::default(), patterns, types: Vec::new() };
+            let message = policy.check(provider, &name, "shop", &Labels::default()).unwrap_err().message;
+            assert!(message.contains(remedy), "{message}");
         }
     }
 

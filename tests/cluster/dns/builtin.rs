@@ -119,6 +119,9 @@ fn a_suspended_binding_keeps_all_its_records_through_a_restart(cluster: &Cluster
     assert_eq!(dns::values(operator.dns, name, "A").len(), 90);
     edit(cluster, &path, json!({"suspend": false}));
     dns::wait_for(operator.dns, name, "A", &["192.0.2.1"]);
+
+    let spec = json!({"names": ["restored.moorline.internal"], "source": {"targets": targets}, "suspend": true});
+    assert!(ready(cluster, &bind(cluster, "restored", spec), "True/Suspended").contains("answers for none"));
 }
 
 #[test]
