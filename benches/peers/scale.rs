@@ -12,6 +12,8 @@ use crate::{
 
 const FLAGS: [&str; 4] =
     ["--backend=wireguard", "--agent-enabled", "--agent-image=example.com/moorline", "--dns-annotations=external-dns"];
+/// Their times differ by a tenth or more.
+const RESTARTS: usize = 5;
 const EVENTS: u32 = 200;
 const REST: Duration = Duration::from_secs(20);
 
@@ -70,10 +72,14 @@ fn readings(nodes: usize) -> [String; 5] {
     settle(&operator);
     let peak = measure::peak(&operator.process);
 
-    let started = Instant::now();
-    operator.relaunch();
-    operator.wait_until_ready();
-    let start_up = started.elapsed();
+    let restart = |_| {
+        settle(&operator);
+        let started = Instant::now();
+        operator.relaunch();
+        operator.wait_until_ready();
+        started.elapsed()
+    };
+    let start_up = measure::median((0..RESTARTS).map(restart).collect());
     let writes = settle(&operator);
     let before = measure::cpu_time(&operator.process);
     std::thread::sleep(REST);
