@@ -184,11 +184,16 @@ impl ClearTextGuards {
         let was_decrypted = is(meta(MetaKey::Iifname), Expression::String(DEVICE.into()));
         let to_gateway = is_not(next_hop(family), range(subnet));
         // The default route of a VPN, or of a PPPoE or mobile link, has no gateway. Pods are always on Ethernet.
-        let to_other_link_type = is_not(meta(MetaKey::Oiftype), Expression::String("ether".into()));
+        // The route of last resort leads back into the device, where the agent drops the packet and counts it.
+        let to_other_link_type = vec![
+            is_not(meta(MetaKey::Oiftype), Expression::String("ether".into())),
+            is_not(meta(MetaKey::Oifname), Expression::String(DEVICE.into())),
+        ];
         let to_uplinks =
-            uplinks.iter().map(|name| is(meta(MetaKey::Oifname), Expression::String(name.to_string().into())));
-        for way_out in [to_gateway, to_other_link_type].into_iter().chain(to_uplinks) {
-            self.forward.push(vec![was_decrypted.clone(), is(destination(family), range(subnet)), way_out, DROP]);
+            uplinks.iter().map(|name| vec![is(meta(MetaKey::Oifname), Expression::String(name.to_string().into()))]);
+        for way_out in [vec![to_gateway], to_other_link_type].into_iter().chain(to_uplinks) {
+            let to_own_subnet = vec![was_decrypted.clone(), is(destination(family), range(subnet))];
+            self.forward.push([to_own_subnet, way_out, vec![DROP]].concat());
         }
         // A neighbour may start to send in clear a moment before this node has its route.
         if neighbours.is_none() {
