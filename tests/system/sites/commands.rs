@@ -103,8 +103,10 @@ fn enable_again_and_retire(cluster: &Cluster, node: &Worker) {
     let output = moorline(node, "edge enable").unwrap();
     assert_eq!(output.matches("holds the credential of an earlier daemon").count(), 2, "{output}");
 
+    kubeadm::wait_for_registration(node);
     cluster.kubectl("delete node shop");
-    assert!(moorline(node, "edge disable").unwrap().contains("kubeadm reset"));
+    let output = moorline(node, "edge disable").unwrap();
+    assert!(output.contains("kubeadm reset"), "{output}");
     assert!(node.try_run("systemctl is-active kubelet").is_err() && cluster.get("/api/v1/nodes/shop").is_null());
 
     node.write(MADE[1], "");

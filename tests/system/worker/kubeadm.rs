@@ -45,6 +45,16 @@ pub fn join(cluster: &Cluster, worker: &Worker) {
     wait::until("the node to register", || !cluster.get(&format!("/api/v1/nodes/{name}")).is_null());
 }
 
+/// A kubelet renews its Lease before it registers. Until it has registered, it creates a deleted Node again.
+pub fn wait_for_registration(worker: &Worker) {
+    let process = worker.run("systemctl show --value --property=MainPID kubelet");
+    let is_success = |line: &str| {
+        line.split_whitespace().nth(2) == Some(process.trim()) && line.contains("Successfully registered node")
+    };
+    let log = || fs::read_to_string(worker.path("/var/log/kubelet.log")).unwrap();
+    wait::until("the running kubelet to register", || log().lines().any(is_success));
+}
+
 fn certificate_and_key(cluster: &Cluster, node: &str, years_left: i32) -> String {
     let mut params = Authority::client_params(&format!("system:node:{node}"), "system:nodes");
     let year = k8s_openapi::jiff::Timestamp::now().to_zoned(k8s_openapi::jiff::tz::TimeZone::UTC).year();
