@@ -168,7 +168,16 @@ fn choose_subnets(observed: &Observed, node: &Node) -> Result<Vec<IpNet>, LeaseC
 fn explain_no_subnet(full_pools: &[&Pool], is_pool_crd_missing: bool) -> LeaseCondition {
     if !full_pools.is_empty() {
         let names = full_pools.iter().map(|pool| &**pool.name()).collect::<Vec<_>>().join(", ");
-        let message = format!("No subnet is free in {names}. Add a range to spec.cidrs, or delete unused Nodes.");
+        // Deleting Nodes frees nothing in a pool that has no usable subnet of some address family.
+        let has_capacity = |pool: &&Pool| pool.families.iter().all(|family| family.usage().capacity > 0);
+        let message = if full_pools.iter().any(has_capacity) {
+            format!("No subnet is free in {names}. Add a range to spec.cidrs, or delete unused Nodes.")
+        } else {
+            format!(
+                "No subnet is usable in {names}, because spec.exclude, Service ranges or node addresses overlap them. \
+                 Add another range to spec.cidrs."
+            )
+        };
         return ConditionUpdate::new_false(LeaseReason::PoolExhausted, message);
     }
     let message = if is_pool_crd_missing {

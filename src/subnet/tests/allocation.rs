@@ -32,9 +32,18 @@ fn pools_are_tried_by_priority_then_name() {
 }
 
 #[test]
-fn a_pool_with_no_usable_subnet_says_why() {
-    let status = World::with_pool("{cidrs: [10.0.0.0/16], exclude: [10.0.0.0/8]}").pool("pool");
-    assert!(conditions::find(&status.conditions, "Exhausted").unwrap().message.contains("overlaps spec.exclude"));
+fn a_pool_with_no_usable_subnet_and_its_waiting_lease_say_why() {
+    let advice = |spec: &str| {
+        let mut world = World::with_pool(spec);
+        ["a", "b"].iter().for_each(|name| world.join(name, ""));
+        assert_eq!(world.lease("b"), "PoolExhausted");
+        let pool = world.pool("pool").conditions;
+        [conditions::find(&pool, "Exhausted"), conditions::find(&world.leases["b"].status.conditions, "Ready")]
+            .map(|condition| ["spec.exclude", "delete unused"].map(|words| condition.unwrap().message.contains(words)))
+    };
+    assert_eq!(advice("{cidrs: [10.0.0.0/24]}"), [[false, true]; 2]);
+    assert_eq!(advice("{cidrs: [10.0.0.0/16], exclude: [10.0.0.0/8]}"), [[true, false]; 2]);
+    assert_eq!(advice("{cidrs: [10.0.0.0/16, 'fd00::/60'], exclude: ['fd00::/8']}"), [[true, false]; 2]);
 }
 
 #[test]
