@@ -34,12 +34,11 @@ chaos: ## Run the seeded fault tests at length; needs root
 upgrade-test: ## Upgrade from each release with traffic flowing; needs root
 	@scripts/upgrade-test.sh
 
-lint: ## Check formatting, lints and generated files
+lint: ## Check formatting and lints
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy --locked --lib -- --cfg fuzzing -D warnings
 	shellcheck --external-sources .ci/run $$(find scripts -name '*.sh')
-	cargo run --locked --quiet -- manifests --check
 
 manifests: ## Regenerate crds/ and the derived files in config/
 	cargo run --locked --quiet -- manifests

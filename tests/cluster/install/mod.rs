@@ -2,6 +2,7 @@
 
 mod command;
 mod helm;
+mod manifests;
 mod monitoring;
 mod olm;
 mod owned_objects;
