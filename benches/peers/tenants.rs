@@ -110,7 +110,7 @@ fn withstand(input: fn(&Cluster)) -> (String, Duration) {
     let (bind, _process) = crate::dns::bind(&cluster, "");
     crate::dns::provide(&cluster, bind);
     let spec = json!({"names": ZONES.map(|zone| format!("probe.{zone}")), "source": {"targets": ["192.0.2.1"]}});
-    load::add_binding_in(&cluster, "default", json!({"name": "probe"}), spec);
+    load::add_binding(&cluster, "probe", spec);
     let operator = Operator::start(&cluster, &["--controllers=dns"]);
     probe(&cluster, [operator.dns, bind], 0);
 

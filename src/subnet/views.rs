@@ -3,7 +3,7 @@
 use ipnet::IpNet;
 use k8s_openapi::{
     api::coordination::v1::LeaseSpec,
-    apimachinery::pkg::apis::meta::v1::{ManagedFieldsEntry, ObjectMeta},
+    apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry,
     jiff::{SignedDuration, Timestamp},
 };
 use serde::Deserialize;
@@ -82,7 +82,12 @@ impl Claim {
 fn time_of_renewal(json: &str) -> serde_json::Result<Option<Timestamp>> {
     #[derive(Deserialize)]
     struct Stored {
-        metadata: ObjectMeta,
+        metadata: Metadata,
+    }
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Metadata {
+        managed_fields: Option<Vec<ManagedFieldsEntry>>,
     }
     let renews = |entry: &ManagedFieldsEntry| {
         entry.fields_v1.as_ref().is_some_and(|fields| fields.0.pointer("/f:spec/f:renewTime").is_some())

@@ -9,8 +9,7 @@ use tokio::time::Instant;
 
 use super::{Error, POLL_INTERVAL, Uninstall};
 use crate::{
-    install::bulk::for_each,
-    install::{AGENT, pod},
+    install::{AGENT, bulk::for_each, pod},
     k8s::{
         cache::{Scope, list},
         kind,

@@ -40,6 +40,7 @@ impl Client {
 
     /// Sends a request, and returns the first message of the response.
     pub async fn exchange(&mut self, mut message: Message) -> Result<Response, Error> {
+        self.key_was_unknown = false;
         let unsendable = |error| Error::rejected(format!("The request cannot be encoded ({error})."));
         if let Some(signer) = &self.config.signer {
             message.finalize(signer, now()).map_err(unsendable)?;
@@ -48,7 +49,6 @@ impl Client {
         }
         let request = message.to_vec().map_err(unsendable)?;
         let was_open = self.stream.is_some();
-        self.key_was_unknown = false;
         let mut answer = self.transmit(Some(&request)).await;
         // Servers close idle connections, so try a new one. Repeating an update is safe: if the first copy arrived,
         // the prerequisites guard the second.

@@ -79,7 +79,7 @@ impl Rfc2136 {
     /// must not take the other zones down.
     async fn exchange(&mut self, zone: &Name, message: Message) -> Result<Response, Error> {
         let answer = self.client.exchange(message).await;
-        if answer.is_err() && self.client.key_was_unknown {
+        if self.client.key_was_unknown {
             for other in self.zones.iter().filter(|other| *other != zone) {
                 let answer = self.client.exchange(request(OpCode::Update, other, RecordType::SOA)?).await;
                 if answer.is_ok_and(|answer| answer.code == ResponseCode::NoError) {
