@@ -242,7 +242,7 @@ fn a_zone_that_left_while_the_operator_was_down_is_cleaned_up() {
 
 #[test]
 fn a_name_moves_between_a_zone_and_its_child() {
-    let Some(Fixture { cluster, server, provider, .. }) = &fixture(true) else { return };
+    let Some(fixture @ Fixture { cluster, server, provider, .. }) = &fixture(true) else { return };
     let name = format!("web.{CHILD_ZONE}");
     let count_in =
         |zone| dns::query(server.address, zone, "AXFR").lines().iter().filter(|line| line.contains(&name)).count();
@@ -259,8 +259,31 @@ fn a_name_moves_between_a_zone_and_its_child() {
         edit(cluster, provider, json!({"zones": zones, "resyncInterval": "1s"}));
         wait::until_eq("the records in the parent and in the child", counts, expected);
     }
-    remove(cluster, provider);
+    a_delegation_stays_in_the_parent_until_the_provider_goes(fixture);
     assert_eq!(counts(), [0, 0]);
+}
+
+fn a_delegation_stays_in_the_parent_until_the_provider_goes(Fixture { cluster, server, provider, .. }: &Fixture) {
+    let in_parent =
+        |text: &str| dns::query(server.address, SECOND_ZONE, "AXFR").lines().iter().any(|line| line.contains(text));
+    edit(cluster, provider, json!({"allowedTypes": ["A", "NS"]}));
+    let source = json!({"records": [{"type": "NS", "values": ["ns.example.net"]}]});
+    let delegation = bind(cluster, "delegation", json!({"names": [CHILD_ZONE], "source": source}));
+    ready(cluster, &delegation, "True");
+
+    let add_the_child = || {
+        edit(cluster, provider, json!({"zones": [CHILD_ZONE, SECOND_ZONE]}));
+        wait::until("the child's other name to leave the parent", || !in_parent("192.0.2.1"));
+        ready_saying(cluster, &delegation, "False/InvalidName", "apex");
+        let apex = bind(cluster, "apex", pointing(&[CHILD_ZONE], &["192.0.2.2"]));
+        ready(cluster, &apex, "True");
+        assert_eq!(server.values(CHILD_ZONE, "A"), ["192.0.2.2"]);
+        remove(cluster, &apex);
+        assert_eq!(server.values(CHILD_ZONE, "A"), [""; 0]);
+    };
+    throughout("the parent delegates the child", || in_parent("ns.example.net"), add_the_child);
+    remove(cluster, provider);
+    assert!(!in_parent("ns.example.net") && !in_parent("_moorline"));
 }
 
 #[test]

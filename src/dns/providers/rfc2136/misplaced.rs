@@ -28,7 +28,16 @@ impl Rfc2136 {
         }
     }
 
-    /// Carries out a change from [`plan`]. A refusal must not hold up the name in its present zone.
+    /// The change that removes misplaced records, if one is due. It comes before any other change to the name.
+    pub(super) fn plan_removal(&self, name: &Name, held: &NameRecords) -> Option<(Verb, NameRecords)> {
+        // A listed child zone needs its delegation in the parent, although no binding may ask for NS records there.
+        let is_delegation = held.misplaced.iter().any(|(_, records)| records.set(name, Type::Ns).is_some());
+        let is_needed = is_delegation && self.zones.contains(name) && !self.is_deleting;
+        (!held.misplaced.is_empty() && !is_needed)
+            .then(|| (Verb::Withdraw, NameRecords { misplaced: Vec::new(), ..held.clone() }))
+    }
+
+    /// Carries out a change from [`Self::plan_removal`]. A refusal must not hold up the name in its present zone.
     pub(super) async fn remove_misplaced(
         &mut self,
         Change { name, old, .. }: &Change<NameRecords>,
@@ -46,14 +55,6 @@ impl Rfc2136 {
         }
         Ok(())
     }
-}
-
-/// The change that removes misplaced records, if one is due. It comes before any other change to the name.
-pub fn plan(name: &Name, held: &NameRecords, is_wanted: bool) -> Option<(Verb, NameRecords)> {
-    // A child zone needs its delegation in the parent.
-    let is_needed = is_wanted && held.misplaced.iter().any(|(_, records)| records.set(name, Type::Ns).is_some());
-    (!held.misplaced.is_empty() && !is_needed)
-        .then(|| (Verb::Withdraw, NameRecords { misplaced: Vec::new(), ..held.clone() }))
 }
 
 pub fn is_removal(change: &Change<NameRecords>) -> bool {

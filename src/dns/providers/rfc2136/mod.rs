@@ -41,6 +41,8 @@ pub struct Rfc2136 {
     zones: Vec<Name>,
     /// Zones that were removed from the spec. Our records in them must still be deleted.
     former_zones: Vec<Name>,
+    /// The DnsProvider is being deleted.
+    is_deleting: bool,
     registry: Registry,
 }
 
@@ -49,7 +51,14 @@ impl Rfc2136 {
         let client = Client::new(Config::parse(spec, &setup.secrets)?);
         let (zones, former_zones) = (setup.provider.zones.clone(), setup.provider.former_zones.clone());
         let allowed_types = Type::ALL.into_iter().filter(|type_| setup.provider.allows_type(*type_)).collect();
-        Ok(Self { client, allowed_types, zones, former_zones, registry: Registry::new(setup) })
+        Ok(Self {
+            client,
+            allowed_types,
+            zones,
+            former_zones,
+            is_deleting: setup.provider.deleting,
+            registry: Registry::new(setup),
+        })
     }
 
     fn zone_of(&self, name: &Name) -> Option<Name> {
@@ -213,7 +222,14 @@ impl Provider for Rfc2136 {
     fn reader(&self) -> Self {
         let (zones, former_zones) = (self.zones.clone(), self.former_zones.clone());
         let (client, allowed_types) = (Client::new(self.client.config.clone()), self.allowed_types.clone());
-        Self { client, allowed_types, zones, former_zones, registry: self.registry.clone() }
+        Self {
+            client,
+            allowed_types,
+            zones,
+            former_zones,
+            is_deleting: self.is_deleting,
+            registry: self.registry.clone(),
+        }
     }
 
     /// One working zone is enough. `list` reports the zones that fail.
@@ -264,7 +280,7 @@ impl Provider for Rfc2136 {
     }
 
     fn plan(&self, name: &Name, held: &NameRecords, wanted: Option<&DesiredRecords>) -> Planned<NameRecords> {
-        if let Some(removal) = misplaced::plan(name, held, wanted.is_some()) {
+        if let Some(removal) = self.plan_removal(name, held) {
             return Ok(Some(removal));
         }
         self.registry.plan(name, held, wanted.map(|desired| Wanted::new(name, desired)))
