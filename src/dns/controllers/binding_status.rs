@@ -308,7 +308,7 @@ impl<'a> StatusBuilder<'a> {
         }
         if let Err(message) = &binding.object.spec {
             ConditionUpdate::new_false(DnsReason::Invalid, message)
-        } else if binding.is_suspended() && self.status.record_count == 0 {
+        } else if binding.is_suspended() && self.status.record_count == 0 && binding.object.status.records.is_empty() {
             let message = "The status lists no records to keep, as after a restore. The built-in server answers for none \
                            of the names, and other providers keep what they have. Unset suspend to publish.";
             ConditionUpdate::new_true(DnsReason::Suspended, message)

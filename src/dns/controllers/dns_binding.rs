@@ -222,6 +222,20 @@ mod tests {
     }
 
     #[test]
+    fn a_suspended_binding_says_that_it_lists_no_records_only_if_that_is_so() {
+        let mut of_missing_provider = plan_for(&published_externally(), "web").status.unwrap();
+        of_missing_provider.records[0].provider = "gone".into();
+        for (status, lists_none) in [(of_missing_provider, false), (DnsBindingStatus::default(), true)] {
+            let spec = json!({"names": ["web.nowhere.org"], "source": {"targets": ["192.0.2.1"]}, "suspend": true});
+            let mut leader = Leader::new();
+            leader.set_binding(edited(binding("web", spec), |object| object.status = status));
+            let status = plan_for(&leader, "web").status.unwrap();
+            let says_so = status.conditions[0].message.contains("lists no records");
+            assert_eq!((status.records.is_empty(), says_so), (lists_none, lists_none));
+        }
+    }
+
+    #[test]
     fn the_finalizer_stays_until_the_records_are_removed() {
         let mut leader = published_externally();
         let web = binding("web", pointing(&["web.example.com"], "192.0.2.1"));
