@@ -188,8 +188,7 @@ pub enum Verb {
     /// Takes the name over from external-dns, another owner ID or another DnsProvider.
     Adopt,
     Delete,
-    /// Removes some of our values from a name that is in conflict, or from a zone that the name has left. The name must
-    /// then be planned again.
+    /// Removes some of our values from a name that is in conflict. The name must then be planned again.
     Withdraw,
     /// Leaves the records, and marks them as external-dns's.
     HandBack,

@@ -87,7 +87,8 @@ impl ProviderState {
             return Vec::new();
         }
         let may_have_records = |zone: &&Name| {
-            let is_in_zone = |name: &Name| name.is_in(zone) && name.zone_among(zones).is_none();
+            // A name that has moved to a parent or a child stays in the former zone until it is published there.
+            let is_in_zone = |name: &Name| name.is_in(zone);
             !self.is_verified || self.leftovers.until(clock).is_some() || self.unsynced.keys().any(is_in_zone)
         };
         let is_stored = |zone: &&Name| stored.iter().any(|listed| **listed == ***zone);

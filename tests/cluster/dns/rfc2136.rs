@@ -248,6 +248,7 @@ fn a_name_moves_between_a_zone_and_its_child() {
         |zone| dns::query(server.address, zone, "AXFR").lines().iter().filter(|line| line.contains(&name)).count();
     let counts = || [SECOND_ZONE, CHILD_ZONE].map(count_in);
     bind(cluster, "web", pointing(&[&name], &["192.0.2.1"]));
+    a_child_that_the_server_lacks_takes_no_name_away(fixture);
     // A name has two records: its address and its marker.
     for (zones, expected) in [
         (&[SECOND_ZONE][..], [2, 0]),
@@ -259,8 +260,29 @@ fn a_name_moves_between_a_zone_and_its_child() {
         edit(cluster, provider, json!({"zones": zones, "resyncInterval": "1s"}));
         wait::until_eq("the records in the parent and in the child", counts, expected);
     }
+    edit(cluster, provider, json!({"zones": [CHILD_ZONE, SECOND_ZONE], "dryRun": true}));
+    let (_, planned) = run_plan(cluster, &[]);
+    let has_line = |sign, end| planned.lines().any(|line| line.trim().starts_with(sign) && line.ends_with(end));
+    assert!(has_line('+', "192.0.2.1") && has_line('-', "192.0.2.1 (in the zone second.example)"), "{planned}");
+    edit(cluster, provider, json!({"zones": [SECOND_ZONE], "dryRun": false}));
+
     a_delegation_stays_in_the_parent_until_the_provider_goes(fixture);
     assert_eq!(counts(), [0, 0]);
+}
+
+fn a_child_that_the_server_lacks_takes_no_name_away(Fixture { cluster, server, provider, .. }: &Fixture) {
+    let name = "web.absent.example.com";
+    let path = bind(cluster, "early", pointing(&[name], &["192.0.2.3"]));
+    ready(cluster, &path, "True");
+    let list_the_child = || {
+        edit(cluster, provider, json!({"zones": ["example.com", "absent.example.com"]}));
+        ready_saying(cluster, provider, "True", "absent.example.com");
+        edit(cluster, &path, json!({"source": {"targets": ["192.0.2.4"]}}));
+        ready(cluster, &path, "False/ProviderError");
+    };
+    throughout("the name resolves", || server.values(name, "A") == ["192.0.2.3"], list_the_child);
+    edit(cluster, provider, json!({"zones": ["example.com"]}));
+    remove(cluster, &path);
 }
 
 fn a_delegation_stays_in_the_parent_until_the_provider_goes(Fixture { cluster, server, provider, .. }: &Fixture) {

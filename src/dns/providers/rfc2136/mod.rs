@@ -15,6 +15,7 @@ use hickory_proto::{
     op::{Message, MessageType, OpCode, Query, ResponseCode},
     rr::{DNSClass, RecordType},
 };
+use misplaced::Found;
 use records::{whole_set, wire_name};
 use response::Response;
 
@@ -175,12 +176,12 @@ impl Rfc2136 {
         }
     }
 
-    /// Our names in a former zone. If it cannot be transferred, the bindings' statuses still give most of them.
-    async fn list_former_zone(&mut self, zone: &Name) -> Result<HashMap<Name, NameRecords>, Error> {
+    /// Our names in a former zone. `None` if it cannot be transferred; the bindings' statuses still give most of them.
+    async fn list_former_zone(&mut self, zone: &Name) -> Result<Option<Found>, Error> {
         match self.is_out_of_reach(zone).await {
             Ok(false) => {}
             Err(down @ Error::Down(_)) => return Err(down),
-            Ok(true) | Err(Error::Rejected(_)) => return Ok(HashMap::new()),
+            Ok(true) | Err(Error::Rejected(_)) => return Ok(None),
         }
         let zone_data = match self.transfer(zone).await {
             Ok(zone_data) => zone_data,
@@ -188,10 +189,10 @@ impl Rfc2136 {
                 self.client.disconnect();
                 let error = error.into_fault().message;
                 tracing::warn!(%zone, error, "cannot look for leftovers in a zone that has left the spec");
-                return Ok(HashMap::new());
+                return Ok(None);
             }
         };
-        Ok(self.registry.select([].iter(), &zone_data).held)
+        Ok(Some(self.registry.select([].iter(), &zone_data).held))
     }
 }
 
@@ -245,7 +246,7 @@ impl Provider for Rfc2136 {
     }
 
     async fn list(&mut self, wanted: &[Name]) -> Result<Listing<NameRecords>, Error> {
-        let (mut held, mut adoptable, mut remarks) = (HashMap::new(), Vec::new(), Vec::new());
+        let (mut transfers, mut adoptable, mut remarks) = (Vec::new(), Vec::new(), Vec::new());
         for zone in self.zones.clone() {
             if let Err(Error::Rejected(error)) = self.check_zone(&zone).await {
                 remarks.push(error.message);
@@ -255,7 +256,7 @@ impl Provider for Rfc2136 {
                 Ok(zone_data) => {
                     let in_zone = wanted.iter().filter(|name| name.zone_among(&self.zones) == Some(&zone));
                     let listing = self.registry.select(in_zone, &zone_data);
-                    self.add_found(&mut held, &zone, listing.held);
+                    transfers.push((zone, listing.held));
                     adoptable.extend(listing.adoptable);
                 }
                 // A firewall may block only transfers, so the provider is down only if updates fail too.
@@ -269,9 +270,9 @@ impl Provider for Rfc2136 {
             }
         }
         for zone in self.former_zones.clone() {
-            let found = self.list_former_zone(&zone).await?;
-            self.add_found(&mut held, &zone, found);
+            transfers.extend(self.list_former_zone(&zone).await?.map(|found| (zone, found)));
         }
+        let held = misplaced::merge(transfers, |name| self.zone_of(name));
         Ok(Listing { held, remark: remarks.join(" "), adoptable })
     }
 
@@ -280,10 +281,8 @@ impl Provider for Rfc2136 {
     }
 
     fn plan(&self, name: &Name, held: &NameRecords, wanted: Option<&DesiredRecords>) -> Planned<NameRecords> {
-        if let Some(removal) = self.plan_removal(name, held) {
-            return Ok(Some(removal));
-        }
-        self.registry.plan(name, held, wanted.map(|desired| Wanted::new(name, desired)))
+        let planned = self.registry.plan(name, held, wanted.map(|desired| Wanted::new(name, desired)))?;
+        Ok(self.with_removal(name, held, wanted.is_some(), planned))
     }
 
     fn is_contended(change: &Change<NameRecords>) -> bool {
@@ -303,12 +302,8 @@ impl Provider for Rfc2136 {
             return Err(Error::rejected("The name's records do not fit into one DNS message. Lower maxAddresses."));
         }
         let mut by_zone = HashMap::<_, Vec<_>>::new();
-        for change in &*changes {
-            if misplaced::is_removal(change) {
-                self.remove_misplaced(change).await?;
-            } else {
-                by_zone.entry(self.zone_of(&change.name)).or_default().push(change);
-            }
+        for change in changes.iter().filter(|change| !change.new.has_same_sets(&change.old)) {
+            by_zone.entry(self.zone_of(&change.name)).or_default().push(change);
         }
         for (zone, changes) in by_zone {
             let zone =
@@ -320,6 +315,9 @@ impl Provider for Rfc2136 {
                     "The server has records at this name that are not Moorline's. Remove them, or choose another name.";
                 return Err(Error::Rejected(ProviderError::new(DnsReason::Conflict, message)));
             }
+        }
+        for change in &*changes {
+            self.remove_misplaced(change).await?;
         }
         Ok(())
     }
