@@ -1354,6 +1354,9 @@ spec:
               firstRead:
                 description: What was found when the provider's records were first listed.
                 properties:
+                  incomplete:
+                    description: No listing has covered every zone yet, so any of the provider's records may be from a backup.
+                    type: boolean
                   spared:
                     description: The first 64 of the spared names.
                     items:

@@ -198,6 +198,9 @@ pub struct FirstRead {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 64), inner(length(max = 254)))]
     pub spared: Vec<String>,
+    /// No listing has covered every zone yet, so any of the provider's records may be from a backup.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub incomplete: bool,
 }
 
 /// The version of a built-in zone, on which all replicas agree.

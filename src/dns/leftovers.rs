@@ -56,7 +56,7 @@ impl Leftovers {
                 first_read: Some(first.time.0),
                 spared: first.spared.iter().filter_map(|name| Name::parse(name).ok()).collect(),
                 status_was_truncated: first.spared_count as usize > first.spared.len(),
-                has_unread_zone: false,
+                has_unread_zone: first.incomplete,
             },
             // A release from before `status.firstRead` has been using this provider, so the first read is long past.
             None if status.owner_id.is_none() && was_connected => Self { first_read: Some(created), ..Self::default() },
@@ -86,7 +86,7 @@ impl Leftovers {
         self.first_read.get_or_insert(conditions::stored(clock.now).0);
         self.status_was_truncated = false;
         // The others are forgotten when they are deleted. A binding that came back late may still be waiting for one.
-        if self.until(clock).is_none() {
+        if is_whole && self.until(clock).is_none() {
             self.spared.retain(|name| unwanted.contains(name));
         }
     }
@@ -147,6 +147,7 @@ impl Leftovers {
             time: conditions::stored(self.first_read?),
             spared_count: self.spared.len() as u32,
             spared: self.spared.iter().take(MAX_LISTED).map(ToString::to_string).collect(),
+            incomplete: self.has_unread_zone,
         })
     }
 
@@ -233,6 +234,7 @@ mod tests {
     fn a_binding_that_comes_back_late_still_finds_its_name_to_be_from_a_backup() {
         let names = names(2);
         let mut leftovers = having_found(&names[..1]);
+        leftovers.note_read(std::iter::empty(), false, at(12, Some(0)));
         leftovers.note_read(names.iter().cloned(), true, at(15, Some(0)));
         assert_eq!([0, 1].map(|n| leftovers.may_be_from_backup(&names[n], at(15, Some(0)))), [true, false]);
         let after_crd_loss = [at(50, None), at(79, Some(60)), at(80, Some(60))];

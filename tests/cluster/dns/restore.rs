@@ -172,6 +172,28 @@ fn deleting_a_restored_binding_early_leaves_the_record() {
 }
 
 #[test]
+fn a_restart_during_a_restore_leaves_the_records_of_a_zone_that_cannot_be_listed() {
+    if !programs::needs(&["named"]) {
+        return;
+    }
+    let marker = "heritage=moorline,v=1,owner=east,provider=corp,types=A";
+    let server = Nameserver::bind(false, &format!("all A 192.0.2.9\n_moorline.all TXT \"{marker}\""));
+    let cluster = Cluster::start();
+    let provider = provide(&cluster, "corp", server.spec(&cluster));
+    let path = bind(&cluster, "nodes", json!({"names": ["all.example.com"], "source": {"nodes": {}}}));
+    for later in ["first", "second"] {
+        let _operator = Operator::start(&cluster, &[ONLY_DNS, "--dns-owner-id=east"]);
+        ready(&cluster, &bind(&cluster, later, pointing(&[&format!("{later}.example.com")], &["192.0.2.1"])), "True");
+        ready(&cluster, &path, "False/NoAddresses");
+        wait::until("the first read", || cluster.get(&provider)["status"]["firstRead"].is_object());
+        assert_eq!(server.values("all.example.com", "A"), ["192.0.2.9"], "with the {later} operator");
+    }
+    cluster.add_node("n1", "192.0.2.10", &json!({}));
+    let _operator = Operator::start(&cluster, &[ONLY_DNS, "--dns-owner-id=east"]);
+    dns::wait_for(server.address, "all.example.com", "A", &["192.0.2.10"]);
+}
+
+#[test]
 fn a_record_that_no_status_lists_goes_with_its_last_value() {
     let Some(server) = bind_server() else { return };
     let cluster = Cluster::start();
