@@ -86,7 +86,8 @@ impl Leftovers {
         self.first_read.get_or_insert(conditions::stored(clock.now).0);
         self.status_was_truncated = false;
         // The others are forgotten when they are deleted. A binding that came back late may still be waiting for one.
-        if is_whole && self.until(clock).is_none() {
+        // A partial read may have missed that one, which is harmless only while every record counts as restored.
+        if (is_whole || self.has_unread_zone) && self.until(clock).is_none() {
             self.spared.retain(|name| unwanted.contains(name));
         }
     }
@@ -209,6 +210,15 @@ mod tests {
         leftovers.note_read(names[..1].iter().cloned(), true, at(5, Some(0)));
         leftovers.note_read(names.iter().cloned(), true, at(6, Some(0)));
         assert_eq!([0, 1].map(|n| leftovers.spares(&names[n], at(7, Some(0)))), [true, false]);
+    }
+
+    #[test]
+    fn a_spared_name_that_is_gone_is_forgotten_although_one_zone_can_never_be_listed() {
+        let mut leftovers = Leftovers::default();
+        leftovers.note_read(names(1).into_iter(), false, at(1, Some(0)));
+        leftovers.note_read(std::iter::empty(), false, at(15, Some(0)));
+        let status = leftovers.status("us", None).unwrap();
+        assert_eq!((status.spared_count, status.incomplete), (0, true));
     }
 
     #[test]

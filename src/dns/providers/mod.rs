@@ -37,7 +37,10 @@ pub mod registry;
 mod secrets;
 mod session;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
 
 pub use config::{DEFAULT_PROVIDER, ProviderConfig};
 pub use consul::check_meta as check_consul_meta;
@@ -165,16 +168,19 @@ pub struct Listing<Held> {
     pub remark: String,
     /// The record sets of the owners in `adopt.owners`. It is filled only for a provider that has no writer.
     pub adoptable: Vec<registry::AdoptableSet>,
+    /// The zones that may still have our records for names which now belong to a parent or a child zone.
+    pub zones_with_moved_names: BTreeSet<Name>,
 }
 
 impl<Held> Listing<Held> {
     fn complete(held: HashMap<Name, Held>) -> Self {
-        Self { held, remark: String::new(), adoptable: Vec::new() }
+        Self { held, remark: String::new(), adoptable: Vec::new(), zones_with_moved_names: BTreeSet::new() }
     }
 
     fn map<T>(self, convert: impl Fn(Held) -> T) -> Listing<T> {
-        let held = self.held.into_iter().map(|(name, held)| (name, convert(held))).collect();
-        Listing { held, remark: self.remark, adoptable: self.adoptable }
+        let Self { held, remark, adoptable, zones_with_moved_names } = self;
+        let held = held.into_iter().map(|(name, held)| (name, convert(held))).collect();
+        Listing { held, remark, adoptable, zones_with_moved_names }
     }
 }
 

@@ -1,7 +1,7 @@
 //! What the tracker knows about one version of one external provider.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     sync::Arc,
 };
 
@@ -30,6 +30,8 @@ pub struct ProviderState {
     /// `None` until the provider has been tried with its present spec.
     pub health: Option<Health>,
     pub leftovers: Leftovers,
+    /// The zones that, by the last listing, may still have our records for names which now belong to another zone.
+    pub(super) zones_with_moved_names: BTreeSet<Name>,
     /// The provider's Secrets by name, as they were last seen.
     pub last_secrets: BTreeMap<String, Arc<Secret>>,
     /// A Secret does not exist and was never seen, so no record can be removed.
@@ -56,6 +58,7 @@ impl ProviderState {
             unsynced: model.candidates.at_provider(&provider.name).map(|(name, _)| (name.clone(), None)).collect(),
             health: None,
             leftovers,
+            zones_with_moved_names: BTreeSet::new(),
             last_secrets: BTreeMap::new(),
             lacks_secret: false,
             is_verified: false,
@@ -87,9 +90,11 @@ impl ProviderState {
             return Vec::new();
         }
         let may_have_records = |zone: &&Name| {
-            // A name that has moved to a parent or a child stays in the former zone until it is published there.
-            let is_in_zone = |name: &Name| name.is_in(zone);
-            !self.is_verified || self.leftovers.until(clock).is_some() || self.unsynced.keys().any(is_in_zone)
+            let is_in_zone = |name: &Name| name.is_in(zone) && name.zone_among(zones).is_none();
+            !self.is_verified
+                || self.zones_with_moved_names.contains(*zone)
+                || self.leftovers.until(clock).is_some()
+                || self.unsynced.keys().any(is_in_zone)
         };
         let is_stored = |zone: &&Name| stored.iter().any(|listed| **listed == ***zone);
         let unfinished = former_zones.iter().filter(is_stored).filter(may_have_records);

@@ -265,6 +265,11 @@ fn a_name_moves_between_a_zone_and_its_child() {
     let has_line = |sign, end| planned.lines().any(|line| line.trim().starts_with(sign) && line.ends_with(end));
     assert!(has_line('+', "192.0.2.1") && has_line('-', "192.0.2.1 (in the zone second.example)"), "{planned}");
     edit(cluster, provider, json!({"zones": [SECOND_ZONE], "dryRun": false}));
+    wait::until_eq(
+        "the managed zones",
+        || cluster.get(provider)["status"]["managedZones"].clone(),
+        json!([SECOND_ZONE]),
+    );
 
     a_delegation_stays_in_the_parent_until_the_provider_goes(fixture);
     assert_eq!(counts(), [0, 0]);
@@ -293,19 +298,19 @@ fn a_delegation_stays_in_the_parent_until_the_provider_goes(Fixture { cluster, s
     let delegation = bind(cluster, "delegation", json!({"names": [CHILD_ZONE], "source": source}));
     ready(cluster, &delegation, "True");
 
-    let add_the_child = || {
-        edit(cluster, provider, json!({"zones": [CHILD_ZONE, SECOND_ZONE]}));
+    let list_the_child = || {
+        edit(cluster, provider, json!({"zones": [CHILD_ZONE]}));
         wait::until("the child's other name to leave the parent", || !in_parent("192.0.2.1"));
         ready_saying(cluster, &delegation, "False/InvalidName", "apex");
-        let apex = bind(cluster, "apex", pointing(&[CHILD_ZONE], &["192.0.2.2"]));
-        ready(cluster, &apex, "True");
+        ready(cluster, &bind(cluster, "apex", pointing(&[CHILD_ZONE], &["192.0.2.2"])), "True");
         assert_eq!(server.values(CHILD_ZONE, "A"), ["192.0.2.2"]);
-        remove(cluster, &apex);
-        assert_eq!(server.values(CHILD_ZONE, "A"), [""; 0]);
     };
-    throughout("the parent delegates the child", || in_parent("ns.example.net"), add_the_child);
+    throughout("the parent delegates the child", || in_parent("ns.example.net"), list_the_child);
+    let managed = cluster.wait_for_condition(provider, "Ready", "True")["status"]["managedZones"].take();
+    assert!(managed.as_array().unwrap().contains(&SECOND_ZONE.into()), "{managed}");
     remove(cluster, provider);
     assert!(!in_parent("ns.example.net") && !in_parent("_moorline"));
+    assert_eq!(server.values(CHILD_ZONE, "A"), [""; 0]);
 }
 
 #[test]
@@ -427,5 +432,34 @@ fn uninstall_removes_the_records_unless_told_to_keep_them() {
             .unwrap();
         assert!(output.status.success(), "{output:?}");
         assert_eq!(server.values("web.example.com", "A").len(), left, "{flags:?}");
+    }
+}
+
+#[test]
+fn a_restored_name_is_not_moved_below_a_delegation() {
+    if !programs::needs(&["named"]) {
+        return;
+    }
+    let marker = "heritage=moorline,v=1,owner=east,provider=corp,types=A";
+    let name = format!("web.{CHILD_ZONE}");
+    for transfers in [true, false] {
+        let (cluster, server) = (Cluster::start(), Nameserver::bind(transfers, ""));
+        server.replace_in(SECOND_ZONE, CHILD_ZONE, "NS", Some("ns.example.net."));
+        server.replace_in(CHILD_ZONE, &name, "A", Some("192.0.2.1"));
+        server.replace_in(CHILD_ZONE, &format!("_moorline.{name}"), "TXT", Some(marker));
+        let provider = provide(&cluster, "corp", server.spec(&cluster));
+        edit(&cluster, &provider, json!({"zones": [SECOND_ZONE]}));
+        let status = json!({"status": {"managedZones": ["example.com", CHILD_ZONE]}});
+        cluster.patch(&format!("{provider}/status"), &status);
+        let _operator = Operator::start(&cluster, &[ONLY_DNS, "--dns-owner-id=east"]);
+        ready_saying(&cluster, &provider, "True", if transfers { "1 marked name" } else { "Allow transfers" });
+
+        ready_saying(&cluster, &bind(&cluster, "web", pointing(&[&name], &["192.0.2.1"])), "False", "delegat");
+        assert_eq!(server.values(&name, "A"), ["192.0.2.1"]);
+        if !transfers {
+            // No name can have moved from example.com, but nothing has shown that the child is empty.
+            let managed_zones = || cluster.get(&provider)["status"]["managedZones"].take();
+            wait::until_eq("the managed zones", managed_zones, json!([SECOND_ZONE, CHILD_ZONE]));
+        }
     }
 }

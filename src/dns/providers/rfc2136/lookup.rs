@@ -1,6 +1,6 @@
 //! Reads one name with queries, which needs no right to transfer the zone.
 
-use std::slice;
+use std::{mem, slice};
 
 use hickory_proto::{
     op::ResponseCode,
@@ -62,11 +62,10 @@ impl Rfc2136 {
         &mut self,
         zone: &Name,
         name: &Name,
-        seen: NameRecords,
+        mut held: NameRecords,
     ) -> Result<NameRecords, Error> {
-        let is_marked = seen.set(&marker::place(name), Type::Txt).is_some() && seen.markers(name).is_ok();
-        let mut held = NameRecords::default();
-        for set in seen.sets {
+        let is_marked = held.set(&marker::place(name), Type::Txt).is_some() && held.markers(name).is_ok();
+        for set in mem::take(&mut held.sets) {
             let is_certain =
                 set.type_ == Type::Ns || (is_marked && name::is_in(&set.name, name) && !name.is_wildcard());
             if is_certain || self.exists(zone, &set.name, wire_type(set.type_)).await? {

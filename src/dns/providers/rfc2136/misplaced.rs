@@ -2,38 +2,57 @@
 //!
 //! The records go only once the name is in order in its present zone, so that a move that fails takes no name away.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use super::{Rfc2136, records};
 use crate::dns::{
     name::Name,
-    providers::{Change, Error, Verb, registry::NameRecords},
+    providers::{
+        Change, Error, Listing, Verb,
+        registry::{NameRecords, ZoneData},
+    },
     records::Type,
 };
 
-/// What a transfer has found, by name.
-pub type Found = HashMap<Name, NameRecords>;
-
-/// Joins the zones that were transferred, and sets apart the records of names that now belong to another zone.
-pub fn merge(transfers: Vec<(Name, Found)>, zone_of: impl Fn(&Name) -> Option<Name>) -> Found {
-    let transferred: Vec<_> = transfers.iter().map(|(zone, _)| zone.clone()).collect();
-    let mut held = Found::new();
-    for (zone, found) in transfers {
-        for (name, records) in found {
-            // An entry would say that the name's present zone has nothing, which only a transfer of it can tell.
-            let Some(present_zone) = zone_of(&name).filter(|zone| transferred.contains(zone)) else { continue };
-            let entry = held.entry(name).or_default();
-            if present_zone == zone {
-                *entry = NameRecords { misplaced: std::mem::take(&mut entry.misplaced), ..records };
-            } else {
-                entry.misplaced.push((zone.clone(), records));
-            }
-        }
-    }
-    held
+/// Our records that a listing has found outside their names' present zones.
+#[derive(Default)]
+pub struct Misplaced {
+    /// The names whose present zone has not been read. They are not listed, because nobody knows what that zone holds.
+    waiting: HashMap<Name, Vec<(Name, NameRecords)>>,
+    /// The zones in which any were found, and the former zones that may have some but could not be read.
+    pub zones: BTreeSet<Name>,
 }
 
 impl Rfc2136 {
+    /// Puts a name's present zone after every zone that the name may have left: former zones come first, and parents
+    /// before their children.
+    pub(super) fn listing_order(&self) -> Vec<Name> {
+        let mut zones = [&self.former_zones[..], &self.zones].concat();
+        zones.sort_by_key(|zone| (self.zones.contains(zone), zone.len()));
+        zones
+    }
+
+    /// Lists the names that belong to `zone`, and sets apart our records there that belong to another zone.
+    pub(super) fn select(
+        &self,
+        zone: &Name,
+        zone_data: &ZoneData,
+        wanted: &[Name],
+        misplaced: &mut Misplaced,
+    ) -> Listing<NameRecords> {
+        let belongs_here = |name: &Name| self.zone_of(name).as_ref() == Some(zone);
+        let names = wanted.iter().chain(misplaced.waiting.keys()).filter(|name| belongs_here(name));
+        let mut listing = self.registry.select(names, zone_data);
+        for (name, records) in listing.held.extract_if(|name, _| !belongs_here(name)) {
+            misplaced.waiting.entry(name).or_default().push((zone.clone(), records));
+            misplaced.zones.insert(zone.clone());
+        }
+        for (name, records) in &mut listing.held {
+            records.misplaced = misplaced.waiting.remove(name).unwrap_or_default();
+        }
+        listing
+    }
+
     /// Extends what is `planned` for the name in its present zone with the removal of its misplaced records.
     pub(super) fn with_removal(
         &self,
@@ -76,27 +95,5 @@ impl Rfc2136 {
             }
         }
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::dns::providers::registry::RecordData;
-
-    #[test]
-    fn a_name_is_listed_only_if_its_present_zone_was_transferred() {
-        let [parent, child, name] = ["test", "child.test", "web.child.test"].map(|name| Name::parse(name).unwrap());
-        let in_zone = |zone: &Name| {
-            let mut records = NameRecords::default();
-            records.add(&name, Type::Txt, 1, RecordData::txt(zone));
-            (zone.clone(), Found::from([(name.clone(), records)]))
-        };
-        let listed = |transfers| merge(transfers, |_| Some(child.clone())).get(&name).map(NameRecords::describe);
-        assert_eq!(listed(vec![in_zone(&parent)]), None);
-        let both = [r#"web.child.test 1 TXT "child.test""#, r#"web.child.test 1 TXT "test" (in the zone test)"#];
-        for order in [[&parent, &child], [&child, &parent]] {
-            assert_eq!(listed(order.map(in_zone).into()).unwrap(), both);
-        }
     }
 }

@@ -15,7 +15,7 @@ use hickory_proto::{
     op::{Message, MessageType, OpCode, Query, ResponseCode},
     rr::{DNSClass, RecordType},
 };
-use misplaced::Found;
+use misplaced::Misplaced;
 use records::{whole_set, wire_name};
 use response::Response;
 
@@ -176,23 +176,44 @@ impl Rfc2136 {
         }
     }
 
-    /// Our names in a former zone. `None` if it cannot be transferred; the bindings' statuses still give most of them.
-    async fn list_former_zone(&mut self, zone: &Name) -> Result<Option<Found>, Error> {
-        match self.is_out_of_reach(zone).await {
-            Ok(false) => {}
-            Err(down @ Error::Down(_)) => return Err(down),
-            Ok(true) | Err(Error::Rejected(_)) => return Ok(None),
+    /// Transfers a zone of the spec. If that fails, `remarks` gets the reason.
+    async fn read_zone(&mut self, zone: &Name, remarks: &mut Vec<String>) -> Result<Option<ZoneData>, Error> {
+        if let Err(Error::Rejected(error)) = self.check_zone(zone).await {
+            remarks.push(error.message);
+            return Ok(None);
         }
-        let zone_data = match self.transfer(zone).await {
-            Ok(zone_data) => zone_data,
-            Err(error) => {
-                self.client.disconnect();
-                let error = error.into_fault().message;
-                tracing::warn!(%zone, error, "cannot look for leftovers in a zone that has left the spec");
-                return Ok(None);
-            }
+        let error = match self.transfer(zone).await {
+            Ok(zone_data) => return Ok(Some(zone_data)),
+            Err(error) => error,
         };
-        Ok(Some(self.registry.select([].iter(), &zone_data).held))
+        self.client.disconnect();
+        // A firewall may block only transfers, so the provider is down only if updates fail too.
+        if matches!(error, Error::Down(_)) {
+            self.check_zone(zone).await?;
+        }
+        remarks.push(format!("Leftovers in {zone} are not found: {}", error.into_fault().message));
+        Ok(None)
+    }
+
+    /// Transfers a former zone. If that fails, the bindings' statuses still give most of our names there.
+    async fn read_former_zone(&mut self, zone: &Name, misplaced: &mut Misplaced) -> Result<Option<ZoneData>, Error> {
+        let error = match self.is_out_of_reach(zone).await {
+            Ok(true) => return Ok(None),
+            Ok(false) => match self.transfer(zone).await {
+                Ok(zone_data) => return Ok(Some(zone_data)),
+                Err(error) => error,
+            },
+            Err(down @ Error::Down(_)) => return Err(down),
+            Err(rejected) => rejected,
+        };
+        self.client.disconnect();
+        let error = error.into_fault().message;
+        tracing::warn!(%zone, error, "cannot look for leftovers in a zone that has left the spec");
+        // Only a transfer can show that no name which has moved to a parent or a child is still there.
+        if self.zones.iter().any(|listed| listed.is_in(zone) || zone.is_in(listed)) {
+            misplaced.zones.insert(zone.clone());
+        }
+        Ok(None)
     }
 }
 
@@ -246,34 +267,23 @@ impl Provider for Rfc2136 {
     }
 
     async fn list(&mut self, wanted: &[Name]) -> Result<Listing<NameRecords>, Error> {
-        let (mut transfers, mut adoptable, mut remarks) = (Vec::new(), Vec::new(), Vec::new());
-        for zone in self.zones.clone() {
-            if let Err(Error::Rejected(error)) = self.check_zone(&zone).await {
-                remarks.push(error.message);
-                continue;
-            }
-            match self.transfer(&zone).await {
-                Ok(zone_data) => {
-                    let in_zone = wanted.iter().filter(|name| name.zone_among(&self.zones) == Some(&zone));
-                    let listing = self.registry.select(in_zone, &zone_data);
-                    transfers.push((zone, listing.held));
-                    adoptable.extend(listing.adoptable);
-                }
-                // A firewall may block only transfers, so the provider is down only if updates fail too.
-                Err(error) => {
-                    self.client.disconnect();
-                    if matches!(error, Error::Down(_)) {
-                        self.check_zone(&zone).await?;
-                    }
-                    remarks.push(format!("Leftovers in {zone} are not found: {}", error.into_fault().message));
-                }
+        let (mut held, mut adoptable, mut remarks) = (HashMap::new(), Vec::new(), Vec::new());
+        let mut misplaced = Misplaced::default();
+        for zone in self.listing_order() {
+            let is_in_spec = self.zones.contains(&zone);
+            let zone_data = if is_in_spec {
+                self.read_zone(&zone, &mut remarks).await?
+            } else {
+                self.read_former_zone(&zone, &mut misplaced).await?
+            };
+            let Some(zone_data) = zone_data else { continue };
+            let listing = self.select(&zone, &zone_data, wanted, &mut misplaced);
+            held.extend(listing.held);
+            if is_in_spec {
+                adoptable.extend(listing.adoptable);
             }
         }
-        for zone in self.former_zones.clone() {
-            transfers.extend(self.list_former_zone(&zone).await?.map(|found| (zone, found)));
-        }
-        let held = misplaced::merge(transfers, |name| self.zone_of(name));
-        Ok(Listing { held, remark: remarks.join(" "), adoptable })
+        Ok(Listing { held, remark: remarks.join(" "), adoptable, zones_with_moved_names: misplaced.zones })
     }
 
     async fn get(&mut self, name: &Name) -> Result<NameRecords, Error> {

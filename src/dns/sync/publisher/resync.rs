@@ -116,6 +116,7 @@ impl Publisher {
         known.end_read(listing.held);
 
         let (clock, is_complete) = (self.context.clock(), listing.remark.is_empty());
+        self.with_state(|_, state| state.zones_with_moved_names = listing.zones_with_moved_names);
         self.with_tracker(|model, tracker| {
             tracker.report_listing(model, provider, &found, &expected, is_complete, clock);
         });

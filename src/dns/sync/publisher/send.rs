@@ -62,6 +62,11 @@ impl Publisher {
         failures: &mut u32,
     ) -> Result<(), ProviderError> {
         let wake = self.with_state(|_, state| state.wake_publisher.clone()).unwrap_or_default();
+        // What a listing finds for a name is dropped if the name is written meanwhile. A provider that is being deleted
+        // gets no later listing to find it again.
+        while self.provider.deleting && !*resync.has_read_everything.lock() {
+            wake.notified().await;
+        }
         let mut health_check_at = Instant::now() + HEALTH_CHECK_INTERVAL;
         let mut retry = RetryTimer::default();
         let mut round_names = MIN_ROUND_NAMES;

@@ -178,9 +178,13 @@ impl Nameserver {
 
     /// Replaces a record set as someone else would. With no value it is deleted.
     pub fn replace(&self, name: &str, type_: &str, value: Option<&str>) {
+        self.replace_in("example.com", name, type_, value);
+    }
+
+    pub fn replace_in(&self, zone: &str, name: &str, type_: &str, value: Option<&str>) {
         let name = Name::from_ascii(format!("{name}.")).unwrap();
         let (mut update, mut delete) =
-            (dns::question("example.com", "SOA"), Record::update0(name.clone(), 0, type_.parse().unwrap()));
+            (dns::question(zone, "SOA"), Record::update0(name.clone(), 0, type_.parse().unwrap()));
         (update.metadata.op_code, delete.dns_class) = (OpCode::Update, DNSClass::ANY);
         let data = value.map(|value| match type_ {
             "A" => RData::A(value.parse().unwrap()),
