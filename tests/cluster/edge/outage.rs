@@ -163,6 +163,31 @@ fn local_endpoints_follow_the_pods_through_an_outage() {
 }
 
 #[test]
+fn only_the_kubelet_can_make_a_held_pod_unready() {
+    let site = Site::start();
+    let path = format!("{PODS}/till");
+    add_pod(&site.cluster, "till", NODE, &json!({}));
+    add_service(&site.cluster, "default", "till", &json!({}));
+    site.local.wait_for_names(PODS, &["till"]);
+    site.local.wait_for_names(SERVICES, &["kubernetes", "till"]);
+    site.edge.set_uplink(State::Cut);
+    report(&site.local, "till", &status("10.80.1.6", true));
+    site.cluster.patch(&format!("{path}/status"), &status("10.80.1.6", false));
+    site.edge.set_uplink(State::Up);
+    site.wait_for_value(&path, "/status/conditions/0/status", &json!("False"));
+
+    // The first patch is that of a kubelet which read the pod just before the node controller's verdict arrived.
+    for (ready, expected) in [
+        (json!({"type": "Ready", "lastTransitionTime": "2026-01-01T00:00:00Z"}), "10.80.1.6 true"),
+        (json!({"type": "Ready", "reason": "ContainersNotReady"}), "10.80.1.6 false"),
+    ] {
+        report(&site.local, "till", &json!({"status": {"conditions": [ready]}}));
+        let slices = site.local.get(&format!("{SLICES}?labelSelector=kubernetes.io/service-name=till"));
+        assert_eq!(endpoints(&slices), [expected]);
+    }
+}
+
+#[test]
 fn the_kubelet_is_answered_offline_whatever_the_clock_shows() {
     if !programs::needs(&["faketime"]) {
         return;

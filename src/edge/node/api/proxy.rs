@@ -147,9 +147,13 @@ async fn serve_online(
             Some(response.map(response::full_body))
         }
         Some(KubeletRequest::PatchPodStatus) => {
+            // The patch fits the pod that the kubelet has just read, which may have changed once the answer is here.
+            let patched = status_patch::patched_object(node, request, target);
             let response = forward::buffered(node, request).await?;
-            if response.status().is_success() {
-                status_patch::record_accepted(node, request, target);
+            if response.status().is_success()
+                && let Ok(pod) = patched
+            {
+                status_patch::record_accepted(node, request, target, &pod);
             }
             Some(response.map(response::full_body))
         }

@@ -34,12 +34,16 @@ pub fn apply_offline(node: &Node, request: &LocalRequest, target: &Target) -> Ap
 }
 
 /// Records a pod's patch that the API server has accepted, if the endpoints in the copy may lag behind the patch.
-pub fn record_accepted(node: &Node, request: &LocalRequest, target: &Target) {
-    let Ok(pod) = patched_object(node, request, target) else { return };
+/// `pod` is the result of [`patched_object`].
+pub fn record_accepted(node: &Node, request: &LocalRequest, target: &Target, pod: &Value) {
     let patch: Value = serde_json::from_slice(&request.body).unwrap_or_default();
-    let sets_readiness = elements(&patch["status"]["conditions"]).any(|condition| condition["type"] == "Ready");
+    // A patch has only what differs from the pod that the kubelet read, so it may change no more than the condition's
+    // time. The kubelet gives a reason whenever a pod is not ready, and the node controller gives none.
+    let sets_readiness = ready_condition(&patch).is_some_and(|patched| {
+        patched["status"].is_string() || ready_condition(pod).is_some_and(|result| result["reason"].is_string())
+    });
     let in_sync = *node.in_sync.borrow();
-    let mut new = PodOverride { reported: true, ..PodOverride::from_pod(&pod) };
+    let mut new = PodOverride { reported: true, ..PodOverride::from_pod(pod) };
     node.store.override_pod(&target.id(), |old| {
         let old = old.filter(|old| old.uid == new.uid);
         if let Some(old) = old {
@@ -59,8 +63,12 @@ pub fn record_accepted(node: &Node, request: &LocalRequest, target: &Target) {
     });
 }
 
+fn ready_condition(pod: &Value) -> Option<&Value> {
+    elements(&pod["status"]["conditions"]).find(|condition| condition["type"] == "Ready")
+}
+
 /// Applies the request's patch to the Pod or Node that the local API serves, and returns the result.
-fn patched_object(node: &Node, request: &LocalRequest, target: &Target) -> Result<Value, StatusError> {
+pub fn patched_object(node: &Node, request: &LocalRequest, target: &Target) -> Result<Value, StatusError> {
     let (id, kind) = (target.id(), if target.is(&POD) { &*POD } else { &*NODE });
     let served = node.store.view().get(&id).map(|served| served.object.read::<Value>());
     let mut object = match served {
