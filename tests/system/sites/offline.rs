@@ -1,6 +1,6 @@
 //! A shop of two nodes behind one router: an app on `a`, and its database on `b`.
 
-use std::{fs, net::Ipv4Addr, time::Instant};
+use std::{collections::BTreeSet, fs, net::Ipv4Addr, time::Instant};
 
 use serde_json::json;
 use support::{
@@ -164,10 +164,13 @@ impl Shop<'_> {
             wait::until("more calls", || self.count("db") > served + more);
         };
         wait_for_calls(4);
-        let failed = self.count("FAILED");
+        let failures = || -> BTreeSet<String> {
+            self.a.logs("app").lines().filter(|line| !line.ends_with(" F db")).map(String::from).collect()
+        };
+        let earlier = failures();
         event();
         wait_for_calls(40);
-        assert_eq!(self.count("FAILED"), failed);
+        assert_eq!(&failures() - &earlier, BTreeSet::new());
     }
 
     #[track_caller]
@@ -197,7 +200,10 @@ impl Shop<'_> {
     }
 
     fn address_of(&self, pod: &str) -> Ipv4Addr {
-        wait::until_ok("the pod", || self.b.exec(pod, "hostname -i")).trim().parse().unwrap()
+        wait::until_ok("the pod's address", || {
+            let output = self.b.exec(pod, "hostname -i")?;
+            output.trim().parse().map_err(|_| output)
+        })
     }
 
     fn reboot_the_database_onto_another_address(&mut self) {

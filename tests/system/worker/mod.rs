@@ -260,20 +260,19 @@ impl Worker {
         ids.lines().filter(is_running).map(String::from).collect()
     }
 
-    /// Runs a shell line in a pod's first running container, with no help from the API server.
+    /// Runs a shell line in a pod's first running container, with no help from the API server. It may run twice.
     pub fn exec(&self, pod: &str, line: &str) -> Result<String, String> {
         let container = self.containers(pod).into_iter().next().ok_or(format!("{pod} is not running"))?;
-        let exec_id = format!("--exec-id={}", fastrand::u64(..));
-        output_of(self.command("ctr").args([
-            "--namespace=k8s.io",
-            "tasks",
-            "exec",
-            &exec_id,
-            &container,
-            "sh",
-            "-c",
-            line,
-        ]))
+        // On a busy machine ctr can lose the output of a short command. The final dot shows that it has not.
+        let line = format!("({line}) && printf .");
+        wait::until_ok("ctr to pass on the output", || {
+            let mut ctr = self.command("ctr");
+            ctr.args(["--namespace=k8s.io", "tasks", "exec", &format!("--exec-id={}", fastrand::u64(..))]);
+            match output_of(ctr.args([&container, "sh", "-c", &line])) {
+                Ok(mut output) => (output.pop() == Some('.')).then_some(Ok(output)).ok_or("it was cut short"),
+                failed => Ok(failed),
+            }
+        })
     }
 
     /// All that the containers of the pods whose names start with `pod` have logged.
