@@ -252,9 +252,11 @@ impl Cluster {
         self.plane.kubeconfig(server, Login::Certificate(&credential))
     }
 
-    /// The Events about objects of this name, as `Type/Reason`.
+    /// The operator's Events about objects of this name, as `Type/Reason`. The API server may write its own about a
+    /// Service that was just created again.
     pub fn events(&self, name: &str) -> Vec<String> {
-        let events = self.list(&format!("/api/v1/events?fieldSelector=involvedObject.name={name}"));
+        let selector = format!("involvedObject.name={name},reportingComponent=moorline.dev/operator");
+        let events = self.list(&format!("/api/v1/events?fieldSelector={selector}"));
         events.iter().map(|event| format!("{}/{}", text(&event["type"]), text(&event["reason"]))).collect()
     }
 
