@@ -200,10 +200,7 @@ impl Shop<'_> {
     }
 
     fn address_of(&self, pod: &str) -> Ipv4Addr {
-        wait::until_ok("the pod's address", || {
-            let output = self.b.exec(pod, "hostname -i")?;
-            output.trim().parse().map_err(|_| output)
-        })
+        wait::until_ok("the pod", || self.b.exec(pod, "hostname -i")).trim().parse().unwrap()
     }
 
     fn reboot_the_database_onto_another_address(&mut self) {

@@ -260,7 +260,7 @@ impl Worker {
         ids.lines().filter(is_running).map(String::from).collect()
     }
 
-    /// Runs a shell line in a pod's first running container, with no help from the API server. It may run twice.
+    /// Runs a shell line in a pod's first running container, with no help from the API server. It may be repeated.
     pub fn exec(&self, pod: &str, line: &str) -> Result<String, String> {
         let container = self.containers(pod).into_iter().next().ok_or(format!("{pod} is not running"))?;
         // On a busy machine ctr can lose the output of a short command. The final dot shows that it has not.
