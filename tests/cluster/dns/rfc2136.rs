@@ -298,12 +298,23 @@ fn a_delegation_stays_in_the_parent_until_the_provider_goes(Fixture { cluster, s
     let delegation = bind(cluster, "delegation", json!({"names": [CHILD_ZONE], "source": source}));
     ready(cluster, &delegation, "True");
 
+    let publish_the_apex = || {
+        let apex = bind(cluster, "apex", pointing(&[CHILD_ZONE], &["192.0.2.2"]));
+        ready(cluster, &apex, "True");
+        assert_eq!(server.values(CHILD_ZONE, "A"), ["192.0.2.2"]);
+        apex
+    };
     let list_the_child = || {
-        edit(cluster, provider, json!({"zones": [CHILD_ZONE]}));
+        edit(cluster, provider, json!({"zones": [CHILD_ZONE, SECOND_ZONE]}));
         wait::until("the child's other name to leave the parent", || !in_parent("192.0.2.1"));
         ready_saying(cluster, &delegation, "False/InvalidName", "apex");
-        ready(cluster, &bind(cluster, "apex", pointing(&[CHILD_ZONE], &["192.0.2.2"])), "True");
-        assert_eq!(server.values(CHILD_ZONE, "A"), ["192.0.2.2"]);
+        let apex = publish_the_apex();
+        remove(cluster, &apex);
+        assert_eq!(server.values(CHILD_ZONE, "A"), [""; 0]);
+
+        edit(cluster, provider, json!({"zones": [CHILD_ZONE]}));
+        ready(cluster, provider, "True");
+        publish_the_apex();
     };
     throughout("the parent delegates the child", || in_parent("ns.example.net"), list_the_child);
     let managed = cluster.wait_for_condition(provider, "Ready", "True")["status"]["managedZones"].take();
