@@ -220,9 +220,14 @@ pub fn keep_fields(value: &mut Value, fields: &[&str]) {
     }
 }
 
+/// The `Ready` condition in a Pod's or a Node's status, or in a patch of that status.
+pub fn ready_condition(status: &Value) -> Option<&Value> {
+    elements(&status["conditions"]).find(|condition| condition["type"] == "Ready")
+}
+
 /// Whether a Pod's or a Node's status has the condition Ready=True.
 pub fn is_ready(status: &Value) -> bool {
-    elements(&status["conditions"]).any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
+    ready_condition(status).is_some_and(|ready| ready["status"] == "True")
 }
 
 /// Whether a Pod with this status will never run again.

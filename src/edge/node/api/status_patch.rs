@@ -11,7 +11,7 @@ use super::{
 use crate::{
     edge::{
         node::{Node, overrides::PodOverride},
-        object::{elements, is_finished},
+        object::{is_finished, ready_condition},
     },
     k8s::kind::{NODE, POD},
 };
@@ -39,9 +39,9 @@ pub fn record_accepted(node: &Node, request: &LocalRequest, target: &Target, pod
     let patch: Value = serde_json::from_slice(&request.body).unwrap_or_default();
     // A patch has only what differs from the pod that the kubelet read, so it may change no more than the condition's
     // time. The kubelet gives a reason whenever a pod is not ready, and the node controller gives none.
-    let sets_readiness = ready_condition(&patch).is_some_and(|patched| {
-        patched["status"].is_string() || ready_condition(pod).is_some_and(|result| result["reason"].is_string())
-    });
+    let has_reason = ready_condition(&pod["status"]).is_some_and(|ready| ready["reason"].is_string());
+    let sets_readiness =
+        ready_condition(&patch["status"]).is_some_and(|ready| ready["status"].is_string() || has_reason);
     let in_sync = *node.in_sync.borrow();
     let mut new = PodOverride { reported: true, ..PodOverride::from_pod(pod) };
     node.store.override_pod(&target.id(), |old| {
@@ -61,10 +61,6 @@ pub fn record_accepted(node: &Node, request: &LocalRequest, target: &Target, pod
         let needs_override = old.is_some() || new.status.is_some() || !in_sync;
         needs_override.then_some(new)
     });
-}
-
-fn ready_condition(pod: &Value) -> Option<&Value> {
-    elements(&pod["status"]["conditions"]).find(|condition| condition["type"] == "Ready")
 }
 
 /// Applies the request's patch to the Pod or Node that the local API serves, and returns the result.
