@@ -34,8 +34,12 @@ struct Fixture {
 }
 
 fn fixture(transfers: bool) -> Option<Fixture> {
+    fixture_transferring(|_| transfers)
+}
+
+fn fixture_transferring(transfers: impl Fn(&str) -> bool) -> Option<Fixture> {
     programs::needs(&["named"]).then(|| {
-        let (cluster, server) = (Cluster::start(), Nameserver::bind(transfers, FOREIGN_RECORDS));
+        let (cluster, server) = (Cluster::start(), Nameserver::bind_transferring(transfers, FOREIGN_RECORDS));
         let operator = Operator::start(&cluster, &[ONLY_DNS, "--dns-owner-id=east"]);
         let provider = provide(&cluster, "corp", server.spec(&cluster));
         ready(&cluster, &provider, "True");
@@ -322,6 +326,46 @@ fn a_delegation_stays_in_the_parent_until_the_provider_goes(Fixture { cluster, s
     remove(cluster, provider);
     assert!(!in_parent("ns.example.net") && !in_parent("_moorline"));
     assert_eq!(server.values(CHILD_ZONE, "A"), [""; 0]);
+}
+
+#[test]
+fn a_name_stays_in_the_parent_too_while_its_child_zone_cannot_be_transferred() {
+    let Some(Fixture { cluster, server, provider, .. }) = &fixture_transferring(|zone| zone != CHILD_ZONE) else {
+        return;
+    };
+    let name = format!("web.{CHILD_ZONE}");
+    let count_in_parent =
+        || dns::query(server.address, SECOND_ZONE, "AXFR").lines().iter().filter(|line| line.contains(&name)).count();
+    // A query for the name finds the child zone, so it is published in the parent only after a transfer.
+    edit(cluster, provider, json!({"zones": [SECOND_ZONE], "resyncInterval": "1s"}));
+    let path = bind(cluster, "web", pointing(&[&name], &["192.0.2.1"]));
+    ready(cluster, &path, "True");
+    assert_eq!(count_in_parent(), 2);
+
+    edit(cluster, provider, json!({"zones": [CHILD_ZONE]}));
+    // The server answers from the child, so this shows that the name has been published there.
+    dns::wait_for(server.address, &name, "A", &["192.0.2.1"]);
+    ready_saying(cluster, provider, "True", &format!("refuses to transfer {CHILD_ZONE}"));
+    let transfers = || server.process.log().matches("AXFR started").count();
+    let earlier = transfers();
+    wait::until("three more transfers of the parent", || transfers() >= earlier + 3);
+    assert_eq!(count_in_parent(), 2);
+    let managed_zones = || cluster.get(provider)["status"]["managedZones"].take();
+    wait::until_eq("the managed zones", managed_zones, json!([CHILD_ZONE, SECOND_ZONE]));
+}
+
+#[test]
+fn the_plan_shows_no_adoptable_records_in_a_zone_that_has_left() {
+    let Some(Fixture { cluster, server: _server, mut operator, provider }) = fixture(true) else { return };
+    let managed_zones = || cluster.get(&provider)["status"]["managedZones"].take();
+    wait::until_eq("the managed zones", managed_zones, json!(["example.com"]));
+    // With no operator, the zone stays in the status after it has left the spec.
+    operator.process.stop();
+    for (zone, is_shown) in [("example.com", true), (SECOND_ZONE, false)] {
+        edit(&cluster, &provider, json!({"zones": [zone], "adopt": {"owners": ["legacy"]}}));
+        let (succeeded, planned) = run_plan(&cluster, &[]);
+        assert!(succeeded && planned.contains("unwanted old.example.com") == is_shown, "{zone}: {planned}");
+    }
 }
 
 #[test]

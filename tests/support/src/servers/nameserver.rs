@@ -34,9 +34,14 @@ pub struct Nameserver {
 impl Nameserver {
     /// `records` are lines of a zone file. The key `moorline` may not change denied.example.com.
     pub fn bind(transfers: bool, records: &str) -> Self {
+        Self::bind_transferring(|_| transfers, records)
+    }
+
+    /// Like [`Self::bind`], but `transfers` decides for each zone whether it may be transferred.
+    pub fn bind_transferring(transfers: impl Fn(&str) -> bool, records: &str) -> Self {
         let policy = "deny moorline name denied.example.com. ANY; grant moorline zonesub ANY; grant admin zonesub ANY;";
-        let transfer = if transfers { "any" } else { "none" };
         let zones = [("example.com", "zone"), (SECOND_ZONE, "second-zone"), (CHILD_ZONE, "child-zone")].map(|(zone, file)| {
+            let transfer = if transfers(zone) { "any" } else { "none" };
             format!(
                 r#"zone "{zone}" {{ type primary; file "{file}"; update-policy {{ {policy} }}; allow-transfer {{ {transfer}; }}; }};"#
             )
