@@ -10,7 +10,10 @@ use support::{
     wait,
 };
 
-use super::{ONLY_DNS, bind, edit, migration::ExternalDns, plan, pointing, provide, ready, ready_saying, remove};
+use super::{
+    ONLY_DNS, bind, edit, migration::ExternalDns, plan, pointing, provide, ready, ready_saying, remove,
+    wait_until_bindings_are_seen,
+};
 
 #[derive(Clone)]
 struct Subject<'a> {
@@ -357,6 +360,8 @@ fn kept_dns_endpoints_are_spared_by_a_new_provider() {
     remove(&cluster, &provider);
     remove(&cluster, &binding);
     let kept = cluster.list(DNS_ENDPOINTS).remove(0);
+    // If the operator saw the new provider before the binding's deletion, it would rightly remove the binding's name.
+    wait_until_bindings_are_seen(&cluster);
 
     // The provider's watch reports the kept object too, as an edit and not as part of a listing.
     provide(&cluster, "out", dns_endpoint_spec());

@@ -93,6 +93,15 @@ fn remove(cluster: &Cluster, path: &str) {
     wait::until_eq(path, || cluster.get(path), Value::Null);
 }
 
+/// Waits until the operator has seen every change of a binding so far. One watch delivers those in order, but in no
+/// order with the changes of other kinds.
+#[track_caller]
+fn wait_until_bindings_are_seen(cluster: &Cluster) {
+    let latest = bind(cluster, "latest", pointing(&["latest.invalid"], &["192.0.2.1"]));
+    ready(cluster, &latest, "False/NoProvider");
+    remove(cluster, &latest);
+}
+
 /// Each entry of `status.problems`, as `name reason`, sorted.
 fn problems(cluster: &Cluster, path: &str) -> Vec<String> {
     let object = cluster.get(path);
