@@ -47,6 +47,26 @@ fn fixture_transferring(transfers: impl Fn(&str) -> bool) -> Option<Fixture> {
     })
 }
 
+#[track_caller]
+fn wait_for_managed_zones(cluster: &Cluster, provider: &str, zones: &[&str]) {
+    wait::until_eq("the managed zones", || cluster.get(provider)["status"]["managedZones"].take(), json!(zones));
+}
+
+/// How many of the zone's records contain `text`, in their name or in their value.
+fn count_records(server: &Nameserver, zone: &str, text: &str) -> usize {
+    dns::query(server.address, zone, "AXFR").lines().iter().filter(|line| line.contains(text)).count()
+}
+
+fn count_transfers(server: &Nameserver) -> usize {
+    server.process.log().matches("AXFR started").count()
+}
+
+#[track_caller]
+fn wait_for_three_more_transfers(server: &Nameserver) {
+    let earlier = count_transfers(server);
+    wait::until("three more transfers", || count_transfers(server) >= earlier + 3);
+}
+
 #[test]
 fn records_come_and_go_without_touching_foreign_ones() {
     let Some(mut fixture) = fixture(true) else { return };
@@ -85,21 +105,20 @@ fn the_apex_a_wildcard_and_a_63_byte_label_come_and_go_with_no_churn(fixture: &m
     let marker = "heritage=moorline,v=1,owner=east,provider=corp,types=A+AAAA";
     assert_eq!(server.values("_moorline.example.com", "TXT"), [marker]);
 
-    let (serial, transfers) = (server.serial(), || server.process.log().matches("AXFR started").count());
+    let serial = server.serial();
     let updates = server.process.log().matches("adding an RR").count();
     edit(cluster, provider, json!({"resyncInterval": "1s"}));
     operator.relaunch();
-    let earlier = transfers();
-    wait::until("three more resyncs", || transfers() >= earlier + 3);
+    wait_for_three_more_transfers(server);
     assert_eq!((server.serial(), server.process.log().matches("adding an RR").count()), (serial, updates));
 
     edit(cluster, provider, json!({"resyncInterval": "1h"}));
     ready(cluster, provider, "True");
-    let earlier = transfers();
+    let earlier = count_transfers(server);
     remove(cluster, &path);
     assert_eq!((server.values("example.com", "A").len(), server.values(&long, "A").len()), (0, 0));
     assert_eq!(server.values("example.com", "TXT"), ["v=spf1 -all"]);
-    assert_eq!(transfers(), earlier, "a change must not read the whole zone");
+    assert_eq!(count_transfers(server), earlier, "a change must not read the whole zone");
 }
 
 fn a_load_balancer_flips_to_a_host_name_and_back_with_no_nxdomain(Fixture { cluster, server, .. }: &Fixture) {
@@ -217,7 +236,6 @@ fn ownership_is_respected_without_zone_transfers() {
 fn a_zone_that_left_while_the_operator_was_down_is_cleaned_up() {
     for transfers in [true, false] {
         let Some(Fixture { cluster, server, mut operator, provider }) = fixture(transfers) else { return };
-        let managed_zones = || cluster.get(&provider)["status"]["managedZones"].take();
         // The server does not have the second zone, as when an administrator has deleted it there first.
         edit(&cluster, &provider, json!({"zones": ["example.com", "gone.example"]}));
         let web = bind(&cluster, "web", pointing(&["web.example.com"], &["192.0.2.1"]));
@@ -226,14 +244,14 @@ fn a_zone_that_left_while_the_operator_was_down_is_cleaned_up() {
         for (binding, expected) in [(&web, "True"), (&forced, "True"), (&stuck, "False/ProviderError")] {
             ready(&cluster, binding, expected);
         }
-        wait::until_eq("the managed zones", managed_zones, json!(["example.com", "gone.example"]));
+        wait_for_managed_zones(&cluster, &provider, &["example.com", "gone.example"]);
 
         operator.process.stop();
         edit(&cluster, &provider, json!({"zones": [SECOND_ZONE]}));
         cluster.patch(&forced, &json!({"metadata": {"finalizers": null}}));
         remove(&cluster, &forced);
         operator.relaunch();
-        wait::until_eq("the managed zones", managed_zones, json!([SECOND_ZONE]));
+        wait_for_managed_zones(&cluster, &provider, &[SECOND_ZONE]);
         let left = ["web", "_moorline.web", "forced", "theirs"].map(|label| {
             let name = format!("{label}.example.com");
             server.values(&name, "A").len() + server.values(&name, "TXT").len()
@@ -248,9 +266,7 @@ fn a_zone_that_left_while_the_operator_was_down_is_cleaned_up() {
 fn a_name_moves_between_a_zone_and_its_child() {
     let Some(fixture @ Fixture { cluster, server, provider, .. }) = &fixture(true) else { return };
     let name = format!("web.{CHILD_ZONE}");
-    let count_in =
-        |zone| dns::query(server.address, zone, "AXFR").lines().iter().filter(|line| line.contains(&name)).count();
-    let counts = || [SECOND_ZONE, CHILD_ZONE].map(count_in);
+    let counts = || [SECOND_ZONE, CHILD_ZONE].map(|zone| count_records(server, zone, &name));
     bind(cluster, "web", pointing(&[&name], &["192.0.2.1"]));
     a_child_that_the_server_lacks_takes_no_name_away(fixture);
     // A name has two records: its address and its marker.
@@ -269,11 +285,7 @@ fn a_name_moves_between_a_zone_and_its_child() {
     let has_line = |sign, end| planned.lines().any(|line| line.trim().starts_with(sign) && line.ends_with(end));
     assert!(has_line('+', "192.0.2.1") && has_line('-', "192.0.2.1 (in the zone second.example)"), "{planned}");
     edit(cluster, provider, json!({"zones": [SECOND_ZONE], "dryRun": false}));
-    wait::until_eq(
-        "the managed zones",
-        || cluster.get(provider)["status"]["managedZones"].clone(),
-        json!([SECOND_ZONE]),
-    );
+    wait_for_managed_zones(cluster, provider, &[SECOND_ZONE]);
 
     a_delegation_stays_in_the_parent_until_the_provider_goes(fixture);
     assert_eq!(counts(), [0, 0]);
@@ -295,8 +307,7 @@ fn a_child_that_the_server_lacks_takes_no_name_away(Fixture { cluster, server, p
 }
 
 fn a_delegation_stays_in_the_parent_until_the_provider_goes(Fixture { cluster, server, provider, .. }: &Fixture) {
-    let in_parent =
-        |text: &str| dns::query(server.address, SECOND_ZONE, "AXFR").lines().iter().any(|line| line.contains(text));
+    let in_parent = |text: &str| count_records(server, SECOND_ZONE, text) > 0;
     edit(cluster, provider, json!({"allowedTypes": ["A", "NS"]}));
     let source = json!({"records": [{"type": "NS", "values": ["ns.example.net"]}]});
     let delegation = bind(cluster, "delegation", json!({"names": [CHILD_ZONE], "source": source}));
@@ -334,8 +345,7 @@ fn a_name_stays_in_the_parent_too_while_its_child_zone_cannot_be_transferred() {
         return;
     };
     let name = format!("web.{CHILD_ZONE}");
-    let count_in_parent =
-        || dns::query(server.address, SECOND_ZONE, "AXFR").lines().iter().filter(|line| line.contains(&name)).count();
+    let count_in_parent = || count_records(server, SECOND_ZONE, &name);
     // A query for the name finds the child zone, so it is published in the parent only after a transfer.
     edit(cluster, provider, json!({"zones": [SECOND_ZONE], "resyncInterval": "1s"}));
     let path = bind(cluster, "web", pointing(&[&name], &["192.0.2.1"]));
@@ -346,19 +356,15 @@ fn a_name_stays_in_the_parent_too_while_its_child_zone_cannot_be_transferred() {
     // The server answers from the child, so this shows that the name has been published there.
     dns::wait_for(server.address, &name, "A", &["192.0.2.1"]);
     ready_saying(cluster, provider, "True", &format!("refuses to transfer {CHILD_ZONE}"));
-    let transfers = || server.process.log().matches("AXFR started").count();
-    let earlier = transfers();
-    wait::until("three more transfers of the parent", || transfers() >= earlier + 3);
+    wait_for_three_more_transfers(server);
     assert_eq!(count_in_parent(), 2);
-    let managed_zones = || cluster.get(provider)["status"]["managedZones"].take();
-    wait::until_eq("the managed zones", managed_zones, json!([CHILD_ZONE, SECOND_ZONE]));
+    wait_for_managed_zones(cluster, provider, &[CHILD_ZONE, SECOND_ZONE]);
 }
 
 #[test]
 fn the_plan_shows_no_adoptable_records_in_a_zone_that_has_left() {
     let Some(Fixture { cluster, server: _server, mut operator, provider }) = fixture(true) else { return };
-    let managed_zones = || cluster.get(&provider)["status"]["managedZones"].take();
-    wait::until_eq("the managed zones", managed_zones, json!(["example.com"]));
+    wait_for_managed_zones(&cluster, &provider, &["example.com"]);
     // With no operator, the zone stays in the status after it has left the spec.
     operator.process.stop();
     for (zone, is_shown) in [("example.com", true), (SECOND_ZONE, false)] {
@@ -384,8 +390,7 @@ fn a_zone_in_which_knot_refuses_the_key_does_not_stop_the_others() {
     ready(&cluster, &bind(&cluster, "web", pointing(&["web.example.com"], &["192.0.2.2"])), "True");
 
     edit(&cluster, &provider, json!({"zones": ["example.com"]}));
-    let managed_zones = || cluster.get(&provider)["status"]["managedZones"].take();
-    wait::until_eq("the managed zones", managed_zones, json!(["example.com"]));
+    wait_for_managed_zones(&cluster, &provider, &["example.com"]);
     ready(&cluster, &provider, "True");
     remove(&cluster, &refused);
 }
@@ -513,8 +518,7 @@ fn a_restored_name_is_not_moved_below_a_delegation() {
         assert_eq!(server.values(&name, "A"), ["192.0.2.1"]);
         if !transfers {
             // No name can have moved from example.com, but nothing has shown that the child is empty.
-            let managed_zones = || cluster.get(&provider)["status"]["managedZones"].take();
-            wait::until_eq("the managed zones", managed_zones, json!([SECOND_ZONE, CHILD_ZONE]));
+            wait_for_managed_zones(&cluster, &provider, &[SECOND_ZONE, CHILD_ZONE]);
         }
     }
 }
